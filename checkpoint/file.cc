@@ -1,0 +1,108 @@
+#include "dtensor/checkpoint/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+#include <random>
+
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor {
+namespace {
+
+absl::Status WriteError(const std::string& path) {
+  return absl::Status(errno == ENOSPC || errno == EDQUOT ? absl::StatusCode::kResourceExhausted
+                                                         : absl::StatusCode::kUnavailable,
+                      absl::StrCat("can't write ", Quoted(path), ": ", std::strerror(errno)));
+}
+
+std::string FolderOf(const std::string& path) {
+  const std::filesystem::path folder = std::filesystem::path(path).parent_path();
+  return folder.empty() ? "." : folder.string();
+}
+
+std::string TemporaryPathBeside(const std::string& path) {
+  return absl::StrCat(FolderOf(path), "/.dtensor-", getpid(), "-", std::random_device()(), ".tmp");
+}
+
+std::string LinkTo(int descriptor) { return absl::StrCat("/proc/self/fd/", descriptor); }
+
+}  // namespace
+
+absl::StatusOr<File> File::OpenForReading(const std::string& path) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  File file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK), path);
+  struct stat about{};
+  if (file.descriptor_ < 0 || fstat(file.descriptor_, &about) != 0) {
+    return Invalid("can't open ", Quoted(path), ": ", std::strerror(errno), "; check the path");
+  }
+  if (!S_ISREG(about.st_mode))
+    return Invalid(Quoted(path), S_ISDIR(about.st_mode) ? " is a folder" : " is not a regular file",
+                   "; name a file");
+  file.size_ = about.st_size;
+  return file;
+}
+
+absl::StatusOr<File> File::CreatePending(const std::string& path) {
+  File unnamed(open(FolderOf(path).c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666), path);
+  if (unnamed.descriptor_ >= 0 && access(LinkTo(unnamed.descriptor_).c_str(), F_OK) == 0)
+    return unnamed;
+  const std::string temporary = TemporaryPathBeside(path);
+  File named(open(temporary.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666), path);
+  if (named.descriptor_ < 0) return WriteError(path);
+  named.temporary_path_ = temporary;
+  return named;
+}
+
+File::~File() {
+  if (descriptor_ >= 0) close(descriptor_);
+  if (!temporary_path_.empty()) unlink(temporary_path_.c_str());
+}
+
+absl::Status File::Read(int64_t offset, int64_t bytes, void* destination) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count =
+        pread(descriptor_, static_cast<char*>(destination) + done, bytes - done, offset + done);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0)
+      return absl::DataLossError(
+          absl::StrCat("can't read ", Quoted(path_), ": ", std::strerror(errno)));
+    if (count == 0)
+      return absl::DataLossError(Quoted(path_) + " was truncated while it was being read");
+    done += count;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status File::Append(const void* data, int64_t bytes) {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count = write(descriptor_, static_cast<const char*>(data) + done, bytes - done);
+    if (count < 0 && errno != EINTR) return WriteError(path_);
+    if (count > 0) done += count;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status File::Commit() {
+  if (fsync(descriptor_) != 0) return WriteError(path_);
+  if (temporary_path_.empty()) {
+    // A link can't replace a file, and a rename needs a name to start from.
+    const std::string temporary = TemporaryPathBeside(path_);
+    if (linkat(AT_FDCWD, LinkTo(descriptor_).c_str(), AT_FDCWD, temporary.c_str(),
+               AT_SYMLINK_FOLLOW) != 0)
+      return WriteError(path_);
+    temporary_path_ = temporary;
+  }
+  if (rename(temporary_path_.c_str(), path_.c_str()) != 0) return WriteError(path_);
+  temporary_path_.clear();
+  const File folder(open(FolderOf(path_).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), path_);
+  if (folder.descriptor_ >= 0) fsync(folder.descriptor_);  // Not every file system can.
+  return absl::OkStatus();
+}
+
+}  // namespace dtensor

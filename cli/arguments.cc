@@ -1,0 +1,119 @@
+#include "dtensor/cli/arguments.h"
+
+#include <CLI/CLI.hpp>
+
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::cli {
+namespace {
+
+constexpr const char* kLayoutHelp =
+    R"(A LAYOUT is short text like dp=2,tp=4:S(0),R, a JSON file, or JSON itself.
+Placements are S(dim), R, P and P(sum|avg|max|min|prod), one per mesh axis.
+Exit status: 0 done, 1 failed or different, 2 bad input.)";
+
+// Unlike an optional that CLI11 fills, this tells an empty value from none.
+void AddValue(CLI::App& command, const char* name, const char* placeholder, Arguments::Value& value,
+              const char* help) {
+  command
+      .add_option_function<std::string>(
+          name, [&value](const std::string& text) { value = text; }, help)
+      ->type_name(placeholder);
+}
+
+CLI::App& AddCommand(CLI::App& app, Arguments& arguments, Arguments::Command kind, const char* name,
+                     const char* help, const char* example) {
+  CLI::App& command = *app.add_subcommand(name, help);
+  command.callback([&arguments, kind] { arguments.command = kind; });
+  command.footer(absl::StrCat(kLayoutHelp, "\n\nExample:\n  dtensor ", name, " ", example));
+  AddValue(command, "--shape", "8x6", arguments.shape, "One tensor of this shape, or 'scalar'");
+  AddValue(command, "--dtype", "DTYPE", arguments.dtype,
+           "With --shape: f64 f32 (default) f16 bf16 e4m3 e5m2 i64 i32 i16 i8 u8 bool");
+  AddValue(command, "--tensors", "FILE", arguments.tensors,
+           "Many tensors: a safetensors file, or a JSON list of names, shapes and dtypes");
+  command.add_flag("--json", arguments.json, "Print JSON");
+  return command;
+}
+
+void AddMove(CLI::App& command, Arguments& arguments) {
+  AddValue(command, "--from", "LAYOUT", arguments.from, "The source layout");
+  AddValue(command, "--to", "LAYOUT", arguments.to, "The target layout");
+  AddValue(command, "--ranks-per-host", "N", arguments.ranks_per_host,
+           "Plan for hosts of N ranks each (default: one host)");
+  AddValue(command, "--memory", "SIZE", arguments.memory,
+           "What a rank may use beyond its source and result (default: 256MiB)");
+}
+
+void AddShow(CLI::App& app, Arguments& arguments) {
+  CLI::App& show = AddCommand(app, arguments, Arguments::Command::kShow, "show",
+                              "Show who holds what", "'dp=2,tp=2:S(0),S(1)' --shape 8x6");
+  show.add_option("LAYOUT", arguments.layout, "The layout to show")->required()->type_name("");
+  AddValue(show, "--svg", "FILE", arguments.svg, "Also draw it to FILE");
+}
+
+void AddPlan(CLI::App& app, Arguments& arguments) {
+  CLI::App& plan = AddCommand(app, arguments, Arguments::Command::kPlan, "plan",
+                              "Explain how one layout becomes another",
+                              "--shape 8x6 --from 'tp=4:S(0)' --to 'tp=4:S(1)'");
+  AddMove(plan, arguments);
+  AddValue(plan, "--rank", "R", arguments.rank,
+           "Add rank R's split sizes to each all-to-all-single");
+  plan.add_flag("--transfers", arguments.transfers, "List every transfer");
+  AddValue(plan, "--svg", "FILE", arguments.svg, "Also draw the steps to FILE");
+  AddValue(plan, "--intra-host-latency", "TIME", arguments.intra_host_latency,
+           "For the time estimate (default: 2us)");
+  AddValue(plan, "--intra-host-bandwidth", "RATE", arguments.intra_host_bandwidth,
+           "Of one rank, for the time estimate (default: 10GB/s)");
+  AddValue(plan, "--inter-host-latency", "TIME", arguments.inter_host_latency,
+           "For the time estimate (default: 10us)");
+  AddValue(plan, "--inter-host-bandwidth", "RATE", arguments.inter_host_bandwidth,
+           "Of one host, for the time estimate (default: 25GB/s)");
+}
+
+void AddRun(CLI::App& app, Arguments& arguments) {
+  CLI::App& run = AddCommand(app, arguments, Arguments::Command::kRun, "run",
+                             "Start the ranks, redistribute, and check every element",
+                             "--shape 1024x1024 --from 'tp=2:P' --to 'tp=2:S(1)'");
+  AddMove(run, arguments);
+  AddValue(run, "--plan", "FILE", arguments.plan,
+           "A file from 'dtensor plan --json', in place of the layouts");
+  run.add_option("--backend", arguments.backend,
+                 "shm (default): a process per rank; threads: a thread per rank")
+      ->type_name("NAME");
+  run.add_option("--repeat", arguments.repeat, "Timed calls, after one to warm up (default: 5)")
+      ->type_name("N");
+  AddValue(run, "--timeout", "TIME", arguments.timeout,
+           "How long a rank waits for a stalled one (default: 600s)");
+  AddValue(run, "--dump", "DIR", arguments.dump,
+           "Write each target rank's tensors to DIR/rank-00000.safetensors and so on");
+}
+
+}  // namespace
+
+absl::StatusOr<Arguments> ParseArguments(int argc, const char* const* argv) {
+  Arguments arguments;
+  CLI::App app("Move tensors between layouts on a device mesh, with the fewest bytes possible.",
+               "dtensor");
+  app.get_formatter()->enable_footer_formatting(false);
+  app.footer(kLayoutHelp);
+  app.require_subcommand(0, 1);
+  AddShow(app, arguments);
+  AddPlan(app, arguments);
+  AddRun(app, arguments);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    return Arguments{.help = app.help()};
+  } catch (const CLI::ParseError& error) {
+    if (app.get_subcommands().empty())
+      return Invalid("unknown command ", Quoted(argv[1]), "; use show, plan or run");
+    return Invalid(Escaped(error.what()), "; see dtensor ",
+                   app.get_subcommands().front()->get_name(), " --help");
+  }
+  if (app.get_subcommands().empty())
+    return Invalid("no command given; use show, plan or run, or see dtensor --help");
+  return arguments;
+}
+
+}  // namespace dtensor::cli

@@ -1,0 +1,86 @@
+#include <ostream>
+
+#include "absl/strings/str_format.h"
+#include "dtensor/cli/commands.h"
+#include "dtensor/cli/plan_text.h"
+#include "dtensor/cli/quantities.h"
+#include "dtensor/cli/svg_pictures.h"
+#include "dtensor/cli/workload.h"
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::cli {
+namespace {
+
+absl::StatusOr<CostModel> ReadCosts(const Arguments& arguments) {
+  CostModel costs;
+  const auto read = [](const Arguments::Value& text, auto parse, std::string_view option,
+                       double& value) -> absl::Status {
+    if (!text) return absl::OkStatus();
+    DT_ASSIGN_OR_RETURN(value, WithContext(parse(*text), option));
+    return absl::OkStatus();
+  };
+  DT_RETURN_IF_ERROR(read(arguments.intra_host_latency, ParseSeconds, "--intra-host-latency",
+                          costs.intra_host_latency_seconds));
+  DT_RETURN_IF_ERROR(read(arguments.intra_host_bandwidth, ParseRate, "--intra-host-bandwidth",
+                          costs.intra_host_bytes_per_second));
+  DT_RETURN_IF_ERROR(read(arguments.inter_host_latency, ParseSeconds, "--inter-host-latency",
+                          costs.inter_host_latency_seconds));
+  DT_RETURN_IF_ERROR(read(arguments.inter_host_bandwidth, ParseRate, "--inter-host-bandwidth",
+                          costs.inter_host_bytes_per_second));
+  return costs;
+}
+
+void PrintSummary(const PlanSummary& summary, const CostModel& costs, bool has_hosts,
+                  std::ostream& out) {
+  const auto link = [](double latency, double rate) {
+    return absl::StrFormat("%s and %g GB/s", FormatSeconds(latency), rate / 1e9);
+  };
+  PrintLine("bytes received", BesideBound(summary.bytes_received, summary), out);
+  if (has_hosts) PrintLine("between hosts", FormatBytes(summary.cross_host_bytes), out);
+  PrintLine("busiest rank",
+            absl::StrCat("sends ", FormatBytes(summary.max_rank_bytes_sent), ", receives ",
+                         FormatBytes(summary.max_rank_bytes_received), ", stages ",
+                         FormatBytes(summary.staging_bytes)),
+            out);
+  PrintLine("estimated time",
+            absl::StrCat(FormatSeconds(summary.estimated_seconds), ", at ",
+                         link(costs.intra_host_latency_seconds, costs.intra_host_bytes_per_second),
+                         " inside a host",
+                         has_hosts ? ", " +
+                                         link(costs.inter_host_latency_seconds,
+                                              costs.inter_host_bytes_per_second) +
+                                         " between hosts"
+                                   : ""),
+            out);
+}
+
+}  // namespace
+
+absl::Status PlanCommand(const Arguments& arguments, const Streams& streams) {
+  DT_ASSIGN_OR_RETURN(const CostModel costs, ReadCosts(arguments));
+  DT_ASSIGN_OR_RETURN(const Workload workload, Workload::Load(arguments));
+  const PlanFile& moves = workload.moves;
+  PlanFile::WriteOptions options{.transfers = arguments.transfers};
+  if (arguments.rank) {
+    DT_ASSIGN_OR_RETURN(const int64_t rank, ParseInteger(*arguments.rank, "--rank"));
+    if (rank < 0 || rank >= moves.world_size())
+      return Invalid("--rank ", rank, " is out of range; use 0 to ", moves.world_size() - 1);
+    options.rank = static_cast<int>(rank);
+  }
+  DT_ASSIGN_OR_RETURN(const PlanReport report, PlanReport::Create(moves.plans, costs));
+  if (arguments.svg) DT_RETURN_IF_ERROR(WritePlanSvg(moves, report, *arguments.svg));
+
+  if (arguments.json) {
+    PrintNotes(workload.notes, streams.err);
+    moves.Write(report, options, streams.out);
+    return absl::OkStatus();
+  }
+  PrintSteps(moves, report, options, streams.out);
+  PrintNotes(workload.notes, streams.out);
+  streams.out << '\n';
+  PrintSummary(report.summary, costs, arguments.ranks_per_host.has_value(), streams.out);
+  return absl::OkStatus();
+}
+
+}  // namespace dtensor::cli

@@ -1,0 +1,127 @@
+#include <algorithm>
+#include <map>
+#include <ostream>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "dtensor/cli/commands.h"
+#include "dtensor/cli/plan_text.h"
+#include "dtensor/cli/svg_pictures.h"
+#include "dtensor/cli/terminal_picture.h"
+#include "dtensor/cli/workload.h"
+#include "dtensor/placement/layout_json.h"
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::cli {
+namespace {
+
+void PrintRanks(const BoundLayout& bound, std::ostream& out) {
+  constexpr size_t kMostListed = 64;
+  const Layout& layout = bound.layout();
+  std::vector<int> ranks = layout.ranks();
+  std::ranges::sort(ranks);
+  const size_t unlisted = ranks.size() - std::min(ranks.size(), kMostListed);
+  ranks.resize(ranks.size() - unlisted);
+
+  std::vector<std::array<std::string, 4>> rows = {{"rank", "at", "local shape", "holds"}};
+  if (layout.mesh_spec() != nullptr) rows[0][1] = absl::StrJoin(layout.mesh().names(), ",");
+  for (const int rank : ranks) {
+    std::string holds =
+        absl::StrJoin(bound.Pieces(rank), " ",
+                      [](std::string* text, const Piece& piece) { *text += piece.box.ToString(); });
+    if (layout.reduction() && !holds.empty())
+      absl::StrAppend(&holds, ", addend ", layout.AddendOf(rank));
+    rows.push_back({absl::StrCat(rank), absl::StrJoin(*layout.mesh().CoordinatesOf(rank), ","),
+                    ShapeToString(bound.LocalShape(rank)), holds.empty() ? "nothing" : holds});
+  }
+  std::array<int, 3> widths = {};
+  for (const auto& row : rows) {
+    for (size_t column = 0; column < widths.size(); ++column)
+      widths[column] = std::max(widths[column], static_cast<int>(row[column].size()));
+  }
+  for (const auto& row : rows)
+    out << absl::StrFormat("  %*s  %-*s  %-*s  %s\n", widths[0], row[0], widths[1], row[1],
+                           widths[2], row[2], row[3]);
+  if (unlisted > 0)
+    out << "  and " << Counted(static_cast<int64_t>(unlisted), "more rank")
+        << "; --json lists them all\n";
+}
+
+void WriteJson(const TensorList& list, const std::vector<BoundLayout>& layouts, std::ostream& out) {
+  JsonWriter json(out);
+  json.BeginObject(JsonWriter::kLinePerItem);
+  // With one tensor, from wherever, its ranks are at the top.
+  if (layouts.size() == 1) WritePieces(layouts.front(), json.Key("ranks"));
+  if (list.is_state_dict) {
+    json.Key("tensors").BeginList(JsonWriter::kLinePerItem);
+    for (size_t i = 0; i < layouts.size(); ++i) {
+      const TensorList::Entry& entry = list.entries[i];
+      json.BeginObject()
+          .Key("name")
+          .String(entry.name)
+          .Key("shape")
+          .Integers(entry.shape)
+          .Key("dtype")
+          .String(ToString(entry.dtype));
+      WriteLayout(layouts[i].layout(), json.Key("layout"));
+      WritePieces(layouts[i], json.Key("ranks"));
+      json.End();
+    }
+    json.End();
+  }
+  json.End().Finish();
+}
+
+// One for each kind of tensor, in order of first appearance.
+std::vector<TitledLayout> GroupEqualLayouts(const TensorList& list,
+                                            const std::vector<BoundLayout>& layouts) {
+  std::map<std::pair<uint64_t, DType>, std::vector<size_t>> equal;
+  for (size_t i = 0; i < layouts.size(); ++i)
+    equal[{layouts[i].hash(), list.entries[i].dtype}].push_back(i);
+  std::vector<TitledLayout> kinds;
+  for (size_t i = 0; i < layouts.size(); ++i) {
+    const TensorList::Entry& entry = list.entries[i];
+    const std::vector<size_t>& group = equal[{layouts[i].hash(), entry.dtype}];
+    if (group.front() == i)
+      kinds.push_back(
+          {DescribeTensors(entry.name, std::ssize(group), entry.shape, entry.dtype), layouts[i]});
+  }
+  return kinds;
+}
+
+}  // namespace
+
+absl::Status ShowCommand(const Arguments& arguments, const Streams& streams) {
+  DT_ASSIGN_OR_RETURN(const TensorList list, TensorList::Load(arguments));
+  std::vector<std::string> notes;
+  DT_ASSIGN_OR_RETURN(const std::vector<Layout> chosen,
+                      list.ChooseLayouts("the layout", arguments.layout, notes));
+  std::vector<BoundLayout> layouts;
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    const TensorList::Entry& entry = list.entries[i];
+    absl::StatusOr<BoundLayout> bound = BoundLayout::Create(chosen[i], entry.shape);
+    const absl::Status status = bound.ok() ? CheckDType(*bound, entry.dtype) : bound.status();
+    DT_RETURN_IF_ERROR(list.is_state_dict ? WithContext(status, "tensor " + Quoted(entry.name))
+                                          : status);
+    layouts.push_back(*std::move(bound));
+  }
+  const std::vector<TitledLayout> kinds = GroupEqualLayouts(list, layouts);
+  if (arguments.svg) DT_RETURN_IF_ERROR(WriteLayoutsSvg(kinds, *arguments.svg));
+
+  if (arguments.json) {
+    PrintNotes(notes, streams.err);
+    WriteJson(list, layouts, streams.out);
+    return absl::OkStatus();
+  }
+  for (const auto& [title, layout] : kinds) {
+    streams.out << (&title == &kinds.front().title ? "" : "\n") << title << ", on "
+                << Abridged(layout.layout().ToString()) << "\n\n";
+    DrawInTerminal(layout, streams.colour, streams.out);
+    PrintRanks(layout, streams.out);
+  }
+  PrintNotes(notes, streams.out);
+  return absl::OkStatus();
+}
+
+}  // namespace dtensor::cli

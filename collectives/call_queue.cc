@@ -1,0 +1,84 @@
+#include "dtensor/collectives/call_queue.h"
+
+namespace dtensor {
+
+template <typename Condition>
+void CallQueue::WorkUntil(Condition is_met) {
+  std::unique_lock lock(mutex_);
+  while (!is_met()) {
+    if (running_ || waiting_.empty()) {
+      changed_.wait(lock);
+      continue;
+    }
+    const std::shared_ptr<QueuedCall> call = std::move(waiting_.front());
+    waiting_.pop_front();
+    running_ = true;
+    lock.unlock();
+    call->status = call->run();
+    lock.lock();
+    running_ = false;
+    call->done = true;
+    --unfinished_;
+    changed_.notify_all();
+  }
+}
+
+Handle CallQueue::Push(std::function<absl::Status()> run) {
+  Handle handle;
+  handle.queue_ = shared_from_this();
+  handle.call_ = std::make_shared<QueuedCall>(std::move(run));
+  {
+    const std::lock_guard lock(mutex_);
+    waiting_.push_back(handle.call_);
+    ++unfinished_;
+    if (!background_.joinable()) {
+      background_ = std::thread([this] { WorkUntil([this] { return stopping_; }); });
+    }
+  }
+  changed_.notify_all();
+  return handle;
+}
+
+void CallQueue::WaitFor(const QueuedCall& call) {
+  WorkUntil([&] { return call.done.load(); });
+}
+
+void CallQueue::WaitForAll() {
+  if (unfinished_ != 0) WorkUntil([this] { return unfinished_ == 0; });
+}
+
+void CallQueue::Stop() {
+  WaitForAll();
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  if (background_.joinable()) background_.join();
+}
+
+Handle& Handle::operator=(Handle&& other) noexcept {
+  if (this == &other) return *this;
+  Wait().IgnoreError();
+  queue_ = std::move(other.queue_);
+  call_ = std::move(other.call_);
+  status_ = std::move(other.status_);
+  return *this;
+}
+
+// A failure has poisoned the world, so the next call reports it.
+Handle::~Handle() { Wait().IgnoreError(); }
+
+bool Handle::IsDone() const { return call_ == nullptr || call_->done; }
+
+absl::Status Handle::Wait() {
+  if (call_ != nullptr) {
+    queue_->WaitFor(*call_);
+    status_ = std::move(call_->status);
+    call_ = nullptr;
+    queue_ = nullptr;
+  }
+  return status_;
+}
+
+}  // namespace dtensor

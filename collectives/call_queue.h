@@ -1,0 +1,46 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "absl/status/status.h"
+#include "dtensor/collectives/communicator.h"
+
+namespace dtensor {
+
+struct QueuedCall {
+  std::function<absl::Status()> run;
+  absl::Status status;
+  std::atomic<bool> done = false;
+};
+
+// Runs one rank's asynchronous calls one at a time, in order. A background thread takes them, but
+// a thread that waits runs them itself if it gets there first, which saves two context switches.
+class CallQueue : public std::enable_shared_from_this<CallQueue> {
+ public:
+  Handle Push(std::function<absl::Status()> run);
+  void WaitFor(const QueuedCall& call);
+  void WaitForAll();
+  // Waits for all, and ends the background thread.
+  void Stop();
+
+ private:
+  template <typename Condition>
+  void WorkUntil(Condition is_met);
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::shared_ptr<QueuedCall>> waiting_;
+  // Waiting or running.
+  std::atomic<int> unfinished_ = 0;
+  bool running_ = false;
+  bool stopping_ = false;
+  std::thread background_;
+};
+
+}  // namespace dtensor

@@ -1,0 +1,435 @@
+#include "dtensor/collectives/collectives.h"
+
+#include <algorithm>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/str_join.h"
+#include "dtensor/collectives/recent_cache.h"
+#include "dtensor/collectives/transport.h"
+#include "dtensor/mesh/device_mesh.h"
+#include "dtensor/tensor/hash.h"
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor {
+namespace {
+
+constexpr Exchange::SlotId kInput{Exchange::SlotId::kInput, 0};
+constexpr Exchange::SlotId kOutput{Exchange::SlotId::kOutput, 0};
+
+// Every argument that an exchange depends on.
+class CallKey {
+ public:
+  CallKey(std::string_view name, Group group, const Tensor& tensor) : name_(name) {
+    Add(group).Add(tensor.shape()).Add(static_cast<int64_t>(tensor.dtype()));
+  }
+
+  CallKey& Add(int64_t value) {
+    values_.push_back(value);
+    return *this;
+  }
+  CallKey& Add(Reduction reduction) { return Add(static_cast<int64_t>(reduction)); }
+  template <typename Values>
+    requires requires(const Values& values) { values.begin(); }
+  CallKey& Add(const Values& values) {
+    values_.insert(values_.end(), values.begin(), values.end());
+    return Add(std::ssize(values));
+  }
+
+  std::string_view name() const { return name_; }
+  uint64_t Hash() const { return Hasher().AddBytes(name_).Add(values_).value(); }
+  friend bool operator==(const CallKey&, const CallKey&) = default;
+
+ private:
+  std::string_view name_;
+  absl::InlinedVector<int64_t, 48> values_;
+};
+
+struct CachedCall {
+  CallKey key;
+  std::shared_ptr<const PreparedExchange> prepared;
+};
+
+// Builds one member's exchange for a call on a group.
+class Builder {
+ public:
+  Builder(World& world, std::string_view name, Group group, DType dtype)
+      : world_(world),
+        name_(name),
+        group_(group),
+        dtype_(dtype),
+        index_(static_cast<int>(std::ranges::find(group, world.rank()) - group.begin())) {}
+
+  int size() const { return static_cast<int>(group_.size()); }
+  // This rank's place in the group.
+  int index() const { return index_; }
+  Exchange& exchange() { return exchange_; }
+
+  absl::Status CheckGroup() const {
+    DT_RETURN_IF_ERROR(CheckRanks(group_));
+    if (const int highest = std::ranges::max(group_); highest >= world_.size()) {
+      return Invalid("rank ", highest, " is outside the world of ", Counted(world_.size(), "rank"));
+    }
+    if (index_ < size()) return absl::OkStatus();
+    return Poison(Invalid("this rank is not in the group; only members make the call"));
+  }
+
+  // For a mistake that the other members can't see.
+  absl::Status Poison(const absl::Status& cause) const {
+    return world_.Poison(WithContext(cause, name_));
+  }
+
+  // Names the call by `details`, which must be the same on every member.
+  void Identify(std::string_view details) {
+    exchange_.description = absl::StrCat(name_, details, " on ranks ", absl::StrJoin(group_, ","));
+    exchange_.fingerprint = Hasher().AddBytes(exchange_.description).value();
+  }
+  std::string Of(DimsView shape) const {
+    return absl::StrCat(" of ", ToString(dtype_), "[", ShapeToString(shape), "]");
+  }
+
+  void AddInput(const Shape& shape) { exchange_.inputs.push_back({dtype_, shape}); }
+  void AddOutput(const Shape& shape) { exchange_.outputs.push_back({dtype_, shape}); }
+  void Tag(Exchange::Tag::Kind kind, Reduction reduction = Reduction::kSum) {
+    exchange_.tags.push_back({kind,
+                              {group_.begin(), group_.end()},
+                              exchange_.inputs.empty() ? kOutput : kInput,
+                              exchange_.outputs.empty() ? kInput : kOutput,
+                              reduction});
+  }
+
+  // Members meet even where their counts are zero, so that different calls are always noticed.
+  void BeginPhase() { exchange_.phases.push_back({.meet = {group_.begin(), group_.end()}}); }
+
+  void Send(int member, Exchange::SlotId slot, const Box& box) {
+    if (member != index_) exchange_.phases.back().sends.push_back({group_[member], {slot, box}});
+  }
+  // `own` is the part of the input that is read if `member` is this rank.
+  void Receive(int member, const Box& box, const Box& own = {}) {
+    Exchange::Receive& receive = AddReceive(box, {group_[member]});
+    if (member == index_) receive.own = {kInput, own};
+  }
+  void ReduceAll(const Box& box, const Exchange::Region& own, Reduction reduction) {
+    Exchange::Receive& receive = AddReceive(box, group_);
+    receive.own = own;
+    receive.reduction = reduction;
+  }
+
+ private:
+  Exchange::Receive& AddReceive(const Box& box, Group sources) {
+    exchange_.phases.back().receives.push_back({{kOutput, box}, {sources.begin(), sources.end()}});
+    return exchange_.phases.back().receives.back();
+  }
+
+  World& world_;
+  const std::string_view name_;
+  const Group group_;
+  const DType dtype_;
+  const int index_;
+  Exchange exchange_;
+};
+
+using Build = absl::FunctionRef<absl::Status(Builder&)>;
+
+absl::StatusOr<const PreparedExchange*> FindOrBuild(World& world, const CallKey& key, Group group,
+                                                    DType dtype, Build build) {
+  DT_RETURN_IF_ERROR(world.status());
+  auto& cache = world.Cache<RecentCache<CachedCall>>();
+  const uint64_t hash = key.Hash();
+  if (const CachedCall* cached = cache.Find(hash); cached != nullptr && cached->key == key)
+    return cached->prepared.get();
+  Builder builder(world, key.name(), group, dtype);
+  absl::Status built = builder.CheckGroup();
+  if (built.ok()) built = build(builder);
+  DT_RETURN_IF_ERROR(world.status());
+  DT_RETURN_IF_ERROR(WithContext(built, key.name()));
+  DT_ASSIGN_OR_RETURN(auto prepared, world.communicator().Prepare(std::move(builder.exchange())));
+  return cache.Insert(hash, {key, std::move(prepared)})->prepared.get();
+}
+
+// Runs a call that has one input and makes a new output.
+absl::StatusOr<Tensor> RunToNewTensor(World& world, const CallKey& key, Group group,
+                                      const Tensor& input, Build build) {
+  DT_ASSIGN_OR_RETURN(const PreparedExchange* prepared,
+                      FindOrBuild(world, key, group, input.dtype(), build));
+  if (group.size() == 1) {
+    DT_RETURN_IF_ERROR(world.communicator().WaitForAll());
+    return input;
+  }
+  absl::StatusOr<Tensor> output =
+      Tensor::Allocate(prepared->exchange().outputs[0].shape, input.dtype(), world.allocator());
+  if (!output.ok()) return world.Poison(output.status());
+  DT_RETURN_IF_ERROR(world.communicator().Run(*prepared, {&input, 1}, {&*output, 1}));
+  return output;
+}
+
+// Runs a call whose one slot, if it has any, is `tensor`.
+absl::Status RunInPlace(World& world, const CallKey& key, Group group, const Tensor& tensor,
+                        Build build) {
+  DT_ASSIGN_OR_RETURN(const PreparedExchange* prepared,
+                      FindOrBuild(world, key, group, tensor.dtype(), build));
+  if (group.size() == 1) return world.communicator().WaitForAll();
+  const Exchange& exchange = prepared->exchange();
+  return world.communicator().Run(*prepared, {&tensor, exchange.inputs.size()},
+                                  {&tensor, exchange.outputs.size()});
+}
+
+// A tensor's parts along one dim, one per member.
+struct Parts {
+  // The tensor is like `like` in its other dims.
+  static absl::StatusOr<Parts> Create(const Tensor& like, int dim, Sizes sizes, int members) {
+    if (std::ssize(sizes) != members) {
+      return Invalid("there are ", sizes.size(), " sizes for a group of ", members,
+                     "; give one per member");
+    }
+    Parts parts{like.shape()};
+    parts.shape[dim] = 0;
+    for (const int64_t size : sizes) {
+      Box& box = parts.boxes.emplace_back(Box::Whole(like.shape()));
+      box.offsets[dim] = parts.shape[dim];
+      box.sizes[dim] = size;
+      if (size < 0 || __builtin_add_overflow(parts.shape[dim], size, &parts.shape[dim])) {
+        return Invalid("the size ", size, " is negative or overflows");
+      }
+    }
+    DT_RETURN_IF_ERROR(CheckShape(parts.shape, like.dtype()));
+    return parts;
+  }
+
+  // The same, for sizes that must cover `whole`.
+  static absl::StatusOr<Parts> Of(const Tensor& whole, int dim, Sizes sizes, int members) {
+    DT_ASSIGN_OR_RETURN(Parts parts, Create(whole, dim, sizes, members));
+    if (parts.shape == whole.shape()) return parts;
+    return Invalid("the sizes add up to ", parts.shape[dim], ", but dim ", dim, " has ",
+                   whole.shape()[dim]);
+  }
+
+  Shape shape;
+  std::vector<Box> boxes = {};
+};
+
+std::string InParts(int dim, Sizes sizes) {
+  return absl::StrCat(" along dim ", dim, " in sizes ", absl::StrJoin(sizes, ","));
+}
+
+// Reduces `from` into the output. Each member reduces one share, and then reads the others'.
+absl::Status BuildAllReduce(Builder& call, Exchange::SlotId from, const Tensor& tensor,
+                            Reduction reduction) {
+  DT_RETURN_IF_ERROR(CheckReduction(reduction, tensor.dtype()));
+  call.Identify(absl::StrCat(" (", ToString(reduction), ")", call.Of(tensor.shape())));
+  if (from.role == kInput.role) call.AddInput(tensor.shape());
+  call.AddOutput(tensor.shape());
+  call.Tag(Exchange::Tag::kAllReduce, reduction);
+  const Box whole = Box::Whole(tensor.shape());
+  call.BeginPhase();
+  if (call.size() == 2 && from.role == kInput.role) {
+    // For two, each reading all of the other moves the same bytes, in one phase.
+    call.Send(1 - call.index(), from, whole);
+    call.ReduceAll(whole, {from, whole}, reduction);
+    return absl::OkStatus();
+  }
+  const auto each_box_of = [&](int member, absl::FunctionRef<void(const Box&)> visit) {
+    ForEachBoxOfRange(whole, EvenPart(whole.volume(), call.size(), member), visit);
+  };
+  for (int member = 0; member < call.size(); ++member) {
+    each_box_of(member, [&](const Box& box) { call.Send(member, from, box); });
+  }
+  each_box_of(call.index(), [&](const Box& box) { call.ReduceAll(box, {from, box}, reduction); });
+  call.BeginPhase();
+  for (int member = 0; member < call.size(); ++member) {
+    if (member == call.index()) continue;
+    each_box_of(call.index(), [&](const Box& box) { call.Send(member, kOutput, box); });
+    each_box_of(member, [&](const Box& box) { call.Receive(member, box); });
+  }
+  return absl::OkStatus();
+}
+
+// Either side may be absent. The fingerprint is shared, since the sizes are compared pair by pair.
+absl::Status PointToPoint(World& world, absl::Span<const Tensor> inputs, int to,
+                          absl::Span<const Tensor> outputs, int from) {
+  Exchange exchange{.fingerprint = Hasher().AddBytes("point to point").value()};
+  Exchange::Phase& phase = exchange.phases.emplace_back();
+  const auto describe = [&](std::string_view verb, const Tensor& tensor, std::string_view way,
+                            int peer) {
+    absl::StrAppend(&exchange.description, exchange.description.empty() ? "" : " and ", verb,
+                    " of ", ToString(tensor.dtype()), "[", ShapeToString(tensor.shape()), "] ", way,
+                    " rank ", peer);
+  };
+  for (const Tensor& output : outputs) {
+    describe("receive", output, "from", from);
+    exchange.outputs.push_back({output.dtype(), output.shape()});
+    phase.receives.push_back({{kOutput, Box::Whole(output.shape())}, {from}});
+  }
+  for (const Tensor& input : inputs) {
+    describe("send", input, "to", to);
+    exchange.inputs.push_back({input.dtype(), input.shape()});
+    const Exchange::Region region{kInput, Box::Whole(input.shape())};
+    if (to == world.rank() && from == to && !outputs.empty()) {
+      phase.receives.front().own = region;
+    } else {
+      phase.sends.push_back({to, region});
+    }
+  }
+  DT_ASSIGN_OR_RETURN(const auto prepared, world.communicator().Prepare(std::move(exchange)));
+  return world.communicator().Run(*prepared, inputs, outputs);
+}
+
+}  // namespace
+
+absl::StatusOr<Tensor> AllGather(World& world, Group group, const Tensor& input, int dim,
+                                 Sizes sizes) {
+  return RunToNewTensor(
+      world, CallKey("all_gather", group, input).Add(dim).Add(sizes), group, input,
+      [&](Builder& call) -> absl::Status {
+        DT_ASSIGN_OR_RETURN(dim, ResolveDim(dim, input.shape()));
+        const std::vector<int64_t> equal(call.size(), input.shape()[dim]);
+        if (sizes.empty()) sizes = equal;
+        DT_ASSIGN_OR_RETURN(const Parts parts, Parts::Create(input, dim, sizes, call.size()));
+        if (sizes[call.index()] != input.shape()[dim]) {
+          return call.Poison(Invalid("this rank's size is given as ", sizes[call.index()],
+                                     ", but dim ", dim, " of its tensor has ", input.shape()[dim]));
+        }
+        call.Identify(call.Of(parts.shape) + InParts(dim, sizes));
+        call.AddInput(input.shape());
+        call.AddOutput(parts.shape);
+        call.Tag(Exchange::Tag::kAllGather);
+        call.BeginPhase();
+        for (int member = 0; member < call.size(); ++member) {
+          call.Send(member, kInput, Box::Whole(input.shape()));
+          call.Receive(member, parts.boxes[member], Box::Whole(input.shape()));
+        }
+        return absl::OkStatus();
+      });
+}
+
+absl::StatusOr<Tensor> ReduceScatter(World& world, Group group, const Tensor& input,
+                                     Reduction reduction, int dim, Sizes sizes) {
+  return RunToNewTensor(
+      world, CallKey("reduce_scatter", group, input).Add(reduction).Add(dim).Add(sizes), group,
+      input, [&](Builder& call) -> absl::Status {
+        DT_RETURN_IF_ERROR(CheckReduction(reduction, input.dtype()));
+        DT_ASSIGN_OR_RETURN(dim, ResolveDim(dim, input.shape()));
+        std::vector<int64_t> chunks(call.size());
+        for (int member = 0; member < call.size(); ++member)
+          chunks[member] = ChunkPart(input.shape()[dim], call.size(), member).size();
+        if (sizes.empty()) sizes = chunks;
+        DT_ASSIGN_OR_RETURN(const Parts parts, Parts::Of(input, dim, sizes, call.size()));
+        const Box& own = parts.boxes[call.index()];
+        call.Identify(absl::StrCat(" (", ToString(reduction), ")", call.Of(parts.shape),
+                                   InParts(dim, sizes)));
+        call.AddInput(input.shape());
+        call.AddOutput(own.sizes);
+        call.Tag(Exchange::Tag::kReduceScatter, reduction);
+        call.BeginPhase();
+        for (int member = 0; member < call.size(); ++member)
+          call.Send(member, kInput, parts.boxes[member]);
+        call.ReduceAll(Box::Whole(own.sizes), {kInput, own}, reduction);
+        return absl::OkStatus();
+      });
+}
+
+absl::StatusOr<Tensor> AllReduce(World& world, Group group, const Tensor& input,
+                                 Reduction reduction) {
+  return RunToNewTensor(
+      world, CallKey("all_reduce", group, input).Add(reduction), group, input,
+      [&](Builder& call) { return BuildAllReduce(call, kInput, input, reduction); });
+}
+
+absl::Status AllReduceInPlace(World& world, Group group, const Tensor& tensor,
+                              Reduction reduction) {
+  return RunInPlace(
+      world, CallKey("in-place all_reduce", group, tensor).Add(reduction), group, tensor,
+      [&](Builder& call) { return BuildAllReduce(call, kOutput, tensor, reduction); });
+}
+
+absl::StatusOr<Tensor> AllToAllSingle(World& world, Group group, const Tensor& input,
+                                      Sizes input_split_sizes, Sizes output_split_sizes) {
+  const auto build = [&](Builder& call) -> absl::Status {
+    DT_RETURN_IF_ERROR(ResolveDim(0, input.shape()).status());
+    const int64_t rows = input.shape()[0];
+    if ((input_split_sizes.empty() || output_split_sizes.empty()) && rows % call.size() != 0) {
+      return Invalid(rows, " rows can't be shared equally by ", call.size(),
+                     " ranks; give both lists of split sizes");
+    }
+    const std::vector<int64_t> equal(call.size(), rows / call.size());
+    DT_ASSIGN_OR_RETURN(
+        const Parts sent,
+        Parts::Of(input, 0, input_split_sizes.empty() ? equal : input_split_sizes, call.size()));
+    DT_ASSIGN_OR_RETURN(
+        const Parts received,
+        Parts::Create(input, 0, output_split_sizes.empty() ? equal : output_split_sizes,
+                      call.size()));
+    if (sent.boxes[call.index()].sizes != received.boxes[call.index()].sizes) {
+      return Invalid("the two lists of split sizes disagree on this rank's own share");
+    }
+    call.Identify(absl::StrCat(" of ", ToString(input.dtype()), " rows"));
+    absl::StrAppend(&call.exchange().description, " with split sizes ",
+                    absl::StrJoin(input_split_sizes.empty() ? equal : input_split_sizes, ","),
+                    " to ",
+                    absl::StrJoin(output_split_sizes.empty() ? equal : output_split_sizes, ","),
+                    call.Of(input.shape()));
+    call.AddInput(input.shape());
+    call.AddOutput(received.shape);
+    call.Tag(Exchange::Tag::kAllToAll);
+    call.BeginPhase();
+    for (int member = 0; member < call.size(); ++member) {
+      call.Send(member, kInput, sent.boxes[member]);
+      call.Receive(member, received.boxes[member], sent.boxes[member]);
+    }
+    return absl::OkStatus();
+  };
+  // Every argument here is this rank's own, so the others can't know of a mistake in any of them.
+  return RunToNewTensor(
+      world,
+      CallKey("all_to_all_single", group, input).Add(input_split_sizes).Add(output_split_sizes),
+      group, input, [&](Builder& call) {
+        const absl::Status built = build(call);
+        return built.ok() ? built : call.Poison(built);
+      });
+}
+
+absl::Status Broadcast(World& world, Group group, const Tensor& tensor, int root) {
+  return RunInPlace(world, CallKey("broadcast", group, tensor).Add(root), group, tensor,
+                    [&](Builder& call) -> absl::Status {
+                      const int source =
+                          static_cast<int>(std::ranges::find(group, root) - group.begin());
+                      if (source == call.size())
+                        return Invalid("the root, rank ", root, ", is not in the group");
+                      call.Identify(absl::StrCat(call.Of(tensor.shape()), " from rank ", root));
+                      call.BeginPhase();
+                      if (source == call.index()) {
+                        call.AddInput(tensor.shape());
+                        for (int member = 0; member < call.size(); ++member)
+                          call.Send(member, kInput, Box::Whole(tensor.shape()));
+                      } else {
+                        call.AddOutput(tensor.shape());
+                        call.Receive(source, Box::Whole(tensor.shape()));
+                      }
+                      call.Tag(Exchange::Tag::kBroadcast);
+                      return absl::OkStatus();
+                    });
+}
+
+absl::Status Send(World& world, const Tensor& input, int peer) {
+  return PointToPoint(world, {&input, 1}, peer, {}, -1);
+}
+
+absl::Status Receive(World& world, const Tensor& output, int peer) {
+  return PointToPoint(world, {}, -1, {&output, 1}, peer);
+}
+
+absl::Status SendReceive(World& world, const Tensor& input, int to, const Tensor& output,
+                         int from) {
+  return PointToPoint(world, {&input, 1}, to, {&output, 1}, from);
+}
+
+absl::Status Barrier(World& world, Group group) {
+  const Tensor none;
+  return RunInPlace(world, CallKey("barrier", group, none), group, none, [](Builder& call) {
+    call.Identify("");
+    call.BeginPhase();
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace dtensor

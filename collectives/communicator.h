@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "dtensor/collectives/exchange.h"
+#include "dtensor/tensor/tensor.h"
+
+namespace dtensor {
+
+class CallQueue;
+class PreparedExchange;
+class Transport;
+struct QueuedCall;
+
+// One rank's totals since its world began.
+struct CommunicatorStats {
+  // Read from other ranks.
+  int64_t bytes_received = 0;
+  // The part of them that was copied twice, because its tensor was outside the peer's arena.
+  int64_t bytes_piped = 0;
+  // Phases in which this rank waited for others.
+  int64_t synchronisations = 0;
+  // The most memory that this rank's arena has held, in use and idle together.
+  int64_t arena_high_water_bytes = 0;
+};
+
+// A call that may still be running. It keeps the call's tensors alive, and waits when destroyed.
+// Until it is done, don't write to the inputs or touch the outputs, except by later calls.
+class [[nodiscard]] Handle {
+ public:
+  // A call that has already ended.
+  explicit Handle(absl::Status status = absl::OkStatus()) : status_(std::move(status)) {}
+  Handle(Handle&& other) noexcept = default;
+  Handle& operator=(Handle&& other) noexcept;
+  ~Handle();
+
+  bool IsDone() const;
+  // May be called again, and gives the same status.
+  absl::Status Wait();
+
+ private:
+  friend class CallQueue;
+
+  std::shared_ptr<CallQueue> queue_;
+  std::shared_ptr<QueuedCall> call_;
+  absl::Status status_;
+};
+
+// Runs exchanges, in the order that they are issued. Any two ranks must issue the calls that they
+// share in the same order. A call completes only when every peer has finished reading its inputs.
+// An input that overlaps an output is copied aside first. Outputs must not overlap each other.
+//
+// Every failure here poisons the world, since the other ranks can't know of it.
+class Communicator {
+ public:
+  explicit Communicator(std::unique_ptr<Transport> transport);
+  // Finishes the calls that are pending.
+  ~Communicator();
+
+  std::string_view backend() const;
+  int rank() const;
+  int size() const;
+  Allocator& allocator() const;
+  CommunicatorStats stats() const;
+
+  // Local. The result can be run any number of times, by this communicator.
+  absl::StatusOr<std::shared_ptr<const PreparedExchange>> Prepare(Exchange exchange);
+
+  // Returns at once; a background thread makes the progress.
+  Handle Start(std::shared_ptr<const PreparedExchange> exchange, std::vector<Tensor> inputs,
+               std::vector<Tensor> outputs);
+  // The same as Start(...).Wait(), without the bookkeeping.
+  absl::Status Run(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
+                   absl::Span<const Tensor> outputs);
+  // Waits for every call issued so far, and returns status().
+  absl::Status WaitForAll();
+
+  // Makes pending and later calls fail on every rank. Returns the world's first cause, which is
+  // `cause` with this rank's number unless something else failed earlier. Thread-safe.
+  absl::Status Poison(const absl::Status& cause);
+  // OK, or the first cause. Thread-safe.
+  absl::Status status() const;
+
+ private:
+  absl::Status Execute(const PreparedExchange& prepared, absl::Span<const Tensor> inputs,
+                       absl::Span<const Tensor> outputs);
+
+  const std::unique_ptr<Transport> transport_;
+  const std::shared_ptr<CallQueue> queue_;
+};
+
+}  // namespace dtensor

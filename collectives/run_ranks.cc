@@ -1,0 +1,165 @@
+#include "dtensor/collectives/run_ranks.h"
+
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <iostream>
+#include <map>
+#include <thread>
+
+#include "dtensor/collectives/shm/segment.h"
+#include "dtensor/collectives/shm/shm_transport.h"
+#include "dtensor/tensor/cpu/thread_pool.h"
+#include "dtensor/tensor/status_util.h"
+
+namespace dtensor {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+struct Job {
+  std::shared_ptr<shm::Segment> segment;
+  const std::function<absl::Status(World&)>& body;
+  const RunOptions& options;
+  int cores;
+};
+
+absl::Status CheckOptions(int count, const WorldOptions& options) {
+  if (options.timeout.count() <= 0) return Invalid("the timeout must be more than 0");
+  if (!options.hosts.Covers(count - 1))
+    return Invalid("the list of hosts must have one for each of the ", count, " ranks");
+  return absl::OkStatus();
+}
+
+void BindToCores(int rank, int ranks, int cores) {
+  cpu_set_t allowed;
+  if (cores < ranks || sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return;
+  const Range own = EvenPart(cores, ranks, rank);
+  for (int cpu = 0, seen = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (!CPU_ISSET(cpu, &allowed)) continue;
+    if (seen < own.begin || seen >= own.end) CPU_CLR(cpu, &allowed);
+    ++seen;
+  }
+  sched_setaffinity(0, sizeof(allowed), &allowed);
+}
+
+absl::Status CallBody(const Job& job, World& world) {
+  try {
+    return job.body(world);
+  } catch (const Error& error) {
+    return error.status();
+  } catch (const std::exception& error) {
+    return absl::UnknownError(error.what());
+  } catch (...) {
+    return absl::UnknownError("an exception that is not a std::exception was thrown");
+  }
+}
+
+void RunRank(const Job& job, int rank) {
+  if (job.options.bind_to_cores) BindToCores(rank, job.segment->size(), job.cores);
+  World world(shm::MakeTransport(job.segment, rank, job.cores, job.options.world),
+              job.options.world);
+  if (const absl::Status status = CallBody(job, world); !status.ok())
+    world.Poison(status).IgnoreError();
+}
+
+void RunAsThreads(const Job& job) {
+  std::vector<std::jthread> threads;
+  for (int rank = 0; rank < job.segment->size(); ++rank) {
+    try {
+      threads.emplace_back(RunRank, std::cref(job), rank);
+    } catch (const std::system_error& error) {
+      job.segment->Poison(absl::ResourceExhaustedError(
+          absl::StrCat("can't start rank ", rank, ": ", error.what())));
+      return;
+    }
+  }
+}
+
+void FlushOutput() {
+  std::cout.flush();
+  std::clog.flush();
+  static_cast<void>(std::fflush(nullptr));
+}
+
+// Returns the rank of each process started.
+std::map<pid_t, int> StartProcesses(const Job& job) {
+  FlushOutput();  // Or each rank would print what is buffered again.
+  const pid_t parent = getpid();
+  std::map<pid_t, int> running;
+  for (int rank = 0; rank < job.segment->size(); ++rank) {
+    const pid_t pid = fork();
+    if (pid < 0) {
+      job.segment->Poison(absl::ResourceExhaustedError(
+          absl::StrCat("can't start rank ", rank, ": ", std::strerror(errno))));
+      break;
+    }
+    if (pid == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      // Never back into the caller's code, not even by an exception.
+      [&]() noexcept {
+        if (getppid() == parent) RunRank(job, rank);
+      }();
+      FlushOutput();
+      _exit(0);
+    }
+    running[pid] = rank;
+  }
+  return running;
+}
+
+// Reaps the process if it has ended, and poisons the world if it ended badly.
+bool HasEnded(shm::Segment& segment, pid_t pid, int rank) {
+  int how = 0;
+  const pid_t reaped = waitpid(pid, &how, WNOHANG);
+  if (reaped == 0 || (reaped < 0 && errno == EINTR)) return false;
+  if (WIFSIGNALED(how)) {
+    segment.Poison(absl::UnavailableError(absl::StrCat(
+        "rank ", rank, " died of signal ", WTERMSIG(how), " (", strsignal(WTERMSIG(how)), ")")));
+  } else if (WEXITSTATUS(how) != 0 || !segment.HasLeft(rank)) {
+    segment.Poison(absl::UnavailableError(absl::StrCat(
+        "rank ", rank, " exited with status ", WEXITSTATUS(how), " before it had finished")));
+  }
+  return true;
+}
+
+void RunAsProcesses(const Job& job) {
+  std::map<pid_t, int> running = StartProcesses(job);
+  Clock::time_point last_healthy = Clock::now();
+  // Polling leaves the caller's signal handlers and other children alone.
+  for (std::chrono::microseconds nap(200); !running.empty();
+       nap = std::min<std::chrono::microseconds>(nap * 5 / 4, std::chrono::milliseconds(20))) {
+    std::this_thread::sleep_for(nap);
+    if (!job.segment->is_poisoned()) last_healthy = Clock::now();
+    std::erase_if(running, [&](const auto& process) {
+      return HasEnded(*job.segment, process.first, process.second);
+    });
+    if (job.segment->is_poisoned() && std::chrono::floor<std::chrono::milliseconds>(
+                                          Clock::now() - last_healthy) > job.options.grace_period) {
+      for (const auto& process : running) kill(process.first, SIGKILL);
+    }
+  }
+}
+
+}  // namespace
+
+absl::Status RunRanks(int count, const std::function<absl::Status(World&)>& body,
+                      const RunOptions& options) {
+  DT_ASSIGN_OR_RETURN(auto segment, shm::Segment::Create(count));
+  DT_RETURN_IF_ERROR(CheckOptions(count, options.world));
+  const Job job{std::move(segment), body, options, cpu::AvailableCores()};
+  if (options.mode == RunOptions::Mode::kThreads) {
+    RunAsThreads(job);
+  } else {
+    RunAsProcesses(job);
+  }
+  return job.segment->status();
+}
+
+}  // namespace dtensor

@@ -1,0 +1,58 @@
+#include "dtensor/collectives/shm/arena.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::shm {
+
+Arena::Arena(std::shared_ptr<Segment> segment, int rank) : segment_(std::move(segment)) {
+  AddFree(segment_->ArenaOf(rank));
+}
+
+absl::StatusOr<std::byte*> Arena::Acquire(int64_t bytes) {
+  const auto fit = free_by_size_.lower_bound({bytes, 0});
+  if (fit == free_by_size_.end() || acquired_bytes_ + bytes > PhysicalMemoryBytes()) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("out of memory: can't add ", FormatBytes(bytes), " to the ",
+                     FormatBytes(acquired_bytes_), " of this rank's arena"));
+  }
+  const Range range{fit->second, fit->second + fit->first};
+  RemoveFree(range);
+  if (bytes < range.size()) AddFree({range.begin + bytes, range.end});
+  acquired_bytes_ += bytes;
+  return segment_->At(range.begin);
+}
+
+void Arena::Release(std::byte* data, int64_t bytes) {
+  acquired_bytes_ -= bytes;
+  const Range released{segment_->OffsetOf(data), segment_->OffsetOf(data) + bytes};
+  Range merged = released;
+  if (const auto next = free_end_by_begin_.find(merged.end); next != free_end_by_begin_.end()) {
+    merged.end = next->second;
+    RemoveFree({next->first, next->second});
+  }
+  if (const auto after = free_end_by_begin_.lower_bound(merged.begin);
+      after != free_end_by_begin_.begin() && std::prev(after)->second == merged.begin) {
+    merged.begin = std::prev(after)->first;
+    RemoveFree({merged.begin, released.begin});
+  }
+  AddFree(merged);
+  // A page that the block shared with a free neighbour is now free too.
+  constexpr int64_t kLargestPage = 64 << 10;
+  segment_->Discard({std::max(merged.begin, released.begin - kLargestPage),
+                     std::min(merged.end, released.end + kLargestPage)});
+}
+
+void Arena::AddFree(Range range) {
+  free_end_by_begin_.emplace(range.begin, range.end);
+  free_by_size_.emplace(range.size(), range.begin);
+}
+
+void Arena::RemoveFree(Range range) {
+  free_end_by_begin_.erase(range.begin);
+  free_by_size_.erase({range.size(), range.begin});
+}
+
+}  // namespace dtensor::shm

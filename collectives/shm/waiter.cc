@@ -1,0 +1,156 @@
+#include "dtensor/collectives/shm/waiter.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::shm {
+namespace {
+
+// About what it costs to sleep and be woken.
+constexpr std::chrono::microseconds kLongestSpin(200);
+constexpr int kSpinsPerClockRead = 128;
+constexpr int kYieldsWhenCrowded = 16;
+// How often a sleeper looks for deaths and deadlocks.
+constexpr std::chrono::milliseconds kDiagnosisInterval(50);
+
+void Relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// RankState::blocked is 0, or a serial number that no neighbouring wait has, the peer and the kind.
+uint64_t Encode(uint32_t serial, Blocker blocker) {
+  return uint64_t{serial} << 32 | static_cast<uint64_t>(blocker.peer + 1) << 2 | blocker.kind;
+}
+
+Blocker Decode(uint64_t word) {
+  return {static_cast<int>(static_cast<uint32_t>(word) >> 2) - 1,
+          static_cast<Blocker::Kind>(word & 3)};
+}
+
+struct Wait {
+  int rank;
+  uint64_t word;
+};
+
+// Follows who waits for whom from `rank`, up to a rank that isn't waiting or is met again.
+std::vector<Wait> FollowWaits(const Segment& segment, int rank) {
+  std::vector<Wait> chain;
+  while (rank >= 0 && std::ranges::find(chain, rank, &Wait::rank) == chain.end()) {
+    chain.push_back({rank, segment.state(rank).blocked.load()});
+    rank = Decode(chain.back().word).peer;
+  }
+  return chain;
+}
+
+}  // namespace
+
+absl::Status Waiter::Pause(Blocker blocker) {
+  if (!announced_) {
+    if (Spin()) return absl::OkStatus();
+    Announce(blocker);
+    last_diagnosis_ = Clock::now();
+  } else {
+    if (const absl::Status cause = Diagnose(blocker); !cause.ok()) {
+      segment_.Poison(cause);
+    } else if (!segment_.is_poisoned() && !segment_.HasLeft(blocker.peer)) {
+      segment_.Sleep(rank_, doorbell_, std::min(kDiagnosisInterval, timeout_));
+    }
+  }
+  doorbell_ = segment_.state(rank_).doorbell;
+  segment_.state(rank_).sleeping = 1;
+  departed_ = segment_.HasLeft(blocker.peer) ? blocker.peer : -1;
+  if (!segment_.is_poisoned()) return absl::OkStatus();
+  Reset();
+  return segment_.status();
+}
+
+bool Waiter::Spin() {
+  ++pauses_;
+  if (!has_own_core_) {
+    if (pauses_ == 1) began_ = Clock::now();
+    sched_yield();
+    return pauses_ < kYieldsWhenCrowded;
+  }
+  Relax();
+  if (pauses_ % kSpinsPerClockRead != 0) return true;
+  const Clock::time_point now = Clock::now();
+  if (pauses_ == kSpinsPerClockRead) began_ = now;
+  return now - began_ < kLongestSpin;
+}
+
+void Waiter::Announce(Blocker blocker) {
+  announced_ = true;
+  segment_.state(rank_).blocked = Encode(++announcements_, blocker);
+}
+
+void Waiter::Withdraw() {
+  announced_ = false;
+  segment_.state(rank_).sleeping = 0;
+  segment_.state(rank_).blocked = 0;
+}
+
+absl::Status Waiter::Diagnose(Blocker blocker) {
+  const char* call = segment_.state(rank_).call;
+  if (departed_ == blocker.peer) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("rank ", blocker.peer, " has finished without making the call that rank ",
+                     rank_, " is in (", call, "); ranks must make the same calls"));
+  }
+  const Clock::time_point now = Clock::now();
+  if (now - last_diagnosis_ < std::min(kDiagnosisInterval, timeout_)) return absl::OkStatus();
+  last_diagnosis_ = now;
+  for (int peer = 0; peer < segment_.size(); ++peer) {
+    if (segment_.HasDied(peer)) {
+      return absl::UnavailableError(
+          absl::StrCat("rank ", peer, " died while rank ", rank_, " was in ", call));
+    }
+  }
+  if (std::chrono::floor<std::chrono::milliseconds>(now - began_) >= timeout_) {
+    return absl::DeadlineExceededError(DescribeWait(blocker));
+  }
+  return FindDeadlock();
+}
+
+// A rank withdraws its word before it posts or sets `done`. So if every wait of a cycle is unmet at
+// a time when no word in it has changed, none of them can ever be met. Pipes always drain.
+absl::Status Waiter::FindDeadlock() const {
+  const std::vector<Wait> chain = FollowWaits(segment_, rank_);
+  if (Decode(chain.back().word).peer != rank_) return absl::OkStatus();
+  std::string cycle = absl::StrCat("rank ", rank_);
+  for (const auto& [rank, word] : chain) {
+    const Blocker blocker = Decode(word);
+    const uint32_t phase = segment_.channel(rank, blocker.peer).posted;
+    const Channel& answer = segment_.channel(blocker.peer, rank);
+    const bool is_met =
+        blocker.kind == Blocker::kPost ? answer.posted != phase - 1 : answer.done == phase;
+    if (is_met || blocker.kind == Blocker::kPipe) return absl::OkStatus();
+    absl::StrAppend(&cycle, rank == rank_ ? "" : ", which", " waits for rank ", blocker.peer);
+  }
+  for (const auto& [rank, word] : chain) {
+    if (segment_.state(rank).blocked != word) return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(
+      absl::StrCat("ranks made different calls, and are deadlocked: ", cycle, ". Rank ", rank_,
+                   " is in ", segment_.state(rank_).call, ", and rank ", chain[1].rank, " in ",
+                   segment_.state(chain[1].rank).call));
+}
+
+std::string Waiter::DescribeWait(Blocker blocker) const {
+  // The peer may only be waiting too, so name the rank at the end of the line.
+  const int last = FollowWaits(segment_, blocker.peer).back().rank;
+  return absl::StrCat("rank ", last == rank_ ? blocker.peer : last, " has stalled: rank ", rank_,
+                      " waited ", FormatSeconds(std::chrono::duration<double>(timeout_).count()),
+                      " for rank ", blocker.peer, " in ", segment_.state(rank_).call,
+                      "; raise the timeout if it is only slow");
+}
+
+}  // namespace dtensor::shm

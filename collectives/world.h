@@ -1,0 +1,79 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <typeindex>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "dtensor/collectives/communicator.h"
+#include "dtensor/mesh/hosts.h"
+
+namespace dtensor {
+
+// The most ranks that share memory on one machine.
+inline constexpr int kMostLocalRanks = 1024;
+
+// The same on every rank.
+struct WorldOptions {
+  // How long a rank waits for another that shows no progress, before it poisons the world.
+  std::chrono::milliseconds timeout = std::chrono::minutes(10);
+  // What a redistribution may use on a rank beyond its source and its result.
+  int64_t memory_budget = int64_t{256} << 20;
+  // Which ranks plans treat as sharing a host.
+  Hosts hosts = {};
+  // Freed memory that a rank keeps for reuse. If negative, the ranks of a host share a quarter of
+  // its memory.
+  int64_t idle_pool_bytes = -1;
+  // Threads per rank for large copies. If 0, the cores divided by the local ranks, at least one.
+  int compute_threads = 0;
+  // The buffer, per peer, through which tensors outside the arena are sent.
+  int64_t pipe_bytes = int64_t{256} << 10;
+};
+
+// One rank's membership of a job: its number, its memory, its communicator and its caches. Nothing
+// about a rank is global, because ranks may be threads. Use a World from one thread at a time.
+//
+// An error that all ranks compute alike, such as a bad layout, leaves the world usable. Any other
+// poisons it: pending and later calls, on every rank, return the first cause.
+class World {
+ public:
+  World(std::unique_ptr<Transport> transport, WorldOptions options);
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(ranks_.size()); }
+  // 0 to size() - 1: the group of all ranks.
+  const std::vector<int>& ranks() const { return ranks_; }
+  const WorldOptions& options() const { return options_; }
+  const Hosts& hosts() const { return options_.hosts; }
+
+  // The arena. Other ranks read its tensors in place, and these may outlive the world.
+  Allocator& allocator() const { return communicator_.allocator(); }
+  Communicator& communicator() { return communicator_; }
+  CommunicatorStats stats() const { return communicator_.stats(); }
+
+  // OK, or the first cause of failure.
+  absl::Status status() const { return communicator_.status(); }
+  // Tells the other ranks that this one can't go on. Returns the first cause.
+  absl::Status Poison(const absl::Status& cause) { return communicator_.Poison(cause); }
+
+  // This rank's one object of type T, made on first use. Later layers keep their caches here.
+  template <typename T>
+  T& Cache() {
+    for (const auto& [type, cache] : caches_) {
+      if (type == typeid(T)) return *static_cast<T*>(cache.get());
+    }
+    return *static_cast<T*>(caches_.emplace_back(typeid(T), std::make_shared<T>()).second.get());
+  }
+
+ private:
+  const WorldOptions options_;
+  Communicator communicator_;
+  const int rank_;
+  std::vector<int> ranks_;
+  std::vector<std::pair<std::type_index, std::shared_ptr<void>>> caches_;
+};
+
+}  // namespace dtensor

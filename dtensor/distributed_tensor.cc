@@ -1,0 +1,135 @@
+#include "dtensor/dtensor/distributed_tensor.h"
+
+#include <ostream>
+
+#include "absl/strings/str_join.h"
+#include "dtensor/collectives/collectives.h"
+#include "dtensor/dtensor/agreement.h"
+#include "dtensor/redistribute/plan.h"
+#include "dtensor/redistribute/redistribution.h"
+#include "dtensor/tensor/status_util.h"
+
+namespace dtensor {
+namespace {
+
+absl::StatusOr<BoundLayout> Bind(const World& world, const Layout& layout, DimsView shape,
+                                 DType dtype) {
+  DT_RETURN_IF_ERROR(CheckRanksInWorld(layout, world));
+  DT_ASSIGN_OR_RETURN(BoundLayout bound, BoundLayout::Create(layout, shape));
+  DT_RETURN_IF_ERROR(CheckDType(bound, dtype));
+  return bound;
+}
+
+}  // namespace
+
+absl::StatusOr<DTensor> DTensor::FromLocal(World& world, Tensor local, const Layout& layout,
+                                           DimsView shape, Check check) {
+  const bool is_member = layout.mesh().Contains(world.rank());
+  if (check == Check::kAcrossRanks && is_member) {
+    DT_ASSIGN_OR_RETURN(const LocalShapes shapes, LocalShapes::Gather(world, local, layout, shape));
+    DT_ASSIGN_OR_RETURN(BoundLayout bound, Bind(world, layout, shape, local.dtype()));
+    DT_RETURN_IF_ERROR(shapes.CheckAgainst(bound));
+    DTensor tensor(world, std::move(bound), std::move(local));
+    DT_RETURN_IF_ERROR(CheckReplicas(tensor));
+    return tensor;
+  }
+  DT_ASSIGN_OR_RETURN(BoundLayout bound, Bind(world, layout, shape, local.dtype()));
+  if (!is_member && local.num_elements() == 0) return Empty(world, shape, local.dtype(), layout);
+  if (const absl::Status fits = CheckLocalShape(bound, world.rank(), local.shape()); !fits.ok())
+    return world.Poison(fits);
+  return DTensor(world, std::move(bound), std::move(local));
+}
+
+absl::StatusOr<DTensor> DTensor::FromLocal(World& world, Tensor local, const Layout& layout) {
+  DT_ASSIGN_OR_RETURN(const LocalShapes shapes, LocalShapes::Gather(world, local, layout, {}));
+  DT_ASSIGN_OR_RETURN(BoundLayout bound, shapes.Infer());
+  DT_RETURN_IF_ERROR(CheckDType(bound, local.dtype()));
+  return DTensor(world, std::move(bound), std::move(local));
+}
+
+absl::StatusOr<DTensor> DTensor::Distribute(World& world, const Tensor& whole, const Layout& layout,
+                                            int root) {
+  DT_ASSIGN_OR_RETURN(const Layout at_root, Layout::Replicated({root}));
+  DT_RETURN_IF_ERROR(CheckRanksInWorld(at_root, world));
+  DT_RETURN_IF_ERROR(CheckRanksInWorld(layout, world));
+  std::vector<int> group = layout.ranks();
+  if (!layout.mesh().Contains(root)) group.push_back(root);
+  if (world.rank() != root && !layout.mesh().Contains(world.rank())) {
+    return Invalid("rank ", world.rank(),
+                   " is neither the root nor in the layout, so it can't learn the tensor's shape; "
+                   "use DTensor::Empty");
+  }
+  if (world.rank() == root && !whole.defined())
+    return world.Poison(Invalid("Distribute: the root has no tensor"));
+  DT_ASSIGN_OR_RETURN(const TensorType type, BroadcastType(world, group, whole, root));
+  DT_ASSIGN_OR_RETURN(const DTensor result, Empty(world, type.shape, type.dtype, layout));
+  DT_ASSIGN_OR_RETURN(const DTensor source, world.rank() == root
+                                                ? FromLocal(world, whole, at_root, type.shape)
+                                                : Empty(world, type.shape, type.dtype, at_root));
+  DT_RETURN_IF_ERROR(source.RedistributeInto(result));
+  return result;
+}
+
+absl::StatusOr<DTensor> DTensor::Empty(World& world, DimsView shape, DType dtype,
+                                       const Layout& layout) {
+  DT_ASSIGN_OR_RETURN(BoundLayout bound, Bind(world, layout, shape, dtype));
+  absl::StatusOr<Tensor> local =
+      Tensor::Allocate(bound.LocalShape(world.rank()), dtype, world.allocator());
+  if (!local.ok()) return world.Poison(local.status());
+  return DTensor(world, std::move(bound), *std::move(local));
+}
+
+absl::StatusOr<DTensor> DTensor::Zeros(World& world, DimsView shape, DType dtype,
+                                       const Layout& layout) {
+  return Full(world, shape, 0, dtype, layout);
+}
+
+absl::StatusOr<DTensor> DTensor::Full(World& world, DimsView shape, Scalar value, DType dtype,
+                                      const Layout& layout) {
+  DT_ASSIGN_OR_RETURN(DTensor tensor, Empty(world, shape, dtype, layout));
+  const std::optional<Reduction> reduction = layout.reduction();
+  const bool holds_identity = (reduction == Reduction::kSum || reduction == Reduction::kProd) &&
+                              layout.AddendOf(world.rank()) != 0;
+  tensor.local_.Fill(holds_identity ? IdentityOf(*reduction, dtype) : value);
+  return tensor;
+}
+
+Tensor DTensor::LocalView(const Piece& piece, const Box& box) const {
+  if (box.ndim() != piece.box.ndim() || !piece.box.Contains(box)) {
+    throw Error(Invalid("box ", box.ToString(), " is outside the piece ", piece.box.ToString()));
+  }
+  Box inside = box;
+  for (int dim = 0; dim < box.ndim(); ++dim) inside.offsets[dim] -= piece.box.offsets[dim];
+  if (local_.ndim() == box.ndim())
+    return local_.Slice({piece.local_offsets, piece.box.sizes}).Slice(inside);
+  return local_.Slice({piece.local_offsets, {piece.box.volume()}})
+      .Reshape(piece.box.sizes)
+      .Slice(inside);
+}
+
+absl::StatusOr<Tensor> DTensor::FullTensor() const {
+  const DeviceMesh& mesh = layout().mesh();
+  DT_ASSIGN_OR_RETURN(const DTensor whole,
+                      Redistribute(std::vector<Placement>(mesh.ndim(), Replicate{})));
+  return whole.local_;
+}
+
+std::string DTensor::ToString() const {
+  std::string text =
+      absl::StrCat("DTensor ", dtensor::ToString(dtype()), "[", ShapeToString(shape()), "] on ",
+                   layout().ToString(), "; rank ", world_->rank(), " holds ");
+  const std::vector<Piece> pieces = Pieces();
+  if (pieces.empty()) return text + "nothing";
+  if (layout().reduction())
+    absl::StrAppend(&text, "addend ", layout().AddendOf(world_->rank()), " of ");
+  absl::StrAppend(&text, absl::StrJoin(pieces, " and ", [](std::string* out, const Piece& piece) {
+    *out += piece.box.ToString();
+  }));
+  return absl::StrCat(text, "\n", local_.ValuesToString());
+}
+
+std::ostream& operator<<(std::ostream& out, const DTensor& tensor) {
+  return out << tensor.ToString();
+}
+
+}  // namespace dtensor

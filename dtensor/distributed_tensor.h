@@ -1,0 +1,120 @@
+#pragma once
+
+#include <iosfwd>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "dtensor/collectives/world.h"
+#include "dtensor/placement/bound_layout.h"
+#include "dtensor/tensor/tensor.h"
+
+namespace dtensor {
+
+// The result of a call that may still be running. It waits when destroyed.
+template <typename T>
+class [[nodiscard]] Pending {
+ public:
+  explicit Pending(const absl::Status& failure) : handle_(failure) {}
+  Pending(Handle handle, T result) : result_(std::move(result)), handle_(std::move(handle)) {}
+
+  bool IsDone() const { return handle_.IsDone(); }
+  absl::StatusOr<T> Wait() {
+    if (absl::Status status = handle_.Wait(); !status.ok()) return status;
+    return *result_;
+  }
+
+ private:
+  std::optional<T> result_;
+  Handle handle_;
+};
+
+// One rank's view of a tensor that is spread over many: the global shape, the layout, and this
+// rank's local tensor. Copies share that local tensor. The world must outlive any call on it.
+//
+// Calls marked collective are made by every rank of the layouts involved, with equal arguments.
+// Other ranks may make them too. A rank outside a layout has a local tensor of shape [0].
+class DTensor {
+ public:
+  // What FromLocal checks.
+  enum class Check : uint8_t {
+    // That this rank's tensor has the shape that the layout gives it. A mismatch poisons the world.
+    kLocal,
+    // Collective. Also that all ranks give the same shape, dtype and layout, and that replicas hold
+    // the same bits. Every rank gets the same error, and the world stays usable.
+    kAcrossRanks,
+  };
+
+  // Wraps `local` without copying it. A rank outside the layout passes an empty tensor of the
+  // dtype.
+  static absl::StatusOr<DTensor> FromLocal(World& world, Tensor local, const Layout& layout,
+                                           DimsView shape, Check check = Check::kLocal);
+  // Collective among the layout's ranks, which work out the global shape from their local ones.
+  // Where one axis cuts a dim into other sizes than its shard would, the layout takes those sizes.
+  static absl::StatusOr<DTensor> FromLocal(World& world, Tensor local, const Layout& layout);
+
+  // Collective, with `root`. Spreads the root's tensor; the others' `whole` is ignored.
+  static absl::StatusOr<DTensor> Distribute(World& world, const Tensor& whole, const Layout& layout,
+                                            int root = 0);
+
+  // These allocate in the arena, and don't communicate.
+  static absl::StatusOr<DTensor> Empty(World& world, DimsView shape, DType dtype,
+                                       const Layout& layout);
+  static absl::StatusOr<DTensor> Zeros(World& world, DimsView shape, DType dtype,
+                                       const Layout& layout);
+  static absl::StatusOr<DTensor> Full(World& world, DimsView shape, Scalar value, DType dtype,
+                                      const Layout& layout);
+
+  World& world() const { return *world_; }
+  const Shape& shape() const { return bound_.shape(); }
+  DType dtype() const { return local_.dtype(); }
+  const Layout& layout() const { return bound_.layout(); }
+  const BoundLayout& bound_layout() const { return bound_; }
+  const Tensor& local() const { return local_; }
+
+  // This rank's pieces, and a view of the local tensor's elements for any box inside one of them.
+  std::vector<Piece> Pieces() const { return bound_.Pieces(world_->rank()); }
+  Tensor LocalView(const Piece& piece, const Box& box) const;
+  Tensor LocalView(const Piece& piece) const { return LocalView(piece, piece.box); }
+
+  // Collective. The whole tensor, on every rank of the layout.
+  absl::StatusOr<Tensor> FullTensor() const;
+
+  // Collective. The same values in another layout, which may be on other ranks. If that changes
+  // nothing, the result shares this local tensor. The plan is cached.
+  absl::StatusOr<DTensor> Redistribute(const Layout& to) const;
+  // The same, on this tensor's mesh.
+  absl::StatusOr<DTensor> Redistribute(const std::vector<Placement>& placements) const;
+  // Writes into `output`, whose layout is the target. It may overlap this tensor.
+  absl::Status RedistributeInto(const DTensor& output) const;
+  // These return at once. Don't write to this tensor or touch the output until the wait.
+  Pending<DTensor> RedistributeAsync(const Layout& to) const;
+  Handle RedistributeIntoAsync(const DTensor& output) const;
+
+  // The shape, the layout, and what this rank holds. It doesn't communicate.
+  std::string ToString() const;
+  friend std::ostream& operator<<(std::ostream& out, const DTensor& tensor);
+
+ private:
+  friend class RedistributeCall;
+
+  DTensor(World& world, BoundLayout bound, Tensor local)
+      : world_(&world), bound_(std::move(bound)), local_(std::move(local)) {}
+
+  World* world_;
+  BoundLayout bound_;
+  Tensor local_;
+};
+
+// Collective. Redistributes a whole state dict as one batch, in which small tensors share their
+// synchronisations. Every rank passes every tensor, also those that it holds nothing of.
+absl::StatusOr<std::vector<DTensor>> Redistribute(absl::Span<const DTensor> tensors,
+                                                  absl::Span<const Layout> to);
+absl::Status RedistributeInto(absl::Span<const DTensor> tensors, absl::Span<const DTensor> outputs);
+Pending<std::vector<DTensor>> RedistributeAsync(absl::Span<const DTensor> tensors,
+                                                absl::Span<const Layout> to);
+
+}  // namespace dtensor

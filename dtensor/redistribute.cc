@@ -1,0 +1,148 @@
+// Every form of Redistribute: one tensor or many, into new tensors or given ones, now or later.
+
+#include "dtensor/collectives/transport.h"
+#include "dtensor/dtensor/distributed_tensor.h"
+#include "dtensor/redistribute/redistribution.h"
+#include "dtensor/tensor/status_util.h"
+
+namespace dtensor {
+
+// Finds the exchange for a call and gathers its tensors. For one tensor it allocates nothing but
+// the result, from the arena.
+class RedistributeCall {
+ public:
+  absl::Status ToLayouts(absl::Span<const DTensor> tensors, absl::Span<const Layout> to) {
+    DT_RETURN_IF_ERROR(
+        Find(tensors, to.size(), /*may_share=*/true, [&](size_t i) { return &to[i]; }));
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (plan_->items[i].slot == Redistribution::kShared) continue;
+      const Exchange::Slot& slot = plan_->exchange->exchange().outputs[outputs_.size()];
+      absl::StatusOr<Tensor> output = Tensor::Allocate(slot.shape, slot.dtype, world_->allocator());
+      if (!output.ok()) return world_->Poison(output.status());
+      inputs_.push_back(tensors[i].local());
+      outputs_.push_back(*std::move(output));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ToOutputs(absl::Span<const DTensor> tensors, absl::Span<const DTensor> outputs) {
+    for (size_t i = 0; i < std::min(tensors.size(), outputs.size()); ++i) {
+      if (outputs[i].shape() != tensors[i].shape() || outputs[i].dtype() != tensors[i].dtype()) {
+        return Invalid("can't redistribute ", ToString(tensors[i].dtype()), "[",
+                       ShapeToString(tensors[i].shape()), "] into ", ToString(outputs[i].dtype()),
+                       "[", ShapeToString(outputs[i].shape()),
+                       "]; give an output of the same shape and dtype");
+      }
+      inputs_.push_back(tensors[i].local());
+      outputs_.push_back(outputs[i].local());
+    }
+    return Find(tensors, outputs.size(), /*may_share=*/false,
+                [&](size_t i) { return &outputs[i].layout(); });
+  }
+
+  absl::Status Run() {
+    return plan_ ? world_->communicator().Run(*plan_->exchange, inputs_, outputs_)
+                 : absl::OkStatus();
+  }
+
+  Handle Start() {
+    if (!plan_) return Handle();
+    return world_->communicator().Start(plan_->exchange, {inputs_.begin(), inputs_.end()},
+                                        {outputs_.begin(), outputs_.end()});
+  }
+
+  // These take the outputs, so they come after Run or Start.
+  DTensor TakeResult(const DTensor& source, size_t index) {
+    const Redistribution::Item& item = plan_->items[index];
+    if (item.slot == Redistribution::kShared) return DTensor(*world_, item.to, source.local());
+    return DTensor(*world_, item.to, std::move(outputs_[item.slot]));
+  }
+
+  std::vector<DTensor> TakeResults(absl::Span<const DTensor> sources) {
+    std::vector<DTensor> results;
+    results.reserve(sources.size());
+    for (size_t i = 0; i < sources.size(); ++i) results.push_back(TakeResult(sources[i], i));
+    return results;
+  }
+
+ private:
+  template <typename TargetOf>
+  absl::Status Find(absl::Span<const DTensor> tensors, size_t targets, bool may_share,
+                    TargetOf target_of) {
+    if (targets != tensors.size())
+      return Invalid("there are ", tensors.size(), " tensors and ", targets,
+                     " targets; give one target per tensor");
+    if (tensors.empty()) return absl::OkStatus();
+    world_ = &tensors.front().world();
+    absl::InlinedVector<Redistribution::Request, 1> requests;
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (&tensors[i].world() != world_)
+        return Invalid("the tensors of one call must be in one world");
+      requests.push_back({&tensors[i].bound_layout(), target_of(i), tensors[i].dtype()});
+    }
+    DT_ASSIGN_OR_RETURN(plan_, Redistribution::Find(*world_, requests, may_share));
+    return absl::OkStatus();
+  }
+
+  World* world_ = nullptr;
+  // Null if there are no tensors.
+  std::shared_ptr<const Redistribution> plan_;
+  absl::InlinedVector<Tensor, 1> inputs_;
+  absl::InlinedVector<Tensor, 1> outputs_;
+};
+
+absl::StatusOr<DTensor> DTensor::Redistribute(const Layout& to) const {
+  RedistributeCall call;
+  DT_RETURN_IF_ERROR(call.ToLayouts({this, 1}, {&to, 1}));
+  DT_RETURN_IF_ERROR(call.Run());
+  return call.TakeResult(*this, 0);
+}
+
+absl::StatusOr<DTensor> DTensor::Redistribute(const std::vector<Placement>& placements) const {
+  DT_ASSIGN_OR_RETURN(const Layout to, Layout::Create(layout().mesh(), placements));
+  return Redistribute(to);
+}
+
+absl::Status DTensor::RedistributeInto(const DTensor& output) const {
+  return dtensor::RedistributeInto({this, 1}, {&output, 1});
+}
+
+Pending<DTensor> DTensor::RedistributeAsync(const Layout& to) const {
+  RedistributeCall call;
+  if (const absl::Status status = call.ToLayouts({this, 1}, {&to, 1}); !status.ok())
+    return Pending<DTensor>(status);
+  Handle handle = call.Start();
+  return {std::move(handle), call.TakeResult(*this, 0)};
+}
+
+Handle DTensor::RedistributeIntoAsync(const DTensor& output) const {
+  RedistributeCall call;
+  const absl::Status status = call.ToOutputs({this, 1}, {&output, 1});
+  return status.ok() ? call.Start() : Handle(status);
+}
+
+absl::StatusOr<std::vector<DTensor>> Redistribute(absl::Span<const DTensor> tensors,
+                                                  absl::Span<const Layout> to) {
+  RedistributeCall call;
+  DT_RETURN_IF_ERROR(call.ToLayouts(tensors, to));
+  DT_RETURN_IF_ERROR(call.Run());
+  return call.TakeResults(tensors);
+}
+
+absl::Status RedistributeInto(absl::Span<const DTensor> tensors,
+                              absl::Span<const DTensor> outputs) {
+  RedistributeCall call;
+  DT_RETURN_IF_ERROR(call.ToOutputs(tensors, outputs));
+  return call.Run();
+}
+
+Pending<std::vector<DTensor>> RedistributeAsync(absl::Span<const DTensor> tensors,
+                                                absl::Span<const Layout> to) {
+  RedistributeCall call;
+  if (const absl::Status status = call.ToLayouts(tensors, to); !status.ok())
+    return Pending<std::vector<DTensor>>(status);
+  Handle handle = call.Start();
+  return {std::move(handle), call.TakeResults(tensors)};
+}
+
+}  // namespace dtensor

@@ -1,0 +1,279 @@
+#include <atomic>
+#include <cmath>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "dtensor/collectives/collectives.h"
+#include "dtensor/testing/ranks.h"
+#include "dtensor/testing/redistribute_checker.h"
+
+namespace dtensor::testing {
+namespace {
+
+constexpr Memory kMemories[] = {Memory::kArena, Memory::kHeap, Memory::kArenaStrided,
+                                Memory::kHeapStrided};
+
+void SweepEveryPair(const char* mesh, const Shape& shape,
+                    const std::vector<Reduction>& reductions) {
+  const std::vector<Layout> layouts = EveryLayout(mesh, static_cast<int>(shape.size()), reductions);
+  OnRanks(layouts.front().mesh().size(), [&](World& world) {
+    int count = 0;
+    for (const Layout& from : layouts) {
+      for (const Layout& to : layouts) {
+        if (++count % kSweepStride != 0) continue;
+        const Move move{shape, from, to};
+        ASSERT_TRUE(RedistributesCorrectly(world, move)) << move.ToString();
+      }
+    }
+  });
+}
+
+const std::vector<Reduction> kEveryReduction(std::begin(kAllReductions), std::end(kAllReductions));
+
+TEST(Redistribute, EveryPairOnALine) {
+  SweepEveryPair("a=1", {3, 2}, kEveryReduction);
+  SweepEveryPair("a=2", {}, kEveryReduction);
+  SweepEveryPair("a=3", {4, 1, 5}, kEveryReduction);
+  SweepEveryPair("a=4", {5, 10}, kEveryReduction);
+  SweepEveryPair("a=3", {0, 2}, kEveryReduction);
+}
+
+TEST(Redistribute, EveryPairOnAGrid) {
+  SweepEveryPair("a=2,b=2", {3, 1}, kEveryReduction);
+  SweepEveryPair("a=2,b=3", {7, 5}, {Reduction::kSum, Reduction::kAvg});
+}
+
+TEST(Redistribute, EveryPairOnACube) { SweepEveryPair("a=2,b=2,c=2", {5}, {Reduction::kSum}); }
+
+TEST(Redistribute, RandomLayoutsOfEveryKindInEveryMemory) {
+  for (int world_seed = 0; world_seed < 14; ++world_seed) {
+    Generator setup(world_seed);
+    const int ranks = 2 + world_seed % 7;
+    RunOptions options = TestOptions(kBothModes[world_seed % 2]);
+    if (world_seed % 3 != 0) options.world.hosts = setup.RandomHosts(ranks);
+    if (world_seed % 4 == 0) options.world.memory_budget = 1024;
+    EXPECT_OK(TryOnRanks(
+        ranks,
+        [&](World& world) {
+          for (int seed = 1000 * world_seed; seed < 1000 * world_seed + 400; seed += kSweepStride) {
+            Generator random(seed);
+            const Move move = random.RandomMove(ranks);
+            const bool averages =
+                move.from.reduction() == Reduction::kAvg || move.to.reduction() == Reduction::kAvg;
+            const DType dtype = std::array{DType::kF32, DType::kF64, DType::kI32,
+                                           DType::kI64}[random.Below(averages ? 2 : 4)];
+            ASSERT_TRUE(RedistributesCorrectly(world, move, dtype, kMemories[random.Below(4)]))
+                << "seed " << seed << ": " << move.ToString();
+          }
+        },
+        options));
+  }
+}
+
+TEST(Redistribute, ReplicateToPartialKeepsTheValueAtCoordinateZero) {
+  OnRanks(3, [](World& world) {
+    const auto local_of = [&](Scalar value, DType dtype, const char* to) {
+      const DTensor whole = OrThrow(DTensor::Full(world, {}, value, dtype, L("a=3:R")));
+      const DTensor partial = OrThrow(whole.Redistribute(L(to)));
+      EXPECT_EQ(partial.dtype(), dtype);
+      EXPECT_EQ(OrThrow(partial.FullTensor()).At({}).ToDouble(), value.ToDouble());
+      return partial.local().At({}).ToDouble();
+    };
+    EXPECT_EQ(local_of(7, DType::kI32, "a=3:P"), world.rank() == 0 ? 7 : 0);
+    EXPECT_EQ(local_of(7, DType::kI32, "a=3:P(prod)"), world.rank() == 0 ? 7 : 1);
+    for (const char* to : {"a=3:P(avg)", "a=3:P(max)", "a=3:P(min)"})
+      EXPECT_EQ(local_of(7, DType::kF32, to), 7);
+    // Dividing it among the ranks would round it to zero.
+    EXPECT_EQ(local_of(0x1p-149, DType::kF32, "a=3:P"), world.rank() == 0 ? 0x1p-149 : 0);
+    EXPECT_EQ(local_of(0x1p-133, DType::kBF16, "a=3:P"), world.rank() == 0 ? 0x1p-133 : 0);
+  });
+}
+
+TEST(Redistribute, ShardToPartialFillsWithTheIdentityOfEveryDType) {
+  OnRanks(2, [](World& world) {
+    for (const DType dtype : kAllDTypes) {
+      const double value = dtype == DType::kBool ? 1 - world.rank()
+                           : dtype == DType::kU8 ? 3 + world.rank()
+                                                 : 7 * world.rank() - 3;
+      const DTensor shards =
+          OrThrow(DTensor::FromLocal(world, Tensor::Full({1}, value, dtype), L("a=2:S(0)"), {2}));
+      for (const char* to : {"a=2:P", "a=2:P(prod)", "a=2:P(max)", "a=2:P(min)"}) {
+        const int64_t before = world.stats().bytes_received;
+        const DTensor partial = OrThrow(shards.Redistribute(L(to)));
+        EXPECT_EQ(world.stats().bytes_received, before);
+        EXPECT_EQ(OrThrow(partial.FullTensor()).ToVector<double>(),
+                  OrThrow(shards.FullTensor()).ToVector<double>())
+            << ToString(dtype) << " " << to;
+      }
+    }
+  });
+}
+
+TEST(Redistribute, ReplicasOfAReductionAgreeToTheBit) {
+  for (const int ranks_per_host : {6, 3, 2}) {
+    RunOptions options = TestOptions();
+    options.world.hosts = *Hosts::WithRanksPerHost(ranks_per_host);
+    OnRanks(
+        6,
+        [](World& world) {
+          for (const char* from : {"a=2,b=3:R,P", "a=2,b=3:P,R", "a=2,b=3:P(avg),P(avg)"}) {
+            std::vector<float> values(500);
+            for (size_t i = 0; i < values.size(); ++i)
+              values[i] = std::exp(
+                  std::sin(static_cast<float>(i * (1 + L(from).AddendOf(world.rank())))) * 9);
+            const DTensor addends = OrThrow(
+                DTensor::FromLocal(world, Tensor::FromVector({500}, values), L(from), {500}));
+            EXPECT_OK(DTensor::FromLocal(world, OrThrow(addends.FullTensor()), L("a=6:R"), {500},
+                                         DTensor::Check::kAcrossRanks));
+          }
+        },
+        options);
+  }
+}
+
+TEST(Redistribute, CopiesOnceAndSharesWhatDoesNotChange) {
+  OnRanks(2, [](World& world) {
+    const DTensor rows = MakeSource(world, {{64, 64}, L("a=2,b=1:S(0),P"), L("a=2:R")});
+    EXPECT_EQ(OrThrow(rows.Redistribute(L("a=2,b=1:S(-2),S(1)"))).local().bytes(),
+              rows.local().bytes());
+    EXPECT_EQ(world.stats().synchronisations, 0);
+    const int64_t before = world.stats().arena_high_water_bytes;
+    const DTensor whole = OrThrow(rows.Redistribute(L("a=2:R")));
+    EXPECT_EQ(world.stats().bytes_piped, 0);
+    EXPECT_LE(world.stats().arena_high_water_bytes - before, whole.local().num_bytes() + 1024);
+  });
+}
+
+TEST(Redistribute, StagesAnOutputThatOverlapsItsInput) {
+  OnRanks(2, [](World& world) {
+    const Move move{{40, 40}, L("a=2:S(0)"), L("a=2:S(1)")};
+    const DTensor source = MakeSource(world, move);
+    const DTensor output =
+        OrThrow(DTensor::FromLocal(world, source.local().Reshape({40, 20}), move.to, move.shape));
+    ASSERT_OK(source.RedistributeInto(output));
+    EXPECT_TRUE(HoldsSource(output, move));
+  });
+}
+
+TEST(Redistribute, AsynchronousCallsRunInOrderAndKeepTheirTensors) {
+  OnRanks(3, [](World& world) {
+    const Move move{{50, 31}, L("a=3:P"), L("a=3:S(1)")};
+    const DTensor middle = OrThrow(DTensor::Empty(world, move.shape, DType::kF32, L("a=3:S(0)")));
+    // The source is a temporary, and the second call reads what the first is still writing.
+    Handle first = MakeSource(world, move).RedistributeIntoAsync(middle);
+    Pending<DTensor> second = middle.RedistributeAsync(move.to);
+    {
+      const Pending<DTensor> dropped = middle.RedistributeAsync(L("a=3:R"));
+    }
+    EXPECT_TRUE(first.IsDone());
+    EXPECT_TRUE(HoldsSource(OrThrow(second.Wait()), move));
+    EXPECT_OK(first.Wait());
+    EXPECT_TRUE(FailsWith(middle.RedistributeAsync(L("a=3:S(2)")).Wait(), "dim 2 is out of range"));
+  });
+}
+
+TEST(Redistribute, AsynchronousCallsProgressWithoutAWait) {
+  std::atomic<int> started = 0;
+  EXPECT_OK(TryOnRanks(
+      2,
+      [&](World& world) {
+        const Move move{{8, 8}, L("a=2:S(0)"), L("a=2:R")};
+        const DTensor source = MakeSource(world, move);
+        // Rank 1 starts only once rank 0's call has returned.
+        while (started < world.rank()) std::this_thread::yield();
+        Pending<DTensor> pending = source.RedistributeAsync(move.to);
+        if (world.rank() == 0) {
+          EXPECT_FALSE(pending.IsDone());
+        }
+        ++started;
+        while (!pending.IsDone()) std::this_thread::yield();
+        EXPECT_TRUE(HoldsSource(OrThrow(pending.Wait()), move));
+      },
+      TestOptions()));
+}
+
+TEST(Redistribute, RanksOutsideBothLayoutsNeedNotCall) {
+  OnRanks(4, [](World& world) {
+    if (world.rank() == 0) return;
+    const DTensor source = MakeSource(world, {{5}, L("a=1@3:R"), L("a=2@1:S(0)")});
+    const std::vector<std::vector<float>> expected = {{}, {1, -2, 3}, {-4, 5}, {}};
+    EXPECT_EQ(OrThrow(source.Redistribute(L("a=2@1:S(0)"))).local().ToVector<float>(),
+              expected[world.rank()]);
+  });
+}
+
+TEST(Redistribute, AThousandSmallTensorsShareTheirSynchronisations) {
+  OnRanks(4, [](World& world) {
+    const Move moves[] = {{{32, 32}, L("a=2,b=2:R,S(1)"), L("a=2,b=2:S(0),S(0)")},
+                          {{1024}, L("a=4:P"), L("a=4:R")},
+                          {{32, 32}, L("a=2:P(max)"), L("b=2@2:S(1)")},
+                          {{32, 32}, L("a=4:R"), L("a=4:R")}};
+    std::vector<DTensor> sources;
+    std::vector<Layout> targets;
+    for (int i = 0; i < 1000; ++i) {
+      sources.push_back(i < 8 ? MakeSource(world, moves[i % 4], i < 4 ? DType::kF32 : DType::kI64)
+                              : sources[i % 8]);
+      targets.push_back(moves[i % 4].to);
+    }
+    const std::vector<DTensor> results = OrThrow(Redistribute(sources, targets));
+    EXPECT_EQ(world.stats().synchronisations, 2);
+    for (int i = 0; i < 1000; i += 37) EXPECT_TRUE(HoldsSource(results[i], moves[i % 4])) << i;
+    EXPECT_TRUE(HoldsSource(OrThrow(RedistributeAsync(sources, targets).Wait())[998], moves[2]));
+    EXPECT_TRUE(OrThrow(Redistribute({}, {})).empty());
+  });
+}
+
+TEST(Redistribute, StaysWithinTheMemoryBudget) {
+  RunOptions options = TestOptions();
+  options.world.memory_budget = 32 << 10;
+  options.world.pipe_bytes = 1 << 20;
+  for (const Memory memory : {Memory::kArena, Memory::kHeap}) {
+    OnRanks(
+        4,
+        [&](World& world) {
+          const Move move{{300, 200}, L("a=3:P"), L("b=1@3:R")};
+          const DTensor source = MakeSource(world, move, DType::kF64, memory);
+          const DTensor output = OrThrow(DTensor::Empty(world, move.shape, DType::kF64, move.to));
+          const int64_t before = world.stats().arena_high_water_bytes;
+          ASSERT_OK(source.RedistributeInto(output));
+          EXPECT_LE(world.stats().arena_high_water_bytes - before, 32 << 10);
+          EXPECT_TRUE(HoldsSource(output, move));
+        },
+        options);
+  }
+}
+
+TEST(Redistribute, ErrorsThatAllRanksComputeLeaveTheWorldUsable) {
+  OnRanks(2, [](World& world) {
+    const Move move{{4, 4}, L("a=2:S(0)"), L("a=2:R")};
+    const DTensor source = MakeSource(world, move, DType::kI32);
+    EXPECT_TRUE(FailsWith(source.Redistribute(L("a=2:S(2)")), "dim 2 is out of range"));
+    EXPECT_TRUE(
+        FailsWith(source.Redistribute(L("a=3:R")), "names rank 2, but the world has only 2 ranks"));
+    EXPECT_TRUE(FailsWith(source.Redistribute(L("a=2:P(avg)")), "avg is not defined"));
+    EXPECT_TRUE(FailsWith(source.Redistribute({Shard{0}, Replicate{}}), "give one per axis"));
+    EXPECT_TRUE(FailsWith(
+        source.RedistributeInto(OrThrow(DTensor::Empty(world, {4, 4}, DType::kF32, move.to))),
+        "same shape and dtype"));
+    EXPECT_TRUE(FailsWith(Redistribute({source}, {}), "one target per tensor"));
+    EXPECT_TRUE(HoldsSource(OrThrow(source.Redistribute(move.to)), move));
+  });
+}
+
+TEST(Redistribute, DifferentTargetsAreAnErrorOnEveryRank) {
+  for (const RunOptions::Mode mode : kBothModes) {
+    const absl::Status status = TryOnRanks(
+        2,
+        [](World& world) {
+          const DTensor source = MakeSource(world, {{4, 4}, L("a=2:S(0)"), L("a=2:R")});
+          EXPECT_TRUE(FailsWith(source.Redistribute(L(world.rank() == 0 ? "a=2:R" : "a=2:S(1)")),
+                                "made different calls"));
+        },
+        TestOptions(mode));
+    EXPECT_TRUE(
+        FailsWith(status, "rank 1 is in Redistribute of f32[4x4] from a=2:S(0) to a=2:S(1)"));
+  }
+}
+
+}  // namespace
+}  // namespace dtensor::testing

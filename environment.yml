@@ -1,0 +1,22 @@
+# Everything that the build, the tests, the linters and the benchmarks need. `./dev` creates it.
+name: dtensor
+channels:
+  - conda-forge
+dependencies:
+  - bazel=7.7.1
+  - gxx_linux-64=14
+  - libabseil=20260107.1
+  - nlohmann_json=3.12
+  - gtest=1.17
+  - gmock=1.17
+  - openmpi=5.0.11
+  - libhwy=1.4
+  - xxhash=0.8.3
+  - dlpack=1.3
+  - cli11=2.7.2
+  - python=3.11
+  - buildifier=8.5.1
+  - clang-tools=22.1.0
+  - shellcheck=0.11.0
+  - ruff=0.16.9
+  - mypy=2.3.0

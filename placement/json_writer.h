@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace dtensor {
+
+// Writes JSON as it goes, in the order given, so that output is the same to the byte and a large
+// plan is never held whole.
+class JsonWriter {
+ public:
+  enum Style { kOneLine, kLinePerItem };
+
+  // Collects the text.
+  JsonWriter() = default;
+  // Passes the text on to `out`. Call Finish at the end.
+  explicit JsonWriter(std::ostream& out) : out_(&out) {}
+
+  JsonWriter& BeginObject(Style style = kOneLine) { return Begin('{', '}', style); }
+  JsonWriter& BeginList(Style style = kOneLine) { return Begin('[', ']', style); }
+  // Closes the innermost object or list.
+  JsonWriter& End();
+
+  JsonWriter& Key(std::string_view key);
+  JsonWriter& String(std::string_view value);
+  JsonWriter& Integer(int64_t value);
+  // With nine significant digits.
+  JsonWriter& Number(double value);
+  JsonWriter& Bool(bool value) { return Literal(value ? "true" : "false"); }
+  JsonWriter& Null() { return Literal("null"); }
+
+  template <typename Values>
+  JsonWriter& Integers(const Values& values) {
+    BeginList();
+    for (const int64_t value : values) Integer(value);
+    return End();
+  }
+  JsonWriter& Strings(const std::vector<std::string>& values);
+
+  const std::string& text() const { return text_; }
+  // Ends the line, and passes on what is left.
+  void Finish();
+
+ private:
+  struct Scope {
+    char closer;
+    Style style;
+    bool empty;
+  };
+
+  JsonWriter& Begin(char opener, char closer, Style style);
+  JsonWriter& Literal(std::string_view text);
+  void NewLine();
+  void Flush();
+
+  std::ostream* out_ = nullptr;
+  std::string text_;
+  std::vector<Scope> scopes_;
+  bool after_key_ = false;
+};
+
+}  // namespace dtensor

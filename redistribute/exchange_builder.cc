@@ -1,0 +1,143 @@
+#include "dtensor/redistribute/exchange_builder.h"
+
+#include <algorithm>
+#include <cassert>
+
+#include "dtensor/redistribute/problem.h"
+
+namespace dtensor {
+namespace {
+
+using SlotId = Exchange::SlotId;
+
+// `box` lies inside `piece`. In a packed slot, each piece's elements follow each other.
+Exchange::Region RegionOf(SlotId slot, const Piece& piece, const Box& box, bool is_packed) {
+  Exchange::Region region{slot, {piece.local_offsets, box.sizes}};
+  if (is_packed) region.strides = ContiguousStrides(piece.box.sizes);
+  for (int dim = 0; dim < box.ndim(); ++dim) {
+    const int64_t inside = box.offsets[dim] - piece.box.offsets[dim];
+    if (is_packed) {
+      region.box.offsets[0] += inside * (*region.strides)[dim];
+    } else {
+      region.box.offsets[dim] += inside;
+    }
+  }
+  return region;
+}
+
+}  // namespace
+
+void ExchangeBuilder::AddTensor(const Plan& plan) {
+  FinishTensor();
+  current_ = {&plan, static_cast<int>(exchange_.inputs.size()), plan.from().Pieces(rank_),
+              plan.to().Pieces(rank_)};
+  exchange_.inputs.push_back({plan.dtype(), plan.from().LocalShape(rank_)});
+  exchange_.outputs.push_back({plan.dtype(), plan.to().LocalShape(rank_)});
+}
+
+void ExchangeBuilder::AddTransfers(absl::Span<const Transfer> transfers, int64_t round) {
+  const Plan& plan = *current_->plan;
+  current_->scratch_pieces.clear();
+  exchange_.phases.resize(std::max<size_t>(exchange_.phases.size(), (round + 1) * kStageCount));
+  const Transfer* last_received = nullptr;
+  for (const Transfer& transfer : transfers) {
+    Exchange::Phase& phase =
+        exchange_.phases[round * kStageCount + static_cast<int>(transfer.stage)];
+    if (transfer.to_rank != rank_) {
+      phase.sends.push_back({transfer.to_rank, Locate(transfer.from_place, transfer.box)});
+      continue;
+    }
+    const bool adds_to_last = transfer.reduces() && last_received != nullptr &&
+                              last_received->stage == transfer.stage &&
+                              last_received->box == transfer.box;
+    last_received = &transfer;
+    std::optional<Exchange::Region> own;
+    if (transfer.from_rank == rank_) own = Locate(transfer.from_place, transfer.box);
+    if (!adds_to_last) {
+      const bool to_target = transfer.to_place == Place::kTarget;
+      Exchange::Receive& receive = phase.receives.emplace_back(
+          to_target ? Locate(Place::kTarget, transfer.box) : AllocateScratch(transfer.box, round));
+      if (to_target) current_->elements_written += transfer.box.volume();
+      if (transfer.reduces()) receive.reduction = *plan.from().layout().reduction();
+      // An avg is divided once, when its last addend is in.
+      receive.divisor = transfer.stage == Stage::kReduce ? plan.addends() : 1;
+    }
+    phase.receives.back().sources.push_back(transfer.from_rank);
+    if (own) phase.receives.back().own = std::move(own);
+  }
+}
+
+void ExchangeBuilder::TagIfCollective() {
+  const Plan& plan = *current_->plan;
+  const Pattern& pattern = plan.problem().pattern;
+  if (!pattern.is_regular || !pattern.sliced.empty() || !pattern.from->mesh.Contains(rank_)) return;
+  // Rows that reduce on their own move more than the plan does, except with two addends.
+  if (plan.addends() > 2 && !pattern.kept_replicas.empty()) return;
+  for (const auto& [kind, axes] : {std::pair{Exchange::Tag::kAllGather, &pattern.gathered},
+                                   {Exchange::Tag::kReduceScatter, &pattern.scattered},
+                                   {Exchange::Tag::kAllReduce, &pattern.all_reduced}}) {
+    if (axes->empty() || *axes != pattern.changed) continue;
+    std::vector<std::string> names;
+    for (const int axis : *axes) names.push_back(pattern.from->mesh.names()[axis]);
+    exchange_.tags.push_back({kind,
+                              *pattern.from->mesh.Group(names, rank_),
+                              {SlotId::kInput, current_->slot},
+                              {SlotId::kOutput, current_->slot},
+                              plan.from().layout().reduction().value_or(Reduction::kSum)});
+  }
+}
+
+Exchange ExchangeBuilder::Build(std::string description, uint64_t fingerprint) && {
+  FinishTensor();
+  std::erase_if(exchange_.phases, [](const Exchange::Phase& phase) {
+    return phase.sends.empty() && phase.receives.empty();
+  });
+  exchange_.description = std::move(description);
+  exchange_.fingerprint = fingerprint;
+  return std::move(exchange_);
+}
+
+Exchange::Region ExchangeBuilder::Locate(Place place, const Box& box) {
+  const std::vector<Piece>& pieces = place == Place::kSource   ? current_->source_pieces
+                                     : place == Place::kTarget ? current_->target_pieces
+                                                               : current_->scratch_pieces;
+  // From the back, since scratch is read soon after it is written.
+  const auto piece = std::find_if(pieces.rbegin(), pieces.rend(),
+                                  [&](const Piece& held) { return held.box.Contains(box); });
+  assert(piece != pieces.rend());
+  if (place == Place::kScratch)
+    return RegionOf({SlotId::kScratch, ScratchSlot()}, *piece, box, /*is_packed=*/true);
+  const SlotId slot{place == Place::kSource ? SlotId::kInput : SlotId::kOutput, current_->slot};
+  return RegionOf(slot, *piece, box, /*is_packed=*/std::ssize(piece->local_offsets) != box.ndim());
+}
+
+Exchange::Region ExchangeBuilder::AllocateScratch(const Box& box, int64_t round) {
+  scratch_bytes_by_round_.resize(std::max<size_t>(scratch_bytes_by_round_.size(), round + 1));
+  const int64_t element_bytes = SizeOf(current_->plan->dtype());
+  const int64_t offset = (scratch_bytes_by_round_[round] + element_bytes - 1) / element_bytes;
+  scratch_bytes_by_round_[round] = (offset + box.volume()) * element_bytes;
+  int64_t& slot_size = exchange_.scratch[ScratchSlot()].shape[0];
+  slot_size = std::max(slot_size, offset + box.volume());
+  current_->scratch_pieces.push_back({box, {offset}});
+  return Locate(Place::kScratch, box);
+}
+
+int ExchangeBuilder::ScratchSlot() {
+  const DType dtype = current_->plan->dtype();
+  const auto index = std::ranges::find(exchange_.scratch, dtype, &Exchange::Slot::dtype) -
+                     exchange_.scratch.begin();
+  if (index == std::ssize(exchange_.scratch)) exchange_.scratch.push_back({dtype, {0}});
+  return static_cast<int>(index);
+}
+
+void ExchangeBuilder::FinishTensor() {
+  if (!current_) return;
+  const Plan& plan = *current_->plan;
+  if (plan.identity_fill() &&
+      current_->elements_written < NumElements(exchange_.outputs.back().shape)) {
+    exchange_.fills.push_back({current_->slot, IdentityOf(*plan.identity_fill(), plan.dtype())});
+  }
+  current_.reset();
+}
+
+}  // namespace dtensor

@@ -1,0 +1,170 @@
+#include "dtensor/redistribute/listed_plan.h"
+
+#include <algorithm>
+
+#include "dtensor/placement/layout_json.h"
+#include "dtensor/redistribute/plan_report.h"
+#include "dtensor/redistribute/rehearsal.h"
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor {
+namespace {
+
+absl::StatusOr<int> ReadRank(const JsonValue& json, const Plan& plan) {
+  DT_ASSIGN_OR_RETURN(const int rank, json.AsInt());
+  if (plan.from().layout().mesh().Contains(rank) || plan.to().layout().mesh().Contains(rank))
+    return rank;
+  return json.Fail(
+      absl::StrCat("rank ", rank, " is out of range; use a rank of the source or target layout"));
+}
+
+absl::StatusOr<Box> ReadBoxOf(const JsonValue& json, const Plan& plan) {
+  DT_ASSIGN_OR_RETURN(Box box, ReadBox(json));
+  if (box.FitsIn(plan.from().shape())) return box;
+  return json.Fail("the box is out of range; keep its offsets and sizes inside shape " +
+                   ShapeToString(plan.from().shape()));
+}
+
+absl::Status CheckPieces(const JsonValue& json, const BoundLayout& layout, const Plan& plan) {
+  DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> ranks, json.AsList());
+  std::vector<int> listed;
+  for (const JsonValue& entry : ranks) {
+    DT_RETURN_IF_ERROR(entry.CheckKeys({"rank", "local_shape", "addend", "pieces"}));
+    DT_ASSIGN_OR_RETURN(const int rank, ReadRank(entry["rank"], plan));
+    DT_ASSIGN_OR_RETURN(const Shape local_shape, ReadShape(entry["local_shape"]));
+    DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> items, entry["pieces"].AsList());
+    std::vector<Piece> pieces;
+    for (const JsonValue& item : items) {
+      DT_RETURN_IF_ERROR(item.CheckKeys({"offsets", "sizes", "local_offsets"}));
+      DT_ASSIGN_OR_RETURN(Box box, ReadBox(item));
+      DT_ASSIGN_OR_RETURN(Dims local_offsets, ReadDims(item["local_offsets"]));
+      pieces.push_back({std::move(box), std::move(local_offsets)});
+    }
+    if (pieces != layout.Pieces(rank) || local_shape != layout.LocalShape(rank)) {
+      return entry.Fail(absl::StrCat("these are not the pieces that the layout gives rank ", rank,
+                                     "; plan again"));
+    }
+    listed.push_back(rank);
+  }
+  std::vector<int> expected = layout.layout().ranks();
+  std::ranges::sort(listed);
+  std::ranges::sort(expected);
+  return listed == expected ? absl::OkStatus()
+                            : json.Fail("it doesn't list each rank of the layout once; plan again");
+}
+
+absl::StatusOr<Step::Op> ReadOp(const JsonValue& json) {
+  DT_ASSIGN_OR_RETURN(const std::string name, json.AsString());
+  for (int op = 0; op <= static_cast<int>(Step::Op::kAllToAllSingle); ++op) {
+    if (ToString(static_cast<Step::Op>(op)) == name) return static_cast<Step::Op>(op);
+  }
+  return json.Fail("unknown op " + Quoted(name) +
+                   "; use local, all_gather, reduce_scatter, all_reduce or all_to_all_single");
+}
+
+absl::StatusOr<ListedTransfer> ReadTransfer(const JsonValue& json, const Plan& plan) {
+  DT_RETURN_IF_ERROR(json.CheckKeys({"from_rank", "to_rank", "offsets", "sizes", "reduce"}));
+  ListedTransfer transfer{};
+  DT_ASSIGN_OR_RETURN(transfer.from_rank, ReadRank(json["from_rank"], plan));
+  DT_ASSIGN_OR_RETURN(transfer.to_rank, ReadRank(json["to_rank"], plan));
+  DT_ASSIGN_OR_RETURN(transfer.box, ReadBoxOf(json, plan));
+  if (const auto reduce = json.Find("reduce")) {
+    DT_ASSIGN_OR_RETURN(const std::string name, reduce->AsString());
+    DT_ASSIGN_OR_RETURN(const Reduction reduction, reduce->Locate(ParseReduction(name)));
+    if (reduction != plan.from().layout().reduction())
+      return reduce->Fail("the source layout has no such Partial; plan again");
+    transfer.reduces = true;
+  }
+  return transfer;
+}
+
+// The transfers that read one state: those of a step, or either half of an all-reduce.
+struct Wave {
+  std::vector<ListedTransfer> transfers;
+  std::vector<JsonValue> sources;
+};
+
+// Nothing if no step lists its transfers.
+absl::StatusOr<std::optional<std::vector<Wave>>> ReadWaves(const JsonValue& json,
+                                                           const Plan& plan) {
+  DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> steps, json.AsList());
+  std::optional<std::vector<Wave>> waves;
+  for (const JsonValue& step : steps) {
+    DT_RETURN_IF_ERROR(step.CheckKeys({"op", "axes", "bytes_received", "cross_host_bytes",
+                                       "input_split_sizes", "output_split_sizes", "transfers"}));
+    DT_ASSIGN_OR_RETURN(const Step::Op op, ReadOp(step["op"]));
+    if (!step.Find("transfers")) continue;
+    DT_ASSIGN_OR_RETURN(std::vector<JsonValue> items, step["transfers"].AsList());
+    Wave halves[2];
+    for (JsonValue& item : items) {
+      DT_ASSIGN_OR_RETURN(ListedTransfer transfer, ReadTransfer(item, plan));
+      Wave& wave = halves[op == Step::Op::kAllReduce && !transfer.reduces ? 1 : 0];
+      wave.transfers.push_back(std::move(transfer));
+      wave.sources.push_back(std::move(item));
+    }
+    if (!waves) waves.emplace();
+    for (Wave& wave : halves) {
+      if (!wave.transfers.empty()) waves->push_back(std::move(wave));
+    }
+  }
+  return waves;
+}
+
+bool AreThePlansOwn(const std::vector<Wave>& waves, const Plan& plan) {
+  std::vector<std::vector<ListedTransfer>> stages(kStageCount);
+  plan.ForEachTransfer([&](const Transfer& transfer) {
+    if (transfer.from_rank == transfer.to_rank) return;
+    stages[static_cast<int>(transfer.stage)].push_back(
+        {transfer.from_rank, transfer.to_rank, transfer.box, transfer.reduces()});
+  });
+  std::erase_if(stages, [](const auto& stage) { return stage.empty(); });
+  return std::ranges::equal(waves, stages, {}, &Wave::transfers);
+}
+
+absl::Status CheckValueRegions(const JsonValue& json, const Plan& plan,
+                               const Rehearsal* rehearsal) {
+  DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> items, json.AsList());
+  for (const JsonValue& item : items) {
+    DT_RETURN_IF_ERROR(item.CheckKeys({"rank", "offsets", "sizes"}));
+    DT_ASSIGN_OR_RETURN(const int rank, ReadRank(item["rank"], plan));
+    DT_ASSIGN_OR_RETURN(const Box box, ReadBoxOf(item, plan));
+    if (rehearsal != nullptr) DT_RETURN_IF_ERROR(item.Locate(rehearsal->CheckFinished(rank, box)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<bool> CheckListedPlan(const JsonValue& tensor, const Plan& plan) {
+  if (const auto pieces = tensor.Find("from_pieces"))
+    DT_RETURN_IF_ERROR(CheckPieces(*pieces, plan.from(), plan));
+  if (const auto pieces = tensor.Find("to_pieces"))
+    DT_RETURN_IF_ERROR(CheckPieces(*pieces, plan.to(), plan));
+  if (!tensor.Find("steps")) return true;
+  DT_ASSIGN_OR_RETURN(const auto waves, ReadWaves(tensor["steps"], plan));
+  if (!waves) return true;
+  // The rehearsal is quadratic in a rank's transfers, so it is kept for files that need it.
+  if (AreThePlansOwn(*waves, plan)) {
+    if (plan.identity_fill())
+      DT_RETURN_IF_ERROR(CheckValueRegions(tensor["to_values"], plan, nullptr));
+    return true;
+  }
+  Rehearsal rehearsal(plan);
+  for (const Wave& wave : *waves) {
+    rehearsal.BeginWave();
+    for (size_t i = 0; i < wave.transfers.size(); ++i)
+      DT_RETURN_IF_ERROR(wave.sources[i].Locate(rehearsal.Apply(wave.transfers[i])));
+  }
+  if (plan.identity_fill()) {
+    DT_RETURN_IF_ERROR(CheckValueRegions(tensor["to_values"], plan, &rehearsal));
+    return false;
+  }
+  for (const int rank : plan.to().layout().ranks()) {
+    for (const Piece& piece : plan.to().Pieces(rank))
+      DT_RETURN_IF_ERROR(tensor.Locate(rehearsal.CheckFinished(rank, piece.box)));
+  }
+  return false;
+}
+
+}  // namespace dtensor

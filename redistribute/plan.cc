@@ -1,0 +1,177 @@
+#include "dtensor/redistribute/plan.h"
+
+#include <algorithm>
+
+#include "dtensor/redistribute/router.h"
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor {
+namespace {
+
+int64_t DivideRoundingUp(int64_t a, int64_t b) { return a / b + (a % b != 0 ? 1 : 0); }
+
+// Routes cells, and spells their routes out as transfers of boxes.
+class TransferLister final : public RouteSink {
+ public:
+  TransferLister(const Problem& problem, Router::Options options, std::vector<Transfer>& transfers)
+      : problem_(problem), router_(problem, *this, options), transfers_(transfers) {}
+
+  void List(int source_tile, int target_tile, int lane) {
+    cell_ = Intersect(problem_.source.tiles().box(source_tile),
+                      problem_.target.tiles().box(target_tile));
+    router_.Route(source_tile, target_tile, lane, cell_.volume());
+  }
+
+  void Keep(Range range, int rank) override {
+    ForEachBoxOfRange(cell_, range, [&](const Box& box) {
+      transfers_.emplace_back(box, rank, rank, Stage::kFirstCopy, Place::kSource, Place::kTarget);
+    });
+  }
+
+  void Copy(Stage stage, Range range, const Origin& from, absl::Span<const Member> to) override {
+    ForEachBoxOfRange(cell_, range, [&](const Box& box) {
+      for (const Member& member : to)
+        transfers_.emplace_back(box, from.rank, member.rank, stage, from.place, Place::kTarget);
+    });
+  }
+
+  void Reduce(Stage stage, Range range, const Origin& at, absl::Span<const int> team,
+              absl::Span<const Origin> others) override {
+    ForEachBoxOfRange(cell_, range, [&](const Box& box) {
+      for (const int rank : team)
+        transfers_.emplace_back(box, rank, at.rank, stage, Place::kSource, at.place);
+      for (const Origin& other : others)
+        transfers_.emplace_back(box, other.rank, at.rank, stage, other.place, at.place);
+    });
+  }
+
+ private:
+  const Problem& problem_;
+  Router router_;
+  std::vector<Transfer>& transfers_;
+  Box cell_;
+};
+
+// Appends (tile of `own`, tile of `other`) for the cells of the pieces that `rank` has in `layout`.
+template <typename Add>
+void ForEachCellOf(const BoundLayout& layout, int rank, const Side& own, const Side& other,
+                   Add add) {
+  for (const Piece& piece : layout.Pieces(rank)) {
+    own.tiles().ForEachOverlap(piece.box, [&](int own_tile, int64_t) {
+      other.tiles().ForEachOverlap(own.tiles().box(own_tile),
+                                   [&](int other_tile, int64_t) { add(own_tile, other_tile); });
+    });
+  }
+}
+
+}  // namespace
+
+absl::Status CheckDType(const BoundLayout& layout, DType dtype) {
+  DT_RETURN_IF_ERROR(CheckShape(layout.shape(), dtype));
+  return CheckReduction(layout.layout().reduction().value_or(Reduction::kSum), dtype);
+}
+
+absl::StatusOr<Plan> Plan::Create(BoundLayout from, BoundLayout to, DType dtype,
+                                  const PlanOptions& options) {
+  if (from.shape() != to.shape()) {
+    return Invalid("the source has shape ", ShapeToString(from.shape()), " and the target ",
+                   ShapeToString(to.shape()), "; they must be equal");
+  }
+  DT_RETURN_IF_ERROR(CheckDType(from, dtype));
+  DT_RETURN_IF_ERROR(CheckDType(to, dtype));
+  if (options.memory_budget < PlanOptions::kSmallestMemoryBudget) {
+    return Invalid("a memory budget of ", FormatBytes(options.memory_budget),
+                   " is too small; give at least ",
+                   FormatBytes(PlanOptions::kSmallestMemoryBudget));
+  }
+  const int ranks = from.layout().mesh().size() + to.layout().mesh().size();
+  if (int64_t bytes = 0;
+      __builtin_mul_overflow(NumElements(from.shape()) * SizeOf(dtype), 2 * ranks, &bytes)) {
+    return Invalid("moving shape ", ShapeToString(from.shape()),
+                   " among these ranks overflows a 64-bit count of bytes; use smaller sizes");
+  }
+  for (const BoundLayout* layout : {&from, &to}) {
+    if (const int highest = std::ranges::max(layout->layout().ranks());
+        !options.hosts.Covers(highest)) {
+      return Invalid("rank ", highest, " is on no host; list a host for every rank");
+    }
+  }
+  return Plan(std::move(from), std::move(to), dtype, options);
+}
+
+absl::StatusOr<Plan> Plan::Create(DimsView shape, DType dtype, const Layout& from, const Layout& to,
+                                  const PlanOptions& options) {
+  DT_RETURN_IF_ERROR(CheckShape(shape, dtype));
+  DT_ASSIGN_OR_RETURN(BoundLayout bound_from,
+                      WithContext(BoundLayout::Create(from, shape), "the source layout"));
+  DT_ASSIGN_OR_RETURN(BoundLayout bound_to,
+                      WithContext(BoundLayout::Create(to, shape), "the target layout"));
+  return Create(std::move(bound_from), std::move(bound_to), dtype, options);
+}
+
+Plan::Plan(BoundLayout from, BoundLayout to, DType dtype, const PlanOptions& options)
+    : from_(std::move(from)),
+      to_(std::move(to)),
+      dtype_(dtype),
+      options_(options),
+      problem_(
+          std::make_shared<const Problem>(from_, to_, options.hosts, options.most_sliced_overlaps)),
+      rounds_(std::max<int64_t>(1, DivideRoundingUp(problem_->scratch_bound * SizeOf(dtype),
+                                                    options.memory_budget / 2))) {}
+
+int Plan::world_size() const {
+  return 1 +
+         std::max(std::ranges::max(from_.layout().ranks()), std::ranges::max(to_.layout().ranks()));
+}
+
+bool Plan::is_identity() const { return problem_->pattern.is_identity; }
+int Plan::addends() const { return problem_->source.addends(); }
+std::optional<Reduction> Plan::identity_fill() const { return problem_->identity_fill; }
+
+int64_t Plan::scratch_bytes_per_round() const {
+  return DivideRoundingUp(problem_->scratch_bound, rounds_) * SizeOf(dtype_);
+}
+
+std::vector<Transfer> Plan::TransfersOf(int rank) const { return Share(rank, 0, 1); }
+std::vector<Transfer> Plan::TransfersOf(int rank, int64_t round) const {
+  return Share(rank, round, rounds_);
+}
+
+std::vector<Transfer> Plan::Share(int rank, int64_t round, int64_t rounds) const {
+  const Side& source = problem_->source;
+  const Side& target = problem_->target;
+  std::vector<std::pair<int, int>> cells;
+  ForEachCellOf(from_, rank, source, target,
+                [&](int own, int other) { cells.emplace_back(own, other); });
+  ForEachCellOf(to_, rank, target, source,
+                [&](int own, int other) { cells.emplace_back(other, own); });
+  if (cells.empty()) return {};
+  std::ranges::stable_sort(cells);  // A merge sort, which suits lists that are sorted in runs.
+  cells.erase(std::ranges::unique(cells).begin(), cells.end());
+
+  std::vector<Transfer> transfers;
+  // Address space only: untouched pages cost nothing, and growing would copy every box.
+  transfers.reserve(
+      std::min<size_t>(cells.size() * (source.largest_crew() + target.largest_crew()), 1 << 17));
+  TransferLister lister(*problem_, {rank, round, rounds}, transfers);
+  const int lane = source.KeyOf(rank) >= 0 ? source.LaneOf(rank) : 0;
+  for (const auto& [source_tile, target_tile] : cells) lister.List(source_tile, target_tile, lane);
+  return transfers;
+}
+
+void Plan::ForEachTransfer(absl::FunctionRef<void(const Transfer&)> visit) const {
+  std::vector<Transfer> transfers;
+  TransferLister lister(*problem_, {}, transfers);
+  const Tiling& tiles = problem_->source.tiles();
+  for (int source_tile = 0; source_tile < tiles.size(); ++source_tile) {
+    problem_->target.tiles().ForEachOverlap(tiles.box(source_tile), [&](int target_tile, int64_t) {
+      for (int lane = 0; lane < problem_->source.lanes(); ++lane)
+        lister.List(source_tile, target_tile, lane);
+      for (const Transfer& transfer : transfers) visit(transfer);
+      transfers.clear();
+    });
+  }
+}
+
+}  // namespace dtensor

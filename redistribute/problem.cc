@@ -1,0 +1,135 @@
+#include "dtensor/redistribute/problem.h"
+
+#include <algorithm>
+
+namespace dtensor {
+namespace {
+
+// Up to this size, an all-gather stays one, however uneven its shards are.
+constexpr int64_t kLargestUncheckedGather = 8;
+
+bool EveryRankHasOwnHost(const BoundLayout& from, const BoundLayout& to, const Hosts& hosts) {
+  if (hosts.ranks_per_host() == 0 && hosts.list().empty()) return false;
+  std::vector<int> rank_on_host;
+  for (const BoundLayout* layout : {&from, &to}) {
+    for (const int rank : layout->layout().ranks()) {
+      const size_t host = hosts.HostOf(rank);
+      if (host >= rank_on_host.size()) rank_on_host.resize(host + 1, -1);
+      if (rank_on_host[host] >= 0 && rank_on_host[host] != rank) return false;
+      rank_on_host[host] = rank;
+    }
+  }
+  return true;
+}
+
+std::vector<int> AddendAxes(const Layout& layout, const Pattern& pattern) {
+  std::vector<int> axes;
+  for (const std::string& name : layout.partial_axes()) {
+    const int axis = *layout.mesh().FindAxis(name);
+    if (std::ranges::find(pattern.kept_partial, axis) == pattern.kept_partial.end())
+      axes.push_back(axis);
+  }
+  return axes;
+}
+
+bool MayRepeat(const MeshSpec& spec) {
+  return std::ranges::any_of(spec.placements, [](const Placement& placement) {
+    return std::holds_alternative<Shard>(placement) && !std::get<Shard>(placement).repeat.empty();
+  });
+}
+
+std::vector<Problem::Seat> FindSeats(const Layout& from, const DeviceMesh& to, int largest_crew,
+                                     const Hosts& hosts) {
+  std::vector<Problem::Seat> seats(to.size());
+  if (largest_crew == 1) return seats;
+  for (int index = 0; index < to.size(); ++index)
+    seats[index] = {index % largest_crew, index % largest_crew};
+  if (from.mesh_spec() == nullptr || MayRepeat(*from.mesh_spec())) return seats;
+
+  // From coordinates, not from crews, because a rank whose shard is empty is in no crew.
+  const DeviceMesh& mesh = from.mesh();
+  std::vector<int> replica_axes;
+  std::vector<int> other_axes;
+  for (int axis = 0; axis < mesh.ndim(); ++axis) {
+    (std::holds_alternative<Replicate>(from.mesh_spec()->placements[axis]) ? replica_axes
+                                                                           : other_axes)
+        .push_back(axis);
+  }
+  const std::vector<int> replica_offsets = AxisOffsets(mesh.shape(), replica_axes);
+  std::vector<int> replicas;
+  const auto host_of = [&](int rank) { return hosts.HostOf(rank); };
+  for (const int first : AxisOffsets(mesh.shape(), other_axes)) {
+    replicas.clear();
+    for (const int offset : replica_offsets) replicas.push_back(mesh.ranks()[first + offset]);
+    if (!std::ranges::is_sorted(replicas, {}, host_of))
+      std::ranges::stable_sort(replicas, {}, host_of);
+    for (int at = 0, on_host = 0; at < std::ssize(replicas); ++at) {
+      on_host = at > 0 && host_of(replicas[at]) == host_of(replicas[at - 1]) ? on_host + 1 : 0;
+      if (const std::optional<int> index = to.IndexOf(replicas[at])) seats[*index] = {on_host, at};
+    }
+  }
+  return seats;
+}
+
+// An estimate, from how many target tiles one source tile meets.
+int64_t CountCells(const Side& source, const Side& target) {
+  if (source.tiles().size() == 0) return 0;
+  int64_t met = 0;
+  target.tiles().ForEachOverlap(source.tiles().box(source.tiles().size() / 2),
+                                [&](int, int64_t) { ++met; });
+  return met * source.tiles().size() * source.lanes();
+}
+
+int64_t LargestTile(const Side& side) {
+  int64_t largest = 0;
+  for (int tile = 0; tile < side.tiles().size(); ++tile)
+    largest = std::max(largest, side.tiles().box(tile).volume());
+  return largest;
+}
+
+int64_t LargestLocalTensor(const Side& side, int ranks) {
+  std::vector<int64_t> elements(ranks);
+  for (int tile = 0; tile < side.tiles().size(); ++tile) {
+    for (const int index : side.tiles().holders(tile))
+      elements[index] += side.tiles().box(tile).volume();
+  }
+  return std::ranges::max(elements);
+}
+
+}  // namespace
+
+Problem::Problem(const BoundLayout& from, const BoundLayout& to, const Hosts& real_hosts,
+                 int64_t most_sliced_cells)
+    : pattern(Pattern::Of(from, to)),
+      every_rank_has_own_host(EveryRankHasOwnHost(from, to, real_hosts)),
+      hosts(every_rank_has_own_host ? Hosts() : real_hosts),
+      source(from, {hosts, pattern.kept_partial, AddendAxes(from.layout(), pattern)}),
+      // The addends of an avg are all copies, so they are routed as replicas.
+      target(to, {hosts, pattern.kept_partial,
+                  to.layout().reduction() == Reduction::kAvg ? std::vector<int>()
+                                                             : AddendAxes(to.layout(), pattern),
+                  /*crew_per_addend=*/true}),
+      sites(source),
+      identity_fill(target.addends() > 1 ? to.layout().reduction() : std::nullopt),
+      seats(FindSeats(from.layout(), to.layout().mesh(), source.largest_crew(), hosts)),
+      is_dense(CountCells(source, target) > most_sliced_cells) {
+  const int first_host = hosts.HostOf(from.layout().ranks().front());
+  const auto is_on_first_host = [&](int rank) { return hosts.HostOf(rank) == first_host; };
+  has_one_host = std::ranges::all_of(from.layout().ranks(), is_on_first_host) &&
+                 std::ranges::all_of(to.layout().ranks(), is_on_first_host);
+
+  const int64_t gather_size = pattern.is_regular ? pattern.SizeOf(pattern.gathered) : 1;
+  const bool is_balanced_gather =
+      gather_size > 1 && (gather_size <= kLargestUncheckedGather ||
+                          LargestTile(source) * (gather_size - 1) <= 2 * LargestTile(target));
+  may_relay = !is_dense && !is_balanced_gather;
+  keeps_to_rows =
+      is_dense || is_balanced_gather ||
+      (pattern.from && pattern.sliced.empty() && !identity_fill && !MayRepeat(*pattern.from));
+
+  const bool wanters_reduce = pattern.is_regular && has_one_host;
+  if (source.addends() > 1 && !wanters_reduce)
+    scratch_bound = LargestLocalTensor(source, from.layout().mesh().size());
+}
+
+}  // namespace dtensor

@@ -1,0 +1,162 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/types/span.h"
+#include "dtensor/redistribute/problem.h"
+#include "dtensor/redistribute/transfer.h"
+
+namespace dtensor {
+
+// A value on a rank.
+struct Origin {
+  int rank;
+  int host;
+  Place place;
+  // Its position among the cell's wanters, if `place` is its target.
+  int wanter = -1;
+};
+
+// Receives the route of a cell. Ranges are row-major positions in the cell, and are not empty.
+class RouteSink {
+ public:
+  virtual ~RouteSink() = default;
+
+  // `rank` copies from its own source to its own target.
+  virtual void Keep(Range range, int rank) = 0;
+  // The ranks `to`, which share a host, copy into their targets.
+  virtual void Copy(Stage stage, Range range, const Origin& from, absl::Span<const Member> to) = 0;
+  // `at` combines the sources of `team`, on its own host, and then the values of `others`.
+  virtual void Reduce(Stage stage, Range range, const Origin& at, absl::Span<const int> team,
+                      absl::Span<const Origin> others) = 0;
+  // No plan receives fewer elements than this for the cell.
+  virtual void Bound(int64_t /*elements*/) {}
+};
+
+// Decides how each cell travels; docs/architecture.md gives the rules. The same code lists a whole
+// plan, counts its traffic, and derives one rank's share, so the three can't disagree.
+class Router {
+ public:
+  static constexpr int kEveryRank = -1;
+
+  struct Options {
+    // Reports only what involves this rank, and skips the rest without visiting it.
+    int focus = kEveryRank;
+    // Reports only this round's part of every reduction, and of its way onward.
+    int64_t round = 0;
+    int64_t rounds = 1;
+  };
+
+  Router(const Problem& problem, RouteSink& sink, Options options);
+
+  // In a dense problem the route depends on the cell's `volume`, but not on where the cell lies.
+  void Route(int source_tile, int target_tile, int lane, int64_t volume);
+
+ private:
+  // A rank that both holds and wants, by its positions in the two crews.
+  struct Both {
+    int holder;
+    int wanter;
+  };
+  // A host that has holders and wanters, by its runs in the two crews.
+  using SharedHost = Both;
+
+  struct Slice {
+    int index;
+    Range range;
+  };
+  using Slices = absl::InlinedVector<Slice, 9>;
+
+  // The wanters' hosts that a value is delivered to: its own, and every `step`-th from `first` that
+  // doesn't reduce for itself.
+  struct Audience {
+    int first = 0;
+    int step = 1;
+  };
+
+  // router.cc: crews and slices.
+  void RouteToAddends();
+  void RouteTo(const Crew& wanters, Range range);
+  void FindBoth(const Crew& wanters);
+  void FindSharedHosts();
+  Slices SliceByPosition(Range range, const Side& side, int tile, int takers,
+                         int most_cycles) const;
+  static void SliceEvenly(Range range, int64_t start, int64_t total, int64_t parts, int takers,
+                          Slices& slices);
+
+  // route_copies.cc: finished values.
+  bool IsHot() const;
+  void SendDirectly(Range range);
+  void ShareOnHost(Range range, const HostRun& holders, const HostRun& wanters);
+  void SendToFarHost(Range range, int run, int64_t far_ordinal);
+  void Relay(Range range);
+  void Spread(Stage stage, Range range, const Origin& origin, Audience audience);
+  void SpreadToHost(Stage stage, Range range, const Origin& origin, const HostRun& run);
+  const Slices& EntrySlices(Range range, int run_size);
+  void FanOut(Stage stage, Range range, const Origin& from, int begin, int end);
+  // How many of the wanters before `position` hold the finished value already.
+  int HoldersBefore(int position) const;
+  bool Holds(int position) const { return HoldersBefore(position + 1) != HoldersBefore(position); }
+  int LackingIn(const HostRun& run) const {
+    return run.size() - HoldersBefore(run.end) + HoldersBefore(run.begin);
+  }
+  Origin SourceOf(int holder) const {
+    return {holders_[holder].rank, holders_[holder].host, Place::kSource};
+  }
+  Origin TargetOf(int wanter) const {
+    return {wanters_[wanter].rank, wanters_[wanter].host, Place::kTarget, wanter};
+  }
+  const Problem::Seat& SeatOf(int wanter) const {
+    return problem_.seats[Side::IndexOf(wanters_[wanter].key)];
+  }
+
+  // route_reductions.cc: addends.
+  void ReduceAndDeliver(Range range);
+  const Sites::Site* SiteOn(const SharedHost& host) const;
+  void ReduceOnEachHost(Range range);
+  void OpenWindow(Range share, int salt);
+  void ReduceAmong(Range range, absl::Span<const int> owners, bool owners_want, int most_cycles,
+                   Audience audience);
+  void ReduceAt(Range range, int owner, Place place);
+  Origin ReducePart(Range range, int part, int owner);
+  void Combine(Stage stage, Range range, const Origin& at, const Sites::Site& site, int team,
+               absl::Span<const Origin> others);
+
+  Range Clip(Range range) const {
+    return {std::max(range.begin, window_.begin), std::min(range.end, window_.end)};
+  }
+  bool Follows(int rank) const { return options_.focus == kEveryRank || options_.focus == rank; }
+
+  const Problem& problem_;
+  RouteSink& sink_;
+  const Options options_;
+  const bool is_partial_;
+
+  // The cell being routed.
+  int source_tile_ = 0;
+  int target_tile_ = 0;
+  int64_t volume_ = 0;
+  Crew holders_;
+  Crew wanters_;
+  std::vector<Both> both_;  // In the wanters' order, as is the next.
+  std::vector<SharedHost> shared_hosts_;
+  Sites::Cover cover_;
+  std::vector<int> self_served_runs_;
+  Range window_;
+  // The focus's positions in the crews, and its host's in the wanters' runs; -1 where it has none.
+  int focus_holder_ = -1;
+  int focus_wanter_ = -1;
+  int focus_run_ = -1;
+
+  // Reused, so that routing a cell allocates nothing.
+  std::vector<int> owners_;
+  std::vector<int> addends_;
+  std::vector<Origin> leaders_;
+  Slices entry_slices_;
+  Range entry_range_;
+  int entry_run_size_ = 0;
+};
+
+}  // namespace dtensor

@@ -1,0 +1,306 @@
+#include "dtensor/redistribute/traffic.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "dtensor/redistribute/router.h"
+
+namespace dtensor {
+namespace {
+
+// Adds an amount to a whole span of one list at once, by noting only where the span starts and
+// ends.
+template <typename T>
+class SpanTotals {
+ public:
+  explicit SpanTotals(const std::vector<T>& list) : list_(list) {}
+
+  void Add(absl::Span<const T> span, int64_t amount) {
+    if (changes_.empty()) changes_.resize(list_.size() + 1);
+    changes_[span.begin() - list_.data()] += amount;
+    changes_[span.end() - list_.data()] -= amount;
+  }
+
+  template <typename Visit>
+  void ForEach(Visit visit) const {
+    int64_t total = 0;
+    for (size_t i = 0; i + 1 < changes_.size(); ++i) visit(list_[i], total += changes_[i]);
+  }
+
+ private:
+  const std::vector<T>& list_;
+  std::vector<int64_t> changes_;
+};
+
+// Counts elements.
+class Counter final : public RouteSink {
+ public:
+  enum Credit { kBothCrews, kHoldersOnly, kWantersOnly };
+
+  Counter(const Problem& problem, int ranks)
+      : received_(kStageCount, SpanTotals(problem.target.members())),
+        sent_(kStageCount, SpanTotals(problem.sites.team_ranks())) {
+    int hosts = 0;
+    for (const Side* side : {&problem.source, &problem.target}) {
+      for (const Member& member : side->members()) hosts = std::max(hosts, member.host + 1);
+    }
+    for (StageTraffic& stage : traffic_.stages)
+      stage = {std::vector<int64_t>(ranks), std::vector<int64_t>(ranks),
+               std::vector<int64_t>(hosts), std::vector<int64_t>(hosts)};
+    traffic_.scratch_by_rank.resize(ranks);
+  }
+
+  // One-sided credit is for cells whose crews have no rank in common.
+  void set_credit(Credit credit) {
+    holders_count_ = credit != kWantersOnly;
+    wanters_count_ = credit != kHoldersOnly;
+  }
+
+  void Keep(Range /*range*/, int /*rank*/) override {}
+
+  void Copy(Stage stage, Range range, const Origin& from, absl::Span<const Member> to) override {
+    StageTraffic& traffic = traffic_.stages[static_cast<int>(stage)];
+    const int64_t elements = range.size() * std::ssize(to);
+    const bool crosses = from.host != to.front().host;
+    if (from.place == Place::kTarget ? wanters_count_ : holders_count_) {
+      traffic.sent_by_rank[from.rank] += elements;
+      if (crosses) traffic.leaving_host[from.host] += elements;
+    }
+    if (!wanters_count_) return;
+    received_[static_cast<int>(stage)].Add(to, range.size());
+    if (crosses) traffic.entering_host[to.front().host] += elements;
+  }
+
+  void Reduce(Stage stage, Range range, const Origin& at, absl::Span<const int> team,
+              absl::Span<const Origin> others) override {
+    if (!holders_count_) return;
+    StageTraffic& traffic = traffic_.stages[static_cast<int>(stage)];
+    sent_[static_cast<int>(stage)].Add(team, range.size());
+    traffic.sent_by_rank[at.rank] -= range.size();  // It is in its own team.
+    traffic.received_by_rank[at.rank] += range.size() * (std::ssize(team) - 1 + std::ssize(others));
+    traffic.entering_host[at.host] += range.size() * std::ssize(others);
+    for (const Origin& other : others) {
+      traffic.sent_by_rank[other.rank] += range.size();
+      traffic.leaving_host[other.host] += range.size();
+    }
+    if (at.place == Place::kScratch) traffic_.scratch_by_rank[at.rank] += range.size();
+  }
+
+  void Bound(int64_t elements) override {
+    if (wanters_count_) traffic_.lower_bound += elements;
+  }
+
+  Traffic Finish() && {
+    for (int index = 0; index < kStageCount; ++index) {
+      StageTraffic& stage = traffic_.stages[index];
+      received_[index].ForEach([&](const Member& member, int64_t total) {
+        stage.received_by_rank[member.rank] += total;
+      });
+      sent_[index].ForEach([&](int rank, int64_t total) { stage.sent_by_rank[rank] += total; });
+    }
+    return std::move(traffic_);
+  }
+
+ private:
+  Traffic traffic_;
+  std::vector<SpanTotals<Member>> received_;
+  std::vector<SpanTotals<int>> sent_;
+  bool holders_count_ = true;
+  bool wanters_count_ = true;
+};
+
+// Counts one lane of a dense problem, which may have as many cells as the ranks squared.
+//
+// Nearly all of them are far: their crews share no rank, nor a host if there are several. What the
+// holders of a far cell do depends only on the kind of its target tile, and what its wanters do
+// only on the kind of its source tile. So volumes are added up by tile and kind, and each sum is
+// routed once, as if it were one cell.
+class DenseLane {
+ public:
+  DenseLane(const Problem& problem, int lane, Counter& counter)
+      : problem_(problem),
+        lane_(lane),
+        counter_(counter),
+        router_(problem, counter, {}),
+        ndim_(problem.target.tiles().box(0).ndim()),
+        by_target_(problem.target.tiles().size()) {
+    const Side& target = problem.target;
+    std::map<std::vector<int>, int> kinds;
+    for (int tile = 0; tile < target.tiles().size(); ++tile) {
+      by_target_[tile].kind = kinds.try_emplace(TraitsOf(tile), kinds.size()).first->second;
+      for (const Member& member : target.CrewOf(tile, lane).members) {
+        const size_t home = HomeOf(member);
+        if (home >= tiles_by_home_.size()) tiles_by_home_.resize(home + 1);
+        if (tiles_by_home_[home].empty() || tiles_by_home_[home].back() != tile)
+          tiles_by_home_[home].push_back(tile);
+      }
+      for (int dim = 0; dim < ndim_; ++dim)
+        edges_.push_back(
+            {target.tiles().box(tile).offsets[dim], target.tiles().box(tile).end(dim)});
+    }
+    by_kind_.resize(kinds.size());
+  }
+
+  void Count() {
+    const Tiling& tiles = problem_.source.tiles();
+    std::vector<std::vector<int>> by_turn(problem_.target.largest_crew());
+    for (int tile = 0; tile < tiles.size(); ++tile)
+      by_turn[tiles.turn(tile) % by_turn.size()].push_back(tile);
+    for (const std::vector<int>& alike : by_turn) {
+      for (const int tile : alike) CountSourceTile(tile);
+      counter_.set_credit(Counter::kWantersOnly);
+      for (int tile = 0; !alike.empty() && tile < std::ssize(by_target_); ++tile) {
+        Sum& sum = by_target_[tile].sum;
+        if (sum.volume > 0) router_.Route(sum.example, tile, lane_, std::exchange(sum.volume, 0));
+      }
+    }
+  }
+
+ private:
+  struct Sum {
+    int64_t volume = 0;
+    // The other tile of one of the cells.
+    int example = 0;
+  };
+  struct TargetTile {
+    Sum sum;
+    int kind = 0;
+    int near_source = -1;
+  };
+
+  int HomeOf(const Member& member) const {
+    return problem_.has_one_host ? member.rank : member.host;
+  }
+
+  // All that the router reads of a far target tile to choose among holders.
+  std::vector<int> TraitsOf(int tile) const {
+    const Crew crew = problem_.target.CrewOf(tile, lane_);
+    std::vector<int> traits = {problem_.source.addends() > 1 ? problem_.target.tiles().turn(tile) %
+                                                                   problem_.source.largest_crew()
+                                                             : 0};
+    for (const HostRun& run : crew.runs) {
+      traits.push_back(run.size());
+      for (int at = run.begin; at < run.end; ++at) {
+        const Problem::Seat& seat = problem_.seats[Side::IndexOf(crew[at].key)];
+        traits.insert(traits.end(), {crew[at].addend, problem_.source.addends() > 1 ? 0
+                                                      : problem_.has_one_host ? seat.on_host
+                                                                              : seat.overall});
+      }
+    }
+    return traits;
+  }
+
+  void CountSourceTile(int source_tile) {
+    for (const Member& member : problem_.source.CrewOf(source_tile, lane_).members) {
+      if (HomeOf(member) >= std::ssize(tiles_by_home_)) continue;
+      for (const int tile : tiles_by_home_[HomeOf(member)])
+        by_target_[tile].near_source = source_tile;
+    }
+    counter_.set_credit(Counter::kBothCrews);
+    const Box& box = problem_.source.tiles().box(source_tile);
+    problem_.target.tiles().ForEachBlockNear(
+        box, [&](int first, int last) { CountBlock(source_tile, box, first, last); });
+    counter_.set_credit(Counter::kHoldersOnly);
+    for (Sum& sum : by_kind_) {
+      if (sum.volume > 0)
+        router_.Route(source_tile, sum.example, lane_, std::exchange(sum.volume, 0));
+    }
+  }
+
+  void CountBlock(int source_tile, const Box& box, int first, int last) {
+    std::array<int64_t, Tiling::kBlockSize> volumes;
+    volumes.fill(1);
+    for (int dim = 0; dim < ndim_; ++dim) {
+      const Range own{box.offsets[dim], box.end(dim)};
+      const Range* other = &edges_[first * ndim_ + dim];
+      for (int i = 0; i < last - first; ++i, other += ndim_) {
+        volumes[i] *=
+            std::max<int64_t>(0, std::min(own.end, other->end) - std::max(own.begin, other->begin));
+      }
+    }
+    for (int tile = first; tile < last; ++tile) {
+      const int64_t volume = volumes[tile - first];
+      TargetTile& target = by_target_[tile];
+      if (volume == 0) continue;
+      if (target.near_source == source_tile) {
+        router_.Route(source_tile, tile, lane_, volume);
+        continue;
+      }
+      target.sum = {target.sum.volume + volume, source_tile};
+      by_kind_[target.kind] = {by_kind_[target.kind].volume + volume, tile};
+    }
+  }
+
+  const Problem& problem_;
+  const int lane_;
+  Counter& counter_;
+  Router router_;
+  const int ndim_;
+  std::vector<Range> edges_;  // Of each target tile in each dim.
+  std::vector<TargetTile> by_target_;
+  std::vector<Sum> by_kind_;
+  std::vector<std::vector<int>> tiles_by_home_;
+};
+
+void AddTimes(std::vector<int64_t>& totals, const std::vector<int64_t>& amounts, int64_t times) {
+  totals.resize(std::max(totals.size(), amounts.size()));
+  for (size_t i = 0; i < amounts.size(); ++i) totals[i] += amounts[i] * times;
+}
+
+// For routing that saw one host: everything crosses, from and to the rank's real host.
+void MoveRanksToOwnHosts(const Hosts& hosts, StageTraffic& stage) {
+  const int ranks = static_cast<int>(stage.sent_by_rank.size());
+  stage.leaving_host.assign(ranks, 0);
+  stage.entering_host.assign(ranks, 0);
+  for (int rank = 0; rank < ranks; ++rank) {
+    stage.leaving_host[hosts.HostOf(rank)] += stage.sent_by_rank[rank];
+    stage.entering_host[hosts.HostOf(rank)] += stage.received_by_rank[rank];
+  }
+}
+
+}  // namespace
+
+void StageTraffic::Add(const StageTraffic& other, int64_t times) {
+  AddTimes(sent_by_rank, other.sent_by_rank, times);
+  AddTimes(received_by_rank, other.received_by_rank, times);
+  AddTimes(leaving_host, other.leaving_host, times);
+  AddTimes(entering_host, other.entering_host, times);
+}
+
+int64_t StageTraffic::Total() const {
+  return std::reduce(received_by_rank.begin(), received_by_rank.end());
+}
+int64_t StageTraffic::CrossHostTotal() const {
+  return std::reduce(entering_host.begin(), entering_host.end());
+}
+
+Traffic CountTraffic(const Plan& plan) {
+  const Problem& problem = plan.problem();
+  Counter counter(problem, plan.world_size());
+  for (int lane = 0; lane < problem.source.lanes(); ++lane) {
+    if (problem.is_dense) {
+      DenseLane(problem, lane, counter).Count();
+      continue;
+    }
+    Router router(problem, counter, {});
+    for (int source_tile = 0; source_tile < problem.source.tiles().size(); ++source_tile) {
+      problem.target.tiles().ForEachOverlap(problem.source.tiles().box(source_tile),
+                                            [&](int target_tile, int64_t volume) {
+                                              router.Route(source_tile, target_tile, lane, volume);
+                                            });
+    }
+  }
+  Traffic elements = std::move(counter).Finish();
+
+  Traffic bytes{.lower_bound = elements.lower_bound * SizeOf(plan.dtype())};
+  AddTimes(bytes.scratch_by_rank, elements.scratch_by_rank, SizeOf(plan.dtype()));
+  for (int stage = 0; stage < kStageCount; ++stage) {
+    if (problem.every_rank_has_own_host)
+      MoveRanksToOwnHosts(plan.options().hosts, elements.stages[stage]);
+    bytes.stages[stage].Add(elements.stages[stage], SizeOf(plan.dtype()));
+  }
+  return bytes;
+}
+
+}  // namespace dtensor

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+
+#include "dtensor/tensor/box.h"
+
+namespace dtensor {
+
+// When a transfer happens. A plan uses only the stages that it needs.
+enum class Stage : uint8_t {
+  kHostReduce,  // Addends that share a host are reduced, so that one value crosses.
+  kReduce,      // Each element gets its final value, on one rank.
+  kFirstCopy,
+  kSecondCopy,  // Ranks pass on what the copy before brought them.
+  kThirdCopy,
+};
+inline constexpr int kStageCount = 5;
+
+// Where on a rank a value is.
+enum class Place : uint8_t { kSource, kTarget, kScratch };
+
+// A box of the global tensor going from one rank to another, or staying on one.
+// The addends of one reduction follow each other, in the order that they are combined.
+struct Transfer {
+  bool reduces() const { return stage < Stage::kFirstCopy; }
+
+  Box box;
+  int from_rank;
+  int to_rank;
+  Stage stage;
+  Place from_place;
+  Place to_place;
+};
+
+}  // namespace dtensor

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "dtensor/tensor/device.h"
+
+namespace dtensor {
+
+class Storage;
+
+// A source of tensor memory. Thread-safe, and always owned by a shared_ptr: every block that is in
+// use keeps its allocator alive.
+class Allocator : public std::enable_shared_from_this<Allocator> {
+ public:
+  // The record of one allocation. Pools reuse it with its memory, so that they allocate nothing.
+  struct Block {
+    std::byte* data = nullptr;
+    int64_t capacity = 0;
+    Device device;
+    std::atomic<int64_t> references = 0;
+    // A block in use has an allocator, or else is someone else's memory and may have `release`.
+    std::shared_ptr<Allocator> allocator;
+    std::function<void()> release;
+  };
+
+  static constexpr int64_t kAlignment = 64;
+
+  virtual ~Allocator() = default;
+
+  // The memory is aligned to kAlignment, and not initialised.
+  virtual absl::StatusOr<Storage> Allocate(int64_t bytes) = 0;
+
+ private:
+  friend class Storage;
+  // Takes back a block that nothing refers to any more.
+  virtual void Recycle(Block* block) = 0;
+};
+
+// A pool of this process's private CPU memory.
+Allocator& HeapAllocator();
+
+// Shared ownership of one block of memory.
+class Storage {
+ public:
+  Storage() = default;
+  explicit Storage(Allocator::Block* block) : block_(block) { Retain(); }
+  // Refers to the caller's memory. `release`, if given, runs when the last reference goes.
+  static Storage Borrow(void* data, Device device, std::function<void()> release);
+
+  Storage(const Storage& other) : block_(other.block_) { Retain(); }
+  Storage(Storage&& other) noexcept : block_(std::exchange(other.block_, nullptr)) {}
+  Storage& operator=(Storage other) noexcept {
+    std::swap(block_, other.block_);
+    return *this;
+  }
+  ~Storage() {
+    if (block_ != nullptr && block_->references.fetch_sub(1, std::memory_order_acq_rel) == 1)
+      Free();
+  }
+
+  explicit operator bool() const { return block_ != nullptr; }
+  std::byte* data() const { return block_ != nullptr ? block_->data : nullptr; }
+  Device device() const { return block_ != nullptr ? block_->device : Device::Cpu(); }
+  // Null for borrowed memory.
+  Allocator* allocator() const { return block_ != nullptr ? block_->allocator.get() : nullptr; }
+
+ private:
+  void Retain() {
+    if (block_ != nullptr) block_->references.fetch_add(1, std::memory_order_relaxed);
+  }
+  void Free();
+
+  Allocator::Block* block_ = nullptr;
+};
+
+}  // namespace dtensor

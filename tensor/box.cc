@@ -1,0 +1,64 @@
+#include "dtensor/tensor/box.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace dtensor {
+
+bool Box::Contains(const Box& inner) const {
+  for (int dim = 0; dim < ndim(); ++dim) {
+    if (inner.offsets[dim] < offsets[dim] || inner.end(dim) > end(dim)) return false;
+  }
+  return true;
+}
+
+bool Box::FitsIn(DimsView shape) const {
+  if (offsets.size() != shape.size() || sizes.size() != shape.size()) return false;
+  for (int dim = 0; dim < ndim(); ++dim) {
+    if (offsets[dim] < 0 || sizes[dim] < 0 || offsets[dim] > shape[dim] - sizes[dim]) return false;
+  }
+  return true;
+}
+
+std::string Box::ToString() const {
+  std::string text = "[";
+  for (int dim = 0; dim < ndim(); ++dim) {
+    absl::StrAppend(&text, dim > 0 ? ", " : "", offsets[dim], ":", end(dim));
+  }
+  return text + "]";
+}
+
+Box Intersect(const Box& a, const Box& b) {
+  Box both = a;
+  for (int dim = 0; dim < a.ndim(); ++dim) {
+    both.offsets[dim] = std::max(a.offsets[dim], b.offsets[dim]);
+    both.sizes[dim] = std::max<int64_t>(0, std::min(a.end(dim), b.end(dim)) - both.offsets[dim]);
+  }
+  return both;
+}
+
+void ForEachBoxOfRange(const Box& box, Range range, absl::FunctionRef<void(const Box&)> visit) {
+  if (range.empty()) return;
+  const int64_t volume = box.volume();
+  if (range.size() == volume) return visit(box);
+  // Each turn takes as many whole slabs as it can, of the outermost dim at which it can take one.
+  while (!range.empty()) {
+    Box part = box;
+    int64_t slab = volume;
+    int64_t position = range.begin;
+    for (int dim = 0;; ++dim) {
+      slab /= box.sizes[dim];
+      const int64_t index = position / slab;
+      position %= slab;
+      part.offsets[dim] += index;
+      part.sizes[dim] = 1;
+      if (position == 0 && range.size() >= slab) {
+        part.sizes[dim] = std::min(range.size() / slab, box.sizes[dim] - index);
+        range.begin += part.sizes[dim] * slab;
+        break;
+      }
+    }
+    visit(part);
+  }
+}
+
+}  // namespace dtensor

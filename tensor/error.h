@@ -1,0 +1,34 @@
+#pragma once
+
+#include <stdexcept>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+namespace dtensor {
+
+// What tensor maths throws, so that expressions compose. Everything else returns a status.
+class Error : public std::runtime_error {
+ public:
+  explicit Error(absl::Status status)
+      : std::runtime_error(std::string(status.message())), status_(std::move(status)) {}
+
+  const absl::Status& status() const { return status_; }
+
+ private:
+  absl::Status status_;
+};
+
+// Turns a failed status into an Error.
+inline void OrThrow(const absl::Status& status) {
+  if (!status.ok()) throw Error(status);
+}
+
+template <typename T>
+T OrThrow(absl::StatusOr<T> result) {
+  OrThrow(result.status());
+  return *std::move(result);
+}
+
+}  // namespace dtensor

@@ -1,0 +1,11 @@
+#include "dtensor/tensor/hash.h"
+
+#include <xxhash.h>
+
+namespace dtensor {
+
+Hasher& Hasher::AddBytes(std::string_view bytes) {
+  return Add(XXH3_64bits(bytes.data(), bytes.size()));
+}
+
+}  // namespace dtensor

@@ -1,0 +1,105 @@
+#include "dtensor/tensor/pool_allocator.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
+namespace dtensor {
+namespace {
+
+struct SizeClass {
+  int index;
+  int64_t capacity;
+};
+
+SizeClass ClassOf(int64_t bytes) {
+  const auto last_byte = static_cast<uint64_t>(std::max<int64_t>(bytes, 1) - 1);
+  const int shift = std::max<int>(std::bit_width(last_byte), 10) - 4;
+  const auto steps = static_cast<int64_t>(last_byte >> shift);
+  return {8 * (shift - 6) + static_cast<int>(steps), (steps + 1) << shift};
+}
+
+// Lets AddressSanitizer see overruns and uses after free inside the pool.
+void ExposeOnly([[maybe_unused]] const Allocator::Block& block, [[maybe_unused]] int64_t bytes) {
+#if defined(__SANITIZE_ADDRESS__)
+  ASAN_POISON_MEMORY_REGION(block.data, block.capacity);
+  ASAN_UNPOISON_MEMORY_REGION(block.data, bytes);
+#endif
+}
+
+}  // namespace
+
+int64_t PhysicalMemoryBytes() {
+  static const int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return bytes;
+}
+
+PoolAllocator::PoolAllocator(std::unique_ptr<MemorySource> source, int64_t idle_limit)
+    : source_(std::move(source)), idle_limit_(idle_limit) {}
+
+PoolAllocator::~PoolAllocator() { TrimIdleTo(0); }
+
+absl::StatusOr<Storage> PoolAllocator::Allocate(int64_t bytes) {
+  if (bytes > int64_t{1} << 60) {
+    return absl::ResourceExhaustedError("out of memory: can't allocate " + FormatBytes(bytes));
+  }
+  const SizeClass size = ClassOf(bytes);
+  const std::lock_guard lock(mutex_);
+  Block* block = nullptr;
+  if (std::vector<Block*>& idle = idle_[size.index]; !idle.empty()) {
+    block = idle.back();
+    idle.pop_back();
+    usage_.idle_bytes -= size.capacity;
+  } else {
+    absl::StatusOr<std::byte*> data = source_->Acquire(size.capacity);
+    if (!data.ok()) {
+      TrimIdleTo(0);
+      DT_ASSIGN_OR_RETURN(data, source_->Acquire(size.capacity));
+    }
+    block = new Block{.data = *data, .capacity = size.capacity};
+  }
+  usage_.in_use_bytes += size.capacity;
+  usage_.high_water_bytes =
+      std::max(usage_.high_water_bytes, usage_.in_use_bytes + usage_.idle_bytes);
+  ExposeOnly(*block, bytes);
+  block->allocator = shared_from_this();
+  return Storage(block);
+}
+
+PoolAllocator::Usage PoolAllocator::usage() const {
+  const std::lock_guard lock(mutex_);
+  return usage_;
+}
+
+void PoolAllocator::Recycle(Block* block) {
+  const std::lock_guard lock(mutex_);
+  ExposeOnly(*block, 0);
+  // The newest block is the likeliest to be wanted again, so older ones make room for it.
+  if (block->capacity <= idle_limit_) TrimIdleTo(idle_limit_ - block->capacity);
+  idle_[ClassOf(block->capacity).index].push_back(block);
+  usage_.in_use_bytes -= block->capacity;
+  usage_.idle_bytes += block->capacity;
+  TrimIdleTo(idle_limit_);
+}
+
+void PoolAllocator::TrimIdleTo(int64_t bytes) {
+  for (int index = kClassCount - 1; usage_.idle_bytes > bytes; --index) {
+    for (std::vector<Block*>& idle = idle_[index]; !idle.empty() && usage_.idle_bytes > bytes;) {
+      const std::unique_ptr<Block> block(idle.back());
+      idle.pop_back();
+      usage_.idle_bytes -= block->capacity;
+      ExposeOnly(*block, block->capacity);
+      source_->Release(block->data, block->capacity);
+    }
+  }
+}
+
+}  // namespace dtensor

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "dtensor/tensor/allocator.h"
+
+namespace dtensor {
+
+// The size of this machine's memory.
+int64_t PhysicalMemoryBytes();
+
+// Where a pool gets its memory. Sizes are multiples of Allocator::kAlignment, and calls are made
+// one at a time.
+class MemorySource {
+ public:
+  virtual ~MemorySource() = default;
+  virtual absl::StatusOr<std::byte*> Acquire(int64_t bytes) = 0;
+  virtual void Release(std::byte* data, int64_t bytes) = 0;
+};
+
+// Keeps freed blocks for reuse, because faulting in fresh pages costs more than copying to them.
+// Sizes round up to one of eight classes per doubling; the slack is never touched, so it takes
+// address space but no memory.
+class PoolAllocator final : public Allocator {
+ public:
+  struct Usage {
+    int64_t in_use_bytes = 0;
+    int64_t idle_bytes = 0;
+    // The most that was ever held, in use and idle together.
+    int64_t high_water_bytes = 0;
+  };
+
+  // At most `idle_limit` bytes of freed blocks are kept.
+  PoolAllocator(std::unique_ptr<MemorySource> source, int64_t idle_limit);
+  ~PoolAllocator() override;
+
+  absl::StatusOr<Storage> Allocate(int64_t bytes) override;
+
+  Usage usage() const;
+  std::mutex& mutex() const { return mutex_; }
+
+ private:
+  static constexpr int kClassCount = 8 * 64;
+
+  void Recycle(Block* block) override;
+  void TrimIdleTo(int64_t bytes);
+
+  const std::unique_ptr<MemorySource> source_;
+  const int64_t idle_limit_;
+  mutable std::mutex mutex_;
+  std::array<std::vector<Block*>, kClassCount> idle_;
+  Usage usage_;
+};
+
+}  // namespace dtensor

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "dtensor/tensor/dtype.h"
+#include "dtensor/tensor/scalar.h"
+
+namespace dtensor {
+
+// How addends combine. Integers wrap, max and min propagate NaN, and floats narrower than f32 are
+// accumulated in f32. On bool, sum and max are "or", and prod and min are "and".
+enum class Reduction : uint8_t { kSum, kAvg, kMax, kMin, kProd };
+
+inline constexpr Reduction kAllReductions[] = {Reduction::kSum, Reduction::kAvg, Reduction::kMax,
+                                               Reduction::kMin, Reduction::kProd};
+
+std::string_view ToString(Reduction reduction);
+
+// Reads "sum", "avg", "max", "min" and "prod", also "mean" and "product", in any letter case.
+absl::StatusOr<Reduction> ParseReduction(std::string_view name);
+
+// Refuses avg on integers, which would have to round.
+absl::Status CheckReduction(Reduction reduction, DType dtype);
+
+// The addend that changes nothing. Avg has none, and must not be passed.
+Scalar IdentityOf(Reduction reduction, DType dtype);
+
+}  // namespace dtensor

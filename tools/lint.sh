@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# Runs every linter, or with --fix the formatters. `./dev lint` provides the tools.
+set -uo pipefail
+
+fix=false
+if [[ ${1:-} == --fix ]]; then fix=true && shift; fi
+root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
+files=()
+for file in "$@"; do files+=("$(realpath --relative-to="$root" "$file")"); done
+cd "$root" || exit 1
+if ((${#files[@]} == 0)); then
+  mapfile -t files < <(find . -type f -not -path './.git/*' -printf '%P\n' | sort)
+fi
+
+failed=()
+# check PATTERN COMMAND...: runs COMMAND on the files whose path matches PATTERN.
+check() {
+  local matching
+  mapfile -t matching < <(printf '%s\n' "${files[@]}" | grep -P "$1")
+  shift
+  ((${#matching[@]} == 0)) || "$@" "${matching[@]}" || failed+=("$1")
+}
+
+tidy() {
+  local includes status
+  # Sources include each other as "dtensor/...", which Bazel arranges with a link too.
+  includes=$(mktemp -d) && ln -s "$root" "$includes/dtensor" || return 1
+  printf '%s\0' "$@" | xargs -0 -P "$(nproc)" -I {} clang-tidy --quiet {} -- -std=c++20 \
+    -I"$includes" -isystem "$CONDA_PREFIX/include" -fno-caret-diagnostics \
+    --target=x86_64-conda-linux-gnu --gcc-toolchain="$CONDA_PREFIX" \
+    --sysroot="$CONDA_PREFIX/x86_64-conda-linux-gnu/sysroot"
+  status=$?
+  rm -r "$includes"
+  return $status
+}
+
+cpp='\.(cc|h)$'
+starlark='(\.bzl|BUILD\.bazel|WORKSPACE)$'
+python='\.py$'
+export RUFF_NO_CACHE=true
+if $fix; then
+  check "$cpp" clang-format -i
+  check "$starlark" buildifier
+  check "$python" ruff format --quiet
+else
+  check "$cpp" clang-format --dry-run --Werror
+  check "$starlark" buildifier -mode=check -lint=warn
+  check '(\.sh|^dev|^\.ci/run)$' shellcheck --external-sources
+  check "$python" ruff format --check --quiet
+  check "$python" ruff check --quiet
+  check '(?<!_test)\.py$' mypy --cache-dir=/dev/null --no-error-summary
+  check '\.cc$' tidy
+fi
+if ((${#failed[@]} > 0)); then
+  echo "lint: ${failed[*]} found problems" >&2
+  exit 1
+fi
