@@ -15,6 +15,7 @@ dependencies:
   - dlpack=1.3
   - cli11=2.7.2
   - python=3.11
+  - jsonschema=4.26.0
   - buildifier=8.5.1
   - clang-tools=22.1.0
   - shellcheck=0.11.0

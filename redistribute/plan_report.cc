@@ -77,7 +77,8 @@ class StepNamer {
                    pattern_.from ? pattern_.ReducedAxes() : std::vector<int>());
     const bool is_only_copy = step.first_stage == Stage::kFirstCopy && &step == &steps_.back();
     const bool is_partial = plan_.addends() > 1;
-    if (is_only_copy && pattern_.is_regular && !is_partial && problem_.keeps_to_rows) {
+    if (is_only_copy && pattern_.is_regular && !is_partial && problem_.keeps_to_rows &&
+        GathersInRows(step)) {
       return Label(step, Step::Op::kAllGather, pattern_.gathered);
     }
     if (is_only_copy && pattern_.is_regular && is_partial && problem_.has_one_host) {
@@ -100,6 +101,19 @@ class StepNamer {
       }
     }
     Label(step, Step::Op::kAllToAllSingle, axes);
+  }
+
+  // A replica on a rank's own host is read before the one in its row.
+  bool GathersInRows(const Step& step) const {
+    if (problem_.has_one_host || problem_.source.largest_crew() == 1 ||
+        step.cross_host_bytes == step.bytes_received)
+      return true;
+    const DeviceMesh& mesh = pattern_.from->mesh;
+    return std::ranges::all_of(mesh.ranks(), [&](int rank) {
+      Dims first_in_row = *mesh.CoordinatesOf(rank);
+      for (const int axis : pattern_.gathered) first_in_row[axis] = 0;
+      return problem_.hosts.HostOf(rank) == problem_.hosts.HostOf(*mesh.RankAt(first_in_row));
+    });
   }
 
   static bool Has(const std::vector<int>& axes, int axis) {

@@ -216,14 +216,14 @@ TEST(Plan, ReplicasShareTheSendingEvenly) {
   EXPECT_EQ(SummaryOf({120}, "a=4:R", "b=3@4:R").max_rank_bytes_sent, 90);
   EXPECT_EQ(SummaryOf({120}, "a=2,b=2:R,S(0)", "c=2@4:S(0)").max_rank_bytes_sent, 30);
   EXPECT_EQ(SummaryOf({120}, "a=2,b=2:R,S(0)", "a=2,b=2:R,R").max_rank_bytes_sent, 60);
-  EXPECT_EQ(SummaryOf({120}, "a=4:R", "b=4@4:S(0)", 4).max_rank_bytes_sent, 30);
+  EXPECT_EQ(SummaryOf({160}, "a=4:R", "b=4@4:S(0)", 4).max_rank_bytes_sent, 40);
 }
 
 TEST(Plan, NoRankIsHotWhenOneFeedsAThousand) {
   for (const int ranks_per_host : {0, 1, 2, 7, 8, 64}) {
     for (const char* to : {"b=1000:R", "b=1000@1:R", "b=1000@64:R", "a=250,b=4:R,S(1)",
                            "a=2,b=500@1:S(0),R", "b=1000:S(0)"}) {
-      for (const Shape& shape : {Shape{1024, 1024}, Shape{1001, 7}, Shape{1000}, Shape{3, 667}}) {
+      for (const Shape& shape : {Shape{1024, 1024}, Shape{1001, 7}, Shape{250, 4}, Shape{3, 667}}) {
         const PlanSummary summary = SummaryOf(shape, "a=1:R", to, ranks_per_host);
         EXPECT_LE(summary.max_rank_bytes_sent, 2 * NumElements(shape))
             << to << " on " << ShapeToString(shape) << " by " << ranks_per_host;

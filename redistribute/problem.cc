@@ -71,6 +71,28 @@ std::vector<Problem::Seat> FindSeats(const Layout& from, const DeviceMesh& to, i
   return seats;
 }
 
+std::vector<int> CountAlikeRuns(const Problem& problem) {
+  const Side& target = problem.target;
+  std::vector<int> counts(target.runs().size(), 1);
+  const auto seat_of = [&](const Member& member) {
+    return problem.keeps_to_rows && problem.source.addends() == 1
+               ? problem.seats[Side::IndexOf(member.key)].overall
+               : 0;
+  };
+  for (int id = 0; id < target.crew_count() && !problem.has_one_host; ++id) {
+    const Crew crew = target.CrewAt(id);
+    const auto members_of = [&](int run) {
+      return crew.members.subspan(crew.runs[run].begin, crew.runs[run].size());
+    };
+    int* own = &counts[crew.runs.data() - target.runs().data()];
+    for (int run = static_cast<int>(crew.runs.size()) - 2; run >= 0; --run) {
+      if (std::ranges::equal(members_of(run), members_of(run + 1), {}, seat_of, seat_of))
+        own[run] += own[run + 1];
+    }
+  }
+  return counts;
+}
+
 // An estimate, from how many target tiles one source tile meets.
 int64_t CountCells(const Side& source, const Side& target) {
   if (source.tiles().size() == 0) return 0;
@@ -126,6 +148,8 @@ Problem::Problem(const BoundLayout& from, const BoundLayout& to, const Hosts& re
   keeps_to_rows =
       is_dense || is_balanced_gather ||
       (pattern.from && pattern.sliced.empty() && !identity_fill && !MayRepeat(*pattern.from));
+
+  alike_runs = CountAlikeRuns(*this);
 
   const bool wanters_reduce = pattern.is_regular && has_one_host;
   if (source.addends() > 1 && !wanters_reduce)

@@ -45,6 +45,8 @@ struct Problem {
   bool keeps_to_rows;
   // A holder with too many wanters sends once, and they pass it on.
   bool may_relay;
+  // For each of the target's runs: how many from it on, in its crew, have the same size and seats.
+  std::vector<int> alike_runs;
   // The most elements that any rank keeps in scratch memory, or more.
   int64_t scratch_bound = 0;
 };

@@ -34,12 +34,13 @@ void Router::SendDirectly(Range range) {
   const int first = every_host ? 0 : focus_run_;
   const int last = every_host ? static_cast<int>(wanters_.runs.size()) : focus_run_ + 1;
   auto shared = std::ranges::lower_bound(shared_hosts_, first, {}, &SharedHost::wanter);
-  for (int run = first; run < last; ++run) {
-    if (shared != shared_hosts_.end() && shared->wanter == run) {
-      ShareOnHost(range, holders_.runs[shared->holder], wanters_.runs[run]);
-      ++shared;
+  for (int run = first; run < last;) {
+    const int next_shared = shared != shared_hosts_.end() ? std::min(shared->wanter, last) : last;
+    if (run == next_shared) {
+      ShareOnHost(range, holders_.runs[(shared++)->holder], wanters_.runs[run++]);
     } else {
-      SendToFarHost(range, run, run - (shared - shared_hosts_.begin()));
+      run = SendToFarHosts(range, AlikeFrom(run, next_shared),
+                           run - (shared - shared_hosts_.begin()));
     }
   }
 }
@@ -49,7 +50,8 @@ void Router::ShareOnHost(Range range, const HostRun& holders, const HostRun& wan
     return FanOut(Stage::kFirstCopy, range, SourceOf(holders.begin), wanters.begin, wanters.end);
   const bool focus_sends = focus_holder_ >= holders.begin && focus_holder_ < holders.end;
   const bool only_focus_receives = options_.focus != kEveryRank && !focus_sends;
-  if (only_focus_receives && (focus_wanter_ < wanters.begin || focus_wanter_ >= wanters.end))
+  if (only_focus_receives &&
+      (focus_wanter_ < wanters.begin || focus_wanter_ >= wanters.end || Holds(focus_wanter_)))
     return;
   if (problem_.keeps_to_rows) {
     const int last = only_focus_receives ? focus_wanter_ + 1 : wanters.end;
@@ -63,20 +65,11 @@ void Router::ShareOnHost(Range range, const HostRun& holders, const HostRun& wan
 
   // The copies to be made are laid end to end, and each holder sends an equal run of that line.
   // Three copies over two holders: the first sends one and a half, the second the rest.
-  const int held_before = HoldersBefore(wanters.begin);
-  const auto ordinal_of = [&](int wanter) {
-    return wanter - wanters.begin - (HoldersBefore(wanter) - held_before);
-  };
-  const auto wanter_of = [&](int64_t ordinal) {
-    return *std::ranges::partition_point(
-        std::views::iota(wanters.begin, wanters.end),
-        [&](int wanter) { return ordinal_of(wanter + 1) <= ordinal; });
-  };
   const Box line = Box::Whole({LackingIn(wanters), volume_});
   if (only_focus_receives) {
     Slices slices;
-    SliceEvenly(range, ordinal_of(focus_wanter_) * volume_, line.volume(), holders.size(),
-                holders.size(), slices);
+    SliceEvenly(range, LackingIn({.begin = wanters.begin, .end = focus_wanter_}) * volume_,
+                line.volume(), holders.size(), holders.size(), slices);
     for (const auto& [sender, part] : slices)
       FanOut(Stage::kFirstCopy, part, SourceOf(holders.begin + sender), focus_wanter_,
              focus_wanter_ + 1);
@@ -84,85 +77,100 @@ void Router::ShareOnHost(Range range, const HostRun& holders, const HostRun& wan
   }
   const int last = focus_sends ? focus_holder_ + 1 : holders.end;
   for (int holder = focus_sends ? focus_holder_ : holders.begin; holder < last; ++holder) {
-    ForEachBoxOfRange(line, EvenPart(line.volume(), holders.size(), holder - holders.begin),
-                      [&](const Box& box) {
-                        FanOut(Stage::kFirstCopy, {box.offsets[1], box.end(1)}, SourceOf(holder),
-                               wanter_of(box.offsets[0]), wanter_of(box.end(0) - 1) + 1);
-                      });
+    ForEachBoxOfRange(
+        line, EvenPart(line.volume(), holders.size(), holder - holders.begin), [&](const Box& box) {
+          FanOut(Stage::kFirstCopy, {box.offsets[1], box.end(1)}, SourceOf(holder),
+                 NthLacking(wanters, box.offsets[0]), NthLacking(wanters, box.end(0) - 1) + 1);
+        });
   }
 }
 
-// Each wanter on the host fetches a slice and hands it to the others there.
-void Router::SendToFarHost(Range range, int run_index, int64_t far_ordinal) {
-  const HostRun& run = wanters_.runs[run_index];
-  const int64_t far_hosts = std::ssize(wanters_.runs) - std::ssize(shared_hosts_);
+// Serves as many of `hosts` as have the same senders, and returns the first run after those.
+int Router::SendToFarHosts(Range range, Runs hosts, int64_t far_ordinal) {
+  // Without rows to keep to, the holders share the far hosts' copies as they do one host's.
+  const bool is_shared_out = holders_.size() > 1 && !problem_.keeps_to_rows;
+  const int64_t line = (std::ssize(wanters_.runs) - std::ssize(shared_hosts_)) * volume_;
+  const int64_t start = far_ordinal * volume_;
+  if (is_shared_out) {
+    const Range own = EvenPart(line, holders_.size(), EvenPartAt(line, holders_.size(), start));
+    hosts.last = hosts.first + static_cast<int>(std::clamp<int64_t>((own.end - start) / volume_, 1,
+                                                                    hosts.last - hosts.first));
+  }
+  const HostRun& run = wanters_.runs[hosts.first];
   for (const auto& [index, slice] : EntrySlices(range, run.size())) {
-    const int entry = run.begin + index;
-    const auto enter = [&](int sender, Range part) {
-      FanOut(Stage::kFirstCopy, part, SourceOf(sender), entry, entry + 1);
-    };
-    if (holders_.size() == 1) {
-      enter(0, slice);
-    } else if (problem_.keeps_to_rows) {
-      enter(SeatOf(entry).overall % holders_.size(), slice);
+    Slices parts;
+    if (is_shared_out) {
+      SliceEvenly(slice, start, line, holders_.size(), holders_.size(), parts);
     } else {
-      Slices parts;
-      SliceEvenly(slice, far_ordinal * volume_, far_hosts * volume_, holders_.size(),
-                  holders_.size(), parts);
-      for (const auto& [sender, part] : parts) enter(sender, part);
+      parts.push_back({SeatOf(run.begin + index).overall % holders_.size(), slice});
     }
-    FanOut(Stage::kSecondCopy, slice, TargetOf(entry), run.begin, run.end);
+    for (const auto& [sender, part] : parts)
+      Enter(Stage::kFirstCopy, part, SourceOf(sender), hosts, index);
+  }
+  return hosts.last;
+}
+
+// On each of `hosts`, wanter number `index` fetches the range and hands it to the others there.
+void Router::Enter(Stage stage, Range range, const Origin& from, Runs hosts, int index) {
+  if (sink_.EnterAlikeHosts(stage, range, from, wanters_, hosts, index)) return;
+  for (const HostRun& run : wanters_.runs.subspan(hosts.first, hosts.last - hosts.first)) {
+    FanOut(stage, range, from, run.begin + index, run.begin + index + 1);
+    FanOut(After(stage), range, TargetOf(run.begin + index), run.begin, run.end);
   }
 }
 
-// Scatter, then all-gather: the holders send the cell once, a share to each wanter.
+// Scatter, then all-gather: the holders send the cell once, a share to each wanter that lacks it.
 void Router::Relay(Range range) {
-  for (const auto& [owner, share] :
-       SliceByPosition(range, problem_.target, target_tile_, wanters_.size(), 1)) {
-    Origin origin = TargetOf(owner);
-    if (Holds(owner)) {
-      origin.place = Place::kSource;
-    } else {
-      const int near = holders_.FindRun(origin.host);
-      const HostRun senders =
-          near >= 0 ? holders_.runs[near] : HostRun{.begin = 0, .end = holders_.size()};
-      FanOut(Stage::kFirstCopy, share, SourceOf(senders.begin + owner % senders.size()), owner,
-             owner + 1);
-    }
-    Spread(Stage::kSecondCopy, share, origin, {});
+  const HostRun all{.begin = 0, .end = wanters_.size()};
+  for (const auto& [index, share] :
+       SliceByPosition(range, problem_.target, target_tile_, LackingIn(all), 1)) {
+    const int owner = NthLacking(all, index);
+    const int near = holders_.FindRun(wanters_[owner].host);
+    const HostRun senders =
+        near >= 0 ? holders_.runs[near] : HostRun{.begin = 0, .end = holders_.size()};
+    FanOut(Stage::kFirstCopy, share, SourceOf(senders.begin + index % senders.size()), owner,
+           owner + 1);
+    Spread(Stage::kSecondCopy, share, TargetOf(owner), {});
   }
 }
 
 void Router::Spread(Stage stage, Range range, const Origin& origin, Audience audience) {
   const int own_run = wanters_.FindRun(origin.host);
-  const auto serve = [&](int run) {
-    if (run != own_run && !std::ranges::binary_search(self_served_runs_, run))
-      SpreadToHost(stage, range, origin, wanters_.runs[run]);
-  };
   if (own_run >= 0)
     FanOut(stage, range, origin, wanters_.runs[own_run].begin, wanters_.runs[own_run].end);
-  if (Follows(origin.rank)) {
-    for (int run = audience.first; run < std::ssize(wanters_.runs); run += audience.step)
-      serve(run);
-  } else if (focus_run_ >= 0 && focus_run_ % audience.step == audience.first) {
-    serve(focus_run_);
+  Runs rest{audience.first, static_cast<int>(wanters_.runs.size())};
+  if (!Follows(origin.rank)) {
+    if (focus_run_ < 0 || focus_run_ % audience.step != audience.first) return;
+    rest = {focus_run_, focus_run_ + 1};
+  }
+  // These hosts don't need the origin: they have a holder, or they reduce for themselves.
+  const absl::Span<const SharedHost> supplied =
+      is_partial_ && cover_.part_count() > 1 ? absl::Span<const SharedHost>() : shared_hosts_;
+  while (rest.first < rest.last) {
+    const auto* next = std::ranges::lower_bound(supplied, rest.first, {}, &SharedHost::wanter);
+    const bool is_supplied = next != supplied.end() && next->wanter == rest.first;
+    Runs hosts{rest.first, rest.first + 1};
+    if (is_supplied && !is_partial_ && rest.first != own_run)
+      SpreadFromHolders(stage, range, *next);
+    if (!is_supplied && rest.first != own_run) {
+      const int limit = std::min({rest.last, next != supplied.end() ? next->wanter : rest.last,
+                                  own_run > rest.first ? own_run : rest.last});
+      if (audience.step == 1) hosts = AlikeFrom(rest.first, limit);
+      for (const auto& [index, slice] : EntrySlices(range, wanters_.runs[hosts.first].size()))
+        Enter(stage, slice, origin, hosts, index);
+    }
+    rest.first = hosts.last + audience.step - 1;
   }
 }
 
-void Router::SpreadToHost(Stage stage, Range range, const Origin& origin, const HostRun& run) {
-  const int near = is_partial_ ? -1 : holders_.FindRun(run.host);
-  for (const auto& [index, slice] : EntrySlices(range, run.size())) {
-    const int entry = run.begin + index;
-    Origin passed_on = TargetOf(entry);
-    if (near < 0) {
-      FanOut(stage, slice, origin, entry, entry + 1);
-    } else if (Holds(entry)) {
-      passed_on.place = Place::kSource;
-    } else {
-      FanOut(stage, slice, SourceOf(holders_.runs[near].begin + index % holders_.runs[near].size()),
-             entry, entry + 1);
-    }
-    FanOut(After(stage), slice, passed_on, run.begin, run.end);
+void Router::SpreadFromHolders(Stage stage, Range range, const SharedHost& host) {
+  const HostRun& holders = holders_.runs[host.holder];
+  const HostRun& run = wanters_.runs[host.wanter];
+  if (LackingIn(run) == 0) return;
+  for (const auto& [index, slice] : EntrySlices(range, LackingIn(run))) {
+    const int entry = NthLacking(run, index);
+    FanOut(stage, slice, SourceOf(holders.begin + index % holders.size()), entry, entry + 1);
+    FanOut(After(stage), slice, TargetOf(entry), run.begin, run.end);
   }
 }
 
@@ -199,6 +207,12 @@ void Router::FanOut(Stage stage, Range range, const Origin& from, int begin, int
   }
   if (itself >= begin) copy_until(itself);
   copy_until(end);
+}
+
+int Router::NthLacking(const HostRun& run, int64_t n) const {
+  return *std::ranges::partition_point(std::views::iota(run.begin, run.end), [&](int wanter) {
+    return LackingIn({.begin = run.begin, .end = wanter + 1}) <= n;
+  });
 }
 
 int Router::HoldersBefore(int position) const {

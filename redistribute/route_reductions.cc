@@ -9,7 +9,6 @@ namespace dtensor {
 
 void Router::ReduceAndDeliver(Range range) {
   // The hosts that both want the cell and are sites for it.
-  self_served_runs_.clear();
   std::erase_if(shared_hosts_, [&](const SharedHost& host) { return SiteOn(host) == nullptr; });
   owners_.clear();
   for (const Both& both : both_) {
@@ -44,7 +43,6 @@ void Router::ReduceOnEachHost(Range range) {
     }
     return;
   }
-  for (const SharedHost& host : shared_hosts_) self_served_runs_.push_back(host.wanter);
   const int hosts = static_cast<int>(shared_hosts_.size());
   absl::Span<const int> later_owners = owners_;
   for (int i = 0; i < hosts; ++i) {

@@ -150,12 +150,8 @@ Router::Slices Router::SliceByPosition(Range range, const Side& side, int tile, 
 void Router::SliceEvenly(Range range, int64_t start, int64_t total, int64_t parts, int takers,
                          Slices& slices) {
   slices.clear();
-  const int64_t size = total / parts;
-  const int64_t larger = total % parts;
-  const int64_t first = start + range.begin;
-  int64_t part = first < larger * (size + 1) ? first / (size + 1) : (first - larger) / size;
-  for (; !range.empty(); ++part) {
-    const int64_t end = std::min(range.end, (part + 1) * size + std::min(part + 1, larger) - start);
+  for (int64_t part = EvenPartAt(total, parts, start + range.begin); !range.empty(); ++part) {
+    const int64_t end = std::min(range.end, EvenPart(total, parts, part).end - start);
     slices.push_back({static_cast<int>(part % takers), {range.begin, end}});
     range.begin = end;
   }

@@ -19,6 +19,19 @@ struct Origin {
   int wanter = -1;
 };
 
+// The index of the EvenPart that has `position` in it.
+inline int64_t EvenPartAt(int64_t total, int64_t parts, int64_t position) {
+  const int64_t size = total / parts;
+  const int64_t larger = total % parts;
+  return position < larger * (size + 1) ? position / (size + 1) : (position - larger) / size;
+}
+
+// Some of a crew's runs, with `last` excluded.
+struct Runs {
+  int first;
+  int last;
+};
+
 // Receives the route of a cell. Ranges are row-major positions in the cell, and are not empty.
 class RouteSink {
  public:
@@ -31,6 +44,13 @@ class RouteSink {
   // `at` combines the sources of `team`, on its own host, and then the values of `others`.
   virtual void Reduce(Stage stage, Range range, const Origin& at, absl::Span<const int> team,
                       absl::Span<const Origin> others) = 0;
+  // Offers a shortcut for many copies: on each of `hosts`, which have equally many wanters, the one
+  // at `index` copies from `from`, and in the next stage the others copy from it. If this returns
+  // false, the copies are reported one by one.
+  virtual bool EnterAlikeHosts(Stage /*stage*/, Range /*range*/, const Origin& /*from*/,
+                               const Crew& /*wanters*/, Runs /*hosts*/, int /*index*/) {
+    return false;
+  }
   // No plan receives fewer elements than this for the cell.
   virtual void Bound(int64_t /*elements*/) {}
 };
@@ -90,10 +110,17 @@ class Router {
   bool IsHot() const;
   void SendDirectly(Range range);
   void ShareOnHost(Range range, const HostRun& holders, const HostRun& wanters);
-  void SendToFarHost(Range range, int run, int64_t far_ordinal);
+  int SendToFarHosts(Range range, Runs hosts, int64_t far_ordinal);
+  void Enter(Stage stage, Range range, const Origin& from, Runs hosts, int index);
   void Relay(Range range);
   void Spread(Stage stage, Range range, const Origin& origin, Audience audience);
-  void SpreadToHost(Stage stage, Range range, const Origin& origin, const HostRun& run);
+  void SpreadFromHolders(Stage stage, Range range, const SharedHost& host);
+  Runs AlikeFrom(int run, int limit) const {
+    return {
+        run,
+        std::min(limit,
+                 run + problem_.alike_runs[&wanters_.runs[run] - problem_.target.runs().data()])};
+  }
   const Slices& EntrySlices(Range range, int run_size);
   void FanOut(Stage stage, Range range, const Origin& from, int begin, int end);
   // How many of the wanters before `position` hold the finished value already.
@@ -102,6 +129,8 @@ class Router {
   int LackingIn(const HostRun& run) const {
     return run.size() - HoldersBefore(run.end) + HoldersBefore(run.begin);
   }
+  // The position of the n-th wanter of `run` that lacks it.
+  int NthLacking(const HostRun& run, int64_t n) const;
   Origin SourceOf(int holder) const {
     return {holders_[holder].rank, holders_[holder].host, Place::kSource};
   }
@@ -143,7 +172,6 @@ class Router {
   std::vector<Both> both_;  // In the wanters' order, as is the next.
   std::vector<SharedHost> shared_hosts_;
   Sites::Cover cover_;
-  std::vector<int> self_served_runs_;
   Range window_;
   // The focus's positions in the crews, and its host's in the wanters' runs; -1 where it has none.
   int focus_holder_ = -1;

@@ -76,6 +76,7 @@ class Side {
   int crew_count() const { return static_cast<int>(crew_starts_.size()) - 1; }
   // Of all crews, which are spans of it.
   const std::vector<Member>& members() const { return members_; }
+  const std::vector<HostRun>& runs() const { return runs_; }
 
   Crew CrewAt(int id) const;
   Crew CrewOf(int tile, int lane) const { return CrewAt((tile * lanes_ + lane) * crews_per_lane_); }

@@ -39,7 +39,8 @@ class Counter final : public RouteSink {
   enum Credit { kBothCrews, kHoldersOnly, kWantersOnly };
 
   Counter(const Problem& problem, int ranks)
-      : received_(kStageCount, SpanTotals(problem.target.members())),
+      : target_(problem.target),
+        received_(kStageCount, SpanTotals(problem.target.members())),
         sent_(kStageCount, SpanTotals(problem.sites.team_ranks())) {
     int hosts = 0;
     for (const Side* side : {&problem.source, &problem.target}) {
@@ -87,11 +88,31 @@ class Counter final : public RouteSink {
     if (at.place == Place::kScratch) traffic_.scratch_by_rank[at.rank] += range.size();
   }
 
+  bool EnterAlikeHosts(Stage stage, Range range, const Origin& from, const Crew& wanters,
+                       Runs hosts, int index) override {
+    if (from.place == Place::kTarget ? wanters_count_ : holders_count_) {
+      StageTraffic& traffic = traffic_.stages[static_cast<int>(stage)];
+      traffic.sent_by_rank[from.rank] += range.size() * (hosts.last - hosts.first);
+      traffic.leaving_host[from.host] += range.size() * (hosts.last - hosts.first);
+    }
+    if (!wanters_count_) return true;
+    std::vector<Entries>& entries = entries_[static_cast<int>(stage)];
+    entries.resize(target_.members().size());
+    Entries* own = &entries[wanters.members.data() - target_.members().data()];
+    own[wanters.runs[hosts.first].begin + index].starting += range.size();
+    own[wanters.runs[hosts.last - 1].begin + index].ending += range.size();
+    return true;
+  }
+
   void Bound(int64_t elements) override {
     if (wanters_count_) traffic_.lower_bound += elements;
   }
 
   Traffic Finish() && {
+    for (int index = 0; index < kStageCount; ++index) {
+      for (int id = 0; !entries_[index].empty() && id < target_.crew_count(); ++id)
+        SettleEntries(index, target_.CrewAt(id));
+    }
     for (int index = 0; index < kStageCount; ++index) {
       StageTraffic& stage = traffic_.stages[index];
       received_[index].ForEach([&](const Member& member, int64_t total) {
@@ -103,7 +124,32 @@ class Counter final : public RouteSink {
   }
 
  private:
+  // Elements that a wanter fetches for its host, noted at the first and last of the hosts alike.
+  struct Entries {
+    int64_t starting = 0;
+    int64_t ending = 0;
+  };
+
+  void SettleEntries(int stage, const Crew& crew) {
+    const Entries* own = &entries_[stage][crew.members.data() - target_.members().data()];
+    std::vector<int64_t> running(crew.size());
+    for (const HostRun& run : crew.runs) {
+      for (int index = 0; index < run.size(); ++index) {
+        const int rank = crew[run.begin + index].rank;
+        const int64_t elements = running[index] += own[run.begin + index].starting;
+        running[index] -= own[run.begin + index].ending;
+        traffic_.stages[stage].received_by_rank[rank] += elements;
+        traffic_.stages[stage].entering_host[run.host] += elements;
+        received_[stage + 1].Add(crew.members.subspan(run.begin, run.size()), elements);
+        traffic_.stages[stage + 1].received_by_rank[rank] -= elements;
+        traffic_.stages[stage + 1].sent_by_rank[rank] += elements * (run.size() - 1);
+      }
+    }
+  }
+
+  const Side& target_;
   Traffic traffic_;
+  std::array<std::vector<Entries>, kStageCount> entries_;
   std::vector<SpanTotals<Member>> received_;
   std::vector<SpanTotals<int>> sent_;
   bool holders_count_ = true;

@@ -22,6 +22,8 @@ class Allocator : public std::enable_shared_from_this<Allocator> {
   struct Block {
     std::byte* data = nullptr;
     int64_t capacity = 0;
+    // The most that was ever asked of it. The rest has never been touched.
+    int64_t touched = 0;
     Device device;
     std::atomic<int64_t> references = 0;
     // A block in use has an allocator, or else is someone else's memory and may have `release`.

@@ -57,7 +57,7 @@ absl::StatusOr<Storage> PoolAllocator::Allocate(int64_t bytes) {
   if (std::vector<Block*>& idle = idle_[size.index]; !idle.empty()) {
     block = idle.back();
     idle.pop_back();
-    usage_.idle_bytes -= size.capacity;
+    idle_bytes_ -= size.capacity;
   } else {
     absl::StatusOr<std::byte*> data = source_->Acquire(size.capacity);
     if (!data.ok()) {
@@ -66,17 +66,18 @@ absl::StatusOr<Storage> PoolAllocator::Allocate(int64_t bytes) {
     }
     block = new Block{.data = *data, .capacity = size.capacity};
   }
-  usage_.in_use_bytes += size.capacity;
-  usage_.high_water_bytes =
-      std::max(usage_.high_water_bytes, usage_.in_use_bytes + usage_.idle_bytes);
+  if (bytes > block->touched) {
+    touched_bytes_ += bytes - std::exchange(block->touched, bytes);
+    high_water_bytes_ = std::max(high_water_bytes_, touched_bytes_);
+  }
   ExposeOnly(*block, bytes);
   block->allocator = shared_from_this();
   return Storage(block);
 }
 
-PoolAllocator::Usage PoolAllocator::usage() const {
+int64_t PoolAllocator::high_water_bytes() const {
   const std::lock_guard lock(mutex_);
-  return usage_;
+  return high_water_bytes_;
 }
 
 void PoolAllocator::Recycle(Block* block) {
@@ -85,17 +86,17 @@ void PoolAllocator::Recycle(Block* block) {
   // The newest block is the likeliest to be wanted again, so older ones make room for it.
   if (block->capacity <= idle_limit_) TrimIdleTo(idle_limit_ - block->capacity);
   idle_[ClassOf(block->capacity).index].push_back(block);
-  usage_.in_use_bytes -= block->capacity;
-  usage_.idle_bytes += block->capacity;
+  idle_bytes_ += block->capacity;
   TrimIdleTo(idle_limit_);
 }
 
 void PoolAllocator::TrimIdleTo(int64_t bytes) {
-  for (int index = kClassCount - 1; usage_.idle_bytes > bytes; --index) {
-    for (std::vector<Block*>& idle = idle_[index]; !idle.empty() && usage_.idle_bytes > bytes;) {
+  for (int index = kClassCount - 1; idle_bytes_ > bytes; --index) {
+    for (std::vector<Block*>& idle = idle_[index]; !idle.empty() && idle_bytes_ > bytes;) {
       const std::unique_ptr<Block> block(idle.back());
       idle.pop_back();
-      usage_.idle_bytes -= block->capacity;
+      idle_bytes_ -= block->capacity;
+      touched_bytes_ -= block->touched;
       ExposeOnly(*block, block->capacity);
       source_->Release(block->data, block->capacity);
     }

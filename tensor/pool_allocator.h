@@ -28,20 +28,14 @@ class MemorySource {
 // address space but no memory.
 class PoolAllocator final : public Allocator {
  public:
-  struct Usage {
-    int64_t in_use_bytes = 0;
-    int64_t idle_bytes = 0;
-    // The most that was ever held, in use and idle together.
-    int64_t high_water_bytes = 0;
-  };
-
   // At most `idle_limit` bytes of freed blocks are kept.
   PoolAllocator(std::unique_ptr<MemorySource> source, int64_t idle_limit);
   ~PoolAllocator() override;
 
   absl::StatusOr<Storage> Allocate(int64_t bytes) override;
 
-  Usage usage() const;
+  // The most memory that its blocks, in use and idle together, have ever taken.
+  int64_t high_water_bytes() const;
   std::mutex& mutex() const { return mutex_; }
 
  private:
@@ -54,7 +48,9 @@ class PoolAllocator final : public Allocator {
   const int64_t idle_limit_;
   mutable std::mutex mutex_;
   std::array<std::vector<Block*>, kClassCount> idle_;
-  Usage usage_;
+  int64_t idle_bytes_ = 0;
+  int64_t touched_bytes_ = 0;
+  int64_t high_water_bytes_ = 0;
 };
 
 }  // namespace dtensor

@@ -220,10 +220,12 @@ class Checker {
     if (step.axes.empty() || !hosts_.list().empty()) return;
     const bool names_source_axes =
         move_.from.mesh().SameArrangement(move_.to.mesh()) || step.op != Step::Op::kAllToAllSingle;
+    // An addend on this host is taken before its replica in this row of the mesh.
+    const bool may_change_rows =
+        step.first_stage < Stage::kFirstCopy && hosts_.ranks_per_host() > 1;
     for (const auto& [pair, elements] : between) {
       const absl::StatusOr<std::vector<int>> group = move_.from.mesh().Group(step.axes, pair.first);
-      if (!names_source_axes || (step.op == Step::Op::kAllReduce && hosts_.ranks_per_host() > 1))
-        continue;
+      if (!names_source_axes || may_change_rows) continue;
       Require(group.ok() && std::ranges::count(*group, pair.second) == 1, ToString(step.op),
               " leaves axes ", absl::StrJoin(step.axes, ","));
       for (const int member : *group) {

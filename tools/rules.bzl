@@ -46,8 +46,8 @@ def dtensor_library(name, deps = [], **kwargs):
         **kwargs
     )
 
-def dtensor_binary(name, **kwargs):
-    cc_binary(name = name, copts = _COPTS, **kwargs)
+def dtensor_binary(name, copts = [], **kwargs):
+    cc_binary(name = name, copts = _COPTS + copts, **kwargs)
 
 def dtensor_test(name, deps = [], **kwargs):
     """A GoogleTest program. Its own code is barely optimised, which halves the time to build it."""
@@ -57,4 +57,15 @@ def dtensor_test(name, deps = [], **kwargs):
         linkstatic = True,
         deps = deps + ["//testing:matchers"],
         **kwargs
+    )
+
+def python_test(name, src, data = []):
+    """A unittest script, run by the environment's Python."""
+
+    # buildifier: disable=native-sh-test
+    native.sh_test(
+        name = name,
+        srcs = ["@conda//:python"],
+        args = ["$(location {})".format(src)],
+        data = data + [src],
     )

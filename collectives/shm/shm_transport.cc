@@ -68,7 +68,7 @@ class ShmTransport final : public Transport {
 
   CommunicatorStats stats() const override {
     return {bytes_received_.value(), bytes_piped_.value(), synchronisations_.value(),
-            arena_->usage().high_water_bytes};
+            arena_->high_water_bytes()};
   }
 
  private:

@@ -1,0 +1,339 @@
+#include "dtensor/collectives/collectives.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "dtensor/collectives/recent_cache.h"
+#include "dtensor/testing/ranks.h"
+#include "dtensor/testing/redistribute_checker.h"
+
+namespace dtensor::testing {
+namespace {
+
+using Values = std::vector<double>;
+
+double ValueAt(int rank, int64_t row, int64_t column) {
+  return static_cast<double>((rank * 5 + row * 3 + column) % 4 + (rank + column) % 2);
+}
+
+// A matrix whose values, and their sums, are small enough for any dtype but e5m2 and bool.
+template <typename Value>
+Values Matrix(int64_t rows, int64_t columns, Value value) {
+  Values values;
+  for (int64_t i = 0; i < rows * columns; ++i) values.push_back(value(i / columns, i % columns));
+  return values;
+}
+
+// One seeded scenario, the same on every rank.
+struct Scenario {
+  Scenario(World& world, int seed) : world(world), random(seed), group(world.ranks()) {
+    for (int i = 1; i < world.size(); ++i) std::swap(group[i], group[random.Below(i + 1)]);
+    group.resize(1 + random.Below(world.size()));
+    index = static_cast<int>(std::ranges::find(group, world.rank()) - group.begin());
+    dtype = std::array{DType::kF32, DType::kF64, DType::kBF16, DType::kF16,
+                       DType::kI64, DType::kI16, DType::kU8}[random.Below(7)];
+    memory = static_cast<Memory>((random.Below(4) + world.rank() * random.Below(2)) % 4);
+    rows = random.Below(40);
+    for (size_t i = 0; i < group.size(); ++i)
+      sizes.push_back(random.OneIn(4) ? 0 : random.Below(30));
+    starts.resize(sizes.size() + 1);
+    std::partial_sum(sizes.begin(), sizes.end(), starts.begin() + 1);
+  }
+
+  bool is_member() const { return index < std::ssize(group); }
+  int MemberAt(int64_t position) const {
+    return static_cast<int>(std::ranges::upper_bound(starts, position) - starts.begin()) - 1;
+  }
+
+  Tensor Own(int64_t row_count, int64_t columns) const {
+    Tensor tensor = MakeLocal(world, {row_count, columns}, dtype, memory);
+    const Values values = Matrix(row_count, columns, [&](int64_t row, int64_t column) {
+      return ValueAt(world.rank(), row, column);
+    });
+    tensor.CopyFrom(Tensor::FromVector({row_count, columns}, values).To(dtype));
+    return tensor;
+  }
+
+  double Reduced(Reduction reduction, int64_t row, int64_t column) const {
+    Values addends;
+    for (const int rank : group) addends.push_back(ValueAt(rank, row, column));
+    return reduction == Reduction::kMax   ? std::ranges::max(addends)
+           : reduction == Reduction::kMin ? std::ranges::min(addends)
+                                          : std::reduce(addends.begin(), addends.end());
+  }
+
+  World& world;
+  Generator random;
+  std::vector<int> group;
+  int index;
+  DType dtype;
+  Memory memory;
+  int64_t rows;
+  std::vector<int64_t> sizes;
+  std::vector<int64_t> starts;
+};
+
+// Runs `check` on the members of many random sub-groups of five ranks. The others go on ahead.
+void ForRandomGroups(const std::function<void(Scenario&)>& check) {
+  OnRanks(5, [&](World& world) {
+    for (int seed = 0; seed < 150; seed += kSweepStride) {
+      SCOPED_TRACE(seed);
+      if (Scenario scenario(world, seed); scenario.is_member()) check(scenario);
+    }
+  });
+}
+
+Reduction AnyExactReduction(Scenario& s) {
+  return std::array{Reduction::kSum, Reduction::kMax, Reduction::kMin}[s.random.Below(3)];
+}
+
+TEST(Collectives, AllGather) {
+  ForRandomGroups([](Scenario& s) {
+    const Tensor gathered =
+        OrThrow(AllGather(s.world, s.group, s.Own(s.rows, s.sizes[s.index]), -1, s.sizes));
+    EXPECT_EQ(gathered.shape(), (Shape{s.rows, s.starts.back()}));
+    EXPECT_EQ(gathered.ToVector<double>(),
+              Matrix(s.rows, s.starts.back(), [&](int64_t row, int64_t column) {
+                return ValueAt(s.group[s.MemberAt(column)], row,
+                               column - s.starts[s.MemberAt(column)]);
+              }));
+    EXPECT_EQ(OrThrow(AllGather(s.world, s.group, s.Own(2, 3))).ToVector<double>(),
+              Matrix(2 * std::ssize(s.group), 3, [&](int64_t row, int64_t column) {
+                return ValueAt(s.group[row / 2], row % 2, column);
+              }));
+  });
+}
+
+TEST(Collectives, ReduceScatter) {
+  ForRandomGroups([](Scenario& s) {
+    const Reduction reduction = AnyExactReduction(s);
+    EXPECT_EQ(OrThrow(ReduceScatter(s.world, s.group, s.Own(s.rows, s.starts.back()), reduction, 1,
+                                    s.sizes))
+                  .ToVector<double>(),
+              Matrix(s.rows, s.sizes[s.index], [&](int64_t row, int64_t column) {
+                return s.Reduced(reduction, row, s.starts[s.index] + column);
+              }));
+    const int64_t chunk = (5 + std::ssize(s.group) - 1) / std::ssize(s.group);
+    EXPECT_EQ(OrThrow(ReduceScatter(s.world, s.group, s.Own(5, 2))).ToVector<double>(),
+              Matrix(std::clamp<int64_t>(5 - chunk * s.index, 0, chunk), 2,
+                     [&](int64_t row, int64_t column) {
+                       return s.Reduced(Reduction::kSum, chunk * s.index + row, column);
+                     }));
+  });
+}
+
+TEST(Collectives, AllReduce) {
+  ForRandomGroups([](Scenario& s) {
+    const Reduction reduction = AnyExactReduction(s);
+    const Tensor own = s.Own(s.rows, s.sizes[0]);
+    const Values expected = Matrix(s.rows, s.sizes[0], [&](int64_t row, int64_t column) {
+      return s.Reduced(reduction, row, column);
+    });
+    EXPECT_EQ(OrThrow(AllReduce(s.world, s.group, own, reduction)).ToVector<double>(), expected);
+    EXPECT_OK(AllReduceInPlace(s.world, s.group, own, reduction));
+    EXPECT_EQ(own.ToVector<double>(), expected);
+  });
+}
+
+TEST(Collectives, AllToAllSingle) {
+  ForRandomGroups([](Scenario& s) {
+    const auto count = [&](int from, int to) { return (s.sizes[from] + 3 * s.sizes[to] + to) % 5; };
+    std::vector<int64_t> sent;
+    std::vector<int64_t> received;
+    Values expected;
+    for (int member = 0; member < std::ssize(s.group); ++member) {
+      sent.push_back(count(s.index, member));
+      received.push_back(count(member, s.index));
+      int64_t first = 0;
+      for (int earlier = 0; earlier < s.index; ++earlier) first += count(member, earlier);
+      for (const double value : Matrix(received.back(), s.rows, [&](int64_t row, int64_t column) {
+             return ValueAt(s.group[member], first + row, column);
+           }))
+        expected.push_back(value);
+    }
+    EXPECT_EQ(OrThrow(AllToAllSingle(s.world, s.group,
+                                     s.Own(std::reduce(sent.begin(), sent.end()), s.rows), sent,
+                                     received))
+                  .ToVector<double>(),
+              expected);
+    EXPECT_EQ(
+        OrThrow(AllToAllSingle(s.world, s.group, s.Own(std::ssize(s.group), 2))).ToVector<double>(),
+        Matrix(std::ssize(s.group), 2, [&](int64_t row, int64_t column) {
+          return ValueAt(s.group[row], s.index, column);
+        }));
+  });
+}
+
+TEST(Collectives, BroadcastAndShift) {
+  ForRandomGroups([](Scenario& s) {
+    const int size = static_cast<int>(s.group.size());
+    const auto values_of = [&](int rank) {
+      return Matrix(s.rows, 7,
+                    [&](int64_t row, int64_t column) { return ValueAt(rank, row, column); });
+    };
+    const int root = s.group[s.random.Below(size)];
+    const Tensor tensor = s.Own(s.rows, 7);
+    EXPECT_OK(Broadcast(s.world, s.group, tensor, root));
+    EXPECT_EQ(tensor.ToVector<double>(), values_of(root));
+    // In place, so the input is staged.
+    const Tensor shifted = s.Own(s.rows, 7);
+    const int previous = s.group[(s.index + size - 1) % size];
+    EXPECT_OK(SendReceive(s.world, shifted, s.group[(s.index + 1) % size], shifted, previous));
+    EXPECT_EQ(shifted.ToVector<double>(), values_of(previous));
+  });
+}
+
+TEST(Collectives, ASourceMayBeReusedAsSoonAsItsCallReturns) {
+  OnRanks(2, [](World& world) {
+    const Tensor buffer = Tensor::Empty({5000}, DType::kI32, world.allocator());
+    for (int round = 0; round < 500; ++round) {
+      if (world.rank() == 0) {
+        buffer.Fill(round);
+        ASSERT_OK(Send(world, buffer, 1));
+      } else {
+        ASSERT_OK(Receive(world, buffer, 0));
+        ASSERT_EQ(buffer.ToVector<int32_t>(), std::vector<int32_t>(5000, round));
+      }
+    }
+  });
+}
+
+TEST(Collectives, NoRankPassesABarrierEarly) {
+  std::atomic<int> arrivals = 0;
+  EXPECT_OK(TryOnRanks(
+      6,
+      [&](World& world) {
+        for (int round = 1; round <= 300; ++round) {
+          ++arrivals;
+          ASSERT_OK(Barrier(world, world.ranks()));
+          ASSERT_GE(arrivals, 6 * round);
+        }
+      },
+      TestOptions()));
+}
+
+TEST(Collectives, AGroupOfOneMakesNoCopy) {
+  OnRanks(2, [](World& world) {
+    const std::vector<int> self = {world.rank()};
+    const Tensor tensor = Tensor::Iota({4, 2}, DType::kF32);
+    for (const auto& result :
+         {AllGather(world, self, tensor), ReduceScatter(world, self, tensor),
+          AllReduce(world, self, tensor, Reduction::kAvg), AllToAllSingle(world, self, tensor)}) {
+      EXPECT_EQ(OrThrow(result).bytes(), tensor.bytes());
+    }
+    EXPECT_EQ(world.stats().arena_high_water_bytes, 0);
+  });
+}
+
+TEST(Collectives, LargeTensorsAreStreamedPipedAndSharedAmongThreads) {
+  RunOptions options = TestOptions();
+  options.world.pipe_bytes = WorldOptions().pipe_bytes;
+  options.world.compute_threads = 3;
+  OnRanks(
+      2,
+      [](World& world) {
+        constexpr int64_t kRows = 1201;
+        constexpr int64_t kColumns = 1001;
+        const Tensor own = Tensor::Iota({kRows, kColumns}, DType::kI64,
+                                        world.rank() == 0 ? world.allocator() : HeapAllocator());
+        const Tensor sum = OrThrow(AllReduce(world, world.ranks(), own));
+        const Tensor joined = OrThrow(AllGather(world, world.ranks(), own, 1));
+        const int64_t* sums = sum.data<int64_t>();
+        const int64_t* halves = joined.data<int64_t>();
+        int64_t wrong = 0;
+        for (int64_t i = 0; i < kRows * kColumns; ++i) {
+          const int64_t* left = halves + i + i / kColumns * kColumns;
+          wrong += sums[i] != 2 * i || left[0] != i || left[kColumns] != i ? 1 : 0;
+        }
+        EXPECT_EQ(wrong, 0);
+        EXPECT_EQ(world.stats().bytes_received, 2 * own.num_bytes());
+        EXPECT_EQ(world.stats().bytes_piped, world.rank() == 0 ? 2 * own.num_bytes() : 0);
+      },
+      options);
+}
+
+TEST(Collectives, SharedMistakesLeaveTheWorldUsable) {
+  OnRanks(2, [](World& world) {
+    const Tensor tensor = Tensor::Full({4}, 1, DType::kI32);
+    EXPECT_TRUE(
+        FailsWith(AllGather(world, world.ranks(), tensor, 1), "all_gather: dim 1 is out of range"));
+    EXPECT_TRUE(FailsWith(AllGather(world, world.ranks(), tensor, 0, {4}), "one per member"));
+    EXPECT_TRUE(FailsWith(ReduceScatter(world, world.ranks(), tensor, Reduction::kSum, 0, {1, 1}),
+                          "add up to 2"));
+    EXPECT_TRUE(FailsWith(ReduceScatter(world, world.ranks(), tensor, Reduction::kSum, 0, {5, -1}),
+                          "negative"));
+    EXPECT_TRUE(
+        FailsWith(AllReduce(world, world.ranks(), tensor, Reduction::kAvg), "avg is not defined"));
+    EXPECT_TRUE(FailsWith(Barrier(world, {0, 1, 1}), "rank 1 is repeated"));
+    EXPECT_TRUE(FailsWith(Barrier(world, {0, 1, 2}), "outside the world"));
+    EXPECT_TRUE(FailsWith(Broadcast(world, world.ranks(), tensor, 7), "not in the group"));
+    EXPECT_EQ(OrThrow(AllReduce(world, world.ranks(), tensor)).At({3}).ToInteger(), 2);
+  });
+}
+
+TEST(Exchange, CanBeWrittenByHandAndStartedManyTimes) {
+  OnRanks(2, [](World& world) {
+    // Each rank's output is its input's first half plus the peer's second half, and then its own.
+    using Id = Exchange::SlotId;
+    const Exchange::Region scratch{{Id::kScratch, 0}, {{0}, {2}}};
+    const int peer = 1 - world.rank();
+    const auto prepared = OrThrow(world.communicator().Prepare(
+        {.description = "by hand",
+         .inputs = {{DType::kI32, {4}}},
+         .outputs = {{DType::kI32, {3}}},
+         .scratch = {{DType::kI32, {2}}},
+         .fills = {{0, -1}},
+         .phases = {{.sends = {{peer, {{Id::kInput, 0}, {{2}, {2}}}}},
+                     .receives = {{scratch, {0, 1}, {{{Id::kInput, 0}, {{0}, {2}}}}}}},
+                    {.sends = {{peer, scratch}},
+                     .receives = {{{{Id::kOutput, 0}, {{0}, {2}}, Dims{2}}, {peer}}}}}}));
+    std::vector<Tensor> outputs;
+    std::vector<Handle> handles;
+    for (int i = 0; i < 20; ++i) {
+      outputs.push_back(Tensor::Empty({3}, DType::kI32));
+      handles.push_back(world.communicator().Start(
+          prepared, {Tensor::FromVector<int32_t>({4}, {100 * world.rank(), 0, i, 7})},
+          {outputs.back()}));
+    }
+    for (int i = 19; i >= 0; --i) {
+      EXPECT_OK(handles[i].Wait());
+      EXPECT_EQ(outputs[i].ToVector<int32_t>(), (std::vector<int32_t>{100 * peer + i, -1, 7}));
+    }
+  });
+}
+
+TEST(Exchange, IsCheckedBeforeItRuns) {
+  using Id = Exchange::SlotId;
+  const Exchange::Region output{{Id::kOutput, 0}, {{0}, {4}}};
+  const auto check = [](const Exchange::Phase& phase) {
+    return Exchange{
+        .inputs = {{DType::kF32, {4}}}, .outputs = {{DType::kF32, {4}}}, .phases = {phase}}
+        .Check(0, 2);
+  };
+  EXPECT_OK(check({.receives = {{output, {1}}}}));
+  EXPECT_TRUE(FailsWith(check({.sends = {{2, output}}}), "outside the world"));
+  EXPECT_TRUE(FailsWith(check({.sends = {{0, output}}}), "itself"));
+  EXPECT_TRUE(FailsWith(check({.sends = {{1, {{Id::kInput, 1}, {{0}, {4}}}}}}), "doesn't exist"));
+  EXPECT_TRUE(
+      FailsWith(check({.sends = {{1, {{Id::kInput, 0}, {{1}, {4}}}}}}), "outside its tensor"));
+  EXPECT_TRUE(FailsWith(check({.sends = {{1, {{Id::kInput, 0}, {{0}, {2, 2}}, Dims{3, 1}}}}}),
+                        "outside its tensor"));
+  EXPECT_TRUE(
+      FailsWith(check({.receives = {{{{Id::kInput, 0}, {{0}, {4}}}, {1}}}}), "writes to an input"));
+  EXPECT_TRUE(FailsWith(check({.receives = {{output, {1, 1}}}}), "twice"));
+  EXPECT_TRUE(FailsWith(check({.receives = {{output, {0, 1}}}}), "own region"));
+}
+
+TEST(RecentCache, KeepsWhatIsInUseAndForgetsTheRest) {
+  RecentCache<int, 4> cache;
+  cache.Insert(1000, 7);
+  for (int i = 0; i < 100; ++i) {
+    cache.Insert(i, i);
+    ASSERT_NE(cache.Find(1000), nullptr);
+  }
+  EXPECT_EQ(*cache.Find(99), 99);
+  EXPECT_EQ(cache.Find(50), nullptr);
+}
+
+}  // namespace
+}  // namespace dtensor::testing

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "dtensor/placement/bound_layout.h"
+
+namespace dtensor {
+
+// The same layout in another form: every rank holds the same elements in the same order, so its
+// local tensor is at most reshaped. Where no exact form exists, the error says why.
+
+// A spec becomes a mesh with one axis per dim that is cut, and one for replicas.
+absl::StatusOr<Layout> ToPlacements(const BoundLayout& layout);
+absl::StatusOr<Layout> ToChunkSpec(const BoundLayout& layout);
+absl::StatusOr<Layout> ToEnumerableSpec(const BoundLayout& layout);
+absl::StatusOr<Layout> ToFlatSpec(const BoundLayout& layout);
+
+}  // namespace dtensor
