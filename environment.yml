@@ -5,6 +5,7 @@ channels:
 dependencies:
   - bazel=7.7.1
   - gxx_linux-64=14
+  - lld=22.1.0
   - libabseil=20260107.1
   - nlohmann_json=3.12
   - gtest=1.17

@@ -49,12 +49,21 @@ absl::StatusOr<File> File::OpenForReading(const std::string& path) {
 }
 
 absl::StatusOr<File> File::CreatePending(const std::string& path) {
-  File unnamed(open(FolderOf(path).c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666), path);
+  if (struct stat about{}; stat(path.c_str(), &about) == 0 && !S_ISREG(about.st_mode)) {
+    File stream(open(path.c_str(), O_WRONLY | O_CLOEXEC), path);
+    if (stream.descriptor_ < 0) return WriteError(path);
+    stream.is_stream_ = true;
+    return stream;
+  }
+  std::error_code error;
+  const std::filesystem::path target = std::filesystem::canonical(path, error);
+  const std::string real = error ? path : target.string();
+  File unnamed(open(FolderOf(real).c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666), real);
   if (unnamed.descriptor_ >= 0 && access(LinkTo(unnamed.descriptor_).c_str(), F_OK) == 0)
     return unnamed;
-  const std::string temporary = TemporaryPathBeside(path);
-  File named(open(temporary.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666), path);
-  if (named.descriptor_ < 0) return WriteError(path);
+  const std::string temporary = TemporaryPathBeside(real);
+  File named(open(temporary.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666), real);
+  if (named.descriptor_ < 0) return WriteError(real);
   named.temporary_path_ = temporary;
   return named;
 }
@@ -89,6 +98,7 @@ absl::Status File::Append(const void* data, int64_t bytes) {
 }
 
 absl::Status File::Commit() {
+  if (is_stream_) return absl::OkStatus();
   if (fsync(descriptor_) != 0) return WriteError(path_);
   if (temporary_path_.empty()) {
     // A link can't replace a file, and a rename needs a name to start from.

@@ -16,14 +16,16 @@ class File {
   // Refuses anything but a regular file, or a link to one.
   static absl::StatusOr<File> OpenForReading(const std::string& path);
   // A file that appears at `path`, whole, only when it is committed. Until then it has no name
-  // where the file system allows, so that a kill leaves nothing behind.
+  // where the file system allows, so that a kill leaves nothing behind. A link is followed, and a
+  // device or a pipe is written to, not replaced.
   static absl::StatusOr<File> CreatePending(const std::string& path);
 
   File(File&& other) noexcept
       : descriptor_(std::exchange(other.descriptor_, -1)),
         path_(std::move(other.path_)),
         temporary_path_(std::exchange(other.temporary_path_, "")),
-        size_(other.size_) {}
+        size_(other.size_),
+        is_stream_(other.is_stream_) {}
   File& operator=(File&&) = delete;
   ~File();
 
@@ -43,6 +45,7 @@ class File {
   std::string path_;
   std::string temporary_path_;
   int64_t size_ = 0;
+  bool is_stream_ = false;
 };
 
 }  // namespace dtensor

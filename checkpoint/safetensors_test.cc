@@ -1,9 +1,11 @@
 #include "dtensor/checkpoint/safetensors.h"
 
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include <csignal>
 #include <filesystem>
+#include <thread>
 
 #include "dtensor/testing/dense_reference.h"
 #include "dtensor/testing/layouts.h"
@@ -138,6 +140,15 @@ TEST(Safetensors, EveryTruncationIsCalledOne) {
   const SafetensorsFile file = OrThrow(Open(whole));
   std::filesystem::resize_file(TempPath("file.safetensors"), 900);
   EXPECT_TRUE(FailsWith(file.Read("mask"), "truncated while"));
+}
+
+TEST(Safetensors, WritesThroughLinksAndPipes) {
+  std::filesystem::create_symlink(WriteTempFile("target", "old"), TempPath("link"));
+  ASSERT_OK(WriteSafetensors(TempPath("link"), {}));
+  EXPECT_OK(SafetensorsFile::Open(TempPath("target")));
+  ASSERT_EQ(mkfifo(TempPath("pipe").c_str(), 0600), 0);
+  std::jthread writer([] { EXPECT_OK(WriteSafetensors(TempPath("pipe"), {})); });
+  EXPECT_EQ(ReadWholeFile(TempPath("pipe")), ReadWholeFile(TempPath("target")));
 }
 
 TEST(Safetensors, AFailedWriteLeavesTheOldFileAndNothingElse) {

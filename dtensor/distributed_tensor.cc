@@ -55,9 +55,10 @@ absl::StatusOr<DTensor> DTensor::Distribute(World& world, const Tensor& whole, c
   std::vector<int> group = layout.ranks();
   if (!layout.mesh().Contains(root)) group.push_back(root);
   if (world.rank() != root && !layout.mesh().Contains(world.rank())) {
+    if (whole.defined()) return Empty(world, whole.shape(), whole.dtype(), layout);
     return Invalid("rank ", world.rank(),
-                   " is neither the root nor in the layout, so it can't learn the tensor's shape; "
-                   "use DTensor::Empty");
+                   " is neither the root nor in the layout, so nobody tells it the shape; pass a "
+                   "tensor like the root's");
   }
   if (world.rank() == root && !whole.defined())
     return world.Poison(Invalid("Distribute: the root has no tensor"));

@@ -56,7 +56,8 @@ class DTensor {
   // Where one axis cuts a dim into other sizes than its shard would, the layout takes those sizes.
   static absl::StatusOr<DTensor> FromLocal(World& world, Tensor local, const Layout& layout);
 
-  // Collective, with `root`. Spreads the root's tensor; the others' `whole` is ignored.
+  // Collective, with `root`. Spreads the root's tensor. The layout's other ranks may pass any
+  // `whole`; a rank outside it takes the shape and dtype from its own.
   static absl::StatusOr<DTensor> Distribute(World& world, const Tensor& whole, const Layout& layout,
                                             int root = 0);
 

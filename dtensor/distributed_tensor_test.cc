@@ -20,10 +20,9 @@ TEST(DTensor, IsDistributedFromOneRankAndGatheredWhole) {
       const Layout layout = random.RandomLayout(shape, world.size());
       const int root = random.Below(world.size());
       const bool is_member = layout.mesh().Contains(world.rank());
-      if (!is_member && world.rank() != root) continue;
       const Tensor whole = Tensor::Iota(shape, DType::kF64);
-      const DTensor tensor = OrThrow(
-          DTensor::Distribute(world, world.rank() == root ? whole : Tensor(), layout, root));
+      const DTensor tensor = OrThrow(DTensor::Distribute(
+          world, world.rank() == root || !is_member ? whole : Tensor(), layout, root));
       ASSERT_EQ(tensor.shape(), shape);
       if (!is_member) continue;
       const Tensor gathered = OrThrow(tensor.FullTensor());

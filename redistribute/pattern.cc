@@ -63,11 +63,8 @@ Pattern Pattern::Of(const BoundLayout& from_layout, const BoundLayout& to_layout
     const auto [joined, made] = std::ranges::mismatch(before, after);
     for (auto cut = before.begin(); cut != joined; ++cut) cut_is_kept[cut->axis] = true;
     if (joined != before.end() && made != after.end()) pattern.is_regular = false;
-    // Ranks that repeat a unit are replicas of it, which no textbook collective knows.
-    if ((joined != before.end() || made != after.end()) &&
-        (std::ranges::any_of(before, MayRepeat) || std::ranges::any_of(after, MayRepeat))) {
-      pattern.is_regular = false;
-    }
+    pattern.source_repeats |= std::ranges::any_of(before, MayRepeat);
+    if (pattern.source_repeats || std::ranges::any_of(after, MayRepeat)) pattern.is_regular = false;
   }
 
   for (int axis = 0; axis < from->mesh.ndim(); ++axis) {

@@ -31,7 +31,10 @@ struct Pattern {
   std::vector<int> scattered;      // P to S.
   std::vector<int> all_reduced;    // P to R.
 
-  // Every changed axis is in one of the last four lists, and no dim is both joined and cut.
+  // Ranks that repeat a unit are replicas of it, which no textbook collective knows.
+  bool source_repeats = false;
+  // Every changed axis is in one of the last four lists, no dim is both joined and cut, and nothing
+  // repeats.
   bool is_regular = false;
   // Every rank keeps its local tensor as it is.
   bool is_identity = false;

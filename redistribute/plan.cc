@@ -97,7 +97,15 @@ absl::StatusOr<Plan> Plan::Create(BoundLayout from, BoundLayout to, DType dtype,
       return Invalid("rank ", highest, " is on no host; list a host for every rank");
     }
   }
-  return Plan(std::move(from), std::move(to), dtype, options);
+  Plan plan(std::move(from), std::move(to), dtype, options);
+  // A rank keeps a description of every round, which must not outgrow the budget itself.
+  constexpr int64_t kBudgetBytesPerRound = 8 << 10;
+  if (plan.rounds() > std::max<int64_t>(4096, options.memory_budget / kBudgetBytesPerRound)) {
+    return Invalid("a memory budget of ", FormatBytes(options.memory_budget), " would take ",
+                   plan.rounds(), " rounds for shape ", ShapeToString(plan.from().shape()),
+                   "; give a larger one");
+  }
+  return plan;
 }
 
 absl::StatusOr<Plan> Plan::Create(DimsView shape, DType dtype, const Layout& from, const Layout& to,

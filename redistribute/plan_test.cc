@@ -192,6 +192,9 @@ TEST(Plan, RefusesWhatHasNoMeaning) {
   EXPECT_TRUE(FailsWith(
       Plan::Create({4}, DType::kF32, L("a=2:R"), L("a=2:R"), {.memory_budget = 1}), "too small"));
   EXPECT_TRUE(FailsWith(
+      Plan::Create({1 << 30}, DType::kF32, L("a=2:P"), L("a=1@2:R"), {.memory_budget = 1 << 16}),
+      "would take 131072 rounds"));
+  EXPECT_TRUE(FailsWith(
       Plan::Create({4}, DType::kF32, L("a=2:R"), L("a=3:R"), {.hosts = *Hosts::FromList({0, 0})}),
       "rank 2 is on no host"));
 }

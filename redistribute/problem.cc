@@ -32,19 +32,13 @@ std::vector<int> AddendAxes(const Layout& layout, const Pattern& pattern) {
   return axes;
 }
 
-bool MayRepeat(const MeshSpec& spec) {
-  return std::ranges::any_of(spec.placements, [](const Placement& placement) {
-    return std::holds_alternative<Shard>(placement) && !std::get<Shard>(placement).repeat.empty();
-  });
-}
-
 std::vector<Problem::Seat> FindSeats(const Layout& from, const DeviceMesh& to, int largest_crew,
                                      const Hosts& hosts) {
   std::vector<Problem::Seat> seats(to.size());
   if (largest_crew == 1) return seats;
   for (int index = 0; index < to.size(); ++index)
     seats[index] = {index % largest_crew, index % largest_crew};
-  if (from.mesh_spec() == nullptr || MayRepeat(*from.mesh_spec())) return seats;
+  if (from.mesh_spec() == nullptr) return seats;
 
   // From coordinates, not from crews, because a rank whose shard is empty is in no crew.
   const DeviceMesh& mesh = from.mesh();
@@ -147,7 +141,7 @@ Problem::Problem(const BoundLayout& from, const BoundLayout& to, const Hosts& re
   may_relay = !is_dense && !is_balanced_gather;
   keeps_to_rows =
       is_dense || is_balanced_gather ||
-      (pattern.from && pattern.sliced.empty() && !identity_fill && !MayRepeat(*pattern.from));
+      (pattern.from && pattern.sliced.empty() && !identity_fill && !pattern.source_repeats);
 
   alike_runs = CountAlikeRuns(*this);
 

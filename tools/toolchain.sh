@@ -66,7 +66,8 @@ activate_toolchain() {
     ) 9>"$cache/create.lock" || return 1
   fi
   export CONDA_PREFIX=$prefix
-  export PATH=$prefix/bin:$PATH
+  # The second folder has ar, ld and the rest under the plain names that Bazel looks for.
+  export PATH=$prefix/bin:$prefix/x86_64-conda-linux-gnu/bin:$PATH
   export CC=$prefix/bin/x86_64-conda-linux-gnu-gcc
   export CXX=$prefix/bin/x86_64-conda-linux-gnu-g++
   export JAVA_HOME=$prefix/lib/jvm
