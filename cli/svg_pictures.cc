@@ -159,9 +159,13 @@ double DrawTraffic(SvgCanvas& canvas, double x, double y, const Plan& plan, cons
         absl::StrFormat("#%02x%02x%02x", static_cast<int>(220 - 120 * share),
                         static_cast<int>(235 - 70 * share), 250),
         absl::StrCat(rows[cell.first].Label(), " to ", rows[cell.second].Label(), ": ", label));
-    if (SvgCanvas::WidthOf(label, 9) < side - 2)
-      canvas.Text(area.x + side / 2, area.y + side / 2, label,
-                  {.size = 9, .anchor = Anchor::kMiddle});
+    const size_t space = label.find(' ');
+    const double size = std::floor(std::min(10.0, (side - 2) / SvgCanvas::WidthOf("1.234", 1)));
+    if (size < 7) continue;
+    canvas.Text(area.x + side / 2, area.y + (side - size) / 2, label.substr(0, space),
+                {.size = size, .anchor = Anchor::kMiddle});
+    canvas.Text(area.x + side / 2, area.y + (side + size) / 2, label.substr(space + 1),
+                {.size = size, .anchor = Anchor::kMiddle});
   }
   const auto every = static_cast<size_t>(
       std::ceil((SvgCanvas::WidthOf(absl::StrCat(*involved.rbegin()), 9) + 5) / side));

@@ -105,13 +105,6 @@ int64_t Pattern::SizeOf(const std::vector<int>& axes) const {
   return size;
 }
 
-std::vector<int> Pattern::ReducedAxes() const {
-  std::vector<int> axes = changed;
-  std::erase_if(axes,
-                [&](int axis) { return !std::holds_alternative<Partial>(from->placements[axis]); });
-  return axes;
-}
-
 std::vector<int> Pattern::ReplicatedAxes() const {
   return Merged({&kept_replicas, &gathered, &all_reduced});
 }

@@ -14,8 +14,6 @@ struct Pattern {
   static Pattern Of(const BoundLayout& from, const BoundLayout& to);
 
   int64_t SizeOf(const std::vector<int>& axes) const;
-  // The axes whose addends are reduced, in mesh order.
-  std::vector<int> ReducedAxes() const;
   // The axes over which the target replicates, in mesh order.
   std::vector<int> ReplicatedAxes() const;
 

@@ -72,9 +72,16 @@ class StepNamer {
   }
 
   void LabelAlone(Step& step) const {
-    if (step.first_stage < Stage::kFirstCopy)
-      return Label(step, Step::Op::kReduceScatter,
-                   pattern_.from ? pattern_.ReducedAxes() : std::vector<int>());
+    if (step.first_stage < Stage::kFirstCopy) {
+      step.op = Step::Op::kReduceScatter;
+      const Layout& from = plan_.from().layout();
+      for (const std::string& name : from.partial_axes()) {
+        const int axis = *from.mesh().FindAxis(name);
+        if (from.mesh().shape()[axis] > 1 && !Has(pattern_.kept_partial, axis))
+          step.axes.push_back(name);
+      }
+      return;
+    }
     const bool is_only_copy = step.first_stage == Stage::kFirstCopy && &step == &steps_.back();
     const bool is_partial = plan_.addends() > 1;
     if (is_only_copy && pattern_.is_regular && !is_partial && problem_.keeps_to_rows &&

@@ -47,8 +47,8 @@ struct Step {
   }
 
   Op op = Op::kLocal;
-  // The mesh axes that it runs over; if it reduces, those of its addends. Empty if the two layouts
-  // don't share a mesh.
+  // The mesh axes that it runs over; if it reduces, those of its addends. Empty for a copy
+  // between two meshes.
   std::vector<std::string> axes;
   Stage first_stage = Stage::kFirstCopy;
   Stage last_stage = Stage::kFirstCopy;
