@@ -19,6 +19,7 @@ dependencies:
   - jsonschema=4.26.0
   - buildifier=8.5.1
   - clang-tools=22.1.0
+  - clang-22=22.1.0
   - shellcheck=0.11.0
   - ruff=0.16.9
   - mypy=2.3.0

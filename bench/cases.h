@@ -46,8 +46,9 @@ struct Part {
   void ForEachValue(int repeat, Visit visit) const {
     for (int64_t row = 0; row < rows; ++row) {
       const auto start = static_cast<int32_t>(first + row * side + repeat);
-      for (int32_t column = 0; column < columns; ++column)
+      for (int32_t column = 0; column < columns; ++column) {
         visit(row * columns + column, static_cast<float>(weight * ((start + column) & 0x3fffff)));
+      }
     }
   }
 

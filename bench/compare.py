@@ -84,7 +84,7 @@ def print_redistribute(rows: list[Row]) -> None:
         return [f"{result['us']:,.2f}", f"{result['ratio']:.2f}x ({low:.2f}-{high:.2f})"]
 
     print_table(
-        "Redistribute on 2 ranks, f32: median microseconds, and how many times faster than Open MPI",
+        "Redistribute of f32 on 2 ranks: median microseconds, and Open MPI's time over ours",
         [
             "tensor",
             "case",
@@ -126,7 +126,8 @@ def print_planner(rows: list[Row]) -> None:
         ],
     )
     print(
-        f"\n{model['model']}, fsdp=128,tp=8 to replica=16,tp=16: {model['seconds']:.2f} s and {model['peak_mib']} MiB;"
+        f"\n{model['model']}, fsdp=128,tp=8 to replica=16,tp=16:"
+        f" {model['seconds'] * 1000:.0f} ms and {model['peak_mib']} MiB;"
         f" traffic is {model['bytes_received'] / model['lower_bound']:.2f}x the lower bound"
     )
 

@@ -41,8 +41,9 @@ int64_t PrivateGrowthDuring(Work work) {
   std::atomic<int64_t> peak = before;
   {
     const std::jthread sampler([&](const std::stop_token& stop) {
-      for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(1)))
+      for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
         peak = std::max(peak.load(), PrivateBytes());
+      }
     });
     work();
   }
@@ -56,8 +57,9 @@ void ForEachElement(const DTensor& tensor, Visit visit) {
     for (int64_t row = 0; row < view.size(0); ++row) {
       float* elements = view.data<float>() + row * view.strides()[0];
       const int64_t first = (piece.box.offsets[0] + row) * 31 + piece.box.offsets[1];
-      for (int64_t column = 0, count = view.size(1); column < count; ++column)
+      for (int64_t column = 0, count = view.size(1); column < count; ++column) {
         visit(elements[column], static_cast<float>(first + column));
+      }
     }
   }
 }

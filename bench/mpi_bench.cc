@@ -31,18 +31,21 @@ class Mover {
     } else if (which.from == Held::kColumns) {
       MPI_Allgather(source(), whole / 2, MPI_FLOAT, landed_.data(), whole / 2, MPI_FLOAT,
                     MPI_COMM_WORLD);
-      for (const int rank : {0, 1})
+      for (const int rank : {0, 1}) {
         CopyHalfRows(&result_[rank * half_], side_, &landed_[rank * whole / 2], half_, side_);
+      }
     } else if (which.from == Held::kRows) {
-      for (const int rank : {0, 1})
+      for (const int rank : {0, 1}) {
         CopyHalfRows(&packed_[rank * whole / 4], half_, &source_[rank * half_], side_, half_);
+      }
       MPI_Alltoall(packed_.data(), whole / 4, MPI_FLOAT, result_.data(), whole / 4, MPI_FLOAT,
                    MPI_COMM_WORLD);
     } else if (which.to == Held::kWhole) {
       MPI_Allreduce(source(), result_.data(), whole, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     } else {
-      for (const int rank : {0, 1})
+      for (const int rank : {0, 1}) {
         CopyHalfRows(&packed_[rank * whole / 2], half_, &source_[rank * half_], side_, side_);
+      }
       MPI_Reduce_scatter_block(packed_.data(), result_.data(), whole / 2, MPI_FLOAT, MPI_SUM,
                                MPI_COMM_WORLD);
     }
@@ -70,8 +73,9 @@ class Mover {
     } else {
       CopyHalfRows(packed_.data(), half_, &source_[peer * half_], side_, side_);
       Swap(packed_.data(), result_.data(), whole / 2);
-      for (int64_t row = 0; row < side_; ++row)
+      for (int64_t row = 0; row < side_; ++row) {
         AddTo(&result_[row * half_], &source_[row * side_ + rank_ * half_], half_);
+      }
     }
     return result_.data();
   }
@@ -79,8 +83,9 @@ class Mover {
  private:
   void CopyHalfRows(float* to, int64_t to_stride, const float* from, int64_t from_stride,
                     int64_t rows) const {
-    for (int64_t row = 0; row < rows; ++row)
+    for (int64_t row = 0; row < rows; ++row) {
       std::memcpy(to + row * to_stride, from + row * from_stride, half_ * sizeof(float));
+    }
   }
 
   [[gnu::target_clones("avx512f", "avx2", "default")]] static void AddTo(

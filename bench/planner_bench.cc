@@ -40,8 +40,9 @@ void MeasureOneTensor(const char* from, const char* to) {
                                   OrThrow(Layout::Parse(to)), OptionsFor(ranks_per_host)));
     };
     double share = 0;
-    for (const int rank : {0, 9001})
+    for (const int rank : {0, 9001}) {
       share = std::max(share, MedianSeconds(5, [&] { plan().TransfersOf(rank); }));
+    }
     const double summary = MedianSeconds(1, [&] { OrThrow(PlanReport::Create({plan()})); });
     std::printf(
         R"({"from": "%s", "to": "%s", "ranks_per_host": %d, "share_ms": %.2f, "summary_s": %.3f})"
@@ -66,8 +67,9 @@ std::vector<std::pair<std::string, Shape>> Llama405B() {
       {"down_proj", {kHidden, kMlp}},         {"input_layernorm", {kHidden}},
       {"post_attention_layernorm", {kHidden}}};
   for (int number = 0; number < 126; ++number) {
-    for (const auto& [name, shape] : layer)
+    for (const auto& [name, shape] : layer) {
       tensors.emplace_back(absl::StrCat("layers.", number, ".", name, ".weight"), shape);
+    }
   }
   return tensors;
 }

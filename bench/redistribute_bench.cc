@@ -25,8 +25,9 @@ void Measure(World& world, const Case& which, int64_t side) {
         result.reset();
         return result.emplace(OrThrow(source.Redistribute(target))).local().data<float>();
       });
-  if (times.empty())
+  if (times.empty()) {
     throw Error(absl::DataLossError(std::string("wrong result for ") + which.name));
+  }
   const Tensor slowest = OrThrow(AllReduce(
       world, world.ranks(), Tensor::FromVector({std::ssize(times)}, times), Reduction::kMax));
   if (world.rank() == 0) Report("dtensor", which, side, slowest.ToVector<double>());

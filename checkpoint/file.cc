@@ -41,9 +41,10 @@ absl::StatusOr<File> File::OpenForReading(const std::string& path) {
   if (file.descriptor_ < 0 || fstat(file.descriptor_, &about) != 0) {
     return Invalid("can't open ", Quoted(path), ": ", std::strerror(errno), "; check the path");
   }
-  if (!S_ISREG(about.st_mode))
+  if (!S_ISREG(about.st_mode)) {
     return Invalid(Quoted(path), S_ISDIR(about.st_mode) ? " is a folder" : " is not a regular file",
                    "; name a file");
+  }
   file.size_ = about.st_size;
   return file;
 }
@@ -59,8 +60,9 @@ absl::StatusOr<File> File::CreatePending(const std::string& path) {
   const std::filesystem::path target = std::filesystem::canonical(path, error);
   const std::string real = error ? path : target.string();
   File unnamed(open(FolderOf(real).c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666), real);
-  if (unnamed.descriptor_ >= 0 && access(LinkTo(unnamed.descriptor_).c_str(), F_OK) == 0)
+  if (unnamed.descriptor_ >= 0 && access(LinkTo(unnamed.descriptor_).c_str(), F_OK) == 0) {
     return unnamed;
+  }
   const std::string temporary = TemporaryPathBeside(real);
   File named(open(temporary.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666), real);
   if (named.descriptor_ < 0) return WriteError(real);
@@ -78,11 +80,13 @@ absl::Status File::Read(int64_t offset, int64_t bytes, void* destination) const 
     const ssize_t count =
         pread(descriptor_, static_cast<char*>(destination) + done, bytes - done, offset + done);
     if (count < 0 && errno == EINTR) continue;
-    if (count < 0)
+    if (count < 0) {
       return absl::DataLossError(
           absl::StrCat("can't read ", Quoted(path_), ": ", std::strerror(errno)));
-    if (count == 0)
+    }
+    if (count == 0) {
       return absl::DataLossError(Quoted(path_) + " was truncated while it was being read");
+    }
     done += count;
   }
   return absl::OkStatus();
@@ -104,8 +108,9 @@ absl::Status File::Commit() {
     // A link can't replace a file, and a rename needs a name to start from.
     const std::string temporary = TemporaryPathBeside(path_);
     if (linkat(AT_FDCWD, LinkTo(descriptor_).c_str(), AT_FDCWD, temporary.c_str(),
-               AT_SYMLINK_FOLLOW) != 0)
+               AT_SYMLINK_FOLLOW) != 0) {
       return WriteError(path_);
+    }
     temporary_path_ = temporary;
   }
   if (rename(temporary_path_.c_str(), path_.c_str()) != 0) return WriteError(path_);

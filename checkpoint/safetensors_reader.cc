@@ -20,10 +20,12 @@ absl::Status Truncated(int64_t size, std::string_view needed) {
 absl::StatusOr<std::string> ReadHeader(const File& file) {
   std::string start(std::min<int64_t>(file.size(), 32), '\0');
   DT_RETURN_IF_ERROR(file.Read(0, std::ssize(start), start.data()));
-  if (start.starts_with("version https://git-lfs"))
+  if (start.starts_with("version https://git-lfs")) {
     return Invalid("this is a Git LFS pointer, not the file itself; run git lfs pull");
-  if (file.size() < safetensors::kLengthBytes)
+  }
+  if (file.size() < safetensors::kLengthBytes) {
     return Truncated(file.size(), "a safetensors file starts with an 8-byte length");
+  }
   uint64_t length = 0;
   start.copy(reinterpret_cast<char*>(&length), sizeof(length));
   if (length > safetensors::kLargestHeader) {
@@ -32,8 +34,9 @@ absl::StatusOr<std::string> ReadHeader(const File& file) {
         safetensors::kLargestHeader, "); name a .safetensors file");
   }
   const auto end = static_cast<int64_t>(safetensors::kLengthBytes + length);
-  if (end > file.size())
+  if (end > file.size()) {
     return Truncated(file.size(), absl::StrCat("its header alone needs ", end));
+  }
   std::string header(length, '\0');
   DT_RETURN_IF_ERROR(file.Read(safetensors::kLengthBytes, std::ssize(header), header.data()));
   return header;
@@ -86,8 +89,9 @@ absl::Status CheckEntriesTileData(const std::vector<Entry>& entries, int64_t dat
     }
   }
   if (end == file_size - data_start) return absl::OkStatus();
-  return Invalid(Counted(file_size - data_start - end, "stray byte"),
-                 " follow the last tensor; download or save the file again");
+  return Invalid("the last tensor is followed by ",
+                 Counted(file_size - data_start - end, "stray byte"),
+                 "; download or save the file again");
 }
 
 absl::Status ParseHeader(const File& file, std::vector<Entry>& entries,
@@ -129,8 +133,9 @@ class BoxReader {
       span += (box.sizes[dim] - 1) * strides_[dim];
     }
     const int64_t offset = entry_.offset + first * element_bytes;
-    if (span == box.volume() && destination.is_contiguous())
+    if (span == box.volume() && destination.is_contiguous()) {
       return file_.Read(offset, span * element_bytes, destination.bytes());
+    }
 
     // Skipping a gap costs a system call, which is worth it only for a long one.
     constexpr int64_t kLongGapBytes = 16 << 10;
@@ -184,9 +189,10 @@ absl::StatusOr<Tensor> SafetensorsFile::Read(std::string_view name, Allocator& a
 absl::Status SafetensorsFile::ReadBox(std::string_view name, const Box& box,
                                       const Tensor& destination) const {
   DT_ASSIGN_OR_RETURN(const Entry* entry, Find(name));
-  if (!box.FitsIn(entry->shape))
+  if (!box.FitsIn(entry->shape)) {
     return Invalid("the box is outside tensor ", Quoted(name), " of shape ",
                    ShapeToString(entry->shape));
+  }
   if (destination.shape() != box.sizes || destination.dtype() != entry->dtype ||
       !destination.device().is_cpu() || MayOverlapItself(destination)) {
     return Invalid("reading ", box.ToString(), " of tensor ", Quoted(name),

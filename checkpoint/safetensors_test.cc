@@ -51,8 +51,9 @@ TEST(Safetensors, RoundTripsEveryDType) {
   std::vector<NamedTensor> tensors = {
       {"empty", Tensor::Zeros({0, 3}, DType::kF32)},
       {"long", Tensor::Iota({600, 500}, DType::kI64).Transpose(0, 1)}};
-  for (const DType dtype : kAllDTypes)
+  for (const DType dtype : kAllDTypes) {
     tensors.push_back({std::string(ToString(dtype)), Tensor::Iota({3, 1, 3}, dtype)});
+  }
   ASSERT_OK(WriteSafetensors(TempPath("all"), tensors, {{"note", "two\nlines"}}));
   const SafetensorsFile file = OrThrow(SafetensorsFile::Open(TempPath("all")));
   EXPECT_EQ(file.metadata().at("note"), "two\nlines");
@@ -135,8 +136,9 @@ TEST(Safetensors, RefusesDamageWithItsCause) {
 
 TEST(Safetensors, EveryTruncationIsCalledOne) {
   const std::string whole = ReadWholeFile("testing/golden/state.safetensors");
-  for (size_t length = 0; length < whole.size(); length += kSweepStride)
+  for (size_t length = 0; length < whole.size(); length += kSweepStride) {
     ASSERT_TRUE(FailsWith(Open(whole.substr(0, length)), "truncated")) << length;
+  }
   const SafetensorsFile file = OrThrow(Open(whole));
   std::filesystem::resize_file(TempPath("file.safetensors"), 900);
   EXPECT_TRUE(FailsWith(file.Read("mask"), "truncated while"));

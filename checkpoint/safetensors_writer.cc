@@ -14,8 +14,9 @@ namespace {
 
 // Text that isn't UTF-8 would be written as something else.
 absl::Status CheckUtf8(const std::string& text) {
-  if (*JsonValue::ParseMachineWritten(JsonQuoted(text))->AsString() == text)
+  if (*JsonValue::ParseMachineWritten(JsonQuoted(text))->AsString() == text) {
     return absl::OkStatus();
+  }
   return Invalid(Quoted(text), " is not UTF-8, which safetensors needs");
 }
 
@@ -23,11 +24,13 @@ absl::Status CheckNames(absl::Span<const NamedTensor> tensors,
                         const SafetensorsMetadata& metadata) {
   std::set<std::string_view> names = {safetensors::kMetadataKey};
   for (const auto& [name, tensor] : tensors) {
-    if (!names.insert(name).second)
+    if (!names.insert(name).second) {
       return Invalid("the name ", Quoted(name), " is taken; give each tensor its own");
-    if (!tensor.device().is_cpu())
+    }
+    if (!tensor.device().is_cpu()) {
       return Invalid("tensor ", Quoted(name), " is on ", tensor.device().ToString(),
                      "; copy it to the CPU first");
+    }
     DT_RETURN_IF_ERROR(CheckUtf8(name));
   }
   for (const auto& [key, value] : metadata) {
@@ -97,9 +100,10 @@ absl::Status WriteSafetensors(const std::string& path, absl::Span<const NamedTen
   });
   const std::string header = MakeHeader(ordered, metadata);
   const uint64_t length = header.size();
-  if (length > safetensors::kLargestHeader)
+  if (length > safetensors::kLargestHeader) {
     return Invalid("the header would pass the format's limit of ", safetensors::kLargestHeader,
                    " bytes; write several files");
+  }
 
   DT_ASSIGN_OR_RETURN(File file, File::CreatePending(path));
   DT_RETURN_IF_ERROR(file.Append(&length, sizeof(length)));

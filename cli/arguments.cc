@@ -106,13 +106,15 @@ absl::StatusOr<Arguments> ParseArguments(int argc, const char* const* argv) {
   } catch (const CLI::CallForHelp&) {
     return Arguments{.help = app.help()};
   } catch (const CLI::ParseError& error) {
-    if (app.get_subcommands().empty())
+    if (app.get_subcommands().empty()) {
       return Invalid("unknown command ", Quoted(argv[1]), "; use show, plan or run");
+    }
     return Invalid(Escaped(error.what()), "; see dtensor ",
                    app.get_subcommands().front()->get_name(), " --help");
   }
-  if (app.get_subcommands().empty())
+  if (app.get_subcommands().empty()) {
     return Invalid("no command given; use show, plan or run, or see dtensor --help");
+  }
   return arguments;
 }
 

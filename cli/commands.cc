@@ -33,8 +33,9 @@ absl::Status Dispatch(int argc, const char* const* argv, const Streams& streams)
 
 int Main(int argc, const char* const* argv, const Streams& streams) {
   absl::Status status = Dispatch(argc, argv, streams);
-  if (!streams.out.flush() && status.ok())
+  if (!streams.out.flush() && status.ok()) {
     status = absl::DataLossError("can't write to standard output");
+  }
   if (status.ok()) return 0;
   streams.err << "dtensor: " << Escaped(status.message()) << '\n';
   return absl::IsInvalidArgument(status) ? 2 : 1;

@@ -171,6 +171,15 @@ TEST(Run, DumpsEachTargetRanksPiecesOfAFile) {
   }
 }
 
+TEST(Run, NotesWhatMayBeAMistake) {
+  ASSERT_EQ(Command("run --shape 8 --from a=3:R --to a=3:R --dump", {TempPath("dump")}).status, 0);
+  const Ran ran = Command(
+      R"(run --shape 8 --from a=3:R --to {"mesh":"a=2","placements":"R","tensors":[{"match":"tensr"}]} --dump)",
+      {TempPath("dump")});
+  EXPECT_TRUE(Contains(ran.out, "--to has a rule that no tensor takes: 'tensr'"));
+  EXPECT_TRUE(Contains(ran.out, "rank-00002.safetensors' is not from this run"));
+}
+
 TEST(Run, TakesAPlanFileWithOrWithoutValues) {
   const Ran planned = Command(absl::StrCat(
       "plan --json --transfers --ranks-per-host 2 --from a=4:P --to b=3@2:S(0) --tensors ",

@@ -27,15 +27,38 @@ LAYOUT, PLAN = (Draft202012Validator(schema, registry=REGISTRY) for schema in SC
 
 # Layouts of a 6x5 tensor, as the keys of a rule.
 LAYOUTS = [
-    *({"mesh": "a=2,b=3", "placements": placements} for placements in (
-        ["R", "R"], ["S(0)", "S(1)"], ["R", "P"], ["P", "P"], ["P(avg)", "P(avg)"], ["P(avg)", "S(0)"], ["S(1)", "P(max)"], ["P(prod)", "R"])),
-    {"mesh": {"names": ["x", "y"], "shape": [2, 2], "ranks": [7, 1, 4, 2]}, "order": ["y", "x"],
-     "placements": [{"shard": 0, "split": "even"}, {"shard": 0, "sections": [4, 2], "unit": [1, 2], "repeat": [False, True]}]},
+    *(
+        {"mesh": "a=2,b=3", "placements": placements}
+        for placements in (
+            ["R", "R"],
+            ["S(0)", "S(1)"],
+            ["R", "P"],
+            ["P", "P"],
+            ["P(avg)", "P(avg)"],
+            ["P(avg)", "S(0)"],
+            ["S(1)", "P(max)"],
+            ["P(prod)", "R"],
+        )
+    ),
+    {
+        "mesh": {"names": ["x", "y"], "shape": [2, 2], "ranks": [7, 1, 4, 2]},
+        "order": ["y", "x"],
+        "placements": [
+            {"shard": 0, "split": "even"},
+            {"shard": 0, "sections": [4, 2], "unit": [1, 2], "repeat": [False, True]},
+        ],
+    },
     {"mesh": "x=3@5", "placements": [{"shard": -1, "sizes": [1, 0, 4]}]},
     {"chunk": {"dim": 1, "ranks": [3]}},
     {"flat": {"ranks": [2, 0, 6], "offsets": [0, 7, 8]}},
-    {"shards": [{"rank": 4, "offsets": [0, 0], "sizes": [2, 5]}, {"rank": 0, "offsets": [2, 0], "sizes": [4, 5]}, {"rank": 1, "offsets": [0, 0], "sizes": [2, 5]}]},
-]  # fmt: skip
+    {
+        "shards": [
+            {"rank": 4, "offsets": [0, 0], "sizes": [2, 5]},
+            {"rank": 0, "offsets": [2, 0], "sizes": [4, 5]},
+            {"rank": 1, "offsets": [0, 0], "sizes": [2, 5]},
+        ]
+    },
+]
 
 
 def dtensor(*arguments):

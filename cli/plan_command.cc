@@ -64,8 +64,9 @@ absl::Status PlanCommand(const Arguments& arguments, const Streams& streams) {
   PlanFile::WriteOptions options{.transfers = arguments.transfers};
   if (arguments.rank) {
     DT_ASSIGN_OR_RETURN(const int64_t rank, ParseInteger(*arguments.rank, "--rank"));
-    if (rank < 0 || rank >= moves.world_size())
+    if (rank < 0 || rank >= moves.world_size()) {
       return Invalid("--rank ", rank, " is out of range; use 0 to ", moves.world_size() - 1);
+    }
     options.rank = static_cast<int>(rank);
   }
   DT_ASSIGN_OR_RETURN(const PlanReport report, PlanReport::Create(moves.plans, costs));

@@ -88,8 +88,9 @@ void PrintSteps(const PlanFile& moves, const PlanReport& report,
       PrintDetails(plan, step, options, world_size, out);
     }
   }
-  if (has_shares)
+  if (has_shares) {
     out << "S(*): each element is reduced on just one rank of the axis, which the planner picks.\n";
+  }
 }
 
 void PrintLine(std::string_view label, std::string_view value, std::ostream& out) {

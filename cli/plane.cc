@@ -56,8 +56,9 @@ std::vector<Patch> PatchesOf(const BoundLayout& layout, const Plane& plane) {
     const Box& box = tiling.box(tile);
     if (!plane.Shows(box)) continue;
     Patch patch{{plane.ExtentOf(box, 0), plane.ExtentOf(box, 1)}, {}};
-    for (const int index : tiling.holders(tile))
+    for (const int index : tiling.holders(tile)) {
       patch.ranks.push_back(layout.layout().ranks()[index]);
+    }
     std::ranges::sort(patch.ranks);
     patches.push_back(std::move(patch));
   }
@@ -66,8 +67,9 @@ std::vector<Patch> PatchesOf(const BoundLayout& layout, const Plane& plane) {
 
 std::vector<int64_t> EdgesOf(const std::vector<Patch>& patches, int axis) {
   std::set<int64_t> edges;
-  for (const Patch& patch : patches)
+  for (const Patch& patch : patches) {
     edges.insert({patch.extent[axis].begin, patch.extent[axis].end});
+  }
   return {edges.begin(), edges.end()};
 }
 

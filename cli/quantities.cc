@@ -17,8 +17,9 @@ absl::StatusOr<double> ParseSeconds(std::string_view text) {
     std::string_view number = absl::StripAsciiWhitespace(text);
     double value = 0;
     if (absl::ConsumeSuffix(&number, unit) && absl::SimpleAtod(number, &value) && value >= 0 &&
-        value * scale < 1e9)
+        value * scale < 1e9) {
       return value * scale;
+    }
   }
   return Invalid("can't read ", Quoted(text), " as a time; write it like 10us or 30s");
 }
@@ -28,8 +29,9 @@ absl::StatusOr<double> ParseRate(std::string_view text) {
   if (!absl::ConsumeSuffix(&amount, "/s")) absl::ConsumeSuffix(&amount, "ps");
   absl::ConsumeSuffix(&amount, "it");
   const absl::StatusOr<int64_t> count = ParseBytes(amount);
-  if (!count.ok() || *count == 0)
+  if (!count.ok() || *count == 0) {
     return Invalid("can't read ", Quoted(text), " as a rate; write it like 25GB/s or 200Gb/s");
+  }
   return static_cast<double>(*count) / (amount.ends_with('b') ? 8 : 1);
 }
 

@@ -41,6 +41,10 @@ struct Outcome {
   char difference[1000];
 };
 
+std::string DumpPath(const std::string& folder, int rank) {
+  return absl::StrFormat("%s/rank-%05d.safetensors", folder, rank);
+}
+
 // Leaves the values as they are, but owned by this core's cache, as after computing them.
 void Rewrite(const Tensor& tensor) {
   volatile std::byte* bytes = tensor.bytes();
@@ -94,8 +98,9 @@ class RankRun {
     // The next results reuse this memory, where the right values would hide a missing write.
     for (size_t i = 0; is_last && i < results_.size(); ++i) {
       const Tensor& local = results_[i].local();
-      if (!MayOverlap(local, sources_[i].local()))
+      if (!MayOverlap(local, sources_[i].local())) {
         std::memset(local.bytes(), 0xa5, local.num_bytes());
+      }
     }
     results_.clear();
     for (const DTensor& source : sources_) Rewrite(source.local());
@@ -117,8 +122,9 @@ class RankRun {
     for (size_t i = 0; i < results_.size(); ++i) {
       DT_ASSIGN_OR_RETURN(const std::optional<std::string> difference,
                           values_[i].FindDifference(results_[i]));
-      if (difference && outcome_.difference[0] == '\0')
+      if (difference && outcome_.difference[0] == '\0') {
         difference->copy(outcome_.difference, sizeof(outcome_.difference) - 1);
+      }
     }
     return absl::OkStatus();
   }
@@ -126,13 +132,12 @@ class RankRun {
   absl::Status Dump(const std::string& folder) const {
     std::vector<NamedTensor> held;
     for (size_t i = 0; i < results_.size(); ++i) {
-      if (results_[i].layout().mesh().Contains(world_.rank()))
+      if (results_[i].layout().mesh().Contains(world_.rank())) {
         held.push_back({moves_.names[i], results_[i].local()});
+      }
     }
-    return held.empty()
-               ? absl::OkStatus()
-               : WriteSafetensors(
-                     absl::StrFormat("%s/rank-%05d.safetensors", folder, world_.rank()), held);
+    return held.empty() ? absl::OkStatus()
+                        : WriteSafetensors(DumpPath(folder, world_.rank()), held);
   }
 
   World& world_;
@@ -176,9 +181,10 @@ absl::Status CheckItFits(const PlanFile& moves) {
     for (const BoundLayout* layout : {&plan.from(), &plan.to()}) {
       // A Partial result is checked through a reduced copy.
       const int copies = layout == &plan.to() && layout->layout().reduction() ? 2 : 1;
-      for (const int rank : layout->layout().ranks())
+      for (const int rank : layout->layout().ranks()) {
         bytes += static_cast<double>(NumElements(layout->LocalShape(rank)) * SizeOf(plan.dtype()) *
                                      copies);
+      }
     }
   }
   if (bytes <= static_cast<double>(PhysicalMemoryBytes())) return absl::OkStatus();
@@ -188,12 +194,26 @@ absl::Status CheckItFits(const PlanFile& moves) {
                  "; use smaller tensors or fewer replicas, or dtensor plan");
 }
 
-absl::Status MakeFolder(const std::string& path) {
+// Rank files that this run won't replace are left alone, with a note.
+absl::Status PrepareDump(const std::string& folder, Workload& workload) {
+  if (std::ranges::count(workload.moves.names, "__metadata__") > 0) {
+    return Invalid(
+        "--dump: safetensors keeps the name '__metadata__' for itself; rename that tensor");
+  }
   std::error_code error;
-  std::filesystem::create_directories(path, error);
-  return error ? Invalid("--dump: can't create ", Quoted(path), ": ", error.message(),
-                         "; name a folder that you can write to")
-               : absl::OkStatus();
+  std::filesystem::create_directories(folder, error);
+  if (error)
+    return Invalid("--dump: can't create ", Quoted(folder), ": ", error.message(),
+                   "; name a folder that you can write to");
+  for (int rank = 0; rank < kMostLocalRanks; ++rank) {
+    const auto writes = [&](const Plan& plan) { return plan.to().layout().mesh().Contains(rank); };
+    if (std::filesystem::exists(DumpPath(folder, rank), error) &&
+        std::ranges::none_of(workload.moves.plans, writes)) {
+      workload.notes.push_back(Quoted(DumpPath(folder, rank)) +
+                               " is not from this run, and was left in place");
+    }
+  }
+  return absl::OkStatus();
 }
 
 // All ranks' outcomes as one.
@@ -225,9 +245,10 @@ void PrintOutcome(const Outcome& outcome, const Job& job, const PlanSummary& sum
   double result_bytes = 0;
   for (const Plan& plan : moves.plans) {
     for (const int rank : plan.to().layout().ranks()) {
-      if (!plan.is_identity())
+      if (!plan.is_identity()) {
         result_bytes +=
             static_cast<double>(NumElements(plan.to().LocalShape(rank)) * SizeOf(plan.dtype()));
+      }
     }
   }
   const auto rate = [&](double bytes) {
@@ -276,12 +297,13 @@ void PrintOutcome(const Outcome& outcome, const Job& job, const PlanSummary& sum
 absl::Status RunCommand(const Arguments& arguments, const Streams& streams) {
   DT_ASSIGN_OR_RETURN(RunOptions options, ReadRunOptions(arguments));
   DT_ASSIGN_OR_RETURN(const int64_t repeats, ParseInteger(arguments.repeat, "--repeat"));
-  if (repeats < 1 || repeats > kMostRepeats)
+  if (repeats < 1 || repeats > kMostRepeats) {
     return Invalid("--repeat ", repeats, " is out of range; use 1 to ", kMostRepeats);
-  DT_ASSIGN_OR_RETURN(const Workload workload, Workload::Load(arguments));
+  }
+  DT_ASSIGN_OR_RETURN(Workload workload, Workload::Load(arguments));
   DT_RETURN_IF_ERROR(CheckItFits(workload.moves));
   DT_ASSIGN_OR_RETURN(const PlanReport report, PlanReport::Create(workload.moves.plans));
-  if (arguments.dump) DT_RETURN_IF_ERROR(MakeFolder(*arguments.dump));
+  if (arguments.dump) DT_RETURN_IF_ERROR(PrepareDump(*arguments.dump, workload));
   options.world.hosts = workload.moves.options.hosts;
   options.world.memory_budget = workload.moves.options.memory_budget;
 

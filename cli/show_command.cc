@@ -30,22 +30,26 @@ void PrintRanks(const BoundLayout& bound, std::ostream& out) {
     std::string holds =
         absl::StrJoin(bound.Pieces(rank), " ",
                       [](std::string* text, const Piece& piece) { *text += piece.box.ToString(); });
-    if (layout.reduction() && !holds.empty())
+    if (layout.reduction() && !holds.empty()) {
       absl::StrAppend(&holds, ", addend ", layout.AddendOf(rank));
+    }
     rows.push_back({absl::StrCat(rank), absl::StrJoin(*layout.mesh().CoordinatesOf(rank), ","),
                     ShapeToString(bound.LocalShape(rank)), holds.empty() ? "nothing" : holds});
   }
   std::array<int, 3> widths = {};
   for (const auto& row : rows) {
-    for (size_t column = 0; column < widths.size(); ++column)
+    for (size_t column = 0; column < widths.size(); ++column) {
       widths[column] = std::max(widths[column], static_cast<int>(row[column].size()));
+    }
   }
-  for (const auto& row : rows)
+  for (const auto& row : rows) {
     out << absl::StrFormat("  %*s  %-*s  %-*s  %s\n", widths[0], row[0], widths[1], row[1],
                            widths[2], row[2], row[3]);
-  if (unlisted > 0)
+  }
+  if (unlisted > 0) {
     out << "  and " << Counted(static_cast<int64_t>(unlisted), "more rank")
         << "; --json lists them all\n";
+  }
 }
 
 void WriteJson(const TensorList& list, const std::vector<BoundLayout>& layouts, std::ostream& out) {
@@ -77,15 +81,17 @@ void WriteJson(const TensorList& list, const std::vector<BoundLayout>& layouts, 
 std::vector<TitledLayout> GroupEqualLayouts(const TensorList& list,
                                             const std::vector<BoundLayout>& layouts) {
   std::map<std::pair<uint64_t, DType>, std::vector<size_t>> equal;
-  for (size_t i = 0; i < layouts.size(); ++i)
+  for (size_t i = 0; i < layouts.size(); ++i) {
     equal[{layouts[i].hash(), list.entries[i].dtype}].push_back(i);
+  }
   std::vector<TitledLayout> kinds;
   for (size_t i = 0; i < layouts.size(); ++i) {
     const TensorList::Entry& entry = list.entries[i];
     const std::vector<size_t>& group = equal[{layouts[i].hash(), entry.dtype}];
-    if (group.front() == i)
+    if (group.front() == i) {
       kinds.push_back(
           {DescribeTensors(entry.name, std::ssize(group), entry.shape, entry.dtype), layouts[i]});
+    }
   }
   return kinds;
 }

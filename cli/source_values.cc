@@ -27,8 +27,9 @@ int64_t Below(int64_t limit, uint64_t hash) {
 
 Dims IndexAt(const Box& box, int64_t position) {
   Dims index = box.offsets;
-  for (int dim = box.ndim() - 1; dim >= 0; position /= box.sizes[dim--])
+  for (int dim = box.ndim() - 1; dim >= 0; position /= box.sizes[dim--]) {
     index[dim] += position % box.sizes[dim];
+  }
   return index;
 }
 
@@ -58,8 +59,11 @@ absl::StatusOr<DTensor> WithoutPartials(const DTensor& tensor) {
   if (!layout.reduction() || !layout.mesh().Contains(world.rank())) return tensor;
   DT_ASSIGN_OR_RETURN(const std::vector<int> group,
                       layout.mesh().Group(layout.partial_axes(), world.rank()));
-  DT_ASSIGN_OR_RETURN(Tensor reduced, AllReduce(world, group, tensor.local(), *layout.reduction()));
-  return DTensor::FromLocal(world, std::move(reduced), layout, tensor.shape());
+  // The sum inside an average of large values would overflow f32.
+  const DType wide = layout.reduction() == Reduction::kAvg ? DType::kF64 : tensor.dtype();
+  DT_ASSIGN_OR_RETURN(const Tensor reduced,
+                      AllReduce(world, group, tensor.local().To(wide), *layout.reduction()));
+  return DTensor::FromLocal(world, reduced.To(tensor.dtype()), layout, tensor.shape());
 }
 
 }  // namespace
@@ -92,8 +96,9 @@ absl::StatusOr<std::optional<std::string>> SourceValues::FindDifference(
       ForEachBlock(reduced, [&](const Box& box, const Tensor& view, const Tensor& expected) {
         DT_RETURN_IF_ERROR(Produce(box, kReduced, expected));
         const Tensor found = view.Contiguous();
-        if (difference || std::memcmp(found.bytes(), expected.bytes(), found.num_bytes()) == 0)
+        if (difference || std::memcmp(found.bytes(), expected.bytes(), found.num_bytes()) == 0) {
           return absl::OkStatus();
+        }
         for (int64_t i = 0; i < box.volume() && !difference; ++i) {
           const std::byte* is = found.bytes() + i * SizeOf(dtype_);
           const std::byte* should_be = expected.bytes() + i * SizeOf(dtype_);
@@ -112,8 +117,9 @@ absl::StatusOr<std::optional<std::string>> SourceValues::FindDifference(
 absl::Status SourceValues::Produce(const Box& box, int addend, const Tensor& out) const {
   if (file_ != nullptr) {
     // As from Replicate.
-    if (addend <= 0 || (reduction_ != Reduction::kSum && reduction_ != Reduction::kProd))
+    if (addend <= 0 || (reduction_ != Reduction::kSum && reduction_ != Reduction::kProd)) {
       return file_->ReadBox(name_, box, out);
+    }
     out.Fill(IdentityOf(reduction_, dtype_));
     return absl::OkStatus();
   }
@@ -188,8 +194,9 @@ bool SourceValues::Agree(const std::byte* found, const std::byte* expected) cons
   const double is = Scalar::Load(dtype_, found).ToDouble();
   const double should_be = Scalar::Load(dtype_, expected).ToDouble();
   if (is == should_be || (std::isnan(is) && std::isnan(should_be))) return true;
-  if (reduction_ != Reduction::kAvg && plan_.to().layout().reduction() != Reduction::kAvg)
+  if (reduction_ != Reduction::kAvg && plan_.to().layout().reduction() != Reduction::kAvg) {
     return false;
+  }
   // An average rounds: at each addition, in f32 or wider, and up to three times to the dtype.
   const double unit = 1 / static_cast<double>(exact_limit_);
   const double largest_mean = file_ == nullptr && addends_ > 1 && reduction_ == Reduction::kAvg &&

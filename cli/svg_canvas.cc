@@ -61,9 +61,10 @@ absl::Status SvgCanvas::Save(const std::string& path) const {
 )svg",
       width_ + 2 * kMargin, height_ + 2 * kMargin, kMargin, body_);
   absl::StatusOr<File> file = File::CreatePending(path);
-  if (!file.ok())
+  if (!file.ok()) {
     return Invalid("--svg: ", file.status().message(),
                    "; name a file in a folder that you can write to");
+  }
   DT_RETURN_IF_ERROR(file->Append(document.data(), std::ssize(document)));
   return file->Commit();
 }

@@ -64,9 +64,10 @@ double DrawPatches(SvgCanvas& canvas, double x, double y, const std::vector<Patc
                 (patch.ranks.size() > 1 ? "ranks " : "rank ") + Abridged(label));
     const double size = std::floor(
         std::min({13.0, area.height - 1, (area.width - 2) / SvgCanvas::WidthOf(label, 1)}));
-    if (size >= 6)
+    if (size >= 6) {
       canvas.Text(area.x + area.width / 2, area.y + area.height / 2, label,
                   {.size = size, .anchor = Anchor::kMiddle});
+    }
   }
   for (int axis = 0; axis < 2; ++axis) {
     if (plane.dim(axis) == Plane::kNoDim) continue;
@@ -108,8 +109,9 @@ std::vector<Patch> PatchesAfter(const Plan& plan, Stage stage, const Plane& plan
       return std::ranges::lower_bound(edges[axis], patch.extent[axis].begin) - edges[axis].begin();
     };
     for (size_t row = first(0); edges[0][row] < patch.extent[0].end; ++row) {
-      for (size_t column = first(1); edges[1][column] < patch.extent[1].end; ++column)
+      for (size_t column = first(1); edges[1][column] < patch.extent[1].end; ++column) {
         cells[{row, column}].insert(patch.ranks.front());
+      }
     }
   }
   std::vector<Patch> patches;
@@ -198,8 +200,9 @@ double DrawSteps(SvgCanvas& canvas, double y, const Plan& plan, const std::vecto
         std::max({DrawPatches(canvas, kGutter, top, before, plane, step.before),
                   DrawTraffic(canvas, kColumn + kGutter, top, plan, step),
                   DrawPatches(canvas, 2 * kColumn + kGutter, top, after, plane, step.after)});
-    for (const double column : {kColumn, 2 * kColumn})
+    for (const double column : {kColumn, 2 * kColumn}) {
       canvas.Arrow(column - 30, column + 10, top + kPanel / 2);
+    }
     before = std::move(after);
   }
   return y;

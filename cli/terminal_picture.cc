@@ -33,8 +33,9 @@ class Grid {
   Grid(const BoundLayout& layout, const Plane& plane)
       : plane_(plane), patches_(PatchesOf(layout, plane)) {
     for (int axis = 0; axis < 2; ++axis) edges_[axis] = EdgesOf(patches_, axis);
-    for (const Patch& patch : patches_)
+    for (const Patch& patch : patches_) {
       cell_width_ = std::max(cell_width_, static_cast<int>(ShortLabel(patch).size()) + 2);
+    }
     cell_width_ = std::max(cell_width_, static_cast<int>(Heading(1, count(1) - 1).size()) + 1);
     margin_ = 3 + static_cast<int>(Heading(0, count(0) - 1).size());
     rows_ = std::min(count(0), kMostRows);
@@ -43,18 +44,21 @@ class Grid {
 
   void Draw(bool colour, std::ostream& out) const {
     std::string headings(margin_, ' ');
-    for (int column = 0; column < columns_; ++column)
+    for (int column = 0; column < columns_; ++column) {
       headings += " " + Centred(Heading(1, column), cell_width_);
-    if (plane_.dim(1) != Plane::kNoDim)
+    }
+    if (plane_.dim(1) != Plane::kNoDim) {
       out << headings.erase(headings.find_last_not_of(' ') + 1) << '\n';
+    }
     for (int row = 0; row < rows_; ++row) {
       out << (row == 0 ? Rule("┌", "┬", "┐") : Rule("├", "┼", "┤"))
           << absl::StrFormat("%*s │", margin_ - 1, Heading(0, row));
       for (int column = 0; column < columns_; ++column) {
         const Patch& patch = PatchAt(row, column);
-        if (colour)
+        if (colour) {
           out << "\x1b[30;48;5;" << kBackgrounds[patch.ranks.front() % std::size(kBackgrounds)]
               << 'm';
+        }
         out << Centred(ShortLabel(patch), cell_width_) << (colour ? "\x1b[0m│" : "│");
       }
       out << '\n';

@@ -31,8 +31,9 @@ absl::StatusOr<std::vector<TensorList::Entry>> ParseList(std::string_view text) 
     DT_ASSIGN_OR_RETURN(entry.shape, ReadShape(item["shape"]));
     DT_ASSIGN_OR_RETURN(entry.dtype, ReadDType(item["dtype"]));
     DT_RETURN_IF_ERROR(item.Locate(CheckShape(entry.shape, entry.dtype)));
-    if (!names.insert(entry.name).second)
+    if (!names.insert(entry.name).second) {
       return item.Fail("the name " + Quoted(entry.name) + " is repeated; give each tensor its own");
+    }
   }
   return entries;
 }
@@ -45,9 +46,10 @@ bool HoldsJson(const std::string& path) {
   std::string start(4096, '\0');
   std::ifstream file(path, std::ios::binary);
   start.resize(file.read(start.data(), std::ssize(start)).gcount());
-  if (start.size() < 8)
+  if (start.size() < 8) {
     return absl::EndsWithIgnoreCase(path, ".json") ||
            (LooksLikeJson(start) && !absl::StrContains(start, '\0'));
+  }
   return start.compare(4, 4, std::string(4, '\0')) != 0 &&
          (LooksLikeJson(start) || absl::EndsWithIgnoreCase(path, ".json"));
 }
@@ -62,8 +64,9 @@ absl::StatusOr<TensorList> LoadStateDict(const std::string& argument) {
     DT_ASSIGN_OR_RETURN(list.entries, WithContext(ParseList(text), Quoted(argument)));
   } else {
     DT_ASSIGN_OR_RETURN(list.file, SafetensorsFile::Open(argument));
-    for (const SafetensorsFile::Entry& entry : list.file->entries())
+    for (const SafetensorsFile::Entry& entry : list.file->entries()) {
       list.entries.push_back({entry.name, entry.shape, entry.dtype});
+    }
   }
   return list;
 }
@@ -106,6 +109,8 @@ absl::StatusOr<Workload> LoadPlanned(const Arguments& arguments) {
     return Invalid(
         "--plan has its own layouts and hosts; leave out --from, --to and --ranks-per-host");
   }
+  if (arguments.dtype && !arguments.shape)
+    return Invalid("--plan has its own dtypes; leave out --dtype");
   Workload workload;
   DT_ASSIGN_OR_RETURN(workload.moves, PlanFile::Load(*arguments.plan));
   if (workload.moves.lists_other_transfers) {
@@ -138,8 +143,9 @@ absl::StatusOr<TensorList> TensorList::Load(const Arguments& arguments) {
                    arguments.shape ? ", not both" : "");
   }
   if (arguments.tensors) {
-    if (arguments.dtype)
+    if (arguments.dtype) {
       return Invalid("--dtype goes with --shape, and --tensors has its own dtypes; leave it out");
+    }
     return WithContext(LoadStateDict(*arguments.tensors), "--tensors");
   }
   if (arguments.shape->empty()) return Invalid("--shape is empty; write it like 8x6, or 'scalar'");
@@ -168,6 +174,13 @@ absl::StatusOr<std::vector<Layout>> TensorList::ChooseLayouts(
     if (choice.replicated_for_lack_of_dim) replicated.push_back(entry.name);
     layouts.push_back(std::move(choice.layout));
   }
+  std::set<const LayoutRules::Rule*> used;
+  for (const Entry& entry : entries) used.insert(rules.FindRule(entry.name));
+  for (const LayoutRules::Rule& rule : rules.rules()) {
+    if (!used.contains(&rule))
+      notes.push_back(
+          absl::StrCat(option, " has a rule that no tensor takes: ", Quoted(rule.match)));
+  }
   if (!replicated.empty()) {
     notes.push_back(absl::StrCat(option, " shards a dim that is missing in ",
                                  Counted(std::ssize(replicated), "tensor"),
@@ -179,9 +192,10 @@ absl::StatusOr<std::vector<Layout>> TensorList::ChooseLayouts(
 
 absl::StatusOr<Workload> Workload::Load(const Arguments& arguments) {
   if (arguments.plan) return LoadPlanned(arguments);
-  if (!arguments.from || !arguments.to)
+  if (!arguments.from || !arguments.to) {
     return Invalid(arguments.from ? "--to" : "--from",
                    " is missing; give a layout, like 'dp=2,tp=4:S(0),R'");
+  }
   Workload workload;
   DT_ASSIGN_OR_RETURN(workload.moves.options, ReadPlanOptions(arguments));
   DT_ASSIGN_OR_RETURN(TensorList list, TensorList::Load(arguments));
@@ -193,9 +207,10 @@ absl::StatusOr<Workload> Workload::Load(const Arguments& arguments) {
   for (size_t i = 0; i < list.entries.size(); ++i) {
     const TensorList::Entry& entry = list.entries[i];
     absl::StatusOr<Plan> plan = planner.PlanFor(entry.shape, entry.dtype, from[i], to[i]);
-    if (!plan.ok())
+    if (!plan.ok()) {
       return list.is_state_dict ? WithContext(plan.status(), "tensor " + Quoted(entry.name))
                                 : plan.status();
+    }
     workload.moves.names.push_back(entry.name);
     workload.moves.plans.push_back(*std::move(plan));
   }

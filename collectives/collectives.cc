@@ -5,6 +5,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_join.h"
 #include "dtensor/collectives/recent_cache.h"
+#include "dtensor/collectives/shared_error.h"
 #include "dtensor/collectives/transport.h"
 #include "dtensor/mesh/device_mesh.h"
 #include "dtensor/tensor/hash.h"
@@ -20,7 +21,7 @@ constexpr Exchange::SlotId kOutput{Exchange::SlotId::kOutput, 0};
 // Every argument that an exchange depends on.
 class CallKey {
  public:
-  CallKey(std::string_view name, Group group, const Tensor& tensor) : name_(name) {
+  CallKey(std::string_view name, GroupView group, const Tensor& tensor) : name_(name) {
     Add(group).Add(tensor.shape()).Add(static_cast<int64_t>(tensor.dtype()));
   }
 
@@ -53,7 +54,7 @@ struct CachedCall {
 // Builds one member's exchange for a call on a group.
 class Builder {
  public:
-  Builder(World& world, std::string_view name, Group group, DType dtype)
+  Builder(World& world, std::string_view name, GroupView group, DType dtype)
       : world_(world),
         name_(name),
         group_(group),
@@ -116,14 +117,14 @@ class Builder {
   }
 
  private:
-  Exchange::Receive& AddReceive(const Box& box, Group sources) {
+  Exchange::Receive& AddReceive(const Box& box, GroupView sources) {
     exchange_.phases.back().receives.push_back({{kOutput, box}, {sources.begin(), sources.end()}});
     return exchange_.phases.back().receives.back();
   }
 
   World& world_;
   const std::string_view name_;
-  const Group group_;
+  const GroupView group_;
   const DType dtype_;
   const int index_;
   Exchange exchange_;
@@ -131,24 +132,25 @@ class Builder {
 
 using Build = absl::FunctionRef<absl::Status(Builder&)>;
 
-absl::StatusOr<const PreparedExchange*> FindOrBuild(World& world, const CallKey& key, Group group,
-                                                    DType dtype, Build build) {
+absl::StatusOr<const PreparedExchange*> FindOrBuild(World& world, const CallKey& key,
+                                                    GroupView group, DType dtype, Build build) {
   DT_RETURN_IF_ERROR(world.status());
   auto& cache = world.Cache<RecentCache<CachedCall>>();
   const uint64_t hash = key.Hash();
-  if (const CachedCall* cached = cache.Find(hash); cached != nullptr && cached->key == key)
+  if (const CachedCall* cached = cache.Find(hash); cached != nullptr && cached->key == key) {
     return cached->prepared.get();
+  }
   Builder builder(world, key.name(), group, dtype);
   absl::Status built = builder.CheckGroup();
   if (built.ok()) built = build(builder);
-  DT_RETURN_IF_ERROR(world.status());
-  DT_RETURN_IF_ERROR(WithContext(built, key.name()));
+  if (!built.ok())
+    return FailTogether(world, {group.begin(), group.end()}, WithContext(built, key.name()));
   DT_ASSIGN_OR_RETURN(auto prepared, world.communicator().Prepare(std::move(builder.exchange())));
   return cache.Insert(hash, {key, std::move(prepared)})->prepared.get();
 }
 
 // Runs a call that has one input and makes a new output.
-absl::StatusOr<Tensor> RunToNewTensor(World& world, const CallKey& key, Group group,
+absl::StatusOr<Tensor> RunToNewTensor(World& world, const CallKey& key, GroupView group,
                                       const Tensor& input, Build build) {
   DT_ASSIGN_OR_RETURN(const PreparedExchange* prepared,
                       FindOrBuild(world, key, group, input.dtype(), build));
@@ -164,7 +166,7 @@ absl::StatusOr<Tensor> RunToNewTensor(World& world, const CallKey& key, Group gr
 }
 
 // Runs a call whose one slot, if it has any, is `tensor`.
-absl::Status RunInPlace(World& world, const CallKey& key, Group group, const Tensor& tensor,
+absl::Status RunInPlace(World& world, const CallKey& key, GroupView group, const Tensor& tensor,
                         Build build) {
   DT_ASSIGN_OR_RETURN(const PreparedExchange* prepared,
                       FindOrBuild(world, key, group, tensor.dtype(), build));
@@ -177,7 +179,8 @@ absl::Status RunInPlace(World& world, const CallKey& key, Group group, const Ten
 // A tensor's parts along one dim, one per member.
 struct Parts {
   // The tensor is like `like` in its other dims.
-  static absl::StatusOr<Parts> Create(const Tensor& like, int dim, Sizes sizes, int members) {
+  static absl::StatusOr<Parts> Create(const Tensor& like, int dim, absl::Span<const int64_t> sizes,
+                                      int members) {
     if (std::ssize(sizes) != members) {
       return Invalid("there are ", sizes.size(), " sizes for a group of ", members,
                      "; give one per member");
@@ -197,7 +200,8 @@ struct Parts {
   }
 
   // The same, for sizes that must cover `whole`.
-  static absl::StatusOr<Parts> Of(const Tensor& whole, int dim, Sizes sizes, int members) {
+  static absl::StatusOr<Parts> Of(const Tensor& whole, int dim, absl::Span<const int64_t> sizes,
+                                  int members) {
     DT_ASSIGN_OR_RETURN(Parts parts, Create(whole, dim, sizes, members));
     if (parts.shape == whole.shape()) return parts;
     return Invalid("the sizes add up to ", parts.shape[dim], ", but dim ", dim, " has ",
@@ -208,7 +212,7 @@ struct Parts {
   std::vector<Box> boxes = {};
 };
 
-std::string InParts(int dim, Sizes sizes) {
+std::string InParts(int dim, absl::Span<const int64_t> sizes) {
   return absl::StrCat(" along dim ", dim, " in sizes ", absl::StrJoin(sizes, ","));
 }
 
@@ -276,8 +280,8 @@ absl::Status PointToPoint(World& world, absl::Span<const Tensor> inputs, int to,
 
 }  // namespace
 
-absl::StatusOr<Tensor> AllGather(World& world, Group group, const Tensor& input, int dim,
-                                 Sizes sizes) {
+absl::StatusOr<Tensor> AllGather(World& world, GroupView group, const Tensor& input, int dim,
+                                 absl::Span<const int64_t> sizes) {
   return RunToNewTensor(
       world, CallKey("all_gather", group, input).Add(dim).Add(sizes), group, input,
       [&](Builder& call) -> absl::Status {
@@ -302,16 +306,18 @@ absl::StatusOr<Tensor> AllGather(World& world, Group group, const Tensor& input,
       });
 }
 
-absl::StatusOr<Tensor> ReduceScatter(World& world, Group group, const Tensor& input,
-                                     Reduction reduction, int dim, Sizes sizes) {
+absl::StatusOr<Tensor> ReduceScatter(World& world, GroupView group, const Tensor& input,
+                                     Reduction reduction, int dim,
+                                     absl::Span<const int64_t> sizes) {
   return RunToNewTensor(
       world, CallKey("reduce_scatter", group, input).Add(reduction).Add(dim).Add(sizes), group,
       input, [&](Builder& call) -> absl::Status {
         DT_RETURN_IF_ERROR(CheckReduction(reduction, input.dtype()));
         DT_ASSIGN_OR_RETURN(dim, ResolveDim(dim, input.shape()));
         std::vector<int64_t> chunks(call.size());
-        for (int member = 0; member < call.size(); ++member)
+        for (int member = 0; member < call.size(); ++member) {
           chunks[member] = ChunkPart(input.shape()[dim], call.size(), member).size();
+        }
         if (sizes.empty()) sizes = chunks;
         DT_ASSIGN_OR_RETURN(const Parts parts, Parts::Of(input, dim, sizes, call.size()));
         const Box& own = parts.boxes[call.index()];
@@ -321,29 +327,31 @@ absl::StatusOr<Tensor> ReduceScatter(World& world, Group group, const Tensor& in
         call.AddOutput(own.sizes);
         call.Tag(Exchange::Tag::kReduceScatter, reduction);
         call.BeginPhase();
-        for (int member = 0; member < call.size(); ++member)
+        for (int member = 0; member < call.size(); ++member) {
           call.Send(member, kInput, parts.boxes[member]);
+        }
         call.ReduceAll(Box::Whole(own.sizes), {kInput, own}, reduction);
         return absl::OkStatus();
       });
 }
 
-absl::StatusOr<Tensor> AllReduce(World& world, Group group, const Tensor& input,
+absl::StatusOr<Tensor> AllReduce(World& world, GroupView group, const Tensor& input,
                                  Reduction reduction) {
   return RunToNewTensor(
       world, CallKey("all_reduce", group, input).Add(reduction), group, input,
       [&](Builder& call) { return BuildAllReduce(call, kInput, input, reduction); });
 }
 
-absl::Status AllReduceInPlace(World& world, Group group, const Tensor& tensor,
+absl::Status AllReduceInPlace(World& world, GroupView group, const Tensor& tensor,
                               Reduction reduction) {
   return RunInPlace(
       world, CallKey("in-place all_reduce", group, tensor).Add(reduction), group, tensor,
       [&](Builder& call) { return BuildAllReduce(call, kOutput, tensor, reduction); });
 }
 
-absl::StatusOr<Tensor> AllToAllSingle(World& world, Group group, const Tensor& input,
-                                      Sizes input_split_sizes, Sizes output_split_sizes) {
+absl::StatusOr<Tensor> AllToAllSingle(World& world, GroupView group, const Tensor& input,
+                                      absl::Span<const int64_t> input_split_sizes,
+                                      absl::Span<const int64_t> output_split_sizes) {
   const auto build = [&](Builder& call) -> absl::Status {
     DT_RETURN_IF_ERROR(ResolveDim(0, input.shape()).status());
     const int64_t rows = input.shape()[0];
@@ -388,19 +396,21 @@ absl::StatusOr<Tensor> AllToAllSingle(World& world, Group group, const Tensor& i
       });
 }
 
-absl::Status Broadcast(World& world, Group group, const Tensor& tensor, int root) {
+absl::Status Broadcast(World& world, GroupView group, const Tensor& tensor, int root) {
   return RunInPlace(world, CallKey("broadcast", group, tensor).Add(root), group, tensor,
                     [&](Builder& call) -> absl::Status {
                       const int source =
                           static_cast<int>(std::ranges::find(group, root) - group.begin());
-                      if (source == call.size())
+                      if (source == call.size()) {
                         return Invalid("the root, rank ", root, ", is not in the group");
+                      }
                       call.Identify(absl::StrCat(call.Of(tensor.shape()), " from rank ", root));
                       call.BeginPhase();
                       if (source == call.index()) {
                         call.AddInput(tensor.shape());
-                        for (int member = 0; member < call.size(); ++member)
+                        for (int member = 0; member < call.size(); ++member) {
                           call.Send(member, kInput, Box::Whole(tensor.shape()));
+                        }
                       } else {
                         call.AddOutput(tensor.shape());
                         call.Receive(source, Box::Whole(tensor.shape()));
@@ -423,7 +433,7 @@ absl::Status SendReceive(World& world, const Tensor& input, int to, const Tensor
   return PointToPoint(world, {&input, 1}, to, {&output, 1}, from);
 }
 
-absl::Status Barrier(World& world, Group group) {
+absl::Status Barrier(World& world, GroupView group) {
   const Tensor none;
   return RunInPlace(world, CallKey("barrier", group, none), group, none, [](Builder& call) {
     call.Identify("");

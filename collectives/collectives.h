@@ -12,44 +12,44 @@ namespace dtensor {
 
 // World ranks, in the order that their parts are joined and added: `world.ranks()`,
 // `mesh.Group(...)`, or any list. Its members, and no others, make the call, with the same list.
-using Group = absl::Span<const int>;
-// One size per member of a group. Any may be 0.
-using Sizes = absl::Span<const int64_t>;
+using GroupView = absl::Span<const int>;
 
-// Tensors may have any strides. Results are contiguous and live in the arena, except that a group
-// of one returns its input itself.
+// Lists of sizes have one per member, and any may be 0. Tensors may have any strides. Results are
+// contiguous and live in the arena, except that a group of one returns its input itself.
 
 // Joins the members' tensors along `dim`. Without `sizes`, their shapes must be equal.
-absl::StatusOr<Tensor> AllGather(World& world, Group group, const Tensor& input, int dim = 0,
-                                 Sizes sizes = {});
+absl::StatusOr<Tensor> AllGather(World& world, GroupView group, const Tensor& input, int dim = 0,
+                                 absl::Span<const int64_t> sizes = {});
 
 // Reduces the members' tensors, and gives each its part along `dim`: ceil-sized chunks by default.
-absl::StatusOr<Tensor> ReduceScatter(World& world, Group group, const Tensor& input,
+absl::StatusOr<Tensor> ReduceScatter(World& world, GroupView group, const Tensor& input,
                                      Reduction reduction = Reduction::kSum, int dim = 0,
-                                     Sizes sizes = {});
+                                     absl::Span<const int64_t> sizes = {});
 
 // Every member gets the same bits.
-absl::StatusOr<Tensor> AllReduce(World& world, Group group, const Tensor& input,
+absl::StatusOr<Tensor> AllReduce(World& world, GroupView group, const Tensor& input,
                                  Reduction reduction = Reduction::kSum);
-absl::Status AllReduceInPlace(World& world, Group group, const Tensor& tensor,
+absl::Status AllReduceInPlace(World& world, GroupView group, const Tensor& tensor,
                               Reduction reduction = Reduction::kSum);
 
 // Sends member i the next `input_split_sizes[i]` rows of dim 0, and joins the
 // `output_split_sizes[i]` rows that come from member i. An empty list means equal shares of the
 // input's rows.
-absl::StatusOr<Tensor> AllToAllSingle(World& world, Group group, const Tensor& input,
-                                      Sizes input_split_sizes = {}, Sizes output_split_sizes = {});
+absl::StatusOr<Tensor> AllToAllSingle(World& world, GroupView group, const Tensor& input,
+                                      absl::Span<const int64_t> input_split_sizes = {},
+                                      absl::Span<const int64_t> output_split_sizes = {});
 
 // Overwrites each member's tensor with that of world rank `root`.
-absl::Status Broadcast(World& world, Group group, const Tensor& tensor, int root);
+absl::Status Broadcast(World& world, GroupView group, const Tensor& tensor, int root);
 
 // Send returns when `peer` has received, so two ranks can't both send first: use SendReceive.
 absl::Status Send(World& world, const Tensor& input, int peer);
 absl::Status Receive(World& world, const Tensor& output, int peer);
-// Both at once, as for a shift around a ring. It pairs with Send, Receive or SendReceive.
+// Both at once, as for a shift around a ring. It waits for both peers before it moves anything, so
+// neither may be waiting for the other. If `to` equals `from`, that peer calls SendReceive too.
 absl::Status SendReceive(World& world, const Tensor& input, int to, const Tensor& output, int from);
 
 // Returns when every member has called it.
-absl::Status Barrier(World& world, Group group);
+absl::Status Barrier(World& world, GroupView group);
 
 }  // namespace dtensor

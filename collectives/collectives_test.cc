@@ -34,8 +34,9 @@ struct Scenario {
                        DType::kI64, DType::kI16, DType::kU8}[random.Below(7)];
     memory = static_cast<Memory>((random.Below(4) + world.rank() * random.Below(2)) % 4);
     rows = random.Below(40);
-    for (size_t i = 0; i < group.size(); ++i)
+    for (size_t i = 0; i < group.size(); ++i) {
       sizes.push_back(random.OneIn(4) ? 0 : random.Below(30));
+    }
     starts.resize(sizes.size() + 1);
     std::partial_sum(sizes.begin(), sizes.end(), starts.begin() + 1);
   }
@@ -148,8 +149,9 @@ TEST(Collectives, AllToAllSingle) {
       for (int earlier = 0; earlier < s.index; ++earlier) first += count(member, earlier);
       for (const double value : Matrix(received.back(), s.rows, [&](int64_t row, int64_t column) {
              return ValueAt(s.group[member], first + row, column);
-           }))
+           })) {
         expected.push_back(value);
+      }
     }
     EXPECT_EQ(OrThrow(AllToAllSingle(s.world, s.group,
                                      s.Own(std::reduce(sent.begin(), sent.end()), s.rows), sent,

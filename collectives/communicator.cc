@@ -38,8 +38,9 @@ std::vector<Tensor> StageOverlappingInputs(absl::Span<const Tensor> inputs,
   absl::InlinedVector<Range, 4> written;
   for (const Tensor& output : outputs) written.push_back(AddressRange(output));
   std::ranges::sort(written, {}, &Range::begin);
-  for (size_t i = 1; i < written.size(); ++i)
+  for (size_t i = 1; i < written.size(); ++i) {
     written[i].end = std::max(written[i].end, written[i - 1].end);
+  }
 
   std::vector<Tensor> staged;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -58,8 +59,9 @@ absl::InlinedVector<Tensor, 2> MakeScratch(const std::vector<Exchange::Slot>& sl
   absl::InlinedVector<Tensor, 2> views;
   if (slots.empty()) return views;
   int64_t bytes = 0;
-  for (const Exchange::Slot& slot : slots)
+  for (const Exchange::Slot& slot : slots) {
     bytes = std::max(bytes, slot.shape[0] * SizeOf(slot.dtype));
+  }
   const Storage storage = OrThrow(allocator.Allocate(bytes));
   for (const Exchange::Slot& slot : slots) views.emplace_back(storage, slot.shape, slot.dtype);
   return views;
@@ -114,14 +116,17 @@ absl::Status Communicator::Execute(const PreparedExchange& prepared,
                                    absl::Span<const Tensor> outputs) {
   DT_RETURN_IF_ERROR(status());
   const Exchange& exchange = prepared.exchange();
+  // Peers may be reading these, so they go only after a failure has poisoned the world.
+  std::vector<Tensor> staged;
+  absl::InlinedVector<Tensor, 2> scratch;
   try {
     OrThrow(CheckTensors(inputs, exchange.inputs, "input"));
     OrThrow(CheckTensors(outputs, exchange.outputs, "output"));
     if (std::ranges::any_of(outputs, MayOverlapItself)) {
       throw Error(Invalid("an output's elements share memory, as after Expand; Clone it first"));
     }
-    const std::vector<Tensor> staged = StageOverlappingInputs(inputs, outputs, allocator());
-    const auto scratch = MakeScratch(exchange.scratch, allocator());
+    staged = StageOverlappingInputs(inputs, outputs, allocator());
+    scratch = MakeScratch(exchange.scratch, allocator());
     for (const Exchange::Fill& fill : exchange.fills) outputs[fill.output].Fill(fill.value);
     return transport_->Execute(prepared, {{staged.empty() ? inputs : staged, outputs, scratch}});
   } catch (const Error& error) {

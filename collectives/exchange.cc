@@ -34,8 +34,9 @@ absl::Status CheckRegion(const Exchange& exchange, const Exchange::Region& regio
     return Invalid("a region names slot ", region.slot.index, ", which doesn't exist");
   }
   const Shape& shape = exchange.slot(region.slot).shape;
-  if (region.strides ? StridedRegionFits(region, shape) : region.box.FitsIn(shape))
+  if (region.strides ? StridedRegionFits(region, shape) : region.box.FitsIn(shape)) {
     return absl::OkStatus();
+  }
   return Invalid("a region lies outside its tensor of shape ", ShapeToString(shape));
 }
 
@@ -53,8 +54,9 @@ absl::Status CheckReceive(const Exchange& exchange, const Exchange::Receive& rec
   if (receive.sources.size() > 1) {
     auto sorted = receive.sources;
     std::ranges::sort(sorted);
-    if (std::ranges::adjacent_find(sorted) != sorted.end())
+    if (std::ranges::adjacent_find(sorted) != sorted.end()) {
       return Invalid("a receive names a source twice");
+    }
   }
   const DType dtype = exchange.slot(receive.region.slot).dtype;
   DT_RETURN_IF_ERROR(CheckReduction(receive.reduction, dtype));
@@ -78,19 +80,22 @@ absl::Status Exchange::Check(int rank, int world_size) const {
     if (temporary.shape.size() != 1) return Invalid("a scratch tensor is not 1-D");
   }
   for (const Fill& fill : fills) {
-    if (static_cast<size_t>(fill.output) >= outputs.size())
+    if (static_cast<size_t>(fill.output) >= outputs.size()) {
       return Invalid("a fill names no output");
+    }
   }
   for (const Phase& phase : phases) {
     for (const int peer : phase.meet) DT_RETURN_IF_ERROR(CheckPeer(peer, world_size));
     for (const Send& send : phase.sends) {
       DT_RETURN_IF_ERROR(CheckPeer(send.peer, world_size));
-      if (send.peer == rank)
+      if (send.peer == rank) {
         return Invalid("rank ", rank, " can't send to itself; copy the tensor instead");
+      }
       DT_RETURN_IF_ERROR(CheckRegion(*this, send.region));
     }
-    for (const Receive& receive : phase.receives)
+    for (const Receive& receive : phase.receives) {
       DT_RETURN_IF_ERROR(CheckReceive(*this, receive, rank, world_size));
+    }
   }
   return absl::OkStatus();
 }

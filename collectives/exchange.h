@@ -71,7 +71,8 @@ struct Exchange {
   };
 
   // Says that what happens between one input and one output is exactly this collective, so that a
-  // backend may use its own algorithm for it.
+  // backend may use its own algorithm for it. Which part is whose, and the root, follow from the
+  // phases: a group's order need not be that of its parts.
   struct Tag {
     enum Kind : uint8_t { kAllGather, kReduceScatter, kAllReduce, kAllToAll, kBroadcast };
     Kind kind;

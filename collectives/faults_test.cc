@@ -121,6 +121,18 @@ TEST_F(Faults, AMistakeThatOnlyOneRankSeesPoisonsTheWorld) {
       "rank 1: bad batch");
 }
 
+TEST_F(Faults, AnErrorThatShouldBeSharedButIsNotPoisonsTheWorld) {
+  ExpectAllToFail(
+      2,
+      [](World& w) {
+        return ReduceScatter(w, w.ranks(), Ones(4 + w.rank()), Reduction::kSum, 0, {2, 2}).status();
+      },
+      "rank 1 is in a call that failed (reduce_scatter: the sizes add up to 4, but dim 0 has 5)");
+  ExpectAllToFail(
+      2, [](World& w) { return AllGather(w, w.ranks(), Ones(4), w.rank()).status(); },
+      "dim 1 is out of range");
+}
+
 TEST_F(Faults, ARankThatEndsEarlyIsNamed) {
   const std::pair<std::function<void()>, const char*> endings[] = {
       {[] {}, "rank 1 has finished without making the call that rank"},
@@ -272,6 +284,23 @@ TEST(Arena, OutlivesItsWorldAndGivesIdlePagesBack) {
       },
       options));
   EXPECT_EQ(kept.Clone().ToVector<int32_t>(), std::vector<int32_t>(100, 7));
+}
+
+TEST(Arena, TensorsFromAnEarlierWorldAreSafeInForkedRanks) {
+  Tensor kept;
+  EXPECT_OK(TryOnRanks(
+      1, [&](World& world) { kept = Tensor::Iota({2, 4096}, DType::kI32, world.allocator()); },
+      TestOptions()));
+  EXPECT_OK(TryOnRanks(
+      2,
+      [&](World& world) {
+        const Tensor row = kept.Slice(0, world.rank(), world.rank() + 1).Clone();
+        EXPECT_OK(Barrier(world, world.ranks()));
+        EXPECT_EQ(row.At({0, 0}).ToInteger(), 4096 * world.rank());
+        kept = Tensor();
+      },
+      TestOptions(kProcesses)));
+  EXPECT_EQ(kept.At({1, 5}).ToInteger(), 4101);
 }
 
 TEST(Arena, NeverHandsOutMemoryTwice) {

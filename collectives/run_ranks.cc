@@ -32,8 +32,9 @@ struct Job {
 
 absl::Status CheckOptions(int count, const WorldOptions& options) {
   if (options.timeout.count() <= 0) return Invalid("the timeout must be more than 0");
-  if (!options.hosts.Covers(count - 1))
+  if (!options.hosts.Covers(count - 1)) {
     return Invalid("the list of hosts must have one for each of the ", count, " ranks");
+  }
   return absl::OkStatus();
 }
 
@@ -65,8 +66,9 @@ void RunRank(const Job& job, int rank) {
   if (job.options.bind_to_cores) BindToCores(rank, job.segment->size(), job.cores);
   World world(shm::MakeTransport(job.segment, rank, job.cores, job.options.world),
               job.options.world);
-  if (const absl::Status status = CallBody(job, world); !status.ok())
+  if (const absl::Status status = CallBody(job, world); !status.ok()) {
     world.Poison(status).IgnoreError();
+  }
 }
 
 void RunAsThreads(const Job& job) {

@@ -40,6 +40,7 @@ struct WorldOptions {
 // poisons it: pending and later calls, on every rank, return the first cause.
 class World {
  public:
+  // Internal: RunRanks makes worlds.
   World(std::unique_ptr<Transport> transport, WorldOptions options);
 
   int rank() const { return rank_; }
@@ -59,7 +60,8 @@ class World {
   // Tells the other ranks that this one can't go on. Returns the first cause.
   absl::Status Poison(const absl::Status& cause) { return communicator_.Poison(cause); }
 
-  // This rank's one object of type T, made on first use. Later layers keep their caches here.
+  // Internal. This rank's one object of type T, made on first use. Later layers keep their caches
+  // here.
   template <typename T>
   T& Cache() {
     for (const auto& [type, cache] : caches_) {

@@ -53,7 +53,7 @@ int64_t Checksum(const Tensor& tensor) {
 
 }  // namespace
 
-absl::StatusOr<TensorType> BroadcastType(World& world, Group group, const Tensor& tensor,
+absl::StatusOr<TensorType> BroadcastType(World& world, GroupView group, const Tensor& tensor,
                                          int root) {
   DT_ASSIGN_OR_RETURN(const Tensor row, Record{{tensor.dtype(), tensor.shape()}}.Encode(world));
   DT_RETURN_IF_ERROR(Broadcast(world, group, row, root));
@@ -93,35 +93,40 @@ absl::StatusOr<LocalShapes> LocalShapes::Gather(World& world, const Tensor& loca
 }
 
 absl::Status LocalShapes::CheckAgainst(const BoundLayout& bound) const {
-  for (size_t index = 0; index < shapes_.size(); ++index)
+  for (size_t index = 0; index < shapes_.size(); ++index) {
     DT_RETURN_IF_ERROR(CheckLocalShape(bound, layout_.ranks()[index], shapes_[index]));
+  }
   return absl::OkStatus();
 }
 
 absl::StatusOr<BoundLayout> LocalShapes::Infer() const {
-  if (layout_.mesh_spec() == nullptr)
+  if (layout_.mesh_spec() == nullptr) {
     return Invalid("only placements let the global shape be worked out; pass the shape");
+  }
   MeshSpec spec = *layout_.mesh_spec();
   Shape shape = shapes_.front();
   std::vector<std::vector<int>> axes_of_dim(shape.size());
   for (int axis = 0; axis < spec.mesh.ndim(); ++axis) {
     const auto* shard = std::get_if<Shard>(&spec.placements[axis]);
     if (shard == nullptr) continue;
-    if (!shard->repeat.empty())
+    if (!shard->repeat.empty()) {
       return Invalid("with repeat, the global shape can't be worked out; pass the shape");
+    }
     DT_ASSIGN_OR_RETURN(const int dim, ResolveDim(shard->dim, shape));
     if (spec.mesh.shape()[axis] > 1) axes_of_dim[dim].push_back(axis);
   }
   for (int dim = 0; dim < std::ssize(shape); ++dim) {
     std::vector<int64_t> sizes;
-    for (const int index : AxisOffsets(spec.mesh.shape(), axes_of_dim[dim]))
+    for (const int index : AxisOffsets(spec.mesh.shape(), axes_of_dim[dim])) {
       sizes.push_back(shapes_[index][dim]);
+    }
     shape[dim] = std::reduce(sizes.begin(), sizes.end());
     if (axes_of_dim[dim].size() != 1) continue;
     auto& shard = std::get<Shard>(spec.placements[axes_of_dim[dim].front()]);
     for (int64_t index = 0; index < std::ssize(sizes) && shard.is_plain(); ++index) {
-      if (sizes[index] != ChunkPart(shape[dim], std::ssize(sizes), index).size())
+      if (sizes[index] != ChunkPart(shape[dim], std::ssize(sizes), index).size()) {
         shard.sizes = sizes;
+      }
     }
   }
   DT_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(std::move(spec)));
@@ -146,8 +151,9 @@ absl::Status CheckReplicas(const DTensor& tensor) {
       if (tiling.holders(tile).size() == addends) continue;
       for (const int index : tiling.holders(tile)) ++counts[index];
       for (const Piece& piece : pieces) {
-        if (piece.box.Contains(tiling.box(tile)))
+        if (piece.box.Contains(tiling.box(tile))) {
           own.push_back(Checksum(tensor.LocalView(piece, tiling.box(tile))));
+        }
       }
     }
     own_checksums = Tensor::FromVector({std::ssize(own)}, own, world.allocator());

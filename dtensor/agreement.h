@@ -16,7 +16,8 @@ struct TensorType {
 };
 
 // Collective. The dtype and shape of the root's tensor.
-absl::StatusOr<TensorType> BroadcastType(World& world, Group group, const Tensor& tensor, int root);
+absl::StatusOr<TensorType> BroadcastType(World& world, GroupView group, const Tensor& tensor,
+                                         int root);
 
 absl::Status CheckLocalShape(const BoundLayout& layout, int rank, DimsView local_shape);
 

@@ -35,12 +35,17 @@ absl::StatusOr<DTensor> DTensor::FromLocal(World& world, Tensor local, const Lay
   }
   DT_ASSIGN_OR_RETURN(BoundLayout bound, Bind(world, layout, shape, local.dtype()));
   if (!is_member && local.num_elements() == 0) return Empty(world, shape, local.dtype(), layout);
-  if (const absl::Status fits = CheckLocalShape(bound, world.rank(), local.shape()); !fits.ok())
+  if (const absl::Status fits = CheckLocalShape(bound, world.rank(), local.shape()); !fits.ok()) {
     return world.Poison(fits);
+  }
   return DTensor(world, std::move(bound), std::move(local));
 }
 
 absl::StatusOr<DTensor> DTensor::FromLocal(World& world, Tensor local, const Layout& layout) {
+  if (!layout.mesh().Contains(world.rank())) {
+    return Invalid("rank ", world.rank(),
+                   " is outside the layout, so nobody tells it the shape; pass the shape");
+  }
   DT_ASSIGN_OR_RETURN(const LocalShapes shapes, LocalShapes::Gather(world, local, layout, {}));
   DT_ASSIGN_OR_RETURN(BoundLayout bound, shapes.Infer());
   DT_RETURN_IF_ERROR(CheckDType(bound, local.dtype()));
@@ -48,23 +53,25 @@ absl::StatusOr<DTensor> DTensor::FromLocal(World& world, Tensor local, const Lay
 }
 
 absl::StatusOr<DTensor> DTensor::Distribute(World& world, const Tensor& whole, const Layout& layout,
-                                            int root) {
-  DT_ASSIGN_OR_RETURN(const Layout at_root, Layout::Replicated({root}));
+                                            std::optional<int> root) {
+  const int origin = root.value_or(layout.ranks().front());
+  DT_ASSIGN_OR_RETURN(const Layout at_root, Layout::Replicated({origin}));
   DT_RETURN_IF_ERROR(CheckRanksInWorld(at_root, world));
   DT_RETURN_IF_ERROR(CheckRanksInWorld(layout, world));
   std::vector<int> group = layout.ranks();
-  if (!layout.mesh().Contains(root)) group.push_back(root);
-  if (world.rank() != root && !layout.mesh().Contains(world.rank())) {
+  if (!layout.mesh().Contains(origin)) group.push_back(origin);
+  if (world.rank() != origin && !layout.mesh().Contains(world.rank())) {
     if (whole.defined()) return Empty(world, whole.shape(), whole.dtype(), layout);
     return Invalid("rank ", world.rank(),
                    " is neither the root nor in the layout, so nobody tells it the shape; pass a "
                    "tensor like the root's");
   }
-  if (world.rank() == root && !whole.defined())
+  if (world.rank() == origin && !whole.defined()) {
     return world.Poison(Invalid("Distribute: the root has no tensor"));
-  DT_ASSIGN_OR_RETURN(const TensorType type, BroadcastType(world, group, whole, root));
-  DT_ASSIGN_OR_RETURN(const DTensor result, Empty(world, type.shape, type.dtype, layout));
-  DT_ASSIGN_OR_RETURN(const DTensor source, world.rank() == root
+  }
+  DT_ASSIGN_OR_RETURN(const TensorType type, BroadcastType(world, group, whole, origin));
+  DT_ASSIGN_OR_RETURN(DTensor result, Empty(world, type.shape, type.dtype, layout));
+  DT_ASSIGN_OR_RETURN(const DTensor source, world.rank() == origin
                                                 ? FromLocal(world, whole, at_root, type.shape)
                                                 : Empty(world, type.shape, type.dtype, at_root));
   DT_RETURN_IF_ERROR(source.RedistributeInto(result));
@@ -101,8 +108,9 @@ Tensor DTensor::LocalView(const Piece& piece, const Box& box) const {
   }
   Box inside = box;
   for (int dim = 0; dim < box.ndim(); ++dim) inside.offsets[dim] -= piece.box.offsets[dim];
-  if (local_.ndim() == box.ndim())
+  if (local_.ndim() == box.ndim()) {
     return local_.Slice({piece.local_offsets, piece.box.sizes}).Slice(inside);
+  }
   return local_.Slice({piece.local_offsets, {piece.box.volume()}})
       .Reshape(piece.box.sizes)
       .Slice(inside);
@@ -121,8 +129,9 @@ std::string DTensor::ToString() const {
                    layout().ToString(), "; rank ", world_->rank(), " holds ");
   const std::vector<Piece> pieces = Pieces();
   if (pieces.empty()) return text + "nothing";
-  if (layout().reduction())
+  if (layout().reduction()) {
     absl::StrAppend(&text, "addend ", layout().AddendOf(world_->rank()), " of ");
+  }
   absl::StrAppend(&text, absl::StrJoin(pieces, " and ", [](std::string* out, const Piece& piece) {
     *out += piece.box.ToString();
   }));

@@ -24,6 +24,7 @@ class [[nodiscard]] Pending {
   bool IsDone() const { return handle_.IsDone(); }
   absl::StatusOr<T> Wait() {
     if (absl::Status status = handle_.Wait(); !status.ok()) return status;
+    if (!result_) return absl::InternalError("the call neither failed nor gave a result");
     return *result_;
   }
 
@@ -52,14 +53,15 @@ class DTensor {
   // dtype.
   static absl::StatusOr<DTensor> FromLocal(World& world, Tensor local, const Layout& layout,
                                            DimsView shape, Check check = Check::kLocal);
-  // Collective among the layout's ranks, which work out the global shape from their local ones.
+  // Collective, for the layout's ranks only, which work out the global shape from their local ones.
   // Where one axis cuts a dim into other sizes than its shard would, the layout takes those sizes.
   static absl::StatusOr<DTensor> FromLocal(World& world, Tensor local, const Layout& layout);
 
-  // Collective, with `root`. Spreads the root's tensor. The layout's other ranks may pass any
-  // `whole`; a rank outside it takes the shape and dtype from its own.
+  // Collective, with world rank `root`: by default the layout's first. Spreads the root's tensor.
+  // The layout's other ranks may pass any `whole`; a rank outside it takes the shape and dtype from
+  // its own.
   static absl::StatusOr<DTensor> Distribute(World& world, const Tensor& whole, const Layout& layout,
-                                            int root = 0);
+                                            std::optional<int> root = std::nullopt);
 
   // These allocate in the arena, and don't communicate.
   static absl::StatusOr<DTensor> Empty(World& world, DimsView shape, DType dtype,
@@ -115,6 +117,7 @@ class DTensor {
 absl::StatusOr<std::vector<DTensor>> Redistribute(absl::Span<const DTensor> tensors,
                                                   absl::Span<const Layout> to);
 absl::Status RedistributeInto(absl::Span<const DTensor> tensors, absl::Span<const DTensor> outputs);
+Handle RedistributeIntoAsync(absl::Span<const DTensor> tensors, absl::Span<const DTensor> outputs);
 Pending<std::vector<DTensor>> RedistributeAsync(absl::Span<const DTensor> tensors,
                                                 absl::Span<const Layout> to);
 

@@ -33,9 +33,21 @@ TEST(DTensor, IsDistributedFromOneRankAndGatheredWhole) {
       ASSERT_EQ(tensor.local().ToVector<int64_t>(),
                 DenseLayout(layout, shape).by_rank.at(world.rank()).elements)
           << layout;
-      for (const Piece& piece : tensor.Pieces())
+      for (const Piece& piece : tensor.Pieces()) {
         ASSERT_EQ(tensor.LocalView(piece).ToVector<int64_t>(), ElementsOf(piece.box, shape));
+      }
     }
+  });
+}
+
+TEST(DTensor, WorksOnSubMeshes) {
+  OnRanks(4, [](World& world) {
+    const DeviceMesh row = OrThrow(DeviceMesh::Parse("dp=2,tp=2")->SubMesh({"tp"}, world.rank()));
+    const Tensor own = Tensor::Full({2}, world.rank(), DType::kI64);
+    const DTensor tensor =
+        OrThrow(DTensor::Distribute(world, own, OrThrow(Layout::Create(row, {Shard{0}}))));
+    EXPECT_EQ(tensor.local().ToVector<int64_t>(), Numbers{row.ranks().front()});
+    EXPECT_EQ(DTensor::FromLocal(world, own, L("a=2:S(0)")).ok(), world.rank() < 2);
   });
 }
 

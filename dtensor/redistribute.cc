@@ -1,19 +1,56 @@
 // Every form of Redistribute: one tensor or many, into new tensors or given ones, now or later.
 
+#include <set>
+
+#include "dtensor/collectives/shared_error.h"
 #include "dtensor/collectives/transport.h"
 #include "dtensor/dtensor/distributed_tensor.h"
 #include "dtensor/redistribute/redistribution.h"
 #include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
+namespace {
+
+const Layout& LayoutOf(const Layout& target) { return target; }
+const Layout& LayoutOf(const DTensor& target) { return target.layout(); }
+
+absl::Status CheckTarget(const DTensor& /*tensor*/, const Layout& /*target*/) {
+  return absl::OkStatus();
+}
+absl::Status CheckTarget(const DTensor& tensor, const DTensor& output) {
+  if (output.shape() == tensor.shape() && output.dtype() == tensor.dtype()) return absl::OkStatus();
+  return Invalid("can't redistribute ", ToString(tensor.dtype()), "[",
+                 ShapeToString(tensor.shape()), "] into ", ToString(output.dtype()), "[",
+                 ShapeToString(output.shape()), "]; give an output of the same shape and dtype");
+}
+
+template <typename Target>
+absl::StatusOr<std::shared_ptr<const Redistribution>> FindPlan(absl::Span<const DTensor> tensors,
+                                                               absl::Span<const Target> targets) {
+  if (targets.size() != tensors.size()) {
+    return Invalid("there are ", tensors.size(), " tensors and ", targets.size(),
+                   " targets; give one target per tensor");
+  }
+  if (tensors.empty()) return nullptr;
+  World& world = tensors.front().world();
+  absl::InlinedVector<Redistribution::Request, 1> requests;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (&tensors[i].world() != &world)
+      return Invalid("the tensors of one call must be in one world");
+    DT_RETURN_IF_ERROR(CheckTarget(tensors[i], targets[i]));
+    requests.push_back({&tensors[i].bound_layout(), &LayoutOf(targets[i]), tensors[i].dtype()});
+  }
+  return Redistribution::Find(world, requests, /*may_share=*/std::is_same_v<Target, Layout>);
+}
+
+}  // namespace
 
 // Finds the exchange for a call and gathers its tensors. For one tensor it allocates nothing but
 // the result, from the arena.
 class RedistributeCall {
  public:
   absl::Status ToLayouts(absl::Span<const DTensor> tensors, absl::Span<const Layout> to) {
-    DT_RETURN_IF_ERROR(
-        Find(tensors, to.size(), /*may_share=*/true, [&](size_t i) { return &to[i]; }));
+    DT_RETURN_IF_ERROR(Find(tensors, to));
     for (size_t i = 0; i < tensors.size(); ++i) {
       if (plan_->items[i].slot == Redistribution::kShared) continue;
       const Exchange::Slot& slot = plan_->exchange->exchange().outputs[outputs_.size()];
@@ -26,18 +63,9 @@ class RedistributeCall {
   }
 
   absl::Status ToOutputs(absl::Span<const DTensor> tensors, absl::Span<const DTensor> outputs) {
-    for (size_t i = 0; i < std::min(tensors.size(), outputs.size()); ++i) {
-      if (outputs[i].shape() != tensors[i].shape() || outputs[i].dtype() != tensors[i].dtype()) {
-        return Invalid("can't redistribute ", ToString(tensors[i].dtype()), "[",
-                       ShapeToString(tensors[i].shape()), "] into ", ToString(outputs[i].dtype()),
-                       "[", ShapeToString(outputs[i].shape()),
-                       "]; give an output of the same shape and dtype");
-      }
-      inputs_.push_back(tensors[i].local());
-      outputs_.push_back(outputs[i].local());
-    }
-    return Find(tensors, outputs.size(), /*may_share=*/false,
-                [&](size_t i) { return &outputs[i].layout(); });
+    for (const DTensor& tensor : tensors) inputs_.push_back(tensor.local());
+    for (const DTensor& output : outputs) outputs_.push_back(output.local());
+    return Find(tensors, outputs);
   }
 
   absl::Status Run() {
@@ -66,22 +94,21 @@ class RedistributeCall {
   }
 
  private:
-  template <typename TargetOf>
-  absl::Status Find(absl::Span<const DTensor> tensors, size_t targets, bool may_share,
-                    TargetOf target_of) {
-    if (targets != tensors.size())
-      return Invalid("there are ", tensors.size(), " tensors and ", targets,
-                     " targets; give one target per tensor");
-    if (tensors.empty()) return absl::OkStatus();
+  template <typename Target>
+  absl::Status Find(absl::Span<const DTensor> tensors, absl::Span<const Target> targets) {
+    auto found = FindPlan(tensors, targets);
+    if (tensors.empty()) return found.status();
     world_ = &tensors.front().world();
-    absl::InlinedVector<Redistribution::Request, 1> requests;
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      if (&tensors[i].world() != world_)
-        return Invalid("the tensors of one call must be in one world");
-      requests.push_back({&tensors[i].bound_layout(), target_of(i), tensors[i].dtype()});
+    if (found.ok()) {
+      plan_ = *std::move(found);
+      return absl::OkStatus();
     }
-    DT_ASSIGN_OR_RETURN(plan_, Redistribution::Find(*world_, requests, may_share));
-    return absl::OkStatus();
+    std::set<int> ranks;
+    for (const DTensor& tensor : tensors)
+      ranks.insert(tensor.layout().ranks().begin(), tensor.layout().ranks().end());
+    for (const Target& target : targets)
+      ranks.insert(LayoutOf(target).ranks().begin(), LayoutOf(target).ranks().end());
+    return FailTogether(*world_, {ranks.begin(), ranks.end()}, found.status());
   }
 
   World* world_ = nullptr;
@@ -99,8 +126,8 @@ absl::StatusOr<DTensor> DTensor::Redistribute(const Layout& to) const {
 }
 
 absl::StatusOr<DTensor> DTensor::Redistribute(const std::vector<Placement>& placements) const {
-  DT_ASSIGN_OR_RETURN(const Layout to, Layout::Create(layout().mesh(), placements));
-  return Redistribute(to);
+  const absl::StatusOr<Layout> to = Layout::Create(layout().mesh(), placements);
+  return to.ok() ? Redistribute(*to) : FailTogether(*world_, layout().ranks(), to.status());
 }
 
 absl::Status DTensor::RedistributeInto(const DTensor& output) const {
@@ -109,16 +136,15 @@ absl::Status DTensor::RedistributeInto(const DTensor& output) const {
 
 Pending<DTensor> DTensor::RedistributeAsync(const Layout& to) const {
   RedistributeCall call;
-  if (const absl::Status status = call.ToLayouts({this, 1}, {&to, 1}); !status.ok())
+  if (const absl::Status status = call.ToLayouts({this, 1}, {&to, 1}); !status.ok()) {
     return Pending<DTensor>(status);
+  }
   Handle handle = call.Start();
   return {std::move(handle), call.TakeResult(*this, 0)};
 }
 
 Handle DTensor::RedistributeIntoAsync(const DTensor& output) const {
-  RedistributeCall call;
-  const absl::Status status = call.ToOutputs({this, 1}, {&output, 1});
-  return status.ok() ? call.Start() : Handle(status);
+  return dtensor::RedistributeIntoAsync({this, 1}, {&output, 1});
 }
 
 absl::StatusOr<std::vector<DTensor>> Redistribute(absl::Span<const DTensor> tensors,
@@ -136,11 +162,18 @@ absl::Status RedistributeInto(absl::Span<const DTensor> tensors,
   return call.Run();
 }
 
+Handle RedistributeIntoAsync(absl::Span<const DTensor> tensors, absl::Span<const DTensor> outputs) {
+  RedistributeCall call;
+  const absl::Status status = call.ToOutputs(tensors, outputs);
+  return status.ok() ? call.Start() : Handle(status);
+}
+
 Pending<std::vector<DTensor>> RedistributeAsync(absl::Span<const DTensor> tensors,
                                                 absl::Span<const Layout> to) {
   RedistributeCall call;
-  if (const absl::Status status = call.ToLayouts(tensors, to); !status.ok())
+  if (const absl::Status status = call.ToLayouts(tensors, to); !status.ok()) {
     return Pending<std::vector<DTensor>>(status);
+  }
   Handle handle = call.Start();
   return {std::move(handle), call.TakeResults(tensors)};
 }

@@ -81,8 +81,9 @@ TEST(Redistribute, ReplicateToPartialKeepsTheValueAtCoordinateZero) {
     };
     EXPECT_EQ(local_of(7, DType::kI32, "a=3:P"), world.rank() == 0 ? 7 : 0);
     EXPECT_EQ(local_of(7, DType::kI32, "a=3:P(prod)"), world.rank() == 0 ? 7 : 1);
-    for (const char* to : {"a=3:P(avg)", "a=3:P(max)", "a=3:P(min)"})
+    for (const char* to : {"a=3:P(avg)", "a=3:P(max)", "a=3:P(min)"}) {
       EXPECT_EQ(local_of(7, DType::kF32, to), 7);
+    }
     // Dividing it among the ranks would round it to zero.
     EXPECT_EQ(local_of(0x1p-149, DType::kF32, "a=3:P"), world.rank() == 0 ? 0x1p-149 : 0);
     EXPECT_EQ(local_of(0x1p-133, DType::kBF16, "a=3:P"), world.rank() == 0 ? 0x1p-133 : 0);
@@ -118,9 +119,10 @@ TEST(Redistribute, ReplicasOfAReductionAgreeToTheBit) {
         [](World& world) {
           for (const char* from : {"a=2,b=3:R,P", "a=2,b=3:P,R", "a=2,b=3:P(avg),P(avg)"}) {
             std::vector<float> values(500);
-            for (size_t i = 0; i < values.size(); ++i)
+            for (size_t i = 0; i < values.size(); ++i) {
               values[i] = std::exp(
                   std::sin(static_cast<float>(i * (1 + L(from).AddendOf(world.rank())))) * 9);
+            }
             const DTensor addends = OrThrow(
                 DTensor::FromLocal(world, Tensor::FromVector({500}, values), L(from), {500}));
             EXPECT_OK(DTensor::FromLocal(world, OrThrow(addends.FullTensor()), L("a=6:R"), {500},
@@ -258,6 +260,18 @@ TEST(Redistribute, ErrorsThatAllRanksComputeLeaveTheWorldUsable) {
     EXPECT_TRUE(FailsWith(Redistribute({source}, {}), "one target per tensor"));
     EXPECT_TRUE(HoldsSource(OrThrow(source.Redistribute(move.to)), move));
   });
+}
+
+TEST(Redistribute, ABadTargetOnOneRankIsAnErrorOnEveryRank) {
+  EXPECT_FALSE(TryOnRanks(
+                   2,
+                   [](World& world) {
+                     const DTensor source = MakeSource(world, {{4, 4}, L("a=2:S(0)"), L("a=2:R")});
+                     EXPECT_TRUE(FailsWith(source.Redistribute({Shard{1 + world.rank()}}),
+                                           "dim 2 is out of range"));
+                   },
+                   TestOptions())
+                   .ok());
 }
 
 TEST(Redistribute, DifferentTargetsAreAnErrorOnEveryRank) {

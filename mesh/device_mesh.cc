@@ -77,8 +77,9 @@ absl::StatusOr<std::vector<int>> ParseRanks(std::string_view text, int count) {
 absl::Status CheckRanks(absl::Span<const int> ranks) {
   if (ranks.empty()) return Invalid("the list of ranks is empty; name at least one");
   for (const int rank : ranks) DT_RETURN_IF_ERROR(CheckRank(rank));
-  if (std::ranges::adjacent_find(ranks, std::greater_equal()) == ranks.end())
+  if (std::ranges::adjacent_find(ranks, std::greater_equal()) == ranks.end()) {
     return absl::OkStatus();
+  }
   std::vector<int> sorted(ranks.begin(), ranks.end());
   std::ranges::sort(sorted);
   const auto repeated = std::ranges::adjacent_find(sorted);
@@ -269,8 +270,9 @@ std::vector<int> AxisOffsets(DimsView mesh_shape, absl::Span<const int> axes) {
     std::vector<int> finer;
     finer.reserve(offsets.size() * mesh_shape[axis]);
     for (const int offset : offsets) {
-      for (int64_t i = 0; i < mesh_shape[axis]; ++i)
+      for (int64_t i = 0; i < mesh_shape[axis]; ++i) {
         finer.push_back(static_cast<int>(offset + i * strides[axis]));
+      }
     }
     offsets = std::move(finer);
   }

@@ -15,8 +15,9 @@ TEST(DeviceMesh, NumbersRanksRowMajorFromItsFirst) {
   EXPECT_EQ(Mesh(" dp = 2 , tp = 4 ").CoordinatesOf(6), (Dims{1, 2}));
   EXPECT_EQ(Mesh("tp=3@2").CoordinatesOf(1), std::nullopt);
   EXPECT_EQ(*Mesh("DP=2,TP=4").FindAxis("tp"), 1);
-  for (const char* text : {"dp=2,tp=4", "tp=3@2", "a=2,b=2@[3,0,9,1]"})
+  for (const char* text : {"dp=2,tp=4", "tp=3@2", "a=2,b=2@[3,0,9,1]"}) {
     EXPECT_EQ(Mesh(text).ToString(), text);
+  }
 }
 
 TEST(DeviceMesh, TakesAnyRankOrder) {

@@ -43,7 +43,7 @@ class BoundLayout {
     return a.data_ == b.data_ || (a.shape() == b.shape() && a.layout() == b.layout());
   }
 
-  // For the planner.
+  // Internal.
   const PieceSource& source() const;
 
  private:

@@ -25,8 +25,9 @@ absl::StatusOr<std::vector<Entry>> BoxesOf(const BoundLayout& layout) {
   for (const int rank : layout.layout().ranks()) {
     const std::vector<Piece> pieces = layout.Pieces(rank);
     if (pieces.size() > 1) return Invalid("rank ", rank, " holds more than one box");
-    if (pieces.empty() && layout.shape().empty())
+    if (pieces.empty() && layout.shape().empty()) {
       return Invalid("rank ", rank, " holds nothing, and a scalar has no empty box");
+    }
     Shape sizes = layout.LocalShape(rank);
     sizes.resize(layout.shape().size());
     entries.push_back({rank, pieces.empty() ? Box::Whole(sizes) : pieces.front().box});
@@ -41,12 +42,14 @@ struct Grid {
     for (size_t dim = 0; dim < shape.size(); ++dim) grid.edges[dim] = {0, shape[dim]};
     for (const auto& [rank, box] : entries) {
       (box.empty() ? grid.idle_ranks : grid.ranks_at[box.offsets]).push_back(rank);
-      for (int dim = 0; dim < box.ndim() && !box.empty(); ++dim)
+      for (int dim = 0; dim < box.ndim() && !box.empty(); ++dim) {
         grid.edges[dim].insert(box.offsets[dim]);
+      }
     }
     size_t cells = 1;
-    for (const std::set<int64_t>& edges : grid.edges)
+    for (const std::set<int64_t>& edges : grid.edges) {
       cells = std::min(cells * (edges.size() - 1), entries.size() + 1);
+    }
     if (cells != grid.ranks_at.size()) return Invalid("the boxes don't form a grid");
     grid.replicas = std::ssize(grid.ranks_at.begin()->second);
     if (std::ranges::any_of(grid.ranks_at, [&](const auto& cell) {
@@ -78,8 +81,9 @@ Shard ShardWithEdges(int dim, const std::set<int64_t>& edges, int64_t parts) {
   sizes.erase(sizes.begin());
   sizes.resize(parts);
   for (int64_t part = 0; part < parts; ++part) {
-    if (sizes[part] != ChunkPart(*edges.rbegin(), parts, part).size())
+    if (sizes[part] != ChunkPart(*edges.rbegin(), parts, part).size()) {
       return {.dim = dim, .sizes = sizes};
+    }
   }
   return {dim};
 }
@@ -94,8 +98,9 @@ absl::StatusOr<Layout> MakeMeshLayout(const Grid& grid, const Dims& sizes,
   for (int axis = 0; axis <= ndim; ++axis) {
     if (sizes[axis] > 1 || (axis == ndim && kept.empty())) kept.push_back(axis);
   }
-  if (kept.size() > 1)
+  if (kept.size() > 1) {
     std::ranges::stable_sort(kept, std::greater(), [&](int axis) { return ranks[strides[axis]]; });
+  }
   std::vector<DeviceMesh::Axis> axes;
   std::vector<Placement> placements;
   for (const int axis : kept) {
@@ -117,8 +122,9 @@ absl::StatusOr<Layout> MakeMeshLayout(const Grid& grid, const Dims& sizes,
 absl::StatusOr<Layout> ToPlacements(const BoundLayout& bound) {
   const Layout& layout = bound.layout();
   if (layout.mesh_spec() != nullptr) return layout;
-  if (const auto* chunks = std::get_if<ChunkSpec>(&layout.spec()))
+  if (const auto* chunks = std::get_if<ChunkSpec>(&layout.spec())) {
     return Layout::Create(layout.mesh(), {Shard{chunks->dim}});
+  }
   if (NumElements(bound.shape()) == 0) return Layout::Create(layout.mesh(), {Shard{0}});
   DT_ASSIGN_OR_RETURN(const std::vector<Entry> entries, BoxesOf(bound));
   DT_ASSIGN_OR_RETURN(const Grid grid, Grid::Of(entries, bound.shape()));
@@ -134,8 +140,9 @@ absl::StatusOr<Layout> ToPlacements(const BoundLayout& bound) {
   const Dims strides = ContiguousStrides(sizes);
   for (int64_t index = 0; index < std::ssize(entries); index += grid.replicas) {
     bool is_idle = false;
-    for (size_t dim = 0; dim < grid.edges.size(); ++dim)
+    for (size_t dim = 0; dim < grid.edges.size(); ++dim) {
       is_idle |= index / strides[dim] % sizes[dim] >= std::ssize(grid.edges[dim]) - 1;
+    }
     const auto first =
         is_idle ? std::exchange(idle, idle + grid.replicas) : (cell++)->second.begin();
     ranks.insert(ranks.end(), first, first + grid.replicas);

@@ -48,8 +48,9 @@ size_t SectionCount(const Shard& shard) { return std::max<size_t>(shard.sections
 absl::Status CheckSum(const std::vector<int64_t>& values, std::string_view name, int64_t length) {
   int64_t sum = 0;
   for (const int64_t value : values) {
-    if (__builtin_add_overflow(sum, value, &sum))
+    if (__builtin_add_overflow(sum, value, &sum)) {
       return Invalid("the sum of ", name, " overflows; use smaller ones");
+    }
   }
   if (values.empty() || sum == length) return absl::OkStatus();
   return Invalid("the ", name, " add up to ", sum, ", but the length being cut is ", length,
@@ -81,8 +82,9 @@ int64_t TotalLength(const Segments& segments) {
 
 Cut::Cut(int axis, int64_t parts, const Shard& shard) : axis(axis), parts(parts), shard(&shard) {
   uint64_t start = 0;  // Unsigned, because the sizes are not checked yet.
-  for (const int64_t size : shard.sizes)
+  for (const int64_t size : shard.sizes) {
     starts.push_back(static_cast<int64_t>(std::exchange(start, start + size)));
+  }
 }
 
 absl::Status Cut::CheckOptions() const {

@@ -77,8 +77,9 @@ class Checker final : public json::json_sax_t {
 
 absl::StatusOr<std::shared_ptr<const json>> ParseDocument(std::string_view text, bool by_hand) {
   // The library would take a NUL for the end of the text.
-  if (text.find('\0') != std::string_view::npos)
+  if (text.find('\0') != std::string_view::npos) {
     return Invalid("not valid JSON: it holds a NUL byte");
+  }
   Checker checker(/*allow_repeated_keys=*/!by_hand);
   if (!json::sax_parse(text, &checker, json::input_format_t::json, /*strict=*/true,
                        /*ignore_comments=*/by_hand)) {
@@ -180,8 +181,9 @@ absl::StatusOr<int64_t> JsonValue::AsInteger() const {
 
 absl::StatusOr<int> JsonValue::AsInt() const {
   DT_ASSIGN_OR_RETURN(const int64_t value, AsInteger());
-  if (value != static_cast<int>(value))
+  if (value != static_cast<int>(value)) {
     return Fail(absl::StrCat(value, " is out of range; use a smaller number"));
+  }
   return static_cast<int>(value);
 }
 
@@ -208,8 +210,9 @@ absl::StatusOr<std::vector<JsonValue>> JsonValue::AsList() const {
 absl::StatusOr<std::vector<std::pair<std::string, JsonValue>>> JsonValue::AsObject() const {
   if (!is_object()) return Expected("an object");
   std::vector<std::pair<std::string, JsonValue>> entries;
-  for (const auto& [key, value] : value_->get_ref<const json::object_t&>())
+  for (const auto& [key, value] : value_->get_ref<const json::object_t&>()) {
     entries.emplace_back(key, Child(&value, key));
+  }
   return entries;
 }
 
@@ -242,8 +245,9 @@ absl::Status JsonValue::CheckVersion(int newest) const {
   const std::optional<JsonValue> stated = Find("version");
   if (!stated) return absl::OkStatus();
   DT_ASSIGN_OR_RETURN(const int64_t version, stated->AsInteger());
-  if (version < 1)
+  if (version < 1) {
     return stated->Fail(absl::StrCat("there is no version ", version, "; use ", newest));
+  }
   if (version <= newest) return absl::OkStatus();
   return Fail(absl::StrCat("version ", version,
                            " is newer than this dtensor, which reads up to version ", newest,

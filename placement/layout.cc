@@ -177,8 +177,9 @@ int Layout::AddendOf(int rank) const {
   const std::optional<Dims> coordinates = mesh().CoordinatesOf(rank);
   if (!coordinates) return 0;
   int64_t addend = 0;
-  for (const int axis : PartialAxes(*this))
+  for (const int axis : PartialAxes(*this)) {
     addend = addend * mesh().shape()[axis] + (*coordinates)[axis];
+  }
   return static_cast<int>(addend);
 }
 

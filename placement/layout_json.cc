@@ -92,8 +92,9 @@ absl::StatusOr<std::vector<Placement>> ReadPlacements(const JsonValue& json) {
     }
     DT_ASSIGN_OR_RETURN(const std::string text, item.AsString());
     DT_ASSIGN_OR_RETURN(const std::vector<Placement> parsed, item.Locate(ParsePlacements(text)));
-    if (parsed.size() != 1)
+    if (parsed.size() != 1) {
       return item.Fail(Quoted(text) + " is not one placement; give each axis its own entry");
+    }
     placements.push_back(parsed.front());
   }
   return placements;
@@ -220,8 +221,9 @@ absl::StatusOr<Layout> LayoutKeys::Assemble() const {
 absl::StatusOr<Layout> ReadLayout(const JsonValue& json) {
   if (json.is_string()) return json.Locate(Layout::Parse(*json.AsString()));
   DT_RETURN_IF_ERROR(json.CheckVersion(kLayoutVersion));
-  if (json.Find("tensors"))
+  if (json.Find("tensors")) {
     return json.Fail("this is a layout for one tensor, so it can't have rules; remove \"tensors\"");
+  }
   DT_RETURN_IF_ERROR(json.CheckKeys(
       {"$schema", "version", "mesh", "placements", "order", "chunk", "shards", "flat"}));
   DT_ASSIGN_OR_RETURN(const LayoutKeys keys, LayoutKeys::Read(json));
@@ -265,8 +267,9 @@ void WritePlacement(const Placement& placement, JsonWriter& json) {
     return;
   }
   json.BeginObject().Key("shard").Integer(shard->dim);
-  if (shard->split != Split::kChunk)
+  if (shard->split != Split::kChunk) {
     json.Key("split").String(kSplitNames[static_cast<int>(shard->split)]);
+  }
   if (!shard->sizes.empty()) json.Key("sizes").Integers(shard->sizes);
   if (!shard->sections.empty()) json.Key("sections").Integers(shard->sections);
   if (shard->unit.size() == 1) json.Key("unit").Integer(shard->unit.front());

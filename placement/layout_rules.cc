@@ -14,6 +14,8 @@ namespace {
 
 absl::StatusOr<LayoutRules> ReadRules(const JsonValue& json) {
   DT_RETURN_IF_ERROR(json.CheckVersion(kLayoutVersion));
+  if (json.Find("summary"))
+    return Invalid("this is a plan, not a layout; pass it to dtensor run --plan");
   DT_RETURN_IF_ERROR(json.CheckKeys(
       {"$schema", "version", "mesh", "placements", "order", "chunk", "shards", "flat", "tensors"}));
   DT_ASSIGN_OR_RETURN(const LayoutKeys top, LayoutKeys::Read(json));

@@ -39,9 +39,11 @@ class LayoutRules {
   // The layout for one tensor of a state dict, where biases and scalars lack some dims.
   absl::StatusOr<Choice> Choose(std::string_view name, int ndim) const;
 
- private:
+  const std::vector<Rule>& rules() const { return rules_; }
+  // Null if none matches.
   const Rule* FindRule(std::string_view name) const;
 
+ private:
   std::vector<Rule> rules_;
   std::optional<Layout> fallback_;
 };

@@ -40,16 +40,18 @@ TEST(Layout, BoxesEqualPyTorchs) {
   ASSERT_EQ(cases.size(), 300);
   for (const JsonValue& test : cases) {
     std::string text;
-    for (const int64_t size : OrThrow(ReadDims(test["mesh"])))
+    for (const int64_t size : OrThrow(ReadDims(test["mesh"]))) {
       absl::StrAppend(&text, text.empty() ? "" : ",", "x", text.size(), "=", size);
+    }
     const BoundLayout bound =
         Bound(text + ":" + *test["placements"].AsString(), *ReadShape(test["shape"]));
     int rank = 0;
     for (const JsonValue& expected : OrThrow(test["ranks"].AsList())) {
       ASSERT_EQ(bound.LocalShape(rank), *ReadDims(expected["sizes"])) << bound.layout();
       std::vector<Piece> pieces;
-      if (!expected["offsets"].is_null())
+      if (!expected["offsets"].is_null()) {
         pieces.push_back({*ReadBox(expected), Dims(bound.shape().size(), 0)});
+      }
       ASSERT_EQ(bound.Pieces(rank++), pieces) << bound.layout();
     }
   }
@@ -268,9 +270,10 @@ TEST(Conversions, AreExactAndFindTheWayBack) {
       const DenseLayout found(*other, shape);
       ASSERT_EQ(found.by_rank.size(), expected.by_rank.size())
           << original.layout() << " to " << *other;
-      for (const auto& [rank, shard] : expected.by_rank)
+      for (const auto& [rank, shard] : expected.by_rank) {
         ASSERT_EQ(found.by_rank.at(rank).elements, shard.elements)
             << original.layout() << " to " << *other;
+      }
       // Under another cut, repeat can give boxes unequal replicas, which ToPlacements refuses.
       if (original.layout().ToJson().find("repeat") != std::string::npos) continue;
       ASSERT_OK(conversions[original.layout().spec().index()](

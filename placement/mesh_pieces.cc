@@ -68,8 +68,9 @@ class MeshPieces final : public PieceSource {
               WithContext(cut->CheckLength(length),
                           absl::StrCat("axis ", layout_.mesh().names()[cut->axis], " on dim ", dim,
                                        " of shape ", ShapeToString(shape_))));
-          for (int64_t i = 0; i < cut->parts; ++i)
+          for (int64_t i = 0; i < cut->parts; ++i) {
             left.insert(TotalLength(cut->Apply(WholeDim(length), i)));
+          }
         }
         lengths = std::move(left);
       }
@@ -86,8 +87,9 @@ class MeshPieces final : public PieceSource {
   std::vector<Piece> Pieces(int index) const override {
     absl::InlinedVector<Segments, 4> held;
     Dims counts;
-    for (int dim = 0; dim < ndim(); ++dim)
+    for (int dim = 0; dim < ndim(); ++dim) {
       counts.push_back(std::ssize(held.emplace_back(Held(dim, index))));
+    }
     std::vector<Piece> pieces;
     if (NumElements(counts) == 0) return pieces;
     Dims choice(ndim(), 0);
@@ -121,8 +123,9 @@ class MeshPieces final : public PieceSource {
     }
     std::vector<int> uncut_axes;
     for (int axis = 0; axis < layout_.mesh().ndim(); ++axis) {
-      if (!std::holds_alternative<Shard>(layout_.mesh_spec()->placements[axis]))
+      if (!std::holds_alternative<Shard>(layout_.mesh_spec()->placements[axis])) {
         uncut_axes.push_back(axis);
+      }
     }
     const std::vector<int> uncut_offsets = AxisOffsets(layout_.mesh().shape(), uncut_axes);
 
@@ -155,8 +158,9 @@ class MeshPieces final : public PieceSource {
 
   Segments Held(int dim, int index) const {
     Segments held = WholeDim(shape_[dim]);
-    for (const Cut& cut : cuts_[dim])
+    for (const Cut& cut : cuts_[dim]) {
       held = cut.Apply(held, index / mesh_strides_[cut.axis] % cut.parts);
+    }
     return held;
   }
 
@@ -185,8 +189,9 @@ std::vector<Cut> CutsOfDim(const MeshSpec& spec, int dim) {
   std::vector<Cut> cuts;
   for (const int axis : spec.order) {
     const auto* shard = std::get_if<Shard>(&spec.placements[axis]);
-    if (shard != nullptr && shard->dim == dim)
+    if (shard != nullptr && shard->dim == dim) {
       cuts.emplace_back(axis, spec.mesh.shape()[axis], *shard);
+    }
   }
   return cuts;
 }

@@ -45,8 +45,9 @@ class Tiling {
   void ForEachOverlap(const Box& box, Visit visit) const {
     ForEachBlockNear(box, [&](int first, int last) {
       for (int tile = first; tile < last; ++tile) {
-        if (const int64_t volume = OverlapVolume(tiles_[tile].box, box); volume > 0)
+        if (const int64_t volume = OverlapVolume(tiles_[tile].box, box); volume > 0) {
           visit(tile, volume);
+        }
       }
     });
   }

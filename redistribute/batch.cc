@@ -11,8 +11,9 @@ absl::StatusOr<Plan> BatchPlanner::PlanFor(DimsView shape, DType dtype, const La
   for (auto [found, end] = plans_.equal_range(hash); found != end; ++found) {
     const Entry& entry = found->second;
     if (entry.plan.from().shape() == shape && entry.plan.dtype() == dtype && entry.from == from &&
-        entry.to == to)
+        entry.to == to) {
       return entry.plan;
+    }
   }
   DT_ASSIGN_OR_RETURN(Plan plan, Plan::Create(shape, dtype, from, to, options_));
   plans_.emplace(hash, Entry{from, to, plan});

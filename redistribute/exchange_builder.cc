@@ -38,11 +38,9 @@ void ExchangeBuilder::AddTensor(const Plan& plan) {
 void ExchangeBuilder::AddTransfers(absl::Span<const Transfer> transfers, int64_t round) {
   const Plan& plan = *current_->plan;
   current_->scratch_pieces.clear();
-  exchange_.phases.resize(std::max<size_t>(exchange_.phases.size(), (round + 1) * kStageCount));
   const Transfer* last_received = nullptr;
   for (const Transfer& transfer : transfers) {
-    Exchange::Phase& phase =
-        exchange_.phases[round * kStageCount + static_cast<int>(transfer.stage)];
+    Exchange::Phase& phase = phases_[{round, transfer.stage}];
     if (transfer.to_rank != rank_) {
       phase.sends.push_back({transfer.to_rank, Locate(transfer.from_place, transfer.box)});
       continue;
@@ -89,9 +87,7 @@ void ExchangeBuilder::TagIfCollective() {
 
 Exchange ExchangeBuilder::Build(std::string description, uint64_t fingerprint) && {
   FinishTensor();
-  std::erase_if(exchange_.phases, [](const Exchange::Phase& phase) {
-    return phase.sends.empty() && phase.receives.empty();
-  });
+  for (auto& [when, phase] : phases_) exchange_.phases.push_back(std::move(phase));
   exchange_.description = std::move(description);
   exchange_.fingerprint = fingerprint;
   return std::move(exchange_);
@@ -105,8 +101,9 @@ Exchange::Region ExchangeBuilder::Locate(Place place, const Box& box) {
   const auto piece = std::find_if(pieces.rbegin(), pieces.rend(),
                                   [&](const Piece& held) { return held.box.Contains(box); });
   assert(piece != pieces.rend());
-  if (place == Place::kScratch)
+  if (place == Place::kScratch) {
     return RegionOf({SlotId::kScratch, ScratchSlot()}, *piece, box, /*is_packed=*/true);
+  }
   const SlotId slot{place == Place::kSource ? SlotId::kInput : SlotId::kOutput, current_->slot};
   return RegionOf(slot, *piece, box, /*is_packed=*/std::ssize(piece->local_offsets) != box.ndim());
 }

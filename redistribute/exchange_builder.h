@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "absl/types/span.h"
@@ -43,6 +44,8 @@ class ExchangeBuilder {
 
   const int rank_;
   Exchange exchange_;
+  // By round and stage.
+  std::map<std::pair<int64_t, Stage>, Exchange::Phase> phases_;
   std::optional<Current> current_;
   std::vector<int64_t> scratch_bytes_by_round_;
 };

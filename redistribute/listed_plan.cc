@@ -1,9 +1,12 @@
 #include "dtensor/redistribute/listed_plan.h"
 
 #include <algorithm>
+#include <map>
+#include <ranges>
 
 #include "dtensor/placement/layout_json.h"
 #include "dtensor/redistribute/plan_report.h"
+#include "dtensor/redistribute/problem.h"
 #include "dtensor/redistribute/rehearsal.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
@@ -13,8 +16,9 @@ namespace {
 
 absl::StatusOr<int> ReadRank(const JsonValue& json, const Plan& plan) {
   DT_ASSIGN_OR_RETURN(const int rank, json.AsInt());
-  if (plan.from().layout().mesh().Contains(rank) || plan.to().layout().mesh().Contains(rank))
+  if (plan.from().layout().mesh().Contains(rank) || plan.to().layout().mesh().Contains(rank)) {
     return rank;
+  }
   return json.Fail(
       absl::StrCat("rank ", rank, " is out of range; use a rank of the source or target layout"));
 }
@@ -72,8 +76,9 @@ absl::StatusOr<ListedTransfer> ReadTransfer(const JsonValue& json, const Plan& p
   if (const auto reduce = json.Find("reduce")) {
     DT_ASSIGN_OR_RETURN(const std::string name, reduce->AsString());
     DT_ASSIGN_OR_RETURN(const Reduction reduction, reduce->Locate(ParseReduction(name)));
-    if (reduction != plan.from().layout().reduction())
+    if (reduction != plan.from().layout().reduction()) {
       return reduce->Fail("the source layout has no such Partial; plan again");
+    }
     transfer.reduces = true;
   }
   return transfer;
@@ -86,19 +91,32 @@ struct Wave {
 };
 
 // Nothing if no step lists its transfers.
-absl::StatusOr<std::optional<std::vector<Wave>>> ReadWaves(const JsonValue& json,
-                                                           const Plan& plan) {
+absl::StatusOr<std::optional<std::vector<Wave>>> ReadWaves(const JsonValue& json, const Plan& plan,
+                                                           int world_size) {
   DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> steps, json.AsList());
   std::optional<std::vector<Wave>> waves;
   for (const JsonValue& step : steps) {
     DT_RETURN_IF_ERROR(step.CheckKeys({"op", "axes", "bytes_received", "cross_host_bytes",
                                        "input_split_sizes", "output_split_sizes", "transfers"}));
     DT_ASSIGN_OR_RETURN(const Step::Op op, ReadOp(step["op"]));
+    for (const char* key : {"input_split_sizes", "output_split_sizes"}) {
+      if (!step.Find(key)) continue;
+      DT_ASSIGN_OR_RETURN(const Dims sizes, ReadDims(step[key]));
+      if (std::ssize(sizes) != world_size || std::ranges::min(sizes) < 0) {
+        return step[key].Fail(absl::StrCat("this is not one count for each of the ", world_size,
+                                           " ranks; plan again"));
+      }
+    }
     if (!step.Find("transfers")) continue;
     DT_ASSIGN_OR_RETURN(std::vector<JsonValue> items, step["transfers"].AsList());
     Wave halves[2];
     for (JsonValue& item : items) {
       DT_ASSIGN_OR_RETURN(ListedTransfer transfer, ReadTransfer(item, plan));
+      if (op == Step::Op::kLocal ||
+          (op != Step::Op::kAllReduce && transfer.reduces != (op == Step::Op::kReduceScatter))) {
+        return item.Fail(
+            absl::StrCat("a ", ToString(op), " step has no such transfer; plan again"));
+      }
       Wave& wave = halves[op == Step::Op::kAllReduce && !transfer.reduces ? 1 : 0];
       wave.transfers.push_back(std::move(transfer));
       wave.sources.push_back(std::move(item));
@@ -112,57 +130,84 @@ absl::StatusOr<std::optional<std::vector<Wave>>> ReadWaves(const JsonValue& json
 }
 
 bool AreThePlansOwn(const std::vector<Wave>& waves, const Plan& plan) {
-  std::vector<std::vector<ListedTransfer>> stages(kStageCount);
+  std::map<Stage, std::vector<ListedTransfer>> stages;
   plan.ForEachTransfer([&](const Transfer& transfer) {
     if (transfer.from_rank == transfer.to_rank) return;
-    stages[static_cast<int>(transfer.stage)].push_back(
+    stages[transfer.stage].push_back(
         {transfer.from_rank, transfer.to_rank, transfer.box, transfer.reduces()});
   });
-  std::erase_if(stages, [](const auto& stage) { return stage.empty(); });
-  return std::ranges::equal(waves, stages, {}, &Wave::transfers);
+  return std::ranges::equal(waves, std::views::values(stages), {}, &Wave::transfers);
 }
 
-absl::Status CheckValueRegions(const JsonValue& json, const Plan& plan,
+absl::Status CheckValueRegions(const JsonValue& tensor, const Plan& plan,
                                const Rehearsal* rehearsal) {
-  DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> items, json.AsList());
+  const Reduction reduction = *plan.identity_fill();
+  DT_ASSIGN_OR_RETURN(const std::string name, tensor["identity_of"].AsString());
+  if (name != ToString(reduction))
+    return tensor["identity_of"].Fail(
+        absl::StrCat("the target's reduction is ", ToString(reduction), "; plan again"));
+  DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> items, tensor["to_values"].AsList());
+  // One addend of the target has each value. For max and min, more may.
+  int64_t missing = 0;
+  for (const int rank : plan.to().layout().ranks())
+    missing += NumElements(plan.to().LocalShape(rank));
+  missing /= plan.problem().target.addends();
   for (const JsonValue& item : items) {
     DT_RETURN_IF_ERROR(item.CheckKeys({"rank", "offsets", "sizes"}));
     DT_ASSIGN_OR_RETURN(const int rank, ReadRank(item["rank"], plan));
     DT_ASSIGN_OR_RETURN(const Box box, ReadBoxOf(item, plan));
     if (rehearsal != nullptr) DT_RETURN_IF_ERROR(item.Locate(rehearsal->CheckFinished(rank, box)));
+    missing = std::max<int64_t>(missing - box.volume(), -1);
   }
-  return absl::OkStatus();
+  if (missing == 0 ||
+      (missing < 0 && (reduction == Reduction::kMax || reduction == Reduction::kMin)))
+    return absl::OkStatus();
+  return tensor["to_values"].Fail(missing > 0 ? "the boxes leave a hole; plan again"
+                                              : "the boxes overlap; plan again");
 }
 
 }  // namespace
 
-absl::StatusOr<bool> CheckListedPlan(const JsonValue& tensor, const Plan& plan) {
-  if (const auto pieces = tensor.Find("from_pieces"))
+absl::StatusOr<bool> CheckListedPlan(const JsonValue& tensor, const Plan& plan, int world_size) {
+  if (const auto addends = tensor.Find("addends");
+      addends && addends->AsInt().value_or(0) != plan.addends()) {
+    return addends->Fail(
+        absl::StrCat("the layouts reduce ", Counted(plan.addends(), "addend"), "; plan again"));
+  }
+  if (const auto pieces = tensor.Find("from_pieces")) {
     DT_RETURN_IF_ERROR(CheckPieces(*pieces, plan.from(), plan));
-  if (const auto pieces = tensor.Find("to_pieces"))
+  }
+  if (const auto pieces = tensor.Find("to_pieces")) {
     DT_RETURN_IF_ERROR(CheckPieces(*pieces, plan.to(), plan));
-  if (!tensor.Find("steps")) return true;
-  DT_ASSIGN_OR_RETURN(const auto waves, ReadWaves(tensor["steps"], plan));
-  if (!waves) return true;
+  }
+  // Pieces promise transfers.
+  const bool is_detailed = tensor.Find("from_pieces") || tensor.Find("to_pieces");
+  if (!tensor.Find("steps") && !is_detailed) return true;
+  DT_ASSIGN_OR_RETURN(auto waves, ReadWaves(tensor["steps"], plan, world_size));
+  if (!waves && !is_detailed) return true;
+  if (!waves) waves.emplace();
   // The rehearsal is quadratic in a rank's transfers, so it is kept for files that need it.
   if (AreThePlansOwn(*waves, plan)) {
-    if (plan.identity_fill())
-      DT_RETURN_IF_ERROR(CheckValueRegions(tensor["to_values"], plan, nullptr));
+    if (plan.identity_fill()) {
+      DT_RETURN_IF_ERROR(CheckValueRegions(tensor, plan, nullptr));
+    }
     return true;
   }
   Rehearsal rehearsal(plan);
   for (const Wave& wave : *waves) {
     rehearsal.BeginWave();
-    for (size_t i = 0; i < wave.transfers.size(); ++i)
+    for (size_t i = 0; i < wave.transfers.size(); ++i) {
       DT_RETURN_IF_ERROR(wave.sources[i].Locate(rehearsal.Apply(wave.transfers[i])));
+    }
   }
   if (plan.identity_fill()) {
-    DT_RETURN_IF_ERROR(CheckValueRegions(tensor["to_values"], plan, &rehearsal));
+    DT_RETURN_IF_ERROR(CheckValueRegions(tensor, plan, &rehearsal));
     return false;
   }
   for (const int rank : plan.to().layout().ranks()) {
-    for (const Piece& piece : plan.to().Pieces(rank))
+    for (const Piece& piece : plan.to().Pieces(rank)) {
       DT_RETURN_IF_ERROR(tensor.Locate(rehearsal.CheckFinished(rank, piece.box)));
+    }
   }
   return false;
 }

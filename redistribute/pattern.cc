@@ -9,20 +9,23 @@ namespace dtensor {
 namespace {
 
 std::optional<MeshSpec> AsMeshSpec(const Layout& layout) {
-  if (const auto* chunks = std::get_if<ChunkSpec>(&layout.spec()))
+  if (const auto* chunks = std::get_if<ChunkSpec>(&layout.spec())) {
     return MeshSpec{layout.mesh(), {Shard{chunks->dim}}, {0}};
+  }
   return layout.mesh_spec() != nullptr ? std::optional(*layout.mesh_spec()) : std::nullopt;
 }
 
 // If `spec` only replicates, over the ranks of `mesh`, says the same on `mesh`.
 void MoveReplicasOnto(const DeviceMesh& mesh, MeshSpec& spec) {
   for (int axis = 0; axis < spec.mesh.ndim(); ++axis) {
-    if (spec.mesh.shape()[axis] > 1 && !std::holds_alternative<Replicate>(spec.placements[axis]))
+    if (spec.mesh.shape()[axis] > 1 && !std::holds_alternative<Replicate>(spec.placements[axis])) {
       return;
+    }
   }
   if (spec.mesh.size() != mesh.size() ||
-      !std::ranges::all_of(mesh.ranks(), [&](int rank) { return spec.mesh.Contains(rank); }))
+      !std::ranges::all_of(mesh.ranks(), [&](int rank) { return spec.mesh.Contains(rank); })) {
     return;
+  }
   spec = {mesh, std::vector<Placement>(mesh.ndim(), Replicate{}), std::vector<int>(mesh.ndim())};
   std::iota(spec.order.begin(), spec.order.end(), 0);
 }

@@ -31,18 +31,21 @@ class TransferLister final : public RouteSink {
 
   void Copy(Stage stage, Range range, const Origin& from, absl::Span<const Member> to) override {
     ForEachBoxOfRange(cell_, range, [&](const Box& box) {
-      for (const Member& member : to)
+      for (const Member& member : to) {
         transfers_.emplace_back(box, from.rank, member.rank, stage, from.place, Place::kTarget);
+      }
     });
   }
 
   void Reduce(Stage stage, Range range, const Origin& at, absl::Span<const int> team,
               absl::Span<const Origin> others) override {
     ForEachBoxOfRange(cell_, range, [&](const Box& box) {
-      for (const int rank : team)
+      for (const int rank : team) {
         transfers_.emplace_back(box, rank, at.rank, stage, Place::kSource, at.place);
-      for (const Origin& other : others)
+      }
+      for (const Origin& other : others) {
         transfers_.emplace_back(box, other.rank, at.rank, stage, other.place, at.place);
+      }
     });
   }
 
@@ -174,8 +177,9 @@ void Plan::ForEachTransfer(absl::FunctionRef<void(const Transfer&)> visit) const
   const Tiling& tiles = problem_->source.tiles();
   for (int source_tile = 0; source_tile < tiles.size(); ++source_tile) {
     problem_->target.tiles().ForEachOverlap(tiles.box(source_tile), [&](int target_tile, int64_t) {
-      for (int lane = 0; lane < problem_->source.lanes(); ++lane)
+      for (int lane = 0; lane < problem_->source.lanes(); ++lane) {
         lister.List(source_tile, target_tile, lane);
+      }
       for (const Transfer& transfer : transfers) visit(transfer);
       transfers.clear();
     });

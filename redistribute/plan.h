@@ -67,7 +67,7 @@ class Plan {
   // Every rank's, as if in one round. There may be as many as the ranks squared.
   void ForEachTransfer(absl::FunctionRef<void(const Transfer&)> visit) const;
 
-  // For the rest of the library.
+  // Internal.
   const Problem& problem() const { return *problem_; }
 
  private:

@@ -18,8 +18,9 @@ absl::StatusOr<PlanOptions> ReadOptions(const JsonValue& json) {
     DT_ASSIGN_OR_RETURN(options.memory_budget, memory->AsInteger());
   }
   if (const auto count = json.Find("ranks_per_host")) {
-    if (json.Find("hosts"))
+    if (json.Find("hosts")) {
       return json.Fail("ranks_per_host and hosts say the same thing; keep one");
+    }
     DT_ASSIGN_OR_RETURN(const int64_t ranks_per_host, count->AsInteger());
     DT_ASSIGN_OR_RETURN(options.hosts, count->Locate(Hosts::WithRanksPerHost(ranks_per_host)));
   }
@@ -43,6 +44,8 @@ absl::StatusOr<Plan> ReadPlan(const JsonValue& json, BatchPlanner& planner) {
 absl::StatusOr<PlanFile> PlanFile::Parse(std::string_view text) {
   DT_ASSIGN_OR_RETURN(const JsonValue json, JsonValue::Parse(text));
   DT_RETURN_IF_ERROR(json.CheckVersion(kVersion));
+  if (json.Find("mesh") || json.Find("placements"))
+    return Invalid("this is a layout, not a plan; make one with dtensor plan --json");
   DT_RETURN_IF_ERROR(
       json.CheckKeys({"$schema", "version", "summary", "options", "rank", "tensors"}));
   if (const auto summary = json.Find("summary")) {
@@ -66,13 +69,17 @@ absl::StatusOr<PlanFile> PlanFile::Parse(std::string_view text) {
         tensor.CheckKeys({"name", "shape", "dtype", "from", "to", "addends", "rounds",
                           "from_pieces", "to_pieces", "identity_of", "to_values", "steps"}));
     DT_ASSIGN_OR_RETURN(std::string name, tensor["name"].AsString());
-    if (!names.insert(name).second)
+    if (!names.insert(name).second) {
       return tensor.Fail("the name " + Quoted(name) + " is repeated; give each tensor its own");
+    }
     DT_ASSIGN_OR_RETURN(Plan plan, ReadPlan(tensor, planner));
-    DT_ASSIGN_OR_RETURN(const bool is_ours, CheckListedPlan(tensor, plan));
-    file.lists_other_transfers |= !is_ours;
     file.names.push_back(std::move(name));
     file.plans.push_back(std::move(plan));
+  }
+  const int world_size = file.world_size();
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    DT_ASSIGN_OR_RETURN(const bool is_ours, CheckListedPlan(tensors[i], file.plans[i], world_size));
+    file.lists_other_transfers |= !is_ours;
   }
   if (rank && (*rank < 0 || *rank >= file.world_size())) {
     return json["rank"].Fail(

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "dtensor/testing/layouts.h"
 #include "dtensor/testing/matchers.h"
@@ -68,12 +69,13 @@ TEST(PlanFile, AnyValidRouteIsAcceptedAndAnyMissingOrRepeatedTransferIsNot) {
 
     std::vector<size_t> transfers;
     for (size_t i = 0; i < lines.size(); ++i) {
-      if (lines[i].find("from_rank") != std::string::npos && lines[i].ends_with(','))
+      if (lines[i].find("from_rank") != std::string::npos && lines[i].ends_with(',')) {
         transfers.push_back(i);
+      }
     }
     if (transfers.empty()) continue;
     std::string& line = lines[transfers[seed / 2 % transfers.size()]];
-    line = seed % 2 == 0 ? "" : line + line;
+    line = seed % 2 == 0 ? "" : absl::StrCat(line, line);
     ASSERT_TRUE(FailsWith(PlanFile::Parse(absl::StrJoin(lines, "\n")),
                           seed % 2 == 0 ? "plan again" : "an overlap"))
         << absl::StrJoin(lines, "\n");
@@ -81,6 +83,25 @@ TEST(PlanFile, AnyValidRouteIsAcceptedAndAnyMissingOrRepeatedTransferIsNot) {
   }
   EXPECT_GT(rerouted, 200 / kSweepStride);
   EXPECT_GT(damaged, 500 / kSweepStride);
+}
+
+TEST(PlanFile, WhatOtherToolsRelyOnIsCheckedToo) {
+  const PlanFile file{
+      {}, {"t"}, {OrThrow(Plan::Create({4}, DType::kF32, L("a=3:P(avg)"), L("b=2@3:P")))}};
+  const std::string text = TextOf(file, {.rank = 0, .transfers = true});
+  const auto edited = [&](std::string_view from, std::string_view to) {
+    return PlanFile::Parse(absl::StrReplaceAll(text, {{from, to}}));
+  };
+  EXPECT_TRUE(FailsWith(edited(R"("addends": 3)", R"("addends": 2)"), "reduce 3 addends"));
+  EXPECT_TRUE(
+      FailsWith(edited(R"("identity_of": "sum")", R"("identity_of": "prod")"), "reduction is sum"));
+  EXPECT_TRUE(FailsWith(edited(R"({"rank": 3, "offsets": [0], "sizes": [2]},)", ""),
+                        "to_values: the boxes leave a hole"));
+  EXPECT_TRUE(FailsWith(edited(R"("input_split_sizes": [)", R"("input_split_sizes": [1, )"),
+                        "each of the 5 ranks"));
+  EXPECT_TRUE(
+      FailsWith(PlanFile::Parse(text.substr(0, text.find("\"steps\"")) + R"("steps": []}]})"),
+                "leave a hole"));
 }
 
 TEST(PlanFile, SaysWhatIsWrongAndWhere) {
@@ -105,7 +126,10 @@ TEST(PlanFile, SaysWhatIsWrongAndWhere) {
           {OneTensor("a=2:S(0)", "a=2:R", Sends(0, 1, 0, 2, sum)), "no such Partial"},
           {OneTensor("a=2:P", "a=2:R", Sends(1, 0, 0, 4, sum) + "," + Sends(0, 1, 0, 4),
                      "reduce_scatter"),
+           "has no such transfer"},
+          {OneTensor("a=2:P", "a=2:R", Sends(1, 0, 0, 4, sum), "reduce_scatter"),
            "never gets every addend"},
+          {R"({"mesh": "a=2"})", "a layout, not a plan"},
           {OneTensor("a=2:S(0)", "a=2:R", "", "gossip"), "unknown op 'gossip'"},
           {OneTensor("a=2:S(0)", "a=2:R", Sends(0, 1, 0, 2, R"(, "size": 2)")),
            "transfers[0].size: unknown key 'size'; did you mean 'sizes'?"},

@@ -19,8 +19,9 @@ void WriteSummary(const PlanSummary& summary, JsonWriter& json) {
 
 void WriteOptionsOf(const PlanOptions& options, JsonWriter& json) {
   json.BeginObject().Key("memory").Integer(options.memory_budget);
-  if (options.hosts.ranks_per_host() > 0)
+  if (options.hosts.ranks_per_host() > 0) {
     json.Key("ranks_per_host").Integer(options.hosts.ranks_per_host());
+  }
   if (!options.hosts.list().empty()) json.Key("hosts").Integers(options.hosts.list());
   json.End();
 }
@@ -46,8 +47,9 @@ void WriteValueRegions(const Plan& plan, JsonWriter& json) {
   plan.ForEachTransfer([&](const Transfer& transfer) {
     // A reduction is listed once, by its owner's own addend.
     if (transfer.to_place != Place::kTarget ||
-        (transfer.reduces() && transfer.from_rank != transfer.to_rank))
+        (transfer.reduces() && transfer.from_rank != transfer.to_rank)) {
       return;
+    }
     WriteBox(transfer.box, json.BeginObject().Key("rank").Integer(transfer.to_rank));
     json.End();
   });
@@ -101,9 +103,10 @@ void PlanFile::Write(const PlanReport& report, const WriteOptions& write_options
     if (write_options.transfers) {
       WritePieces(plan.from(), json.Key("from_pieces"));
       WritePieces(plan.to(), json.Key("to_pieces"));
-      if (plan.identity_fill())
+      if (plan.identity_fill()) {
         WriteValueRegions(
             plan, json.Key("identity_of").String(ToString(*plan.identity_fill())).Key("to_values"));
+      }
     }
     WriteSteps(plan, report.steps[i], write_options, ranks, json.Key("steps"));
     json.End();

@@ -21,7 +21,7 @@ class StepNamer {
  public:
   StepNamer(const Plan& plan, const Traffic& traffic)
       : plan_(plan), problem_(plan.problem()), pattern_(problem_.pattern) {
-    for (int index = 0; index < kStageCount; ++index) {
+    for (int index = 0; index < std::ssize(traffic.stages); ++index) {
       const StageTraffic& stage = traffic.stages[index];
       if (stage.Total() == 0) continue;
       steps_.push_back({.first_stage = static_cast<Stage>(index),
@@ -77,8 +77,9 @@ class StepNamer {
       const Layout& from = plan_.from().layout();
       for (const std::string& name : from.partial_axes()) {
         const int axis = *from.mesh().FindAxis(name);
-        if (from.mesh().shape()[axis] > 1 && !Has(pattern_.kept_partial, axis))
+        if (from.mesh().shape()[axis] > 1 && !Has(pattern_.kept_partial, axis)) {
           step.axes.push_back(name);
+        }
       }
       return;
     }
@@ -103,8 +104,9 @@ class StepNamer {
             std::get<Shard>(pattern_.from->placements[axis]).repeat.empty() &&
             !Has(pattern_.changed, axis);
         if (pattern_.from->mesh.shape()[axis] > 1 && !is_kept_shard &&
-            !Has(pattern_.kept_partial, axis))
+            !Has(pattern_.kept_partial, axis)) {
           axes.push_back(axis);
+        }
       }
     }
     Label(step, Step::Op::kAllToAllSingle, axes);
@@ -113,8 +115,9 @@ class StepNamer {
   // A replica on a rank's own host is read before the one in its row.
   bool GathersInRows(const Step& step) const {
     if (problem_.has_one_host || problem_.source.largest_crew() == 1 ||
-        step.cross_host_bytes == step.bytes_received)
+        step.cross_host_bytes == step.bytes_received) {
       return true;
+    }
     const DeviceMesh& mesh = pattern_.from->mesh;
     return std::ranges::all_of(mesh.ranks(), [&](int rank) {
       Dims first_in_row = *mesh.CoordinatesOf(rank);
@@ -187,7 +190,7 @@ absl::StatusOr<PlanReport> PlanReport::Create(absl::Span<const Plan> plans,
   report.steps.resize(plans.size());
   PlanSummary& summary = report.summary;
   const RoundSchedule schedule = RoundSchedule::Of(plans);
-  std::array<StageTraffic, kStageCount> stages;
+  std::vector<StageTraffic> stages;
   // The scratch memory of the plans that share a round adds up. Their busiest ranks may differ, so
   // this is an upper bound for a batch.
   std::map<int64_t, int64_t> scratch_by_first_round;
@@ -196,12 +199,14 @@ absl::StatusOr<PlanReport> PlanReport::Create(absl::Span<const Plan> plans,
     const Plan& plan = plans[indices.front()];
     const Traffic traffic = CountTraffic(plan);
     const int64_t times = std::ssize(indices);
-    for (int stage = 0; stage < kStageCount; ++stage) {
+    stages.resize(std::max(stages.size(), traffic.stages.size()));
+    for (int stage = 0; stage < std::ssize(traffic.stages); ++stage) {
       bytes_in_all +=
           static_cast<double>(traffic.stages[stage].Total()) * static_cast<double>(times);
-      if (bytes_in_all >= 0x1p62)
+      if (bytes_in_all >= 0x1p62) {
         return Invalid(
             "the traffic of these tensors overflows a 64-bit count of bytes; plan fewer at once");
+      }
       stages[stage].Add(traffic.stages[stage], times);
     }
     if (plan.to().layout().reduction()) summary.lower_bound = std::nullopt;
@@ -245,10 +250,12 @@ SplitSizes SplitSizesOf(absl::Span<const Transfer> transfers_of_rank, const Step
     const bool is_kept =
         transfer.from_rank == transfer.to_rank && transfer.to_place == Place::kTarget;
     if (is_kept ? step.first_stage != Stage::kFirstCopy : !step.Includes(transfer)) continue;
-    if (transfer.from_rank == rank)
+    if (transfer.from_rank == rank) {
       sizes.input_split_sizes[transfer.to_rank] += transfer.box.volume();
-    if (transfer.to_rank == rank)
+    }
+    if (transfer.to_rank == rank) {
       sizes.output_split_sizes[transfer.from_rank] += transfer.box.volume();
+    }
   }
   return sizes;
 }

@@ -35,8 +35,9 @@ TEST(Plan, MeetsTheLowerBoundOnEveryGoldenPair) {
   int pairs = 0;
   for (const JsonValue& family : OrThrow(golden["families"].AsList())) {
     std::string mesh;
-    for (const int64_t size : OrThrow(ReadDims(family["mesh"])))
+    for (const int64_t size : OrThrow(ReadDims(family["mesh"]))) {
       absl::StrAppend(&mesh, mesh.empty() ? "" : ",", "x", mesh.size(), "=", size);
+    }
     for (const JsonValue& pair : OrThrow(family["pairs"].AsList())) {
       const std::vector<JsonValue> fields = OrThrow(pair.AsList());
       const std::string from = mesh + ":" + *fields[0].AsString();
@@ -96,6 +97,19 @@ TEST(Plan, IsRightForRandomLayoutsOfEveryKind) {
   }
 }
 
+TEST(Plan, IsRightWhenFewFeedMany) {
+  for (int seed = 0; seed < 2000; seed += kSweepStride) {
+    Generator random(seed);
+    const Shape shape = random.RandomShape();
+    const Layout few = random.RandomLayout(shape, 6);
+    const std::string many = absl::StrCat("a=", 1 + random.Below(2), ",b=", 5 + random.Below(16),
+                                          "@", random.Below(7), random.OneIn(4) ? ":P,R" : ":R,R");
+    ASSERT_TRUE(PlansCorrectly({shape, few, L(many)},
+                               {.hosts = random.OneIn(3) ? Hosts() : random.RandomHosts(48)}))
+        << "seed " << seed;
+  }
+}
+
 TEST(Plan, RoundsDivideEveryReductionAndFitTheBudget) {
   int with_rounds = 0;
   for (int seed = 0; seed < 300; seed += kSweepStride) {
@@ -112,8 +126,9 @@ TEST(Plan, RoundsDivideEveryReductionAndFitTheBudget) {
       for (int64_t round = 0; round < plan.rounds(); ++round) {
         int64_t bytes = 0;
         for (const Transfer& transfer : plan.TransfersOf(rank, round)) {
-          if (transfer.to_place == Place::kScratch && transfer.from_rank == transfer.to_rank)
+          if (transfer.to_place == Place::kScratch && transfer.from_rank == transfer.to_rank) {
             bytes += 4 * transfer.box.volume();
+          }
         }
         ASSERT_LE(bytes, 1024 * 3 / 4) << move.ToString();
       }
@@ -152,8 +167,9 @@ TEST(Plan, TextbookCasesAreOneTextbookCollective) {
       {"dp=2,tp=4:P,P", "dp=2,tp=4:S(0),R", "reduce_scatter(dp,tp) + all_gather(tp)"},
   };
   for (const auto& [from, to, steps] : cases) {
-    for (const Shape& shape : {Shape{16, 16}, Shape{5, 9}})
+    for (const Shape& shape : {Shape{16, 16}, Shape{5, 9}}) {
       EXPECT_EQ(StepsOf(shape, from, to), steps) << from << " to " << to;
+    }
   }
 }
 
@@ -226,11 +242,18 @@ TEST(Plan, NoRankIsHotWhenOneFeedsAThousand) {
   for (const int ranks_per_host : {0, 1, 2, 7, 8, 64}) {
     for (const char* to : {"b=1000:R", "b=1000@1:R", "b=1000@64:R", "a=250,b=4:R,S(1)",
                            "a=2,b=500@1:S(0),R", "b=1000:S(0)"}) {
-      for (const Shape& shape : {Shape{1024, 1024}, Shape{1001, 7}, Shape{250, 4}, Shape{3, 667}}) {
+      for (const Shape& shape : {Shape{1024, 1024}, Shape{1001, 7}, Shape{250, 4}, Shape{3, 667},
+                                 Shape{8, 6}, Shape{1, 1}}) {
         const PlanSummary summary = SummaryOf(shape, "a=1:R", to, ranks_per_host);
         EXPECT_LE(summary.max_rank_bytes_sent, 2 * NumElements(shape))
             << to << " on " << ShapeToString(shape) << " by " << ranks_per_host;
         EXPECT_EQ(summary.bytes_received, summary.lower_bound);
+        // Beside that, a rank sends its own addend.
+        for (const char* from : {"a=2:P", "a=8:P", "a=2,b=2@6:R,P"}) {
+          EXPECT_LE(SummaryOf(shape, from, to, ranks_per_host).max_rank_bytes_sent,
+                    3 * NumElements(shape))
+              << from << " to " << to << " on " << ShapeToString(shape) << " by " << ranks_per_host;
+        }
       }
     }
   }
@@ -290,8 +313,9 @@ TEST(Plan, CountsAnAllToAllOfThousandsOfRanksExactly) {
 TEST(Batch, EqualTensorsShareOnePlanAndSmallOnesShareRounds) {
   BatchPlanner planner({.memory_budget = 8192});
   std::vector<Plan> plans;
-  for (const int64_t size : {256, 256, 256, 256, 256, 4096, 256})
+  for (const int64_t size : {256, 256, 256, 256, 256, 4096, 256}) {
     plans.push_back(OrThrow(planner.PlanFor({size}, DType::kF32, L("a=2:P"), L("b=1@2:R"))));
+  }
   EXPECT_EQ(&plans[0].problem(), &plans[6].problem());
   EXPECT_NE(&plans[0].problem(), &plans[5].problem());
   const RoundSchedule schedule = RoundSchedule::Of(plans);

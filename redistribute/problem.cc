@@ -26,8 +26,9 @@ std::vector<int> AddendAxes(const Layout& layout, const Pattern& pattern) {
   std::vector<int> axes;
   for (const std::string& name : layout.partial_axes()) {
     const int axis = *layout.mesh().FindAxis(name);
-    if (std::ranges::find(pattern.kept_partial, axis) == pattern.kept_partial.end())
+    if (std::ranges::find(pattern.kept_partial, axis) == pattern.kept_partial.end()) {
       axes.push_back(axis);
+    }
   }
   return axes;
 }
@@ -36,8 +37,9 @@ std::vector<Problem::Seat> FindSeats(const Layout& from, const DeviceMesh& to, i
                                      const Hosts& hosts) {
   std::vector<Problem::Seat> seats(to.size());
   if (largest_crew == 1) return seats;
-  for (int index = 0; index < to.size(); ++index)
+  for (int index = 0; index < to.size(); ++index) {
     seats[index] = {index % largest_crew, index % largest_crew};
+  }
   if (from.mesh_spec() == nullptr) return seats;
 
   // From coordinates, not from crews, because a rank whose shard is empty is in no crew.
@@ -55,8 +57,9 @@ std::vector<Problem::Seat> FindSeats(const Layout& from, const DeviceMesh& to, i
   for (const int first : AxisOffsets(mesh.shape(), other_axes)) {
     replicas.clear();
     for (const int offset : replica_offsets) replicas.push_back(mesh.ranks()[first + offset]);
-    if (!std::ranges::is_sorted(replicas, {}, host_of))
+    if (!std::ranges::is_sorted(replicas, {}, host_of)) {
       std::ranges::stable_sort(replicas, {}, host_of);
+    }
     for (int at = 0, on_host = 0; at < std::ssize(replicas); ++at) {
       on_host = at > 0 && host_of(replicas[at]) == host_of(replicas[at - 1]) ? on_host + 1 : 0;
       if (const std::optional<int> index = to.IndexOf(replicas[at])) seats[*index] = {on_host, at};
@@ -80,8 +83,9 @@ std::vector<int> CountAlikeRuns(const Problem& problem) {
     };
     int* own = &counts[crew.runs.data() - target.runs().data()];
     for (int run = static_cast<int>(crew.runs.size()) - 2; run >= 0; --run) {
-      if (std::ranges::equal(members_of(run), members_of(run + 1), {}, seat_of, seat_of))
+      if (std::ranges::equal(members_of(run), members_of(run + 1), {}, seat_of, seat_of)) {
         own[run] += own[run + 1];
+      }
     }
   }
   return counts;
@@ -98,16 +102,18 @@ int64_t CountCells(const Side& source, const Side& target) {
 
 int64_t LargestTile(const Side& side) {
   int64_t largest = 0;
-  for (int tile = 0; tile < side.tiles().size(); ++tile)
+  for (int tile = 0; tile < side.tiles().size(); ++tile) {
     largest = std::max(largest, side.tiles().box(tile).volume());
+  }
   return largest;
 }
 
 int64_t LargestLocalTensor(const Side& side, int ranks) {
   std::vector<int64_t> elements(ranks);
   for (int tile = 0; tile < side.tiles().size(); ++tile) {
-    for (const int index : side.tiles().holders(tile))
+    for (const int index : side.tiles().holders(tile)) {
       elements[index] += side.tiles().box(tile).volume();
+    }
   }
   return std::ranges::max(elements);
 }
@@ -146,8 +152,9 @@ Problem::Problem(const BoundLayout& from, const BoundLayout& to, const Hosts& re
   alike_runs = CountAlikeRuns(*this);
 
   const bool wanters_reduce = pattern.is_regular && has_one_host;
-  if (source.addends() > 1 && !wanters_reduce)
+  if (source.addends() > 1 && !wanters_reduce) {
     scratch_bound = LargestLocalTensor(source, from.layout().mesh().size());
+  }
 }
 
 }  // namespace dtensor

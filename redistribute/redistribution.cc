@@ -39,10 +39,11 @@ absl::StatusOr<std::vector<Plan>> PlanAll(const World& world, absl::Span<const R
                                     ? planner.PlanFor(request.from->shape(), request.dtype,
                                                       request.from->layout(), *request.to)
                                     : CheckRanksInWorld(*request.to, world);
-    if (!plan.ok())
+    if (!plan.ok()) {
       return requests.size() == 1
                  ? plan.status()
                  : WithContext(plan.status(), absl::StrCat("tensor ", plans.size()));
+    }
     plans.push_back(*std::move(plan));
   }
   return plans;
@@ -81,13 +82,15 @@ absl::StatusOr<std::shared_ptr<const Redistribution>> Redistribution::Find(
     World& world, absl::Span<const Request> requests, bool may_share) {
   DT_RETURN_IF_ERROR(world.status());
   Hasher hasher;
-  for (const Request& request : requests)
+  for (const Request& request : requests) {
     hasher.Add(request.from->hash()).Add(request.to->hash()).Add(request.dtype);
+  }
   const uint64_t hash = hasher.Add(may_share).value();
   auto& cache = world.Cache<RecentCache<std::shared_ptr<const Redistribution>>>();
   if (const auto* cached = cache.Find(hash);
-      cached != nullptr && Answers(**cached, requests, may_share))
+      cached != nullptr && Answers(**cached, requests, may_share)) {
     return *cached;
+  }
   DT_ASSIGN_OR_RETURN(auto prepared, Prepare(world, requests, may_share));
   return *cache.Insert(hash, std::move(prepared));
 }

@@ -50,8 +50,9 @@ Rehearsal::Rehearsal(const Plan& plan) : plan_(plan) {
 absl::Status Rehearsal::Apply(const ListedTransfer& transfer) {
   std::vector<Holding> arriving;
   for (const Holding& held : before_[transfer.from_rank]) {
-    if (OverlapVolume(held.box, transfer.box) > 0)
+    if (OverlapVolume(held.box, transfer.box) > 0) {
       arriving.push_back({Intersect(held.box, transfer.box), held.addends});
+    }
   }
   if (const std::optional<Dims> hole = FindHole(arriving, transfer.box)) {
     return Invalid("rank ", transfer.from_rank, " sends index [", absl::StrJoin(*hole, ", "),
@@ -78,8 +79,9 @@ absl::Status Rehearsal::Deliver(const Holding& arriving, const ListedTransfer& t
                      transfer.reduces ? "this addend of " : "", both.box.ToString(),
                      "; plan again");
     }
-    for (Box& rest : Remainder(held.box, both.box))
+    for (Box& rest : Remainder(held.box, both.box)) {
       after.push_back({std::move(rest), held.addends});
+    }
     if (transfer.reduces) after.push_back(std::move(both));
   }
   if (transfer.reduces && met < arriving.box.volume()) {

@@ -7,26 +7,6 @@
 #include "dtensor/redistribute/router.h"
 
 namespace dtensor {
-namespace {
-
-Stage After(Stage stage) { return static_cast<Stage>(static_cast<int>(stage) + 1); }
-
-}  // namespace
-
-// Whether sending directly would have a holder send more than twice what a wanter receives.
-bool Router::IsHot() const {
-  const int64_t tile = problem_.target.tiles().box(target_tile_).volume();
-  const auto is_too_much = [&](int64_t copies, int64_t senders) {
-    return volume_ * copies > 2 * senders * tile;
-  };
-  int64_t copies = std::ssize(wanters_.runs) - std::ssize(shared_hosts_);
-  for (const SharedHost& host : shared_hosts_) {
-    const int lacking = LackingIn(wanters_.runs[host.wanter]);
-    if (is_too_much(lacking, holders_.runs[host.holder].size())) return true;
-    copies += lacking;
-  }
-  return is_too_much(copies, holders_.size());
-}
 
 void Router::SendDirectly(Range range) {
   const bool every_host = options_.focus == kEveryRank || focus_holder_ >= 0;
@@ -46,13 +26,15 @@ void Router::SendDirectly(Range range) {
 }
 
 void Router::ShareOnHost(Range range, const HostRun& holders, const HostRun& wanters) {
-  if (holders.size() == 1)
+  if (holders.size() == 1) {
     return FanOut(Stage::kFirstCopy, range, SourceOf(holders.begin), wanters.begin, wanters.end);
+  }
   const bool focus_sends = focus_holder_ >= holders.begin && focus_holder_ < holders.end;
   const bool only_focus_receives = options_.focus != kEveryRank && !focus_sends;
   if (only_focus_receives &&
-      (focus_wanter_ < wanters.begin || focus_wanter_ >= wanters.end || Holds(focus_wanter_)))
+      (focus_wanter_ < wanters.begin || focus_wanter_ >= wanters.end || Holds(focus_wanter_))) {
     return;
+  }
   if (problem_.keeps_to_rows) {
     const int last = only_focus_receives ? focus_wanter_ + 1 : wanters.end;
     for (int wanter = only_focus_receives ? focus_wanter_ : wanters.begin; wanter < last;
@@ -70,9 +52,10 @@ void Router::ShareOnHost(Range range, const HostRun& holders, const HostRun& wan
     Slices slices;
     SliceEvenly(range, LackingIn({.begin = wanters.begin, .end = focus_wanter_}) * volume_,
                 line.volume(), holders.size(), holders.size(), slices);
-    for (const auto& [sender, part] : slices)
+    for (const auto& [sender, part] : slices) {
       FanOut(Stage::kFirstCopy, part, SourceOf(holders.begin + sender), focus_wanter_,
              focus_wanter_ + 1);
+    }
     return;
   }
   const int last = focus_sends ? focus_holder_ + 1 : holders.end;
@@ -104,8 +87,9 @@ int Router::SendToFarHosts(Range range, Runs hosts, int64_t far_ordinal) {
     } else {
       parts.push_back({SeatOf(run.begin + index).overall % holders_.size(), slice});
     }
-    for (const auto& [sender, part] : parts)
+    for (const auto& [sender, part] : parts) {
       Enter(Stage::kFirstCopy, part, SourceOf(sender), hosts, index);
+    }
   }
   return hosts.last;
 }
@@ -119,45 +103,32 @@ void Router::Enter(Stage stage, Range range, const Origin& from, Runs hosts, int
   }
 }
 
-// Scatter, then all-gather: the holders send the cell once, a share to each wanter that lacks it.
-void Router::Relay(Range range) {
-  const HostRun all{.begin = 0, .end = wanters_.size()};
-  for (const auto& [index, share] :
-       SliceByPosition(range, problem_.target, target_tile_, LackingIn(all), 1)) {
-    const int owner = NthLacking(all, index);
-    const int near = holders_.FindRun(wanters_[owner].host);
-    const HostRun senders =
-        near >= 0 ? holders_.runs[near] : HostRun{.begin = 0, .end = holders_.size()};
-    FanOut(Stage::kFirstCopy, share, SourceOf(senders.begin + index % senders.size()), owner,
-           owner + 1);
-    Spread(Stage::kSecondCopy, share, TargetOf(owner), {});
-  }
-}
-
 void Router::Spread(Stage stage, Range range, const Origin& origin, Audience audience) {
   const int own_run = wanters_.FindRun(origin.host);
-  if (own_run >= 0)
+  if (own_run >= 0) {
     FanOut(stage, range, origin, wanters_.runs[own_run].begin, wanters_.runs[own_run].end);
+  }
   Runs rest{audience.first, static_cast<int>(wanters_.runs.size())};
   if (!Follows(origin.rank)) {
     if (focus_run_ < 0 || focus_run_ % audience.step != audience.first) return;
     rest = {focus_run_, focus_run_ + 1};
   }
-  // These hosts don't need the origin: they have a holder, or they reduce for themselves.
-  const absl::Span<const SharedHost> supplied =
-      is_partial_ && cover_.part_count() > 1 ? absl::Span<const SharedHost>() : shared_hosts_;
+  const absl::Span<const SharedHost> supplied = SuppliedHosts();
   while (rest.first < rest.last) {
     const auto* next = std::ranges::lower_bound(supplied, rest.first, {}, &SharedHost::wanter);
-    const bool is_supplied = next != supplied.end() && next->wanter == rest.first;
+    // The first run from here on that the origin doesn't enter.
+    int stop = rest.last;
+    for (const int run :
+         {own_run, audience.served_run, next != supplied.end() ? next->wanter : -1}) {
+      if (run >= rest.first) stop = std::min(stop, run);
+    }
     Runs hosts{rest.first, rest.first + 1};
-    if (is_supplied && !is_partial_ && rest.first != own_run)
-      SpreadFromHolders(stage, range, *next);
-    if (!is_supplied && rest.first != own_run) {
-      const int limit = std::min({rest.last, next != supplied.end() ? next->wanter : rest.last,
-                                  own_run > rest.first ? own_run : rest.last});
-      if (audience.step == 1) hosts = AlikeFrom(rest.first, limit);
+    if (rest.first < stop) {
+      if (audience.step == 1) hosts = AlikeFrom(rest.first, stop);
       for (const auto& [index, slice] : EntrySlices(range, wanters_.runs[hosts.first].size()))
         Enter(stage, slice, origin, hosts, index);
+    } else if (!is_partial_ && rest.first != own_run) {
+      SpreadFromHolders(stage, range, *next);
     }
     rest.first = hosts.last + audience.step - 1;
   }
@@ -195,8 +166,9 @@ void Router::FanOut(Stage stage, Range range, const Origin& from, int begin, int
     end = begin + 1;
   }
   const auto copy_until = [&](int stop) {
-    if (begin < stop)
+    if (begin < stop) {
       sink_.Copy(stage, range, from, {&wanters_[begin], static_cast<size_t>(stop - begin)});
+    }
     begin = stop + 1;
   };
   const int itself = from.wanter < end ? from.wanter : -1;

@@ -16,8 +16,9 @@ void Router::ReduceAndDeliver(Range range) {
   }
   const int site_count = static_cast<int>(cover_.sites.size());
 
-  if (shared_hosts_.empty())
+  if (shared_hosts_.empty()) {
     return ReduceAmong(range, cover_.servers, /*owners_want=*/false, 1, {});
+  }
   if (cover_.part_count() == 1) return ReduceOnEachHost(range);
   if (!owners_.empty()) return ReduceAmong(range, owners_, /*owners_want=*/true, 1, {});
   for (const SharedHost& host : shared_hosts_) {
@@ -65,14 +66,17 @@ void Router::ReduceAmong(Range range, absl::Span<const int> owners, bool owners_
     shares = SliceByPosition(range, problem_.source, source_tile_, count, most_cycles);
   }
   const Place place = owners_want ? Place::kTarget : Place::kScratch;
+  const bool relays = problem_.may_relay &&
+                      AreOwnersHot(range, owners_want ? count : static_cast<int>(shares.size()),
+                                   holders_[owners.front()], audience);
   for (const auto& [index, share] : shares) {
     const Member& owner = holders_[owners[index]];
+    const Origin origin{owner.rank, owner.host, place,
+                        owners_want ? wanters_.Find(problem_.target.KeyOf(owner.rank)) : -1};
     OpenWindow(share, index);
     ReduceAt(share, owners[index], place);
-    Spread(Stage::kFirstCopy, share,
-           owners_want ? TargetOf(wanters_.Find(problem_.target.KeyOf(owner.rank)))
-                       : Origin{owner.rank, owner.host, place},
-           audience);
+    relays ? RelayFromOwner(share, origin, audience)
+           : Spread(Stage::kFirstCopy, share, origin, audience);
   }
 }
 
@@ -96,8 +100,9 @@ void Router::ReduceAt(Range range, int owner, Place place) {
   } else if (focus_holder_ >= 0 && cover_.roles[focus_holder_].site >= 0) {
     const int part = cover_.sites[cover_.roles[focus_holder_].site].part;
     if (part != home.part) {
-      if (const Origin leader = ReducePart(range, part, owner); leader.rank == options_.focus)
+      if (const Origin leader = ReducePart(range, part, owner); leader.rank == options_.focus) {
         leaders_.push_back(leader);
+      }
     }
   }
   Combine(Stage::kReduce, range, {holders_[owner].rank, holders_[owner].host, place}, home,
@@ -128,8 +133,9 @@ void Router::Combine(Stage stage, Range range, const Origin& at, const Sites::Si
     team = slot < team.size() && team[slot] == options_.focus ? team.subspan(slot, 1)
                                                               : absl::Span<const int>();
   }
-  if (!range.empty() && !(team.empty() && others.empty()))
+  if (!range.empty() && !(team.empty() && others.empty())) {
     sink_.Reduce(stage, range, at, team, others);
+  }
 }
 
 }  // namespace dtensor

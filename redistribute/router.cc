@@ -35,8 +35,9 @@ void Router::Route(int source_tile, int target_tile, int lane, int64_t volume) {
   window_ = {0, volume};
   holders_ = problem_.source.CrewOf(source_tile, lane);
   wanters_ = problem_.target.CrewOf(target_tile, lane);
-  if (options_.focus != kEveryRank)
+  if (options_.focus != kEveryRank) {
     focus_holder_ = holders_.Find(problem_.source.KeyOf(options_.focus));
+  }
   if (is_partial_) cover_ = problem_.sites.CoverOf(holders_);
   if (problem_.identity_fill) return RouteToAddends();
   RouteTo(wanters_, {0, volume});
@@ -95,7 +96,7 @@ void Router::RouteTo(const Crew& wanters, Range range) {
     if (Follows(wanters_[both.wanter].rank)) sink_.Keep(range, wanters_[both.wanter].rank);
   }
   if (std::ssize(both_) == wanters_.size()) return;
-  if (problem_.may_relay && IsHot()) return Relay(range);
+  if (problem_.may_relay && AreHoldersHot(range)) return RelayFromHolders(range);
   SendDirectly(range);
 }
 
@@ -122,8 +123,9 @@ void Router::FindSharedHosts() {
   const Crew& more = from_wanters ? holders_ : wanters_;
   for (int run = 0; run < std::ssize(fewer.runs); ++run) {
     const int other = more.FindRun(fewer.runs[run].host);
-    if (other >= 0)
+    if (other >= 0) {
       shared_hosts_.push_back(from_wanters ? SharedHost{other, run} : SharedHost{run, other});
+    }
   }
 }
 
@@ -134,8 +136,9 @@ Router::Slices Router::SliceByPosition(Range range, const Side& side, int tile, 
   if (takers == 1) return {{0, range}};
   const Side& other_side = &side == &problem_.source ? problem_.target : problem_.source;
   const int other_tile = &side == &problem_.source ? target_tile_ : source_tile_;
-  if (problem_.is_dense)
+  if (problem_.is_dense) {
     return {{other_side.tiles().turn(other_tile) % side.largest_crew() % takers, range}};
+  }
   const Box& box = side.tiles().box(tile);
   const int64_t total = box.volume();
   const int64_t cycles = std::min<int64_t>(most_cycles, total / range.size());

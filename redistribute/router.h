@@ -94,6 +94,8 @@ class Router {
   struct Audience {
     int first = 0;
     int step = 1;
+    // A host that is taken care of otherwise.
+    int served_run = -1;
   };
 
   // router.cc: crews and slices.
@@ -107,12 +109,10 @@ class Router {
                           Slices& slices);
 
   // route_copies.cc: finished values.
-  bool IsHot() const;
   void SendDirectly(Range range);
   void ShareOnHost(Range range, const HostRun& holders, const HostRun& wanters);
   int SendToFarHosts(Range range, Runs hosts, int64_t far_ordinal);
   void Enter(Stage stage, Range range, const Origin& from, Runs hosts, int index);
-  void Relay(Range range);
   void Spread(Stage stage, Range range, const Origin& origin, Audience audience);
   void SpreadFromHolders(Stage stage, Range range, const SharedHost& host);
   Runs AlikeFrom(int run, int limit) const {
@@ -140,6 +140,24 @@ class Router {
   const Problem::Seat& SeatOf(int wanter) const {
     return problem_.seats[Side::IndexOf(wanters_[wanter].key)];
   }
+
+  // The wanters' hosts that need nothing from outside: they have a holder, or reduce for
+  // themselves.
+  absl::Span<const SharedHost> SuppliedHosts() const {
+    return is_partial_ && cover_.part_count() > 1 ? absl::Span<const SharedHost>() : shared_hosts_;
+  }
+
+  // route_relays.cc: few feeding many.
+  bool IsTooMuch(Range range, int64_t copies, int64_t senders) const;
+  bool AreHoldersHot(Range range) const;
+  bool AreOwnersHot(Range range, int owners, const Member& first, Audience audience) const;
+  bool NeedsTree() const;
+  void RelayFromHolders(Range range);
+  void RelayFromOwner(Range range, const Origin& owner, Audience audience);
+  void RelayOnHost(Range range, const Origin& owner, const HostRun& run);
+  Stage Descend(Stage stage, Range range, const Origin& from, const HostRun& run);
+  void DescendFarHosts(Range range, const Origin& from, Audience audience);
+  bool IsFar(int run, Audience audience) const;
 
   // route_reductions.cc: addends.
   void ReduceAndDeliver(Range range);

@@ -15,8 +15,9 @@ std::vector<int> PositionsAlong(const DeviceMesh& mesh, const std::vector<int>& 
   }
   const std::vector<int> along = AxisOffsets(mesh.shape(), axes);
   for (const int start : AxisOffsets(mesh.shape(), others)) {
-    for (int position = 0; position < std::ssize(along); ++position)
+    for (int position = 0; position < std::ssize(along); ++position) {
       positions[start + along[position]] = position;
+    }
   }
   return positions;
 }
@@ -63,8 +64,9 @@ Side::Side(const BoundLayout& layout, const Options& options)
       if (crews_per_lane_ == 1) continue;
       std::ranges::stable_sort(crew, {}, &Member::addend);
       const size_t replicas = lane_size / addends_;
-      for (int addend = 0; addend < addends_; ++addend)
+      for (int addend = 0; addend < addends_; ++addend) {
         AddCrew(crew.subspan(addend * replicas, replicas));
+      }
     }
   }
 }
@@ -81,8 +83,9 @@ Crew Side::CrewAt(int id) const {
 
 void Side::AddCrew(absl::Span<const Member> members) {
   for (int position = 0; position < std::ssize(members); ++position) {
-    if (position == 0 || members[position].host != runs_.back().host)
+    if (position == 0 || members[position].host != runs_.back().host) {
       runs_.push_back({members[position].host, position, position});
+    }
     ++runs_.back().end;
     members_.push_back(members[position]);
   }

@@ -59,8 +59,9 @@ void Sites::DivideIntoParts(const Crew& crew, int addends) {
         continue;
       }
       ForEachAddend(crew, run, [&](int addend, int, int) {
-        if (part_of_addend_[addend] < 0)
+        if (part_of_addend_[addend] < 0) {
           part_of_addend_[addend] = static_cast<int>(part_sizes_.size());
+        }
       });
       part_sizes_.push_back(fresh);
     }
@@ -113,8 +114,9 @@ void Sites::IndexByPart(const CoverStart& start) {
   for (Site& site : sites) site.ordinal = part_starts[site.part + 1]++;
   std::partial_sum(part_starts.begin(), part_starts.end(), part_starts.begin());
   by_part_.resize(sites_.size());
-  for (int i = 0; i < std::ssize(sites); ++i)
+  for (int i = 0; i < std::ssize(sites); ++i) {
     by_part_[start.site + part_starts[sites[i].part] + sites[i].ordinal] = i;
+  }
 }
 
 }  // namespace dtensor

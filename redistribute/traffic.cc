@@ -1,6 +1,7 @@
 #include "dtensor/redistribute/traffic.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <numeric>
 
@@ -38,17 +39,10 @@ class Counter final : public RouteSink {
  public:
   enum Credit { kBothCrews, kHoldersOnly, kWantersOnly };
 
-  Counter(const Problem& problem, int ranks)
-      : target_(problem.target),
-        received_(kStageCount, SpanTotals(problem.target.members())),
-        sent_(kStageCount, SpanTotals(problem.sites.team_ranks())) {
-    int hosts = 0;
+  Counter(const Problem& problem, int ranks) : problem_(problem), target_(problem.target) {
     for (const Side* side : {&problem.source, &problem.target}) {
-      for (const Member& member : side->members()) hosts = std::max(hosts, member.host + 1);
+      for (const Member& member : side->members()) hosts_ = std::max(hosts_, member.host + 1);
     }
-    for (StageTraffic& stage : traffic_.stages)
-      stage = {std::vector<int64_t>(ranks), std::vector<int64_t>(ranks),
-               std::vector<int64_t>(hosts), std::vector<int64_t>(hosts)};
     traffic_.scratch_by_rank.resize(ranks);
   }
 
@@ -61,7 +55,7 @@ class Counter final : public RouteSink {
   void Keep(Range /*range*/, int /*rank*/) override {}
 
   void Copy(Stage stage, Range range, const Origin& from, absl::Span<const Member> to) override {
-    StageTraffic& traffic = traffic_.stages[static_cast<int>(stage)];
+    StageTraffic& traffic = Reach(stage);
     const int64_t elements = range.size() * std::ssize(to);
     const bool crosses = from.host != to.front().host;
     if (from.place == Place::kTarget ? wanters_count_ : holders_count_) {
@@ -76,7 +70,7 @@ class Counter final : public RouteSink {
   void Reduce(Stage stage, Range range, const Origin& at, absl::Span<const int> team,
               absl::Span<const Origin> others) override {
     if (!holders_count_) return;
-    StageTraffic& traffic = traffic_.stages[static_cast<int>(stage)];
+    StageTraffic& traffic = Reach(stage);
     sent_[static_cast<int>(stage)].Add(team, range.size());
     traffic.sent_by_rank[at.rank] -= range.size();  // It is in its own team.
     traffic.received_by_rank[at.rank] += range.size() * (std::ssize(team) - 1 + std::ssize(others));
@@ -90,8 +84,9 @@ class Counter final : public RouteSink {
 
   bool EnterAlikeHosts(Stage stage, Range range, const Origin& from, const Crew& wanters,
                        Runs hosts, int index) override {
+    Reach(After(stage));
     if (from.place == Place::kTarget ? wanters_count_ : holders_count_) {
-      StageTraffic& traffic = traffic_.stages[static_cast<int>(stage)];
+      StageTraffic& traffic = Reach(stage);
       traffic.sent_by_rank[from.rank] += range.size() * (hosts.last - hosts.first);
       traffic.leaving_host[from.host] += range.size() * (hosts.last - hosts.first);
     }
@@ -109,11 +104,12 @@ class Counter final : public RouteSink {
   }
 
   Traffic Finish() && {
-    for (int index = 0; index < kStageCount; ++index) {
-      for (int id = 0; !entries_[index].empty() && id < target_.crew_count(); ++id)
+    for (int index = 0; index < std::ssize(traffic_.stages); ++index) {
+      for (int id = 0; !entries_[index].empty() && id < target_.crew_count(); ++id) {
         SettleEntries(index, target_.CrewAt(id));
+      }
     }
-    for (int index = 0; index < kStageCount; ++index) {
+    for (int index = 0; index < std::ssize(traffic_.stages); ++index) {
       StageTraffic& stage = traffic_.stages[index];
       received_[index].ForEach([&](const Member& member, int64_t total) {
         stage.received_by_rank[member.rank] += total;
@@ -129,6 +125,19 @@ class Counter final : public RouteSink {
     int64_t starting = 0;
     int64_t ending = 0;
   };
+
+  // Makes room for every stage up to this one.
+  StageTraffic& Reach(Stage stage) {
+    while (std::ssize(traffic_.stages) <= static_cast<int>(stage)) {
+      const std::vector<int64_t> by_rank(traffic_.scratch_by_rank.size());
+      traffic_.stages.push_back(
+          {by_rank, by_rank, std::vector<int64_t>(hosts_), std::vector<int64_t>(hosts_)});
+      entries_.emplace_back();
+      received_.emplace_back(target_.members());
+      sent_.emplace_back(problem_.sites.team_ranks());
+    }
+    return traffic_.stages[static_cast<int>(stage)];
+  }
 
   void SettleEntries(int stage, const Crew& crew) {
     const Entries* own = &entries_[stage][crew.members.data() - target_.members().data()];
@@ -147,9 +156,12 @@ class Counter final : public RouteSink {
     }
   }
 
+  const Problem& problem_;
   const Side& target_;
+  int hosts_ = 0;
   Traffic traffic_;
-  std::array<std::vector<Entries>, kStageCount> entries_;
+  // These three are by stage.
+  std::vector<std::vector<Entries>> entries_;
   std::vector<SpanTotals<Member>> received_;
   std::vector<SpanTotals<int>> sent_;
   bool holders_count_ = true;
@@ -178,12 +190,14 @@ class DenseLane {
       for (const Member& member : target.CrewOf(tile, lane).members) {
         const size_t home = HomeOf(member);
         if (home >= tiles_by_home_.size()) tiles_by_home_.resize(home + 1);
-        if (tiles_by_home_[home].empty() || tiles_by_home_[home].back() != tile)
+        if (tiles_by_home_[home].empty() || tiles_by_home_[home].back() != tile) {
           tiles_by_home_[home].push_back(tile);
+        }
       }
-      for (int dim = 0; dim < ndim_; ++dim)
+      for (int dim = 0; dim < ndim_; ++dim) {
         edges_.push_back(
             {target.tiles().box(tile).offsets[dim], target.tiles().box(tile).end(dim)});
+      }
     }
     by_kind_.resize(kinds.size());
   }
@@ -191,8 +205,9 @@ class DenseLane {
   void Count() {
     const Tiling& tiles = problem_.source.tiles();
     std::vector<std::vector<int>> by_turn(problem_.target.largest_crew());
-    for (int tile = 0; tile < tiles.size(); ++tile)
+    for (int tile = 0; tile < tiles.size(); ++tile) {
       by_turn[tiles.turn(tile) % by_turn.size()].push_back(tile);
+    }
     for (const std::vector<int>& alike : by_turn) {
       for (const int tile : alike) CountSourceTile(tile);
       counter_.set_credit(Counter::kWantersOnly);
@@ -240,8 +255,9 @@ class DenseLane {
   void CountSourceTile(int source_tile) {
     for (const Member& member : problem_.source.CrewOf(source_tile, lane_).members) {
       if (HomeOf(member) >= std::ssize(tiles_by_home_)) continue;
-      for (const int tile : tiles_by_home_[HomeOf(member)])
+      for (const int tile : tiles_by_home_[HomeOf(member)]) {
         by_target_[tile].near_source = source_tile;
+      }
     }
     counter_.set_credit(Counter::kBothCrews);
     const Box& box = problem_.source.tiles().box(source_tile);
@@ -249,8 +265,9 @@ class DenseLane {
         box, [&](int first, int last) { CountBlock(source_tile, box, first, last); });
     counter_.set_credit(Counter::kHoldersOnly);
     for (Sum& sum : by_kind_) {
-      if (sum.volume > 0)
+      if (sum.volume > 0) {
         router_.Route(source_tile, sum.example, lane_, std::exchange(sum.volume, 0));
+      }
     }
   }
 
@@ -341,10 +358,11 @@ Traffic CountTraffic(const Plan& plan) {
 
   Traffic bytes{.lower_bound = elements.lower_bound * SizeOf(plan.dtype())};
   AddTimes(bytes.scratch_by_rank, elements.scratch_by_rank, SizeOf(plan.dtype()));
-  for (int stage = 0; stage < kStageCount; ++stage) {
-    if (problem.every_rank_has_own_host)
+  for (int stage = 0; stage < std::ssize(elements.stages); ++stage) {
+    if (problem.every_rank_has_own_host) {
       MoveRanksToOwnHosts(plan.options().hosts, elements.stages[stage]);
-    bytes.stages[stage].Add(elements.stages[stage], SizeOf(plan.dtype()));
+    }
+    bytes.stages.emplace_back().Add(elements.stages[stage], SizeOf(plan.dtype()));
   }
   return bytes;
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -22,7 +21,8 @@ struct StageTraffic {
 };
 
 struct Traffic {
-  std::array<StageTraffic, kStageCount> stages;
+  // By the number of the stage, up to at least the last one used.
+  std::vector<StageTraffic> stages;
   // Over all rounds.
   std::vector<int64_t> scratch_by_rank;
   // Meaningless if the target has a Partial.

@@ -7,14 +7,17 @@
 namespace dtensor {
 
 // When a transfer happens. A plan uses only the stages that it needs.
-enum class Stage : uint8_t {
+enum class Stage : uint16_t {
   kHostReduce,  // Addends that share a host are reduced, so that one value crosses.
   kReduce,      // Each element gets its final value, on one rank.
   kFirstCopy,
   kSecondCopy,  // Ranks pass on what the copy before brought them.
-  kThirdCopy,
+  // More copies may follow, with no names.
 };
-inline constexpr int kStageCount = 5;
+
+constexpr Stage After(Stage stage, int count = 1) {
+  return static_cast<Stage>(static_cast<int>(stage) + count);
+}
 
 // Where on a rank a value is.
 enum class Place : uint8_t { kSource, kTarget, kScratch };

@@ -18,7 +18,8 @@ class Storage;
 // use keeps its allocator alive.
 class Allocator : public std::enable_shared_from_this<Allocator> {
  public:
-  // The record of one allocation. Pools reuse it with its memory, so that they allocate nothing.
+  // Internal. The record of one allocation. Pools reuse it with its memory, so that they allocate
+  // nothing.
   struct Block {
     std::byte* data = nullptr;
     int64_t capacity = 0;
@@ -62,8 +63,9 @@ class Storage {
     return *this;
   }
   ~Storage() {
-    if (block_ != nullptr && block_->references.fetch_sub(1, std::memory_order_acq_rel) == 1)
+    if (block_ != nullptr && block_->references.fetch_sub(1, std::memory_order_acq_rel) == 1) {
       Free();
+    }
   }
 
   explicit operator bool() const { return block_ != nullptr; }

@@ -37,6 +37,7 @@ Managed* Export(const Tensor& tensor) {
     Tensor tensor;
     Managed managed;
   };
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the device is set below.
   auto* owner = new Owner{tensor, {}};
   owner->managed.manager_ctx = owner;
   owner->managed.deleter = [](Managed* self) { delete static_cast<Owner*>(self->manager_ctx); };
@@ -59,8 +60,9 @@ absl::StatusOr<Tensor> View(const DLTensor& source, std::function<void()> releas
   DT_ASSIGN_OR_RETURN(const DType dtype, DTypeFrom(source.dtype));
   Tensor::BorrowOptions options{.release = std::move(release)};
   DT_ASSIGN_OR_RETURN(options.device, DeviceFrom(source.device));
-  if (source.strides != nullptr)
+  if (source.strides != nullptr) {
     options.strides.assign(source.strides, source.strides + source.ndim);
+  }
   auto* data = static_cast<std::byte*>(source.data);
   return Tensor::Borrow(data != nullptr ? data + source.byte_offset : nullptr,
                         DimsView(source.shape, source.ndim), dtype, std::move(options));

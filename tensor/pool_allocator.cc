@@ -51,6 +51,7 @@ absl::StatusOr<Storage> PoolAllocator::Allocate(int64_t bytes) {
   if (bytes > int64_t{1} << 60) {
     return absl::ResourceExhaustedError("out of memory: can't allocate " + FormatBytes(bytes));
   }
+  if (is_retired_) return HeapAllocator().Allocate(bytes);
   const SizeClass size = ClassOf(bytes);
   const std::lock_guard lock(mutex_);
   Block* block = nullptr;
@@ -73,6 +74,13 @@ absl::StatusOr<Storage> PoolAllocator::Allocate(int64_t bytes) {
   ExposeOnly(*block, bytes);
   block->allocator = shared_from_this();
   return Storage(block);
+}
+
+void PoolAllocator::Retire() {
+  is_retired_ = true;
+  const std::lock_guard lock(mutex_);
+  idle_limit_ = 0;
+  TrimIdleTo(0);
 }
 
 int64_t PoolAllocator::high_water_bytes() const {

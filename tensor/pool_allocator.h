@@ -34,6 +34,9 @@ class PoolAllocator final : public Allocator {
 
   absl::StatusOr<Storage> Allocate(int64_t bytes) override;
 
+  // From now on, new memory comes from the heap, and freed blocks go back to the source.
+  void Retire();
+
   // The most memory that its blocks, in use and idle together, have ever taken.
   int64_t high_water_bytes() const;
   std::mutex& mutex() const { return mutex_; }
@@ -45,8 +48,9 @@ class PoolAllocator final : public Allocator {
   void TrimIdleTo(int64_t bytes);
 
   const std::unique_ptr<MemorySource> source_;
-  const int64_t idle_limit_;
+  std::atomic<bool> is_retired_ = false;
   mutable std::mutex mutex_;
+  int64_t idle_limit_;
   std::array<std::vector<Block*>, kClassCount> idle_;
   int64_t idle_bytes_ = 0;
   int64_t touched_bytes_ = 0;

@@ -255,8 +255,9 @@ bool MayOverlapItself(const Tensor& tensor) {
     int64_t reach = 0;
     for (int other = 0; other < tensor.ndim(); ++other) {
       const int64_t other_stride = std::abs(tensor.strides()[other]);
-      if (other != dim && other_stride <= stride)
+      if (other != dim && other_stride <= stride) {
         reach += other_stride * (tensor.shape()[other] - 1);
+      }
     }
     if (tensor.shape()[dim] > 1 && stride <= reach) return true;
   }

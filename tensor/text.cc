@@ -56,7 +56,10 @@ std::string FormatBytes(int64_t bytes) {
   if (bytes < 1024) return absl::StrCat(bytes, " B");
   const char* prefix = "KMGTPE";
   double value = static_cast<double>(bytes) / 1024;
-  for (; value >= 1024; value /= 1024) ++prefix;
+  while (value >= 1024) {
+    value /= 1024;
+    ++prefix;
+  }
   return absl::StrFormat("%.4g %ciB", value, *prefix);
 }
 

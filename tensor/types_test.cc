@@ -29,8 +29,9 @@ TEST(DType, ReadsOurNamesPyTorchsAndSafetensors) {
   EXPECT_EQ(*ParseDType("float8_e4m3fn"), DType::kE4M3);
   EXPECT_EQ(*ParseDType("Half"), DType::kF16);
   EXPECT_EQ(*ParseDType("torch.long"), DType::kI64);
-  for (const char* name : {"", "torch.", "u16", "float8_e4m3fnuz"})
+  for (const char* name : {"", "torch.", "u16", "float8_e4m3fnuz"}) {
     EXPECT_TRUE(FailsWith(ParseDType(name), "use one of f64"));
+  }
 }
 
 TEST(NarrowFloat, HasTheValuesOfItsFormat) {
@@ -90,17 +91,20 @@ TEST(Scalar, KeepsIntegersExactAndDefinesEveryConversion) {
 
 TEST(Shape, IsReadAsPeopleWriteIt) {
   for (const char* text :
-       {"8x6", "8X6", " 8 x 6 ", "8×6", "8,6", "(8, 6)", "[8,6]", "torch.Size([8, 6])"})
+       {"8x6", "8X6", " 8 x 6 ", "8×6", "8,6", "(8, 6)", "[8,6]", "torch.Size([8, 6])"}) {
     EXPECT_EQ(*ParseShape(text), (Shape{8, 6})) << text;
+  }
   for (const char* text : {"scalar", "()", "[]"}) EXPECT_EQ(*ParseShape(text), Shape{});
   EXPECT_EQ(*ParseShape("(8,)"), Shape{8});
   EXPECT_EQ(*ParseShape("0x6"), (Shape{0, 6}));
-  for (const char* text : {"8x", "x6", "8 6", "8.5", "eight"})
+  for (const char* text : {"8x", "x6", "8 6", "8.5", "eight"}) {
     EXPECT_TRUE(FailsWith(ParseShape(text), "write it like 8x6")) << text;
+  }
   EXPECT_TRUE(FailsWith(ParseShape("8x-6"), "negative"));
   for (const char* text :
-       {"99999999999999999999", "4294967296x4294967296", "0x4294967296x4294967296"})
+       {"99999999999999999999", "4294967296x4294967296", "0x4294967296x4294967296"}) {
     EXPECT_TRUE(FailsWith(ParseShape(text), "overflows"));
+  }
   EXPECT_TRUE(FailsWith(CheckShape({int64_t{1} << 61}, DType::kF32), "overflows"));
 }
 
@@ -133,8 +137,9 @@ TEST(Text, SizesAreReadAndWritten) {
   EXPECT_EQ(*ParseBytes("1.5 GB"), 1'500'000'000);
   EXPECT_EQ(*ParseBytes("2g"), int64_t{2} << 30);
   EXPECT_EQ(*ParseBytes("4096"), 4096);
-  for (const char* text : {"", "MiB", "-1", "1 parsec", "1.2.3"})
+  for (const char* text : {"", "MiB", "-1", "1 parsec", "1.2.3"}) {
     EXPECT_TRUE(FailsWith(ParseBytes(text), "like 256MiB")) << text;
+  }
   EXPECT_TRUE(FailsWith(ParseBytes("99999999TiB"), "overflows"));
   EXPECT_EQ(FormatBytes(1023), "1023 B");
   EXPECT_EQ(FormatBytes(3 << 19), "1.5 MiB");

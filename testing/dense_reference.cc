@@ -48,8 +48,9 @@ Indices CutIndices(const Indices& held, const Shard& shard, int64_t ranks, int64
     const int64_t first = repeats
                               ? index * count / ranks
                               : std::accumulate(counts.begin(), counts.begin() + index, int64_t{0});
-    for (int64_t i = 0; i < (repeats ? 1 : counts[index]); ++i)
+    for (int64_t i = 0; i < (repeats ? 1 : counts[index]); ++i) {
       kept.insert(kept.end(), units[first + i].begin(), units[first + i].end());
+    }
   }
   return kept;
 }
@@ -69,8 +70,9 @@ DenseShard Product(const std::vector<Indices>& by_dim, DimsView shape) {
 
 std::vector<Indices> IndicesOf(DimsView offsets, DimsView sizes) {
   std::vector<Indices> by_dim(sizes.size());
-  for (size_t dim = 0; dim < sizes.size(); ++dim)
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
     by_dim[dim] = Count(offsets.empty() ? 0 : offsets[dim], sizes[dim]);
+  }
   return by_dim;
 }
 
@@ -87,11 +89,15 @@ void AddMesh(const MeshSpec& spec, DimsView shape, DenseLayout& dense) {
     }
     DenseShard& shard = dense.by_rank[rank] = Product(held, shape);
     for (size_t axis = 0; axis < sizes.size(); ++axis) {
-      if (std::holds_alternative<Partial>(spec.placements[axis]))
+      if (std::holds_alternative<Partial>(spec.placements[axis])) {
         shard.addend = static_cast<int>(shard.addend * sizes[axis] + at[axis]);
+      }
     }
     dense.addends = shard.addend + 1;
-    for (size_t axis = sizes.size(); axis-- > 0 && ++at[axis] == sizes[axis];) at[axis] = 0;
+    for (size_t axis = sizes.size(); axis-- > 0;) {
+      at[axis] = (at[axis] + 1) % sizes[axis];
+      if (at[axis] != 0) break;
+    }
   }
 }
 
@@ -104,16 +110,19 @@ DenseLayout::DenseLayout(const Layout& layout, DimsView shape) {
   } else if (const auto* chunks = std::get_if<ChunkSpec>(&layout.spec())) {
     AddMesh({layout.mesh(), {Shard{chunks->dim}}, {0}}, shape, *this);
   } else if (const auto* listed = std::get_if<EnumerableSpec>(&layout.spec())) {
-    for (const auto& [rank, box] : listed->shards)
+    for (const auto& [rank, box] : listed->shards) {
       by_rank[rank] = Product(IndicesOf(box.offsets, box.sizes), shape);
+    }
   } else {
     const auto& flat = std::get<FlatSpec>(layout.spec());
     Indices counts = Deal(num_elements, std::ssize(flat.ranks), Split::kChunk);
-    for (size_t i = 0; i < flat.offsets.size(); ++i)
+    for (size_t i = 0; i < flat.offsets.size(); ++i) {
       counts[i] =
           (i + 1 < flat.offsets.size() ? flat.offsets[i + 1] : num_elements) - flat.offsets[i];
-    for (int64_t i = 0, first = 0; i < std::ssize(counts); first += counts[i++])
+    }
+    for (int64_t i = 0, first = 0; i < std::ssize(counts); first += counts[i++]) {
       by_rank[flat.ranks[i]] = {{counts[i]}, Count(first, counts[i])};
+    }
   }
 }
 

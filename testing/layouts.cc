@@ -46,8 +46,9 @@ std::vector<Layout> EveryLayout(std::string_view mesh_text, int ndim,
   for (size_t number = 0;; ++number) {
     MeshSpec spec{mesh, {}, Counting(mesh.ndim())};
     size_t rest = number;
-    for (int axis = 0; axis < mesh.ndim(); ++axis, rest /= choices.size())
+    for (int axis = 0; axis < mesh.ndim(); ++axis, rest /= choices.size()) {
       spec.placements.push_back(choices[rest % choices.size()]);
+    }
     if (rest != 0) return layouts;
     AddEveryOrder(std::move(spec), layouts);
   }
@@ -60,16 +61,18 @@ std::string Move::ToString() const {
 
 Shape Generator::RandomShape() {
   Shape shape(OneIn(15) ? 0 : 1 + Below(3));
-  for (int64_t& size : shape)
+  for (int64_t& size : shape) {
     size = OneIn(40) ? 0 : 1 + Below(shape.size() == 1 ? 30 : shape.size() == 2 ? 12 : 6);
+  }
   return shape;
 }
 
 Layout Generator::RandomLayout(DimsView shape, int world_size) {
   const std::vector<int> ranks = RandomRanks(1 + Below(world_size), world_size);
   const int kind = Below(8);
-  if (kind == 0 && !shape.empty())
+  if (kind == 0 && !shape.empty()) {
     return OrThrow(Layout::Create(ChunkSpec{Below(std::ssize(shape)), ranks}));
+  }
   if (kind == 1) return OrThrow(Layout::Create(RandomBoxes(shape, ranks)));
   if (kind != 2) return RandomPlacements(RandomMesh(world_size), shape, kAllReductions[Below(5)]);
   FlatSpec flat{ranks, OneIn(2) ? RandomSizes(NumElements(shape), std::ssize(ranks))

@@ -12,11 +12,13 @@ namespace dtensor::testing {
 }
 
 ::testing::AssertionResult FailsWith(const absl::Status& status, std::string_view words) {
-  if (status.ok())
+  if (status.ok()) {
     return ::testing::AssertionFailure()
            << "it succeeded, instead of failing with '" << words << "'";
-  if (status.message().find('\n') != std::string_view::npos)
+  }
+  if (status.message().find('\n') != std::string_view::npos) {
     return ::testing::AssertionFailure() << "not one line: " << status.message();
+  }
   return Contains(status.message(), words);
 }
 

@@ -62,13 +62,16 @@ class Checker {
 
   void Play() {
     for (const auto& [rank, shard] : from_.by_rank) {
-      for (const int64_t element : shard.elements)
+      for (const int64_t element : shard.elements) {
         At(rank, Place::kSource)[element] = Addends{1} << shard.addend;
+      }
     }
-    for (int stage = 0; stage < kStageCount; ++stage) {
+    std::set<Stage> stages;
+    for (const Transfer& transfer : transfers_) stages.insert(transfer.stage);
+    for (const Stage stage : stages) {
       const auto before = state_;
       for (const Transfer& transfer : transfers_) {
-        if (transfer.stage != static_cast<Stage>(stage)) continue;
+        if (transfer.stage != stage) continue;
         const auto source = before.find({transfer.from_rank, transfer.from_place});
         for (const int64_t element : Elements(transfer)) {
           Require(source != before.end() && source->second[element] != 0, "rank ",
@@ -182,11 +185,13 @@ class Checker {
     // (host, element): addends that the host has, and finished values that entered it.
     std::map<std::pair<int, int64_t>, Addends> has;
     for (const auto& [rank, shard] : from_.by_rank) {
-      for (const int64_t element : shard.elements)
+      for (const int64_t element : shard.elements) {
         has[{hosts_.HostOf(rank), element}] |= Addends{1} << shard.addend;
+      }
     }
-    if (plan_.addends() != from_.addends || plan_.identity_fill())
-      return;  // Lanes and addends are served apart.
+    if (plan_.addends() != from_.addends || plan_.identity_fill()) {
+      return;
+    }  // Lanes and addends are served apart.
     std::set<std::pair<int, int64_t>> entered;
     std::set<std::pair<int, int64_t>> left_unfinished;
     for (const Transfer& transfer : transfers_) {
@@ -196,12 +201,14 @@ class Checker {
       for (const int64_t element : Elements(transfer)) {
         Require(has[{to_host, element}] != ~Addends{0} >> (64 - from_.addends),
                 "an element enters host ", to_host, ", which has it");
-        if (!transfer.reduces())
+        if (!transfer.reduces()) {
           Require(entered.insert({to_host, element}).second, "an element enters host ", to_host,
                   " twice");
-        if (transfer.reduces() && from_.addends > 2)
+        }
+        if (transfer.reduces() && from_.addends > 2) {
           Require(left_unfinished.insert({from_host, element}).second,
                   "addends leave a host unreduced");
+        }
       }
     }
   }
@@ -212,8 +219,9 @@ class Checker {
     std::map<std::pair<int, int>, std::vector<int64_t>> between;
     ForEachTransferOfStep(plan_, step, [&](const Transfer& transfer) {
       bytes += transfer.box.volume();
-      for (const int64_t element : Elements(transfer))
+      for (const int64_t element : Elements(transfer)) {
         between[{transfer.from_rank, transfer.to_rank}].push_back(element);
+      }
     });
     Require(bytes == step.bytes_received && (bytes == 0) == (step.op == Step::Op::kLocal),
             "a step's bytes are wrong");

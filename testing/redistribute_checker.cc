@@ -14,8 +14,9 @@ namespace {
 
 double AddendValue(int64_t element, int addend, Reduction reduction) {
   const auto sign = (element + addend) % 2 == 0 ? 1.0 : -1.0;
-  if (reduction == Reduction::kProd)
+  if (reduction == Reduction::kProd) {
     return sign * static_cast<double>(addend == 0 ? element + 1 : 1 + (element + addend) % 3);
+  }
   // Every count of addends up to 8 divides 840, so that averages are exact.
   const int64_t scale = reduction == Reduction::kAvg ? 840 : 1;
   return sign *
@@ -44,14 +45,16 @@ Tensor MakeLocal(World& world, DimsView shape, DType dtype, Memory memory) {
   Allocator& allocator = memory == Memory::kHeap || memory == Memory::kHeapStrided
                              ? HeapAllocator()
                              : world.allocator();
-  if (memory == Memory::kArena || memory == Memory::kHeap || shape.empty())
+  if (memory == Memory::kArena || memory == Memory::kHeap || shape.empty()) {
     return Tensor::Full(shape, 99, dtype, allocator);
+  }
   Shape padded(shape.begin(), shape.end());
   std::swap(padded.front(), padded.back());
   Box inner{Dims(padded.size(), 1), padded};
   for (int64_t& size : padded) size += 2;
-  if (shape.size() > 1)
+  if (shape.size() > 1) {
     return Tensor::Full(padded, 99, dtype, allocator).Slice(inner).Transpose(0, -1);
+  }
   const Tensor wide = Tensor::Full({3 * shape[0]}, 99, dtype, allocator);
   return OrThrow(
       Tensor::Borrow(wide.bytes(), shape, dtype, {.strides = {3}, .release = [wide] {}}));
@@ -95,8 +98,9 @@ bool HoldsSource(const DTensor& result, const Move& move) {
   for (int64_t element = 0; element < to.num_elements; ++element) {
     std::vector<double> before(from.addends);
     std::vector<double> after(to.addends);
-    for (int addend = 0; addend < from.addends; ++addend)
+    for (int addend = 0; addend < from.addends; ++addend) {
       before[addend] = AddendValue(element, addend, ReductionOf(move.from));
+    }
     for (int addend = 0; addend < to.addends; ++addend) after[addend] = addends[element].at(addend);
     if (Reduce(before, ReductionOf(move.from)) != Reduce(after, ReductionOf(move.to))) return false;
   }

@@ -27,7 +27,11 @@ def count_run(events: Path) -> Counter[str]:
     """Reads the reports that this run names, so that stale ones don't count."""
     total: Counter[str] = Counter()
     for line in events.read_text().splitlines():
-        result = json.loads(line).get("testResult")
+        event = json.loads(line)
+        # A target that doesn't build has no test result.
+        if "targetCompleted" in event["id"] and not event.get("completed", {}).get("success"):
+            total["failed"] += 1
+        result = event.get("testResult")
         if result is None:
             continue
         counts: Counter[str] = Counter()

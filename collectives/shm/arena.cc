@@ -39,6 +39,7 @@ void Arena::Release(std::byte* data, int64_t bytes) {
     RemoveFree({merged.begin, released.begin});
   }
   AddFree(merged);
+  if (getpid() != owner_) return;
   // A page that the block shared with a free neighbour is now free too.
   constexpr int64_t kLargestPage = 64 << 10;
   segment_->Discard({std::max(merged.begin, released.begin - kLargestPage),

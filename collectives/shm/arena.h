@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <map>
 #include <memory>
 #include <set>
@@ -23,6 +25,8 @@ class Arena final : public MemorySource {
   void RemoveFree(Range range);
 
   const std::shared_ptr<Segment> segment_;
+  // A forked child shares the pages, but must not discard them under its parent.
+  const pid_t owner_ = getpid();
   int64_t acquired_bytes_ = 0;
   std::map<int64_t, int64_t> free_end_by_begin_;
   std::set<std::pair<int64_t, int64_t>> free_by_size_;  // Size, then begin.

@@ -17,8 +17,9 @@ struct View {
   View(const BoundTensors& tensors, const Exchange::Region& region) {
     const Tensor& tensor = tensors[region.slot];
     int64_t offset = 0;
-    for (int dim = 0; dim < tensor.ndim(); ++dim)
+    for (int dim = 0; dim < tensor.ndim(); ++dim) {
       offset += region.box.offsets[dim] * tensor.strides()[dim];
+    }
     data = tensor.bytes() + offset * SizeOf(tensor.dtype());
     strides = tensor.strides().data();
     if (!region.strides) return;
@@ -105,8 +106,9 @@ void PhaseRunner::Post() {
     const Link& link = links_[place];
     Channel& channel = To(place);
     Channel::Post post{.fingerprint = peer.fingerprint};
-    if (!peer.sends.empty())
+    if (!peer.sends.empty()) {
       post.descriptors = segment_.OffsetOf(reinterpret_cast<const std::byte*>(link.descriptor));
+    }
     if (outflow != outflows_.end() && outflow->place == place) {
       std::byte* ring = rings_.data() + (outflow - outflows_.begin()) * ring_bytes;
       post.ring = segment_.OffsetOf(ring);
@@ -126,8 +128,9 @@ void PhaseRunner::DescribeSends(const PhaseSchedule::Peer& peer, int64_t*& descr
     const bool in_place = segment_.Contains(view.data);
     any_piped |= !in_place;
     StoreIfChanged(*descriptor++, in_place ? segment_.OffsetOf(view.data) : kPiped);
-    for (int dim = 0; dim < region->box.ndim(); ++dim)
+    for (int dim = 0; dim < region->box.ndim(); ++dim) {
       StoreIfChanged(*descriptor++, view.strides[dim]);
+    }
   }
 }
 
@@ -206,9 +209,10 @@ absl::Status PhaseRunner::AwaitPosts() {
     const Channel::Post& post = channel.posts[link.phase % 2];
     if (post.fingerprint != peer.fingerprint) return Mismatch(peer.rank);
     link.descriptor = reinterpret_cast<const int64_t*>(segment_.At(post.descriptors));
-    if (post.ring != 0)
+    if (post.ring != 0) {
       link.inbound =
           PipeEnd(segment_.At(post.ring), channel.ring_bytes[link.phase % 2], To(place).consumed);
+    }
   }
   return absl::OkStatus();
 }

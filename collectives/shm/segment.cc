@@ -63,7 +63,7 @@ absl::StatusOr<std::shared_ptr<Segment>> Segment::Create(int ranks) {
     return std::shared_ptr<Segment>(
         new Segment(file, static_cast<std::byte*>(base), ranks, arena_bytes));
   }
-  const absl::Status failure = SystemError("map shared memory (see ulimit -v and -f)");
+  absl::Status failure = SystemError("map shared memory (see ulimit -v and -f)");
   close(file);
   return failure;
 }
@@ -98,8 +98,9 @@ Range Segment::ArenaOf(int rank) const {
 void Segment::Discard(Range range) const {
   static const int64_t page = sysconf(_SC_PAGESIZE);
   const Range pages{(range.begin + page - 1) / page * page, range.end / page * page};
-  if (!pages.empty())
+  if (!pages.empty()) {
     fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, pages.begin, pages.size());
+  }
 }
 
 void Segment::Join(int rank) {

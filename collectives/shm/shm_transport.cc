@@ -35,7 +35,11 @@ class ShmTransport final : public Transport {
     segment_->Join(rank_);
   }
 
-  ~ShmTransport() override { segment_->Leave(rank_); }
+  ~ShmTransport() override {
+    segment_->Leave(rank_);
+    // Its tensors may be inherited by forked ranks, which would all hand out the same free blocks.
+    arena_->Retire();
+  }
 
   std::string_view name() const override { return "shm"; }
   int rank() const override { return rank_; }

@@ -17,8 +17,9 @@ void StridedLoop::Reset(DType dtype, DimsView sizes, const Options& options) {
 
 void StridedLoop::AddOperand(const std::byte* data, const int64_t* strides) {
   bases_.push_back(reinterpret_cast<uintptr_t>(data));
-  for (size_t dim = 0; dim < sizes_.size(); ++dim)
+  for (size_t dim = 0; dim < sizes_.size(); ++dim) {
     strides_.push_back(strides[dim] * SizeOf(dtype_));
+  }
   strides_.push_back(0);
   strides_.push_back(0);
 }
@@ -43,8 +44,9 @@ void StridedLoop::Prepare() {
     } else {
       sizes_[kept++] = size;
     }
-    for (int operand = 0; operand < operands; ++operand)
+    for (int operand = 0; operand < operands; ++operand) {
       stride(operand, kept - 1) = stride(operand, dim);
+    }
   }
   sizes_.resize(kept);
 
@@ -69,8 +71,9 @@ void StridedLoop::Run(Range range) const {
   }
   absl::InlinedVector<std::byte*, kInlineOperands> data(operands);
   absl::InlinedVector<int64_t, kInlineOperands> row_strides(operands);
-  for (int operand = 0; operand < operands; ++operand)
+  for (int operand = 0; operand < operands; ++operand) {
     row_strides[operand] = stride(operand, last - 1);
+  }
 
   for (int64_t left = range.size(); left > 0;) {
     for (int operand = 0; operand < operands; ++operand) {

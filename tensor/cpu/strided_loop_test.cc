@@ -24,14 +24,16 @@ struct Operand {
     }
     first = static_cast<int64_t>(random() % 64);
     words.resize((first + extent) * element_bytes / 8 + 1);
-    for (uint64_t& word : words)
+    for (uint64_t& word : words) {
       word = random() & (dtype == DType::kBool ? 0x0101010101010101 : ~uint64_t{0});
+    }
   }
 
   std::byte* At(DimsView sizes, int64_t position) {
     int64_t offset = first;
-    for (size_t dim = sizes.size(); dim-- > 0; position /= sizes[dim])
+    for (size_t dim = sizes.size(); dim-- > 0; position /= sizes[dim]) {
       offset += position % sizes[dim] * strides[dim];
+    }
     return reinterpret_cast<std::byte*>(words.data()) + offset * element_bytes;
   }
 
@@ -47,8 +49,9 @@ T ReduceInOrder(const std::vector<T>& values, Reduction reduction) {
   for (size_t i = 1; i < values.size(); ++i) {
     const T next = values[i];
     if (reduction == Reduction::kMax || reduction == Reduction::kMin) {
-      if (next != next || (reduction == Reduction::kMax ? next > total : next < total))
-        total = next;  // NOLINT(misc-redundant-expression)
+      if (std::isnan(next) || (reduction == Reduction::kMax ? next > total : next < total)) {
+        total = next;
+      }
     } else if constexpr (std::is_integral_v<T>) {
       total = static_cast<T>(reduction == Reduction::kProd ? static_cast<uint64_t>(total) * next
                                                            : static_cast<uint64_t>(total) + next);
@@ -79,8 +82,9 @@ void StoreExpected(DType dtype, Reduction reduction, const std::vector<const std
 void CheckOneLoop(DType dtype, Reduction reduction, int source_count, std::mt19937_64& random) {
   Dims sizes(random() % 4);
   for (int64_t& size : sizes) size = 1 + static_cast<int64_t>(random() % 3);
-  if (!sizes.empty())
+  if (!sizes.empty()) {
     sizes.back() = random() % 2 == 0 ? 1 << random() % 7 : 1 + static_cast<int64_t>(random() % 400);
+  }
   const int64_t count = NumElements(sizes);
   Operand found(dtype, sizes, random);
   Operand expected = found;
@@ -147,8 +151,9 @@ TEST(StridedLoop, AccumulatesBF16InF32AndRoundsOnce) {
   cpu::StridedLoop loop;
   loop.Reset(DType::kBF16, {}, {});
   loop.AddOperand(reinterpret_cast<std::byte*>(&sum), nullptr);
-  for (const uint16_t& addend : addends)
+  for (const uint16_t& addend : addends) {
     loop.AddOperand(reinterpret_cast<const std::byte*>(&addend), nullptr);
+  }
   loop.Prepare();
   loop.Run({0, 1});
   EXPECT_EQ(Scalar::Load(DType::kBF16, &sum).ToDouble(), 258);
