@@ -11,8 +11,8 @@
 namespace dtensor {
 namespace {
 
-const Layout& LayoutOf(const Layout& target) { return target; }
-const Layout& LayoutOf(const DTensor& target) { return target.layout(); }
+const Layout* LayoutOf(const Layout* target) { return target; }
+const Layout* LayoutOf(const DTensor* target) { return &target->layout(); }
 
 absl::Status CheckTarget(const DTensor& /*tensor*/, const Layout& /*target*/) {
   return absl::OkStatus();
@@ -38,7 +38,7 @@ absl::StatusOr<std::shared_ptr<const Redistribution>> FindPlan(absl::Span<const 
     if (&tensors[i].world() != &world)
       return Invalid("the tensors of one call must be in one world");
     DT_RETURN_IF_ERROR(CheckTarget(tensors[i], targets[i]));
-    requests.push_back({&tensors[i].bound_layout(), &LayoutOf(targets[i]), tensors[i].dtype()});
+    requests.push_back({&tensors[i].bound_layout(), LayoutOf(&targets[i]), tensors[i].dtype()});
   }
   return Redistribution::Find(world, requests, /*may_share=*/std::is_same_v<Target, Layout>);
 }
@@ -107,7 +107,7 @@ class RedistributeCall {
     for (const DTensor& tensor : tensors)
       ranks.insert(tensor.layout().ranks().begin(), tensor.layout().ranks().end());
     for (const Target& target : targets)
-      ranks.insert(LayoutOf(target).ranks().begin(), LayoutOf(target).ranks().end());
+      ranks.insert(LayoutOf(&target)->ranks().begin(), LayoutOf(&target)->ranks().end());
     return FailTogether(*world_, {ranks.begin(), ranks.end()}, found.status());
   }
 

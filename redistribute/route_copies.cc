@@ -36,6 +36,7 @@ void Router::ShareOnHost(Range range, const HostRun& holders, const HostRun& wan
     return;
   }
   if (problem_.keeps_to_rows) {
+    if (OfferRowsAtOnce(range, holders, wanters)) return;
     const int last = only_focus_receives ? focus_wanter_ + 1 : wanters.end;
     for (int wanter = only_focus_receives ? focus_wanter_ : wanters.begin; wanter < last;
          ++wanter) {
@@ -66,6 +67,24 @@ void Router::ShareOnHost(Range range, const HostRun& holders, const HostRun& wan
                  NthLacking(wanters, box.offsets[0]), NthLacking(wanters, box.end(0) - 1) + 1);
         });
   }
+}
+
+// Rows may interleave, so that counting them one wanter at a time would be quadratic in the ranks.
+bool Router::OfferRowsAtOnce(Range range, const HostRun& holders, const HostRun& wanters) {
+  if (options_.focus != kEveryRank || wanters.size() < 4 * holders.size()) return false;
+  const auto sender_of = [&](int wanter) { return SeatOf(wanter).on_host % holders.size(); };
+  const auto [seated, is_new] =
+      seat_counts_.try_emplace({&wanters, holders.size()}, holders.size());
+  for (int wanter = wanters.begin; is_new && wanter < wanters.end; ++wanter)
+    ++seated->second[sender_of(wanter)];
+  absl::InlinedVector<int, 8> copies(seated->second.begin(), seated->second.end());
+  absl::InlinedVector<int, 8> skipped;
+  for (int both = HoldersBefore(wanters.begin); both < HoldersBefore(wanters.end); ++both) {
+    --copies[sender_of(both_[both].wanter)];
+    skipped.push_back(wanters_[both_[both].wanter].rank);
+  }
+  return sink_.CopyOnHost(range, holders_.members.subspan(holders.begin, holders.size()), copies,
+                          wanters_.members.subspan(wanters.begin, wanters.size()), skipped);
 }
 
 // Serves as many of `hosts` as have the same senders, and returns the first run after those.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
@@ -49,6 +50,13 @@ class RouteSink {
   // false, the copies are reported one by one.
   virtual bool EnterAlikeHosts(Stage /*stage*/, Range /*range*/, const Origin& /*from*/,
                                const Crew& /*wanters*/, Runs /*hosts*/, int /*index*/) {
+    return false;
+  }
+  // Another shortcut, for the first copy on one host: each of `holders` sends its number of
+  // `copies`, and each of `wanters` receives one unless it is among `skipped`.
+  virtual bool CopyOnHost(Range /*range*/, absl::Span<const Member> /*holders*/,
+                          absl::Span<const int> /*copies*/, absl::Span<const Member> /*wanters*/,
+                          absl::Span<const int> /*skipped*/) {
     return false;
   }
   // No plan receives fewer elements than this for the cell.
@@ -111,6 +119,7 @@ class Router {
   // route_copies.cc: finished values.
   void SendDirectly(Range range);
   void ShareOnHost(Range range, const HostRun& holders, const HostRun& wanters);
+  bool OfferRowsAtOnce(Range range, const HostRun& holders, const HostRun& wanters);
   int SendToFarHosts(Range range, Runs hosts, int64_t far_ordinal);
   void Enter(Stage stage, Range range, const Origin& from, Runs hosts, int index);
   void Spread(Stage stage, Range range, const Origin& origin, Audience audience);
@@ -203,6 +212,8 @@ class Router {
   Slices entry_slices_;
   Range entry_range_;
   int entry_run_size_ = 0;
+  // For a run of wanters and a number of holders: how many wanters sit with each holder.
+  std::map<std::pair<const HostRun*, int>, std::vector<int>> seat_counts_;
 };
 
 }  // namespace dtensor

@@ -99,6 +99,17 @@ class Counter final : public RouteSink {
     return true;
   }
 
+  bool CopyOnHost(Range range, absl::Span<const Member> holders, absl::Span<const int> copies,
+                  absl::Span<const Member> wanters, absl::Span<const int> skipped) override {
+    StageTraffic& traffic = Reach(Stage::kFirstCopy);
+    for (size_t i = 0; holders_count_ && i < holders.size(); ++i)
+      traffic.sent_by_rank[holders[i].rank] += range.size() * copies[i];
+    if (!wanters_count_) return true;
+    received_[static_cast<int>(Stage::kFirstCopy)].Add(wanters, range.size());
+    for (const int rank : skipped) traffic.received_by_rank[rank] -= range.size();
+    return true;
+  }
+
   void Bound(int64_t elements) override {
     if (wanters_count_) traffic_.lower_bound += elements;
   }
