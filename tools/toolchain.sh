@@ -25,6 +25,8 @@ create_toolchain() {
   mapfile -t specs < <(toolchain_specs "$root")
   echo "dev: creating the toolchain in $prefix (about 3 GB, once)" >&2
   rm -rf "$prefix"
+  # Unlike the others, mamba ignores SSL_CERT_FILE, which a proxy's certificate is usually named by.
+  [[ -z ${SSL_CERT_FILE:-} ]] || export MAMBA_SSL_VERIFY=${MAMBA_SSL_VERIFY:-$SSL_CERT_FILE}
   for installer in micromamba "${MAMBA_EXE:-}" mamba conda "${CONDA_EXE:-}"; do
     command -v "$installer" >/dev/null || continue
     if ! CONDA_PKGS_DIRS=$cache/packages MAMBA_ROOT_PREFIX=$cache/mamba "$installer" create --yes \
