@@ -94,7 +94,8 @@ void Router::ReduceAt(Range range, int owner, Place place) {
   const Sites::Site& home = cover_.sites[role.site];
   leaders_.clear();
   if (Follows(holders_[owner].rank)) {
-    for (int part = 0; part < cover_.part_count(); ++part) {
+    const bool is_taken = cover_.part_count() > 1 && sink_.ReduceOtherParts(range, holders_, owner);
+    for (int part = 0; !is_taken && part < cover_.part_count(); ++part) {
       if (part != home.part) leaders_.push_back(ReducePart(range, part, owner));
     }
   } else if (focus_holder_ >= 0 && cover_.roles[focus_holder_].site >= 0) {
@@ -109,15 +110,10 @@ void Router::ReduceAt(Range range, int owner, Place place) {
           role.team, leaders_);
 }
 
-// Reduces one part on one of its sites, at the rank that stands there as the owner does on its own.
+// Reduces one part on one of its sites, and returns where the result is.
 Origin Router::ReducePart(Range range, int part, int owner) {
-  const Sites::Role& role = cover_.roles[owner];
-  const Sites::Site& home = cover_.sites[role.site];
-  const Sites::Site& site = cover_.SiteOf(part, home.ordinal);
-  const int standing = role.slot * home.team_count + role.team;
-  const int leader =
-      cover_.servers[site.first_server +
-                     (standing < site.server_count ? standing : standing % site.server_count)];
+  const int leader = cover_.LeaderOf(part, cover_.SeatOf(owner));
+  const Sites::Site& site = cover_.sites[cover_.roles[leader].site];
   if (site.team_size == 1) return SourceOf(leader);
   const Origin at{holders_[leader].rank, site.host, Place::kScratch};
   Combine(Stage::kHostReduce, range, at, site, cover_.roles[leader].team, {});

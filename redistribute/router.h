@@ -59,6 +59,11 @@ class RouteSink {
                           absl::Span<const int> /*skipped*/) {
     return false;
   }
+  // A third, for a reduction over many hosts: the leader of every part but the owner's reduces it,
+  // and `owner` reads them all. If this returns true, Reduce is told only of the owner's own team.
+  virtual bool ReduceOtherParts(Range /*range*/, const Crew& /*holders*/, int /*owner*/) {
+    return false;
+  }
   // No plan receives fewer elements than this for the cell.
   virtual void Bound(int64_t /*elements*/) {}
 };

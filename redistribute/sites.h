@@ -36,6 +36,14 @@ class Sites {
     int slot = 0;
   };
 
+  // An owner's site among those of its part, and its place on that site.
+  struct Seat {
+    int ordinal;
+    int standing;
+
+    friend auto operator<=>(const Seat&, const Seat&) = default;
+  };
+
   // The sites of one crew.
   struct Cover {
     int part_count() const { return static_cast<int>(part_starts.size()) - 1; }
@@ -46,6 +54,17 @@ class Sites {
     const Site& SiteOf(int part, int ordinal) const {
       const int count = part_starts[part + 1] - part_starts[part];
       return sites[by_part[part_starts[part] + (count == 1 ? 0 : ordinal % count)]];
+    }
+
+    // Who reduces `part` for an owner in `seat`, as a position in the crew: the server that stands
+    // on its site as the owner does on its own.
+    int LeaderOf(int part, Seat seat) const {
+      const Site& site = SiteOf(part, seat.ordinal);
+      return servers[site.first_server + seat.standing % site.server_count];
+    }
+    Seat SeatOf(int owner) const {
+      const Site& home = sites[roles[owner].site];
+      return {home.ordinal, roles[owner].slot * home.team_count + roles[owner].team};
     }
 
     // In the order of hosts.

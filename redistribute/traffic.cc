@@ -110,11 +110,33 @@ class Counter final : public RouteSink {
     return true;
   }
 
+  // Owners in one seat have the same leaders, so every part is counted once for all of them, at the
+  // end. Each owner's own part is taken off beforehand.
+  bool ReduceOtherParts(Range range, const Crew& holders, int owner) override {
+    if (!holders_count_) return true;
+    const Sites::Cover cover = problem_.sites.CoverOf(holders);
+    StageTraffic& traffic = Reach(Stage::kReduce);
+    traffic.received_by_rank[holders[owner].rank] += range.size() * (cover.part_count() - 1);
+    traffic.entering_host[holders[owner].host] += range.size() * (cover.part_count() - 1);
+    led_[{holders.id, cover.SeatOf(owner)}] += range.size();
+    CountLeader(holders, cover,
+                cover.LeaderOf(cover.sites[cover.roles[owner].site].part, cover.SeatOf(owner)),
+                -range.size());
+    return true;
+  }
+
   void Bound(int64_t elements) override {
     if (wanters_count_) traffic_.lower_bound += elements;
   }
 
   Traffic Finish() && {
+    set_credit(kBothCrews);
+    for (const auto& [owners, elements] : led_) {
+      const Crew holders = problem_.source.CrewAt(owners.first);
+      const Sites::Cover cover = problem_.sites.CoverOf(holders);
+      for (int part = 0; part < cover.part_count(); ++part)
+        CountLeader(holders, cover, cover.LeaderOf(part, owners.second), elements);
+    }
     for (int index = 0; index < std::ssize(traffic_.stages); ++index) {
       for (int id = 0; !entries_[index].empty() && id < target_.crew_count(); ++id) {
         SettleEntries(index, target_.CrewAt(id));
@@ -150,6 +172,17 @@ class Counter final : public RouteSink {
     return traffic_.stages[static_cast<int>(stage)];
   }
 
+  void CountLeader(const Crew& holders, const Sites::Cover& cover, int leader, int64_t elements) {
+    const Origin at{holders[leader].rank, holders[leader].host, Place::kScratch};
+    const Sites::Site& site = cover.sites[cover.roles[leader].site];
+    if (site.team_size > 1)
+      Reduce(Stage::kHostReduce, {0, elements}, at,
+             problem_.sites.Team(site, cover.roles[leader].team), {});
+    StageTraffic& traffic = Reach(Stage::kReduce);
+    traffic.sent_by_rank[at.rank] += elements;
+    traffic.leaving_host[at.host] += elements;
+  }
+
   void SettleEntries(int stage, const Crew& crew) {
     const Entries* own = &entries_[stage][crew.members.data() - target_.members().data()];
     std::vector<int64_t> running(crew.size());
@@ -175,6 +208,8 @@ class Counter final : public RouteSink {
   std::vector<std::vector<Entries>> entries_;
   std::vector<SpanTotals<Member>> received_;
   std::vector<SpanTotals<int>> sent_;
+  // Elements reduced over several hosts, by crew and by the seat of their owners.
+  std::map<std::pair<int, Sites::Seat>, int64_t> led_;
   bool holders_count_ = true;
   bool wanters_count_ = true;
 };
