@@ -19,3 +19,11 @@ local_repository(
 load("//third_party:conda.bzl", "conda_packages")
 
 conda_packages(name = "conda")
+
+load("//third_party:cuda.bzl", "cuda")
+
+cuda(name = "cuda")
+
+load("//third_party:mpi.bzl", "mpi")
+
+mpi(name = "mpi")

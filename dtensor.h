@@ -4,6 +4,7 @@
 
 #include "dtensor/checkpoint/safetensors.h"
 #include "dtensor/collectives/collectives.h"
+#include "dtensor/collectives/join.h"
 #include "dtensor/collectives/run_ranks.h"
 #include "dtensor/collectives/world.h"
 #include "dtensor/dtensor/distributed_tensor.h"
@@ -19,4 +20,5 @@
 #include "dtensor/redistribute/plan_file.h"
 #include "dtensor/redistribute/plan_report.h"
 #include "dtensor/tensor/dlpack.h"
+#include "dtensor/tensor/stream.h"
 #include "dtensor/tensor/tensor.h"

@@ -78,15 +78,42 @@ void AddRun(CLI::App& app, Arguments& arguments) {
   AddMove(run, arguments);
   AddValue(run, "--plan", "FILE", arguments.plan,
            "A file from 'dtensor plan --json', in place of the layouts");
-  run.add_option("--backend", arguments.backend,
-                 "shm (default): a process per rank; threads: a thread per rank")
-      ->type_name("NAME");
+  AddValue(run, "--backend", "NAME", arguments.backend,
+           "shm (default): a process per rank; threads: a thread per rank; mpi: through mpirun; "
+           "nccl: a GPU per rank. Under a launcher, the default is what suits it");
+  run.add_flag("--share-gpus", arguments.share_gpus, "With nccl: let ranks share GPUs, slowly");
   run.add_option("--repeat", arguments.repeat, "Timed calls, after one to warm up (default: 5)")
       ->type_name("N");
   AddValue(run, "--timeout", "TIME", arguments.timeout,
            "How long a rank waits for a stalled one (default: 600s)");
   AddValue(run, "--dump", "DIR", arguments.dump,
            "Write each target rank's tensors to DIR/rank-00000.safetensors and so on");
+}
+
+void AddLaunch(CLI::App& app, Arguments& arguments) {
+  CLI::App& launch = *app.add_subcommand("launch", "Start the ranks of a program on this machine");
+  launch.callback([&arguments] { arguments.command = Arguments::Command::kLaunch; });
+  launch.usage("dtensor launch -n N [OPTIONS] -- PROGRAM [ARGS]");
+  launch.footer(
+      "The program calls JoinWorld. The exit status is that of the first rank to fail.\n\n"
+      "Example:\n  dtensor launch -n 4 -- ./train --steps 100");
+  launch.add_option("-n,--ranks", arguments.ranks, "How many ranks")->required()->type_name("N");
+  launch
+      .add_option("--grace", arguments.grace,
+                  "After a failure, how long the others get before SIGTERM, and then SIGKILL "
+                  "(default: 5s)")
+      ->type_name("TIME");
+}
+
+// Where launch's own words end. The program's must not be parsed.
+int EndOfOwnWords(int argc, const char* const* argv) {
+  if (argc < 2 || std::string_view(argv[1]) != "launch") return argc;
+  for (int at = 2; at < argc; ++at) {
+    const std::string_view word = argv[at];
+    if (word == "--" || !word.starts_with('-')) return at;
+    if (word == "-n" || word == "--ranks" || word == "--grace") ++at;
+  }
+  return argc;
 }
 
 }  // namespace
@@ -101,19 +128,24 @@ absl::StatusOr<Arguments> ParseArguments(int argc, const char* const* argv) {
   AddShow(app, arguments);
   AddPlan(app, arguments);
   AddRun(app, arguments);
+  AddLaunch(app, arguments);
+  arguments.line.assign(argv, argv + argc);
+  const int own = EndOfOwnWords(argc, argv);
+  arguments.program.assign(argv + own + (own < argc && arguments.line[own] == "--" ? 1 : 0),
+                           argv + argc);
   try {
-    app.parse(argc, argv);
+    app.parse(own, argv);
   } catch (const CLI::CallForHelp&) {
     return Arguments{.help = app.help()};
   } catch (const CLI::ParseError& error) {
     if (app.get_subcommands().empty()) {
-      return Invalid("unknown command ", Quoted(argv[1]), "; use show, plan or run");
+      return Invalid("unknown command ", Quoted(argv[1]), "; use show, plan, run or launch");
     }
     return Invalid(Escaped(error.what()), "; see dtensor ",
                    app.get_subcommands().front()->get_name(), " --help");
   }
   if (app.get_subcommands().empty()) {
-    return Invalid("no command given; use show, plan or run, or see dtensor --help");
+    return Invalid("no command given; use show, plan, run or launch, or see dtensor --help");
   }
   return arguments;
 }

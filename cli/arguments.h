@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -9,7 +10,7 @@ namespace dtensor::cli {
 
 // The command line, with its values still as they were typed.
 struct Arguments {
-  enum class Command { kHelp, kShow, kPlan, kRun };
+  enum class Command { kHelp, kShow, kPlan, kRun, kLaunch };
   using Value = std::optional<std::string>;
 
   Command command = Command::kHelp;
@@ -35,10 +36,18 @@ struct Arguments {
   Value inter_host_latency;
   Value inter_host_bandwidth;
 
-  std::string backend = "shm";
+  Value backend;
   std::string repeat = "5";
   Value timeout;
   Value dump;
+  bool share_gpus = false;
+
+  std::string ranks;
+  std::string grace = "5s";
+  std::vector<std::string> program;
+
+  // All of it, with the command's own name first.
+  std::vector<std::string> line;
 };
 
 absl::StatusOr<Arguments> ParseArguments(int argc, const char* const* argv);

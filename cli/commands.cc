@@ -10,7 +10,8 @@
 namespace dtensor::cli {
 namespace {
 
-absl::Status Dispatch(int argc, const char* const* argv, const Streams& streams) try {
+absl::Status Dispatch(int argc, const char* const* argv, const Streams& streams,
+                      int& exit_status) try {
   DT_ASSIGN_OR_RETURN(const Arguments arguments, ParseArguments(argc, argv));
   switch (arguments.command) {
     case Arguments::Command::kShow:
@@ -19,6 +20,10 @@ absl::Status Dispatch(int argc, const char* const* argv, const Streams& streams)
       return PlanCommand(arguments, streams);
     case Arguments::Command::kRun:
       return RunCommand(arguments, streams);
+    case Arguments::Command::kLaunch: {
+      DT_ASSIGN_OR_RETURN(exit_status, LaunchCommand(arguments, streams));
+      break;
+    }
     case Arguments::Command::kHelp:
       streams.out << arguments.help;
   }
@@ -32,12 +37,14 @@ absl::Status Dispatch(int argc, const char* const* argv, const Streams& streams)
 }  // namespace
 
 int Main(int argc, const char* const* argv, const Streams& streams) {
-  absl::Status status = Dispatch(argc, argv, streams);
-  if (!streams.out.flush() && status.ok()) {
+  int exit_status = 0;
+  absl::Status status = Dispatch(argc, argv, streams, exit_status);
+  if (!streams.out.flush() && status.ok() && exit_status == 0) {
     status = absl::DataLossError("can't write to standard output");
   }
-  if (status.ok()) return 0;
-  streams.err << "dtensor: " << Escaped(status.message()) << '\n';
+  if (status.ok()) return exit_status;
+  // In one piece, since other ranks may be writing too.
+  streams.err << "dtensor: " + Escaped(status.message()) + "\n";
   return absl::IsInvalidArgument(status) ? 2 : 1;
 }
 

@@ -21,5 +21,7 @@ int Main(int argc, const char* const* argv, const Streams& streams);
 absl::Status ShowCommand(const Arguments& arguments, const Streams& streams);
 absl::Status PlanCommand(const Arguments& arguments, const Streams& streams);
 absl::Status RunCommand(const Arguments& arguments, const Streams& streams);
+// Returns the exit status of the first rank to fail, or 0.
+absl::StatusOr<int> LaunchCommand(const Arguments& arguments, const Streams& streams);
 
 }  // namespace dtensor::cli

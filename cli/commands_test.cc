@@ -258,8 +258,12 @@ TEST(BadInput, GetsOneLineWithTheCauseAndTheFixAndStatus2) {
            {"plan --shape 8 --from a=2:R --to a=2:R --ranks-per-host 0", "1 or more"},
            {"show a=2:R --shape 8 --svg absent/a.svg", "can't write"},
            {"run --shape 8 --from a=2:R --to a=2:R --repeat 0", "--repeat 0"},
-           {"run --shape 8 --from a=2:R --to a=2:R --backend nccl",
-            "this build has no backend 'nccl'"},
+           {"run --shape 8 --from a=2:R --to a=2:R --backend gloo",
+            "use shm, threads, mpi or nccl"},
+           {"launch -- true", "--ranks is required"},
+           {"launch -n 0 -- true", "use 1 to 1024"},
+           {"launch -n 2", "no program given"},
+           {"launch -n 2 -- ./absent -n", "can't run './absent': No such file"},
            {"run --plan p.json --from a=2:R", "leave out --from"}}) {
     const Ran ran = Command(line);
     EXPECT_EQ(ran.status, 2) << line;

@@ -195,7 +195,3 @@ class EndToEnd(unittest.TestCase):
             )
         self.assertEqual(launcher.returncode, 1)
         self.assertEqual([pid for pid in ranks if Path(f"/proc/{pid}").exists()], [])
-
-
-if __name__ == "__main__":
-    unittest.main()

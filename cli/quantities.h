@@ -6,9 +6,6 @@
 
 namespace dtensor::cli {
 
-// Reads "10us", "1.5 ms", "30s" and "2min". A bare number is seconds.
-absl::StatusOr<double> ParseSeconds(std::string_view text);
-
 // Reads "25GB/s", "10GiB/s", "200Gb/s" and "200Gbps", in bytes per second.
 absl::StatusOr<double> ParseRate(std::string_view text);
 

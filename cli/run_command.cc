@@ -1,8 +1,7 @@
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
-#include <cmath>
 #include <cstring>
 #include <filesystem>
 #include <ostream>
@@ -10,12 +9,13 @@
 #include "absl/strings/str_format.h"
 #include "dtensor/cli/commands.h"
 #include "dtensor/cli/plan_text.h"
-#include "dtensor/cli/quantities.h"
-#include "dtensor/cli/source_values.h"
-#include "dtensor/cli/workload.h"
-#include "dtensor/collectives/collectives.h"
+#include "dtensor/cli/rank_process.h"
+#include "dtensor/cli/rank_run.h"
+#include "dtensor/collectives/join.h"
+#include "dtensor/collectives/launcher.h"
 #include "dtensor/collectives/run_ranks.h"
 #include "dtensor/placement/json_writer.h"
+#include "dtensor/redistribute/batch.h"
 #include "dtensor/tensor/pool_allocator.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
@@ -25,146 +25,20 @@ namespace {
 
 constexpr int64_t kMostRepeats = 10'000'000;
 
-struct Job {
-  const Workload& workload;
-  int64_t repeats;
-  Arguments::Value dump;
-};
-
-// What a rank tells the command, through memory that they share.
-struct Outcome {
-  int64_t bytes_received;
-  int64_t synchronisations;
-  // Of the slowest rank.
-  double median_seconds;
-  // Empty if every element was right.
-  char difference[1000];
-};
-
-std::string DumpPath(const std::string& folder, int rank) {
-  return absl::StrFormat("%s/rank-%05d.safetensors", folder, rank);
-}
-
-// Leaves the values as they are, but owned by this core's cache, as after computing them.
-void Rewrite(const Tensor& tensor) {
-  volatile std::byte* bytes = tensor.bytes();
-  const int64_t count = tensor.num_bytes();
-  for (int64_t at = 0; at < count; at += 64) bytes[at] = static_cast<std::byte>(bytes[at]);
-}
-
-// One rank's part of the run.
-class RankRun {
- public:
-  RankRun(World& world, const Job& job, Outcome& outcome)
-      : world_(world), job_(job), moves_(job.workload.moves), outcome_(outcome) {}
-
-  absl::Status Run() {
-    DT_RETURN_IF_ERROR(MakeSources());
-    // The first call plans and faults pages in. It is checked and counted, but not timed.
-    const CommunicatorStats before = world_.stats();
-    DT_ASSIGN_OR_RETURN(results_, Redistribute(sources_, targets_));
-    outcome_.bytes_received = world_.stats().bytes_received - before.bytes_received;
-    outcome_.synchronisations = world_.stats().synchronisations - before.synchronisations;
-    DT_RETURN_IF_ERROR(Verify());
-
-    const Tensor times = Tensor::Empty({job_.repeats}, DType::kF64);
-    const absl::Span<double> seconds(times.data<double>(), job_.repeats);
-    for (double& time : seconds) {
-      DT_ASSIGN_OR_RETURN(time, TimeOneCall(/*is_last=*/&time == &seconds.back()));
-    }
-    DT_RETURN_IF_ERROR(Verify());
-    DT_RETURN_IF_ERROR(AllReduceInPlace(world_, world_.ranks(), times, Reduction::kMax));
-    std::ranges::sort(seconds);
-    outcome_.median_seconds = (seconds[(job_.repeats - 1) / 2] + seconds[job_.repeats / 2]) / 2;
-    return job_.dump ? Dump(*job_.dump) : absl::OkStatus();
-  }
-
- private:
-  absl::Status MakeSources() {
-    const std::optional<SafetensorsFile>& file = job_.workload.file;
-    for (size_t i = 0; i < moves_.plans.size(); ++i) {
-      const Plan& plan = moves_.plans[i];
-      DT_ASSIGN_OR_RETURN(DTensor source, DTensor::Empty(world_, plan.from().shape(), plan.dtype(),
-                                                         plan.from().layout()));
-      DT_RETURN_IF_ERROR(
-          values_.emplace_back(moves_.names[i], plan, file ? &*file : nullptr).Fill(source));
-      sources_.push_back(std::move(source));
-      targets_.push_back(plan.to().layout());
-    }
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<double> TimeOneCall(bool is_last) {
-    // The next results reuse this memory, where the right values would hide a missing write.
-    for (size_t i = 0; is_last && i < results_.size(); ++i) {
-      const Tensor& local = results_[i].local();
-      if (!MayOverlap(local, sources_[i].local())) {
-        std::memset(local.bytes(), 0xa5, local.num_bytes());
-      }
-    }
-    results_.clear();
-    for (const DTensor& source : sources_) Rewrite(source.local());
-    DT_RETURN_IF_ERROR(Barrier(world_, world_.ranks()));
-    const auto start = std::chrono::steady_clock::now();
-    if (sources_.size() == 1) {
-      DT_ASSIGN_OR_RETURN(DTensor result, sources_.front().Redistribute(targets_.front()));
-      results_.push_back(std::move(result));
-    } else {
-      DT_ASSIGN_OR_RETURN(results_, Redistribute(sources_, targets_));
-    }
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    // Or a rank that is done would take a core from one that isn't, for its untimed work.
-    DT_RETURN_IF_ERROR(Barrier(world_, world_.ranks()));
-    return elapsed.count();
-  }
-
-  absl::Status Verify() {
-    for (size_t i = 0; i < results_.size(); ++i) {
-      DT_ASSIGN_OR_RETURN(const std::optional<std::string> difference,
-                          values_[i].FindDifference(results_[i]));
-      if (difference && outcome_.difference[0] == '\0') {
-        difference->copy(outcome_.difference, sizeof(outcome_.difference) - 1);
-      }
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status Dump(const std::string& folder) const {
-    std::vector<NamedTensor> held;
-    for (size_t i = 0; i < results_.size(); ++i) {
-      if (results_[i].layout().mesh().Contains(world_.rank())) {
-        held.push_back({moves_.names[i], results_[i].local()});
-      }
-    }
-    return held.empty() ? absl::OkStatus()
-                        : WriteSafetensors(DumpPath(folder, world_.rank()), held);
-  }
-
-  World& world_;
-  const Job& job_;
-  const PlanFile& moves_;
-  Outcome& outcome_;
-  std::vector<SourceValues> values_;
-  std::vector<DTensor> sources_;
-  std::vector<Layout> targets_;
-  std::vector<DTensor> results_;
-};
-
 absl::StatusOr<RunOptions> ReadRunOptions(const Arguments& arguments) {
-  RunOptions options{.grace_period = std::chrono::seconds(1)};
+  RunOptions options{.world = {.share_gpus = arguments.share_gpus},
+                     .grace_period = std::chrono::seconds(1)};
   if (arguments.backend == "threads") {
     options.mode = RunOptions::Mode::kThreads;
-  } else if (arguments.backend != "shm") {
-    const bool is_known = arguments.backend == "mpi" || arguments.backend == "nccl";
-    return Invalid(is_known ? "this build has no backend " : "unknown backend ",
-                   Quoted(arguments.backend), "; use shm or threads");
+  } else if (const auto backend = ParseBackend(arguments.backend.value_or("shm")); backend.ok()) {
+    options.backend = *backend;
+  } else {
+    return Invalid("unknown backend ", Quoted(*arguments.backend),
+                   "; use shm, threads, mpi or nccl");
   }
   if (arguments.timeout) {
-    DT_ASSIGN_OR_RETURN(const double seconds,
-                        WithContext(ParseSeconds(*arguments.timeout), "--timeout"));
-    if (seconds == 0) return Invalid("--timeout is 0; give the ranks some time, like 30s");
-    options.world.timeout =
-        std::chrono::milliseconds(static_cast<int64_t>(std::ceil(seconds * 1000)));
+    DT_ASSIGN_OR_RETURN(options.world.timeout,
+                        WithContext(ParseTimeout(*arguments.timeout), "--timeout"));
   }
   return options;
 }
@@ -216,30 +90,8 @@ absl::Status PrepareDump(const std::string& folder, Workload& workload) {
   return absl::OkStatus();
 }
 
-// All ranks' outcomes as one.
-absl::StatusOr<Outcome> RunOnRanks(const Job& job, const RunOptions& options) {
-  const int ranks = job.workload.moves.world_size();
-  const size_t bytes = ranks * sizeof(Outcome);
-  void* shared = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (shared == MAP_FAILED) return absl::ResourceExhaustedError("out of memory");
-  const std::shared_ptr<Outcome[]> outcomes(static_cast<Outcome*>(shared),
-                                            [bytes](Outcome* mapped) { munmap(mapped, bytes); });
-  const absl::Status status = RunRanks(
-      ranks, [&](World& world) { return RankRun(world, job, outcomes[world.rank()]).Run(); },
-      options);
-  // The input has been checked, so whatever went wrong is a failure of the run.
-  if (!status.ok()) return absl::AbortedError(status.message());
-  Outcome all = outcomes[0];
-  for (int rank = 1; rank < ranks; ++rank) {
-    all.bytes_received += outcomes[rank].bytes_received;
-    all.synchronisations = std::max(all.synchronisations, outcomes[rank].synchronisations);
-    if (all.difference[0] == '\0') std::ranges::copy(outcomes[rank].difference, all.difference);
-  }
-  return all;
-}
-
 void PrintOutcome(const Outcome& outcome, const Job& job, const PlanSummary& summary,
-                  const Arguments& arguments, std::ostream& out) {
+                  std::string_view backend, bool as_json, std::ostream& out) {
   const PlanFile& moves = job.workload.moves;
   const bool verified = outcome.difference[0] == '\0';
   double result_bytes = 0;
@@ -254,7 +106,7 @@ void PrintOutcome(const Outcome& outcome, const Job& job, const PlanSummary& sum
   const auto rate = [&](double bytes) {
     return bytes / std::max(outcome.median_seconds, 1e-9) / 1e9;
   };
-  if (arguments.json) {
+  if (as_json) {
     JsonWriter json(out);
     json.BeginObject()
         .Key("verified")
@@ -271,17 +123,19 @@ void PrintOutcome(const Outcome& outcome, const Job& job, const PlanSummary& sum
         .Integer(outcome.synchronisations)
         .Key("ranks")
         .Integer(moves.world_size());
-    json.Key("backend").String(arguments.backend).End().Finish();
+    json.Key("backend").String(backend);
+    if (backend == "mpi") json.Key("cross_host_bytes").Integer(outcome.cross_host_bytes);
+    json.End().Finish();
     return;
   }
-  PrintLine(
-      "verified",
-      verified
-          ? absl::StrCat("yes: every element of ", Counted(std::ssize(moves.plans), "tensor"),
-                         " on ", Counted(moves.world_size(), "rank"), " (", arguments.backend, ")")
-          : "NO",
-      out);
+  PrintLine("verified",
+            verified
+                ? absl::StrCat("yes: every element of ", Counted(std::ssize(moves.plans), "tensor"),
+                               " on ", Counted(moves.world_size(), "rank"), " (", backend, ")")
+                : "NO",
+            out);
   PrintLine("bytes received", BesideBound(outcome.bytes_received, summary), out);
+  if (backend == "mpi") PrintLine("through MPI", FormatBytes(outcome.cross_host_bytes), out);
   PrintLine("time",
             absl::StrCat(FormatSeconds(outcome.median_seconds), ", median of ", job.repeats,
                          " on the slowest rank"),
@@ -290,6 +144,100 @@ void PrintOutcome(const Outcome& outcome, const Job& job, const PlanSummary& sum
             absl::StrFormat("%.3g GB/s received, %.3g GB/s of results written",
                             rate(static_cast<double>(outcome.bytes_received)), rate(result_bytes)),
             out);
+}
+
+absl::StatusOr<PlanSummary> PrintPlan(const Workload& workload, bool as_json,
+                                      const Streams& streams) {
+  DT_ASSIGN_OR_RETURN(const PlanReport report, PlanReport::Create(workload.moves.plans));
+  if (!as_json) PrintSteps(workload.moves, report, {}, streams.out);
+  PrintNotes(workload.notes, as_json ? streams.err : streams.out);
+  if (!as_json) streams.out << '\n' << std::flush;
+  return report.summary;
+}
+
+absl::Status StatusOf(const Outcome& outcome) {
+  return outcome.difference[0] == '\0' ? absl::OkStatus() : absl::DataLossError(outcome.difference);
+}
+
+absl::Status StartRanks(const Job& job, const RunOptions& options, const Arguments& arguments,
+                        const Streams& streams) {
+  struct Shared {
+    bool has_begun;
+    Outcome outcome;
+  };
+  DT_ASSIGN_OR_RETURN(const PlanSummary summary, PrintPlan(job.workload, arguments.json, streams));
+  void* mapped =
+      mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) return absl::ResourceExhaustedError("out of memory");
+  const std::shared_ptr<Shared> shared(static_cast<Shared*>(mapped),
+                                       [](Shared* own) { munmap(own, sizeof(Shared)); });
+  const auto body = [&](World& world) {
+    if (world.rank() == 0) shared->has_begun = true;
+    DT_ASSIGN_OR_RETURN(const Outcome outcome, RunJob(world, job));
+    if (world.rank() == 0) shared->outcome = outcome;
+    return absl::OkStatus();
+  };
+  const absl::Status status = RunRanks(job.workload.moves.world_size(), body, options);
+  // The input has been checked, so whatever goes wrong once the ranks have begun is a failure.
+  if (!status.ok()) return shared->has_begun ? absl::AbortedError(status.message()) : status;
+  const bool has_threads = options.mode == RunOptions::Mode::kThreads;
+  PrintOutcome(shared->outcome, job, summary, has_threads ? "threads" : ToString(options.backend),
+               arguments.json, streams.out);
+  return StatusOf(shared->outcome);
+}
+
+// Replaces this process with mpirun, which runs the same command on every rank.
+absl::Status StartMpirun(int ranks, const Arguments& arguments) {
+  constexpr const char* kMark = "DTENSOR_STARTED_MPIRUN";
+  const std::string advice =
+      absl::StrCat("; start it yourself, as mpirun -n ", ranks, " dtensor run ...");
+  if (EnvironmentVariable(kMark))
+    return Invalid("this mpirun is of a kind that is not known", advice);
+  setenv(kMark, "1", 1);
+  // Open MPI's settings for ranks on one machine. The caller's own come first.
+  for (const auto [name, value] : {std::pair{"OMPI_ALLOW_RUN_AS_ROOT", "1"},
+                                   {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
+                                   {"OMPI_MCA_pml", "ob1"},
+                                   {"OMPI_MCA_btl", "self,sm"},
+                                   {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
+                                   {"PRTE_MCA_hwloc_default_binding_policy", "none"}}) {
+    setenv(name, value, /*overwrite=*/0);
+  }
+  std::vector<std::string> words = {DTENSOR_MPIRUN, "-n", absl::StrCat(ranks),
+                                    std::filesystem::read_symlink("/proc/self/exe")};
+  words.insert(words.end(), arguments.line.begin() + 1, arguments.line.end());
+  execv(words[0].c_str(), ArgumentVector(words).data());
+  words[0] = "mpirun";
+  execvp(words[0].c_str(), ArgumentVector(words).data());
+  return Invalid("can't run mpirun: ", std::strerror(errno), advice);
+}
+
+absl::Status Replan(PlanFile& moves, const Hosts& hosts) {
+  moves.options.hosts = hosts;
+  BatchPlanner planner(moves.options);
+  for (Plan& plan : moves.plans) {
+    DT_ASSIGN_OR_RETURN(plan, planner.PlanFor(plan.from().shape(), plan.dtype(),
+                                              plan.from().layout(), plan.to().layout()));
+  }
+  return absl::OkStatus();
+}
+
+// As one of the ranks that a launcher has started. Rank 0 prints.
+absl::Status JoinRanks(Workload& workload, const Job& job, const RunOptions& options,
+                       const Arguments& arguments, const Streams& streams) {
+  JoinOptions joining{.world = options.world, .announce = false};
+  if (arguments.backend) joining.backend = options.backend;
+  DT_ASSIGN_OR_RETURN(const std::unique_ptr<World> world, JoinWorld(joining));
+  DT_RETURN_IF_ERROR(Replan(workload.moves, world->hosts()));
+  std::ostream nowhere(nullptr);
+  const Streams own = world->rank() == 0 ? streams : Streams{nowhere, nowhere};
+  own.err << "dtensor: " + world->ToString() + "\n";
+  DT_ASSIGN_OR_RETURN(const PlanSummary summary, PrintPlan(workload, arguments.json, own));
+  const absl::StatusOr<Outcome> outcome = RunJob(*world, job);
+  if (!outcome.ok()) return absl::AbortedError(outcome.status().message());
+  PrintOutcome(*outcome, job, summary, ToString(world->backend()), arguments.json, own.out);
+  own.out.flush();
+  return world->rank() == 0 ? StatusOf(*outcome) : absl::OkStatus();
 }
 
 }  // namespace
@@ -301,19 +249,26 @@ absl::Status RunCommand(const Arguments& arguments, const Streams& streams) {
     return Invalid("--repeat ", repeats, " is out of range; use 1 to ", kMostRepeats);
   }
   DT_ASSIGN_OR_RETURN(Workload workload, Workload::Load(arguments));
-  DT_RETURN_IF_ERROR(CheckItFits(workload.moves));
-  DT_ASSIGN_OR_RETURN(const PlanReport report, PlanReport::Create(workload.moves.plans));
+  DT_ASSIGN_OR_RETURN(const Launcher launcher, Launcher::Detect(EnvironmentVariable));
+  const int ranks = workload.moves.world_size();
+  // One task of srun is usually a shell, in which this command starts its own ranks.
+  const bool is_launched = launcher.size > 1 || launcher.kind == Launcher::Kind::kMpirun;
+  if (is_launched && launcher.size < ranks) {
+    return Invalid("the layouts need ", ranks, " ranks, and ", launcher.name(), " started ",
+                   launcher.size);
+  }
+  if (is_launched && options.mode == RunOptions::Mode::kThreads) {
+    return Invalid("threads are started by this command; run it without ", launcher.name());
+  }
+  if (!is_launched) DT_RETURN_IF_ERROR(CheckItFits(workload.moves));
   if (arguments.dump) DT_RETURN_IF_ERROR(PrepareDump(*arguments.dump, workload));
   options.world.hosts = workload.moves.options.hosts;
   options.world.memory_budget = workload.moves.options.memory_budget;
 
-  if (!arguments.json) PrintSteps(workload.moves, report, {}, streams.out);
-  PrintNotes(workload.notes, arguments.json ? streams.err : streams.out);
-  if (!arguments.json) streams.out << '\n' << std::flush;
   const Job job{workload, repeats, arguments.dump};
-  DT_ASSIGN_OR_RETURN(const Outcome outcome, RunOnRanks(job, options));
-  PrintOutcome(outcome, job, report.summary, arguments, streams.out);
-  return outcome.difference[0] == '\0' ? absl::OkStatus() : absl::DataLossError(outcome.difference);
+  if (is_launched) return JoinRanks(workload, job, options, arguments, streams);
+  if (options.backend == Backend::kMpi) return StartMpirun(ranks, arguments);
+  return StartRanks(job, options, arguments, streams);
 }
 
 }  // namespace dtensor::cli

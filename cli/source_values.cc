@@ -63,7 +63,8 @@ absl::StatusOr<DTensor> WithoutPartials(const DTensor& tensor) {
   const DType wide = layout.reduction() == Reduction::kAvg ? DType::kF64 : tensor.dtype();
   DT_ASSIGN_OR_RETURN(const Tensor reduced,
                       AllReduce(world, group, tensor.local().To(wide), *layout.reduction()));
-  return DTensor::FromLocal(world, reduced.To(tensor.dtype()), layout, tensor.shape());
+  return DTensor::FromLocal(world, reduced.To(Device::Cpu()).To(tensor.dtype()), layout,
+                            tensor.shape());
 }
 
 }  // namespace
@@ -81,7 +82,7 @@ SourceValues::SourceValues(std::string name, const Plan& plan, const Safetensors
 absl::Status SourceValues::Fill(const DTensor& source) const {
   const int addend = source.layout().AddendOf(source.world().rank());
   return ForEachBlock(source, [&](const Box& box, const Tensor& view, const Tensor& buffer) {
-    if (view.is_contiguous()) return Produce(box, addend, view);
+    if (view.is_contiguous() && view.device().is_cpu()) return Produce(box, addend, view);
     absl::Status status = Produce(box, addend, buffer);
     view.CopyFrom(buffer);
     return status;
@@ -95,7 +96,7 @@ absl::StatusOr<std::optional<std::string>> SourceValues::FindDifference(
   const absl::Status status =
       ForEachBlock(reduced, [&](const Box& box, const Tensor& view, const Tensor& expected) {
         DT_RETURN_IF_ERROR(Produce(box, kReduced, expected));
-        const Tensor found = view.Contiguous();
+        const Tensor found = view.To(Device::Cpu()).Contiguous();
         if (difference || std::memcmp(found.bytes(), expected.bytes(), found.num_bytes()) == 0) {
           return absl::OkStatus();
         }

@@ -14,7 +14,7 @@ void CallQueue::WorkUntil(Condition is_met) {
     waiting_.pop_front();
     running_ = true;
     lock.unlock();
-    call->status = call->run();
+    call->status = call->run(*call);
     lock.lock();
     running_ = false;
     call->done = true;
@@ -23,10 +23,10 @@ void CallQueue::WorkUntil(Condition is_met) {
   }
 }
 
-Handle CallQueue::Push(std::function<absl::Status()> run) {
+Handle CallQueue::Push(std::shared_ptr<QueuedCall> call) {
   Handle handle;
   handle.queue_ = shared_from_this();
-  handle.call_ = std::make_shared<QueuedCall>(std::move(run));
+  handle.call_ = std::move(call);
   {
     const std::lock_guard lock(mutex_);
     waiting_.push_back(handle.call_);
@@ -69,12 +69,21 @@ Handle& Handle::operator=(Handle&& other) noexcept {
 // A failure has poisoned the world, so the next call reports it.
 Handle::~Handle() { Wait().IgnoreError(); }
 
-bool Handle::IsDone() const { return call_ == nullptr || call_->done; }
+bool Handle::IsDone() const try {
+  return call_ == nullptr || (call_->done && call_->order.ended().IsReached());
+} catch (const Error&) {
+  return true;  // The GPU has failed, which Wait reports.
+}
 
 absl::Status Handle::Wait() {
   if (call_ != nullptr) {
     queue_->WaitFor(*call_);
     status_ = std::move(call_->status);
+    try {
+      call_->order.Complete(call_->inputs, call_->outputs);
+    } catch (const Error& error) {
+      status_.Update(error.status());
+    }
     call_ = nullptr;
     queue_ = nullptr;
   }

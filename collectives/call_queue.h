@@ -10,11 +10,15 @@
 
 #include "absl/status/status.h"
 #include "dtensor/collectives/communicator.h"
+#include "dtensor/collectives/gpu_order.h"
 
 namespace dtensor {
 
 struct QueuedCall {
-  std::function<absl::Status()> run;
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> outputs;
+  std::function<absl::Status(QueuedCall&)> run;
+  GpuOrder order;
   absl::Status status;
   std::atomic<bool> done = false;
 };
@@ -23,7 +27,7 @@ struct QueuedCall {
 // a thread that waits runs them itself if it gets there first, which saves two context switches.
 class CallQueue : public std::enable_shared_from_this<CallQueue> {
  public:
-  Handle Push(std::function<absl::Status()> run);
+  Handle Push(std::shared_ptr<QueuedCall> call);
   void WaitFor(const QueuedCall& call);
   void WaitForAll();
   // Waits for all, and ends the background thread.

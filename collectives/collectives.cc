@@ -15,6 +15,8 @@
 namespace dtensor {
 namespace {
 
+using Collective = Exchange::Collective;
+
 constexpr Exchange::SlotId kInput{Exchange::SlotId::kInput, 0};
 constexpr Exchange::SlotId kOutput{Exchange::SlotId::kOutput, 0};
 
@@ -91,19 +93,28 @@ class Builder {
 
   void AddInput(const Shape& shape) { exchange_.inputs.push_back({dtype_, shape}); }
   void AddOutput(const Shape& shape) { exchange_.outputs.push_back({dtype_, shape}); }
-  void Tag(Exchange::Tag::Kind kind, Reduction reduction = Reduction::kSum) {
-    exchange_.tags.push_back({kind,
-                              {group_.begin(), group_.end()},
-                              exchange_.inputs.empty() ? kOutput : kInput,
-                              exchange_.outputs.empty() ? kInput : kOutput,
-                              reduction});
+  // Says that the whole call is this collective. Comes after the slots, and before the phases.
+  void MarkAs(Collective collective) {
+    collective.group.assign(group_.begin(), group_.end());
+    collective.from = exchange_.inputs.empty() ? kOutput : kInput;
+    collective.to = exchange_.outputs.empty() ? kInput : kOutput;
+    const auto differ = [](const Box& a, const Box& b) { return a.sizes != b.sizes; };
+    if (std::ranges::adjacent_find(collective.parts, differ) != collective.parts.end()) {
+      collective.parts.clear();
+    }
+    exchange_.collectives.push_back(std::move(collective));
   }
 
   // Members meet even where their counts are zero, so that different calls are always noticed.
-  void BeginPhase() { exchange_.phases.push_back({.meet = {group_.begin(), group_.end()}}); }
+  // No member sends or receives more than `most_elements`, if that is known.
+  void BeginPhase(int64_t most_elements = 0) {
+    exchange_.phases.push_back(
+        {.meet = {group_.begin(), group_.end()}, .load_bytes = most_elements * SizeOf(dtype_)});
+  }
 
   void Send(int member, Exchange::SlotId slot, const Box& box) {
-    if (member != index_) exchange_.phases.back().sends.push_back({group_[member], {slot, box}});
+    if (member == index_) return;
+    exchange_.phases.back().sends.push_back({group_[member], {slot, box}, collective()});
   }
   // `own` is the part of the input that is read if `member` is this rank.
   void Receive(int member, const Box& box, const Box& own = {}) {
@@ -117,8 +128,12 @@ class Builder {
   }
 
  private:
+  int collective() const { return static_cast<int>(exchange_.collectives.size()) - 1; }
+
   Exchange::Receive& AddReceive(const Box& box, GroupView sources) {
-    exchange_.phases.back().receives.push_back({{kOutput, box}, {sources.begin(), sources.end()}});
+    exchange_.phases.back().receives.push_back({.region = {kOutput, box},
+                                                .sources = {sources.begin(), sources.end()},
+                                                .collective = collective()});
     return exchange_.phases.back().receives.back();
   }
 
@@ -155,7 +170,7 @@ absl::StatusOr<Tensor> RunToNewTensor(World& world, const CallKey& key, GroupVie
   DT_ASSIGN_OR_RETURN(const PreparedExchange* prepared,
                       FindOrBuild(world, key, group, input.dtype(), build));
   if (group.size() == 1) {
-    DT_RETURN_IF_ERROR(world.communicator().WaitForAll());
+    DT_RETURN_IF_ERROR(world.communicator().FollowPendingCalls());
     return input;
   }
   absl::StatusOr<Tensor> output =
@@ -170,7 +185,7 @@ absl::Status RunInPlace(World& world, const CallKey& key, GroupView group, const
                         Build build) {
   DT_ASSIGN_OR_RETURN(const PreparedExchange* prepared,
                       FindOrBuild(world, key, group, tensor.dtype(), build));
-  if (group.size() == 1) return world.communicator().WaitForAll();
+  if (group.size() == 1) return world.communicator().FollowPendingCalls();
   const Exchange& exchange = prepared->exchange();
   return world.communicator().Run(*prepared, {&tensor, exchange.inputs.size()},
                                   {&tensor, exchange.outputs.size()});
@@ -223,9 +238,9 @@ absl::Status BuildAllReduce(Builder& call, Exchange::SlotId from, const Tensor& 
   call.Identify(absl::StrCat(" (", ToString(reduction), ")", call.Of(tensor.shape())));
   if (from.role == kInput.role) call.AddInput(tensor.shape());
   call.AddOutput(tensor.shape());
-  call.Tag(Exchange::Tag::kAllReduce, reduction);
+  call.MarkAs({.kind = Collective::kAllReduce, .reduction = reduction});
   const Box whole = Box::Whole(tensor.shape());
-  call.BeginPhase();
+  call.BeginPhase(whole.volume());
   if (call.size() == 2 && from.role == kInput.role) {
     // For two, each reading all of the other moves the same bytes, in one phase.
     call.Send(1 - call.index(), from, whole);
@@ -239,7 +254,7 @@ absl::Status BuildAllReduce(Builder& call, Exchange::SlotId from, const Tensor& 
     each_box_of(member, [&](const Box& box) { call.Send(member, from, box); });
   }
   each_box_of(call.index(), [&](const Box& box) { call.ReduceAll(box, {from, box}, reduction); });
-  call.BeginPhase();
+  call.BeginPhase(whole.volume());
   for (int member = 0; member < call.size(); ++member) {
     if (member == call.index()) continue;
     each_box_of(call.index(), [&](const Box& box) { call.Send(member, kOutput, box); });
@@ -296,8 +311,8 @@ absl::StatusOr<Tensor> AllGather(World& world, GroupView group, const Tensor& in
         call.Identify(call.Of(parts.shape) + InParts(dim, sizes));
         call.AddInput(input.shape());
         call.AddOutput(parts.shape);
-        call.Tag(Exchange::Tag::kAllGather);
-        call.BeginPhase();
+        call.MarkAs({.kind = Collective::kAllGather, .parts = parts.boxes});
+        call.BeginPhase(NumElements(parts.shape));
         for (int member = 0; member < call.size(); ++member) {
           call.Send(member, kInput, Box::Whole(input.shape()));
           call.Receive(member, parts.boxes[member], Box::Whole(input.shape()));
@@ -325,8 +340,10 @@ absl::StatusOr<Tensor> ReduceScatter(World& world, GroupView group, const Tensor
                                    InParts(dim, sizes)));
         call.AddInput(input.shape());
         call.AddOutput(own.sizes);
-        call.Tag(Exchange::Tag::kReduceScatter, reduction);
-        call.BeginPhase();
+        call.MarkAs(
+            {.kind = Collective::kReduceScatter, .reduction = reduction, .parts = parts.boxes});
+        call.BeginPhase(call.size() *
+                        parts.boxes[std::ranges::max_element(sizes) - sizes.begin()].volume());
         for (int member = 0; member < call.size(); ++member) {
           call.Send(member, kInput, parts.boxes[member]);
         }
@@ -378,7 +395,6 @@ absl::StatusOr<Tensor> AllToAllSingle(World& world, GroupView group, const Tenso
                     call.Of(input.shape()));
     call.AddInput(input.shape());
     call.AddOutput(received.shape);
-    call.Tag(Exchange::Tag::kAllToAll);
     call.BeginPhase();
     for (int member = 0; member < call.size(); ++member) {
       call.Send(member, kInput, sent.boxes[member]);
@@ -397,27 +413,26 @@ absl::StatusOr<Tensor> AllToAllSingle(World& world, GroupView group, const Tenso
 }
 
 absl::Status Broadcast(World& world, GroupView group, const Tensor& tensor, int root) {
-  return RunInPlace(world, CallKey("broadcast", group, tensor).Add(root), group, tensor,
-                    [&](Builder& call) -> absl::Status {
-                      const int source =
-                          static_cast<int>(std::ranges::find(group, root) - group.begin());
-                      if (source == call.size()) {
-                        return Invalid("the root, rank ", root, ", is not in the group");
-                      }
-                      call.Identify(absl::StrCat(call.Of(tensor.shape()), " from rank ", root));
-                      call.BeginPhase();
-                      if (source == call.index()) {
-                        call.AddInput(tensor.shape());
-                        for (int member = 0; member < call.size(); ++member) {
-                          call.Send(member, kInput, Box::Whole(tensor.shape()));
-                        }
-                      } else {
-                        call.AddOutput(tensor.shape());
-                        call.Receive(source, Box::Whole(tensor.shape()));
-                      }
-                      call.Tag(Exchange::Tag::kBroadcast);
-                      return absl::OkStatus();
-                    });
+  return RunInPlace(
+      world, CallKey("broadcast", group, tensor).Add(root), group, tensor,
+      [&](Builder& call) -> absl::Status {
+        const int source = static_cast<int>(std::ranges::find(group, root) - group.begin());
+        if (source == call.size()) {
+          return Invalid("the root, rank ", root, ", is not in the group");
+        }
+        call.Identify(absl::StrCat(call.Of(tensor.shape()), " from rank ", root));
+        source == call.index() ? call.AddInput(tensor.shape()) : call.AddOutput(tensor.shape());
+        call.MarkAs({.kind = Collective::kBroadcast, .root = root});
+        call.BeginPhase(tensor.num_elements());
+        if (source == call.index()) {
+          for (int member = 0; member < call.size(); ++member) {
+            call.Send(member, kInput, Box::Whole(tensor.shape()));
+          }
+        } else {
+          call.Receive(source, Box::Whole(tensor.shape()));
+        }
+        return absl::OkStatus();
+      });
 }
 
 absl::Status Send(World& world, const Tensor& input, int peer) {
@@ -437,6 +452,7 @@ absl::Status Barrier(World& world, GroupView group) {
   const Tensor none;
   return RunInPlace(world, CallKey("barrier", group, none), group, none, [](Builder& call) {
     call.Identify("");
+    call.MarkAs({.kind = Collective::kBarrier});
     call.BeginPhase();
     return absl::OkStatus();
   });

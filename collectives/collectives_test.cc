@@ -1,9 +1,11 @@
 #include "dtensor/collectives/collectives.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
+#include <thread>
 
-#include "dtensor/collectives/recent_cache.h"
+#include "dtensor/testing/dense_reference.h"
 #include "dtensor/testing/ranks.h"
 #include "dtensor/testing/redistribute_checker.h"
 
@@ -58,9 +60,7 @@ struct Scenario {
   double Reduced(Reduction reduction, int64_t row, int64_t column) const {
     Values addends;
     for (const int rank : group) addends.push_back(ValueAt(rank, row, column));
-    return reduction == Reduction::kMax   ? std::ranges::max(addends)
-           : reduction == Reduction::kMin ? std::ranges::min(addends)
-                                          : std::reduce(addends.begin(), addends.end());
+    return ReduceDense(addends, reduction);
   }
 
   World& world;
@@ -76,12 +76,21 @@ struct Scenario {
 
 // Runs `check` on the members of many random sub-groups of five ranks. The others go on ahead.
 void ForRandomGroups(const std::function<void(Scenario&)>& check) {
-  OnRanks(5, [&](World& world) {
-    for (int seed = 0; seed < 150; seed += kSweepStride) {
-      SCOPED_TRACE(seed);
-      if (Scenario scenario(world, seed); scenario.is_member()) check(scenario);
-    }
-  });
+  // With the small budget, a backend that stages data needs many rounds.
+  for (const int64_t budget : {int64_t{4} << 10, WorldOptions().memory_budget}) {
+    RunOptions options = TestOptions();
+    options.world.memory_budget = budget;
+    OnRanks(
+        5,
+        [&](World& world) {
+          for (int seed = budget > 4 << 10 ? 0 : 100; seed < (budget > 4 << 10 ? 100 : 150);
+               seed += SweepStride()) {
+            SCOPED_TRACE(seed);
+            if (Scenario scenario(world, seed); scenario.is_member()) check(scenario);
+          }
+        },
+        options);
+  }
 }
 
 Reduction AnyExactReduction(Scenario& s) {
@@ -188,7 +197,7 @@ TEST(Collectives, BroadcastAndShift) {
 TEST(Collectives, ASourceMayBeReusedAsSoonAsItsCallReturns) {
   OnRanks(2, [](World& world) {
     const Tensor buffer = Tensor::Empty({5000}, DType::kI32, world.allocator());
-    for (int round = 0; round < 500; ++round) {
+    for (int round = 0; round < 500; round += SweepStride()) {
       if (world.rank() == 0) {
         buffer.Fill(round);
         ASSERT_OK(Send(world, buffer, 1));
@@ -201,29 +210,89 @@ TEST(Collectives, ASourceMayBeReusedAsSoonAsItsCallReturns) {
 }
 
 TEST(Collectives, NoRankPassesABarrierEarly) {
-  std::atomic<int> arrivals = 0;
-  EXPECT_OK(TryOnRanks(
-      6,
-      [&](World& world) {
-        for (int round = 1; round <= 300; ++round) {
-          ++arrivals;
-          ASSERT_OK(Barrier(world, world.ranks()));
-          ASSERT_GE(arrivals, 6 * round);
+  OnRanks(6, [](World& world) {
+    // All the ranks of a test have one clock.
+    const auto now = [] { return std::chrono::steady_clock::now().time_since_epoch().count(); };
+    for (int round = 0; round < 24; ++round) {
+      const GroupView group = GroupView(world.ranks()).subspan(round % 2);
+      if (world.rank() < group.front()) continue;
+      if (world.rank() == round / 2 % 6) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      const Tensor arrival = Tensor::Full({}, now(), DType::kI64);
+      ASSERT_OK(Barrier(world, group));
+      const int64_t departure = now();
+      EXPECT_LE(OrThrow(AllReduce(world, group, arrival, Reduction::kMax)).At({}).ToInteger(),
+                departure);
+    }
+  });
+}
+
+TEST(Collectives, EveryDTypeHasEveryReduction) {
+  // The groups of a whole world and of a part may take different routes.
+  OnRanks(4, [](World& world) {
+    for (const GroupView group : {GroupView(world.ranks()), GroupView(world.ranks()).subspan(2)}) {
+      for (const DType dtype : kAllDTypes) {
+        for (const Reduction reduction : kAllReductions) {
+          if (world.rank() < group.front() || !CheckReduction(reduction, dtype).ok()) continue;
+          SCOPED_TRACE(std::string(ToString(dtype)) + " " + std::string(ToString(reduction)));
+          // Every partial result is exact, even in e5m2.
+          const auto addend = [&](int rank, int64_t i) {
+            const auto bit = static_cast<double>(i >> rank & 1);
+            return dtype == DType::kBool ? bit
+                                         : (1 + bit) * (i >= 16 && dtype != DType::kU8 ? -1 : 1);
+          };
+          const Values own =
+              Matrix(32, 1, [&](int64_t i, int64_t) { return addend(world.rank(), i); });
+          const Values expected = Matrix(32, 1, [&](int64_t i, int64_t) {
+            Values addends;
+            for (const int rank : group) addends.push_back(addend(rank, i));
+            const double total = ReduceDense(addends, reduction);
+            return dtype == DType::kBool ? std::min(total, 1.0) : total;
+          });
+          const Tensor input = Tensor::FromVector({32}, own).To(dtype).Clone(world.allocator());
+          EXPECT_EQ(OrThrow(AllReduce(world, group, input, reduction)).ToVector<double>(),
+                    expected);
+          const Tensor part = OrThrow(ReduceScatter(world, group, input, reduction));
+          EXPECT_EQ(OrThrow(AllGather(world, group, part)).ToVector<double>(), expected);
         }
-      },
-      TestOptions()));
+      }
+    }
+  });
+}
+
+TEST(Collectives, ReductionsKeepTheirPromisesAtTheEdges) {
+  OnRanks(3, [](World& world) {
+    const auto reduced = [&](Scalar own, DType dtype, Reduction reduction) {
+      const Tensor input = Tensor::Full({6}, own, dtype, world.allocator());
+      return OrThrow(AllReduce(world, world.ranks(), input, reduction)).At({5}).ToDouble();
+    };
+    for (const DType dtype : {DType::kF64, DType::kF32, DType::kF16, DType::kBF16, DType::kE4M3}) {
+      for (int holder = 0; holder < 3; ++holder) {
+        const double own = world.rank() == holder ? std::nan("") : 1;
+        EXPECT_TRUE(std::isnan(reduced(own, dtype, Reduction::kMax))) << ToString(dtype);
+        EXPECT_TRUE(std::isnan(reduced(own, dtype, Reduction::kMin))) << ToString(dtype);
+      }
+    }
+    EXPECT_EQ(reduced(60000, DType::kF16, Reduction::kAvg), 60000);
+    // With a third rounded to bf16 first, it would be 5.03.
+    EXPECT_EQ(reduced(5, DType::kBF16, Reduction::kAvg), 5);
+    EXPECT_EQ(reduced(0x1p-149, DType::kF32, Reduction::kAvg), 0x1p-149);
+    // Summed as float8, 16 + 1 + 1 would stay 16.
+    EXPECT_EQ(reduced(world.rank() == 0 ? 16 : 1, DType::kE4M3, Reduction::kSum), 18);
+    EXPECT_EQ(reduced(30000, DType::kI16, Reduction::kSum), 90000 - 65536);
+  });
 }
 
 TEST(Collectives, AGroupOfOneMakesNoCopy) {
   OnRanks(2, [](World& world) {
     const std::vector<int> self = {world.rank()};
     const Tensor tensor = Tensor::Iota({4, 2}, DType::kF32);
+    const int64_t before = world.stats().arena_high_water_bytes;
     for (const auto& result :
          {AllGather(world, self, tensor), ReduceScatter(world, self, tensor),
           AllReduce(world, self, tensor, Reduction::kAvg), AllToAllSingle(world, self, tensor)}) {
       EXPECT_EQ(OrThrow(result).bytes(), tensor.bytes());
     }
-    EXPECT_EQ(world.stats().arena_high_water_bytes, 0);
+    EXPECT_EQ(world.stats().arena_high_water_bytes, before);
   });
 }
 
@@ -240,15 +309,16 @@ TEST(Collectives, LargeTensorsAreStreamedPipedAndSharedAmongThreads) {
                                         world.rank() == 0 ? world.allocator() : HeapAllocator());
         const Tensor sum = OrThrow(AllReduce(world, world.ranks(), own));
         const Tensor joined = OrThrow(AllGather(world, world.ranks(), own, 1));
-        const int64_t* sums = sum.data<int64_t>();
-        const int64_t* halves = joined.data<int64_t>();
+        const std::vector<int64_t> sums = sum.ToVector<int64_t>();
+        const std::vector<int64_t> halves = joined.ToVector<int64_t>();
         int64_t wrong = 0;
         for (int64_t i = 0; i < kRows * kColumns; ++i) {
-          const int64_t* left = halves + i + i / kColumns * kColumns;
+          const int64_t* left = &halves[i + i / kColumns * kColumns];
           wrong += sums[i] != 2 * i || left[0] != i || left[kColumns] != i ? 1 : 0;
         }
         EXPECT_EQ(wrong, 0);
         EXPECT_EQ(world.stats().bytes_received, 2 * own.num_bytes());
+        if (world.backend() != Backend::kShm) return;
         EXPECT_EQ(world.stats().bytes_piped, world.rank() == 0 ? 2 * own.num_bytes() : 0);
       },
       options);
@@ -302,39 +372,6 @@ TEST(Exchange, CanBeWrittenByHandAndStartedManyTimes) {
       EXPECT_EQ(outputs[i].ToVector<int32_t>(), (std::vector<int32_t>{100 * peer + i, -1, 7}));
     }
   });
-}
-
-TEST(Exchange, IsCheckedBeforeItRuns) {
-  using Id = Exchange::SlotId;
-  const Exchange::Region output{{Id::kOutput, 0}, {{0}, {4}}};
-  const auto check = [](const Exchange::Phase& phase) {
-    return Exchange{
-        .inputs = {{DType::kF32, {4}}}, .outputs = {{DType::kF32, {4}}}, .phases = {phase}}
-        .Check(0, 2);
-  };
-  EXPECT_OK(check({.receives = {{output, {1}}}}));
-  EXPECT_TRUE(FailsWith(check({.sends = {{2, output}}}), "outside the world"));
-  EXPECT_TRUE(FailsWith(check({.sends = {{0, output}}}), "itself"));
-  EXPECT_TRUE(FailsWith(check({.sends = {{1, {{Id::kInput, 1}, {{0}, {4}}}}}}), "doesn't exist"));
-  EXPECT_TRUE(
-      FailsWith(check({.sends = {{1, {{Id::kInput, 0}, {{1}, {4}}}}}}), "outside its tensor"));
-  EXPECT_TRUE(FailsWith(check({.sends = {{1, {{Id::kInput, 0}, {{0}, {2, 2}}, Dims{3, 1}}}}}),
-                        "outside its tensor"));
-  EXPECT_TRUE(
-      FailsWith(check({.receives = {{{{Id::kInput, 0}, {{0}, {4}}}, {1}}}}), "writes to an input"));
-  EXPECT_TRUE(FailsWith(check({.receives = {{output, {1, 1}}}}), "twice"));
-  EXPECT_TRUE(FailsWith(check({.receives = {{output, {0, 1}}}}), "own region"));
-}
-
-TEST(RecentCache, KeepsWhatIsInUseAndForgetsTheRest) {
-  RecentCache<int, 4> cache;
-  cache.Insert(1000, 7);
-  for (int i = 0; i < 100; ++i) {
-    cache.Insert(i, i);
-    ASSERT_NE(cache.Find(1000), nullptr);
-  }
-  EXPECT_EQ(*cache.Find(99), 99);
-  EXPECT_EQ(cache.Find(50), nullptr);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "dtensor/collectives/call_queue.h"
 #include "dtensor/collectives/transport.h"
 #include "dtensor/tensor/status_util.h"
@@ -11,7 +12,8 @@ namespace dtensor {
 namespace {
 
 absl::Status CheckTensors(absl::Span<const Tensor> tensors,
-                          const std::vector<Exchange::Slot>& slots, std::string_view role) {
+                          const std::vector<Exchange::Slot>& slots, std::string_view role,
+                          Device device) {
   if (tensors.size() != slots.size()) {
     return Invalid("the call takes ", Counted(std::ssize(slots), role), ", not ", tensors.size());
   }
@@ -22,9 +24,10 @@ absl::Status CheckTensors(absl::Span<const Tensor> tensors,
                      ShapeToString(tensor.shape()), "], but must be ", ToString(slots[i].dtype),
                      "[", ShapeToString(slots[i].shape), "]");
     }
-    if (!tensor.device().is_cpu()) {
+    if (!tensor.device().is_cpu() && tensor.device() != device) {
       return Invalid(role, " ", i, " is on ", tensor.device().ToString(),
-                     ", but this backend moves only CPU tensors");
+                     ", but this rank's backend works on ", device.ToString(),
+                     device.is_cpu() ? "; copy it to the CPU, or use nccl" : "; copy it there");
     }
   }
   return absl::OkStatus();
@@ -53,32 +56,58 @@ std::vector<Tensor> StageOverlappingInputs(absl::Span<const Tensor> inputs,
   return staged;
 }
 
-// Views of one buffer.
+// Gives a copy on the GPU in place of each tensor that is on the host. `copies` holds the new list.
+absl::Span<const Tensor> Upload(absl::Span<const Tensor> tensors, Allocator& gpu,
+                                std::vector<Tensor>& copies) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (!tensors[i].device().is_cpu()) continue;
+    if (copies.empty()) copies.assign(tensors.begin(), tensors.end());
+    copies[i] = tensors[i].Clone(gpu);
+  }
+  return copies.empty() ? tensors : copies;
+}
+
+// Views of `storage`, which is replaced if it is too small.
 absl::InlinedVector<Tensor, 2> MakeScratch(const std::vector<Exchange::Slot>& slots,
-                                           Allocator& allocator) {
+                                           Allocator& allocator, Storage& storage) {
   absl::InlinedVector<Tensor, 2> views;
   if (slots.empty()) return views;
   int64_t bytes = 0;
   for (const Exchange::Slot& slot : slots) {
     bytes = std::max(bytes, slot.shape[0] * SizeOf(slot.dtype));
   }
-  const Storage storage = OrThrow(allocator.Allocate(bytes));
+  if (!storage || storage.block()->capacity < bytes) storage = OrThrow(allocator.Allocate(bytes));
   for (const Exchange::Slot& slot : slots) views.emplace_back(storage, slot.shape, slot.dtype);
   return views;
 }
 
 }  // namespace
 
+std::string_view ToString(Backend backend) {
+  constexpr std::string_view kNames[] = {"shm", "mpi", "nccl"};
+  return kNames[static_cast<int>(backend)];
+}
+
+absl::StatusOr<Backend> ParseBackend(std::string_view name) {
+  for (const Backend backend : {Backend::kShm, Backend::kMpi, Backend::kNccl}) {
+    if (absl::EqualsIgnoreCase(name, ToString(backend))) return backend;
+  }
+  return Invalid("unknown backend ", Quoted(name), "; use shm, mpi or nccl");
+}
+
 Communicator::Communicator(std::unique_ptr<Transport> transport)
-    : transport_(std::move(transport)), queue_(std::make_shared<CallQueue>()) {}
+    : transport_(std::move(transport)),
+      device_(transport_->allocator().device()),
+      queue_(std::make_shared<CallQueue>()) {}
 
 Communicator::~Communicator() { queue_->Stop(); }
 
-std::string_view Communicator::backend() const { return transport_->name(); }
+Backend Communicator::backend() const { return transport_->backend(); }
 int Communicator::rank() const { return transport_->rank(); }
 int Communicator::size() const { return transport_->size(); }
 Allocator& Communicator::allocator() const { return transport_->allocator(); }
 CommunicatorStats Communicator::stats() const { return transport_->stats(); }
+int64_t Communicator::round_bytes() const { return transport_->round_bytes(); }
 absl::Status Communicator::status() const { return transport_->status(); }
 
 absl::Status Communicator::Poison(const absl::Status& cause) {
@@ -93,47 +122,107 @@ absl::StatusOr<std::shared_ptr<const PreparedExchange>> Communicator::Prepare(Ex
   return transport_->Prepare(std::move(exchange));
 }
 
+template <typename Work>
+absl::Status Communicator::PoisonIfThrown(std::string_view description, Work work) {
+  try {
+    work();
+    return absl::OkStatus();
+  } catch (const Error& error) {
+    return Poison(WithContext(error.status(), description));
+  } catch (const std::exception& error) {
+    return Poison(absl::InternalError(absl::StrCat(description, ": ", error.what())));
+  }
+}
+
 Handle Communicator::Start(std::shared_ptr<const PreparedExchange> exchange,
                            std::vector<Tensor> inputs, std::vector<Tensor> outputs) {
-  return queue_->Push(
-      [this, exchange = std::move(exchange), inputs = std::move(inputs),
-       outputs = std::move(outputs)] { return Execute(*exchange, inputs, outputs); });
+  if (!transport_->allows_background()) return Handle(Run(*exchange, inputs, outputs));
+  auto call = std::make_shared<QueuedCall>(std::move(inputs), std::move(outputs));
+  const absl::Status issued =
+      PoisonIfThrown(exchange->exchange().description, [&] { call->order.Issue(device_); });
+  if (!issued.ok()) return Handle(issued);
+  call->run = [this, exchange = std::move(exchange)](QueuedCall& self) {
+    return Execute(*exchange, self.inputs, self.outputs, self.order);
+  };
+  return queue_->Push(std::move(call));
 }
 
 absl::Status Communicator::Run(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
                                absl::Span<const Tensor> outputs) {
   queue_->WaitForAll();
-  return Execute(exchange, inputs, outputs);
+  GpuOrder order;
+  if (device_.is_cpu()) return Execute(exchange, inputs, outputs, order);
+  absl::Status executed;
+  DT_RETURN_IF_ERROR(PoisonIfThrown(exchange.exchange().description, [&] {
+    order.Issue(device_);
+    executed = Execute(exchange, inputs, outputs, order);
+    order.Complete(inputs, outputs);
+  }));
+  return executed;
+}
+
+absl::Status Communicator::FollowPendingCalls() {
+  queue_->WaitForAll();
+  if (device_.is_cpu()) return status();
+  DT_RETURN_IF_ERROR(PoisonIfThrown("waiting for earlier calls", [&] {
+    StreamMark(Gpu::Of(device_), transport_->stream()).Precede(CurrentStream(device_));
+  }));
+  return status();
 }
 
 absl::Status Communicator::WaitForAll() {
-  queue_->WaitForAll();
+  DT_RETURN_IF_ERROR(FollowPendingCalls());
+  if (device_.is_cpu()) return absl::OkStatus();
+  DT_RETURN_IF_ERROR(PoisonIfThrown(
+      "waiting for the GPU", [&] { StreamMark(Gpu::Of(device_), CurrentStream(device_)).Wait(); }));
   return status();
 }
 
 absl::Status Communicator::Execute(const PreparedExchange& prepared,
                                    absl::Span<const Tensor> inputs,
-                                   absl::Span<const Tensor> outputs) {
+                                   absl::Span<const Tensor> outputs, GpuOrder& order) {
   DT_RETURN_IF_ERROR(status());
   const Exchange& exchange = prepared.exchange();
   // Peers may be reading these, so they go only after a failure has poisoned the world.
   std::vector<Tensor> staged;
   absl::InlinedVector<Tensor, 2> scratch;
-  try {
-    OrThrow(CheckTensors(inputs, exchange.inputs, "input"));
-    OrThrow(CheckTensors(outputs, exchange.outputs, "output"));
+  absl::Status executed;
+  const auto execute = [&](absl::Span<const Tensor> read, absl::Span<const Tensor> written,
+                           Storage& scratch_storage) {
+    staged = StageOverlappingInputs(read, written, allocator());
+    scratch = MakeScratch(exchange.scratch, allocator(), scratch_storage);
+    for (const Exchange::Fill& fill : exchange.fills) written[fill.output].Fill(fill.value);
+    executed = transport_->Execute(prepared, {{staged.empty() ? read : staged, written, scratch}});
+  };
+  const auto execute_on_gpu = [&] {
+    const StreamScope scope(device_, transport_->stream());
+    order.Begin(transport_->stream());
+    std::vector<Tensor> input_copies;
+    std::vector<Tensor> output_copies;
+    execute(Upload(inputs, allocator(), input_copies), Upload(outputs, allocator(), output_copies),
+            kept_scratch_);
+    if (!executed.ok() || (output_copies.empty() && inputs.size() + outputs.size() > 0)) return;
+    StreamMark(Gpu::Of(device_), transport_->stream()).Wait();
+    executed = status();
+    for (size_t i = 0; i < output_copies.size() && executed.ok(); ++i) {
+      if (outputs[i].device().is_cpu()) outputs[i].CopyFrom(output_copies[i]);
+    }
+  };
+
+  absl::Status thrown = PoisonIfThrown(exchange.description, [&] {
+    OrThrow(CheckTensors(inputs, exchange.inputs, "input", device_));
+    OrThrow(CheckTensors(outputs, exchange.outputs, "output", device_));
     if (std::ranges::any_of(outputs, MayOverlapItself)) {
       throw Error(Invalid("an output's elements share memory, as after Expand; Clone it first"));
     }
-    staged = StageOverlappingInputs(inputs, outputs, allocator());
-    scratch = MakeScratch(exchange.scratch, allocator());
-    for (const Exchange::Fill& fill : exchange.fills) outputs[fill.output].Fill(fill.value);
-    return transport_->Execute(prepared, {{staged.empty() ? inputs : staged, outputs, scratch}});
-  } catch (const Error& error) {
-    return Poison(WithContext(error.status(), exchange.description));
-  } catch (const std::exception& error) {
-    return Poison(absl::InternalError(absl::StrCat(exchange.description, ": ", error.what())));
+    Storage scratch_storage;
+    device_.is_cpu() ? execute(inputs, outputs, scratch_storage) : execute_on_gpu();
+  });
+  // Even a call that failed may have enqueued work on its tensors.
+  if (!device_.is_cpu()) {
+    thrown.Update(PoisonIfThrown(exchange.description, [&] { order.End(transport_->stream()); }));
   }
+  return thrown.ok() ? executed : thrown;
 }
 
 }  // namespace dtensor

@@ -13,15 +13,32 @@
 namespace dtensor {
 
 class CallQueue;
+class GpuOrder;
 class PreparedExchange;
 class Transport;
 struct QueuedCall;
+
+// What moves the bytes.
+enum class Backend : uint8_t {
+  // Shared memory, between the CPUs of one host.
+  kShm,
+  // MPI between hosts, and shared memory inside each.
+  kMpi,
+  // NCCL, with one GPU per rank.
+  kNccl,
+};
+
+// "shm", "mpi" and "nccl".
+std::string_view ToString(Backend backend);
+absl::StatusOr<Backend> ParseBackend(std::string_view name);
 
 // One rank's totals since its world began.
 struct CommunicatorStats {
   // Read from other ranks.
   int64_t bytes_received = 0;
-  // The part of them that was copied twice, because its tensor was outside the peer's arena.
+  // The part of them that MPI brought from other hosts.
+  int64_t cross_host_bytes = 0;
+  // The part that was copied twice, because its tensor was outside the peer's arena.
   int64_t bytes_piped = 0;
   // Phases in which this rank waited for others.
   int64_t synchronisations = 0;
@@ -31,6 +48,9 @@ struct CommunicatorStats {
 
 // A call that may still be running. It keeps the call's tensors alive, and waits when destroyed.
 // Until it is done, don't write to the inputs or touch the outputs, except by later calls.
+//
+// On a GPU it is the current stream that waits, not the host, so a later failure of the call shows
+// only in later calls, in World::Synchronize, and in copies to the host.
 class [[nodiscard]] Handle {
  public:
   // A call that has already ended.
@@ -55,6 +75,9 @@ class [[nodiscard]] Handle {
 // share in the same order. A call completes only when every peer has finished reading its inputs.
 // An input that overlaps an output is copied aside first. Outputs must not overlap each other.
 //
+// On a GPU, a call follows the work on the current stream. It blocks the host only if it has no
+// tensors, or has one on the CPU, which is copied to the GPU and back.
+//
 // Every failure here poisons the world, since the other ranks can't know of it.
 class Communicator {
  public:
@@ -62,11 +85,13 @@ class Communicator {
   // Finishes the calls that are pending.
   ~Communicator();
 
-  std::string_view backend() const;
+  Backend backend() const;
   int rank() const;
   int size() const;
   Allocator& allocator() const;
   CommunicatorStats stats() const;
+  // Internal. What a rank stages in one round, or 0 if the backend needs no staging.
+  int64_t round_bytes() const;
 
   // Local. The result can be run any number of times, by this communicator.
   absl::StatusOr<std::shared_ptr<const PreparedExchange>> Prepare(Exchange exchange);
@@ -77,7 +102,9 @@ class Communicator {
   // The same as Start(...).Wait(), without the bookkeeping.
   absl::Status Run(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
                    absl::Span<const Tensor> outputs);
-  // Waits for every call issued so far, and returns status().
+  // Waits for every call issued so far, as Handle::Wait does, and returns status().
+  absl::Status FollowPendingCalls();
+  // The same, but the host waits on a GPU too, and for the current stream as well.
   absl::Status WaitForAll();
 
   // Makes pending and later calls fail on every rank. Returns the world's first cause, which is
@@ -88,9 +115,14 @@ class Communicator {
 
  private:
   absl::Status Execute(const PreparedExchange& prepared, absl::Span<const Tensor> inputs,
-                       absl::Span<const Tensor> outputs);
+                       absl::Span<const Tensor> outputs, GpuOrder& order);
+  template <typename Work>
+  absl::Status PoisonIfThrown(std::string_view description, Work work);
 
   const std::unique_ptr<Transport> transport_;
+  const Device device_;
+  // On a GPU it is kept, so that a repeated call allocates nothing.
+  Storage kept_scratch_;
   const std::shared_ptr<CallQueue> queue_;
 };
 

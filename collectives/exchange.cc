@@ -27,12 +27,15 @@ bool StridedRegionFits(const Exchange::Region& region, DimsView shape) {
   return box.empty() || last < shape[0];
 }
 
-absl::Status CheckRegion(const Exchange& exchange, const Exchange::Region& region) {
+absl::Status CheckSlot(const Exchange& exchange, Exchange::SlotId slot) {
   const size_t counts[] = {exchange.inputs.size(), exchange.outputs.size(),
                            exchange.scratch.size()};
-  if (static_cast<size_t>(region.slot.index) >= counts[region.slot.role]) {
-    return Invalid("a region names slot ", region.slot.index, ", which doesn't exist");
-  }
+  if (static_cast<size_t>(slot.index) < counts[slot.role]) return absl::OkStatus();
+  return Invalid("a region names slot ", slot.index, ", which doesn't exist");
+}
+
+absl::Status CheckRegion(const Exchange& exchange, const Exchange::Region& region) {
+  DT_RETURN_IF_ERROR(CheckSlot(exchange, region.slot));
   const Shape& shape = exchange.slot(region.slot).shape;
   if (region.strides ? StridedRegionFits(region, shape) : region.box.FitsIn(shape)) {
     return absl::OkStatus();
@@ -72,7 +75,41 @@ absl::Status CheckReceive(const Exchange& exchange, const Exchange::Receive& rec
   return absl::OkStatus();
 }
 
+absl::Status CheckCollective(const Exchange& exchange, const Exchange::Collective& collective,
+                             int rank, int world_size) {
+  for (const int member : collective.group) DT_RETURN_IF_ERROR(CheckPeer(member, world_size));
+  if (std::ranges::count(collective.group, rank) != 1) {
+    return Invalid("a collective's group must name this rank once");
+  }
+  if (collective.kind == Exchange::Collective::kBarrier) return absl::OkStatus();
+  DT_RETURN_IF_ERROR(CheckSlot(exchange, collective.from));
+  DT_RETURN_IF_ERROR(CheckSlot(exchange, collective.to));
+  if (!collective.parts.empty() && collective.parts.size() != collective.group.size()) {
+    return Invalid("a collective needs one part per member");
+  }
+  const bool gathers = collective.kind == Exchange::Collective::kAllGather;
+  for (const Box& part : collective.parts) {
+    DT_RETURN_IF_ERROR(CheckRegion(exchange, {gathers ? collective.to : collective.from, part}));
+    if (part.sizes != exchange.slot(gathers ? collective.from : collective.to).shape) {
+      return Invalid("a collective's parts differ in shape from a member's tensor");
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+int64_t Exchange::BytesReceived(int rank, absl::FunctionRef<bool(int)> counts) const {
+  int64_t bytes = 0;
+  for (const Phase& phase : phases) {
+    for (const Receive& receive : phase.receives) {
+      for (const int source : receive.sources) {
+        if (source != rank && counts(source)) bytes += BytesOf(receive.region);
+      }
+    }
+  }
+  return bytes;
+}
 
 absl::Status Exchange::Check(int rank, int world_size) const {
   for (const Slot& temporary : scratch) {
@@ -83,6 +120,9 @@ absl::Status Exchange::Check(int rank, int world_size) const {
     if (static_cast<size_t>(fill.output) >= outputs.size()) {
       return Invalid("a fill names no output");
     }
+  }
+  for (const Collective& collective : collectives) {
+    DT_RETURN_IF_ERROR(CheckCollective(*this, collective, rank, world_size));
   }
   for (const Phase& phase : phases) {
     for (const int peer : phase.meet) DT_RETURN_IF_ERROR(CheckPeer(peer, world_size));

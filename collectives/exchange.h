@@ -26,6 +26,8 @@ struct Exchange {
 
   struct SlotId {
     enum Role : uint8_t { kInput, kOutput, kScratch };
+    friend bool operator==(const SlotId&, const SlotId&) = default;
+
     Role role;
     int index;
   };
@@ -33,6 +35,8 @@ struct Exchange {
   // A box of a slot. With `strides`, the slot is 1-D, `box.offsets` is the one position where the
   // region starts, and `box.sizes` and `strides` give it any number of dims.
   struct Region {
+    friend bool operator==(const Region&, const Region&) = default;
+
     SlotId slot;
     Box box;
     std::optional<Dims> strides = std::nullopt;
@@ -41,6 +45,8 @@ struct Exchange {
   struct Send {
     int peer;
     Region region;
+    // The entry of `collectives` that it is a part of, if any.
+    int collective = -1;
   };
 
   // Writes `region` with a copy of one source, or with the reduction of several, taken in order.
@@ -53,6 +59,7 @@ struct Exchange {
     Reduction reduction = Reduction::kSum;
     // What avg divides by; the number of sources if 0.
     int64_t divisor = 0;
+    int collective = -1;
   };
 
   // Within a phase nothing is ordered, so no region is both written and read, except that a
@@ -62,6 +69,9 @@ struct Exchange {
     std::vector<Receive> receives;
     // Ranks to wait for even if no data passes. They must name this rank too.
     std::vector<int> meet;
+    // About the most that any rank sends or receives in it, or 0 if that is not known. It must be
+    // the same on all of them: a backend that stages data cuts the phase into rounds by it.
+    int64_t load_bytes = 0;
   };
 
   // Sets a whole output to one value, before the first phase.
@@ -70,17 +80,23 @@ struct Exchange {
     Scalar value;
   };
 
-  // Says that what happens between one input and one output is exactly this collective, so that a
-  // backend may use its own algorithm for it. Which part is whose, and the root, follow from the
-  // phases: a group's order need not be that of its parts.
-  struct Tag {
-    enum Kind : uint8_t { kAllGather, kReduceScatter, kAllReduce, kAllToAll, kBroadcast };
+  // Says that some of the sends and receives add up to a textbook collective from one whole slot to
+  // another, so that a backend may run its own algorithm in their place, before the phases.
+  struct Collective {
+    enum Kind : uint8_t { kAllGather, kReduceScatter, kAllReduce, kBroadcast, kBarrier };
     Kind kind;
     std::vector<int> group;
-    // The same slot, for a call in place.
-    SlotId from;
-    SlotId to;
+    // The same slot for a call in place, and for a broadcast. A barrier has none.
+    SlotId from = {};
+    SlotId to = {};
     Reduction reduction = Reduction::kSum;
+    // Each member's box of an all-gather's output, or of a reduce-scatter's input. Empty unless
+    // they all have the same sizes.
+    std::vector<Box> parts = {};
+    int root = -1;
+    // Not 0 if every rank of the world makes this call, each with its group of one partition of the
+    // world. It then names that partition.
+    uint64_t partition = 0;
   };
 
   // Checks that the exchange is well formed for `rank` in a world of `world_size`.
@@ -90,6 +106,11 @@ struct Exchange {
             : id.role == SlotId::kOutput ? outputs
                                          : scratch)[id.index];
   }
+  int64_t BytesOf(const Region& region) const {
+    return region.box.volume() * SizeOf(slot(region.slot).dtype);
+  }
+  // What `rank` receives from the other ranks for which `counts` holds.
+  int64_t BytesReceived(int rank, absl::FunctionRef<bool(int)> counts) const;
 
   // For error messages: "all_gather of f32[4x2]".
   std::string description;
@@ -101,7 +122,8 @@ struct Exchange {
   std::vector<Fill> fills;
   // Two ranks' phases pair up in order, counting only those in which they have dealings.
   std::vector<Phase> phases;
-  std::vector<Tag> tags;
+  // Any two ranks list those that they share in the same order.
+  std::vector<Collective> collectives;
 };
 
 }  // namespace dtensor

@@ -1,117 +1,87 @@
-// Whatever goes wrong on one rank, the others get an error that names it, and nothing is left
-// behind.
+// Whatever goes wrong on one rank, the others get an error that names it, on every backend.
 
-#include <sys/mman.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <csignal>
 #include <filesystem>
-#include <random>
 #include <thread>
 
-#include "absl/strings/str_cat.h"
 #include "dtensor/collectives/collectives.h"
-#include "dtensor/collectives/shm/shm_transport.h"
 #include "dtensor/testing/ranks.h"
 
 namespace dtensor::testing {
 namespace {
 
-using std::chrono::milliseconds;
-constexpr RunOptions::Mode kProcesses = RunOptions::Mode::kProcesses;
-
-int64_t OpenFiles() {
-  return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
-}
-
-class Faults : public ::testing::Test {
-  void TearDown() override {
-    EXPECT_EQ(waitpid(-1, nullptr, WNOHANG), -1) << "a process is left";
-    EXPECT_EQ(OpenFiles(), open_files_);
-  }
-
-  const int64_t open_files_ = OpenFiles();
-};
-
 // Every rank's `call` must fail with `words`, and so must whatever it calls next.
 void ExpectAllToFail(int ranks, const std::function<absl::Status(World&)>& call,
                      std::string_view words) {
-  for (const RunOptions::Mode mode : kBothModes) {
-    EXPECT_TRUE(FailsWith(TryOnRanks(
-                              ranks,
-                              [&](World& world) {
-                                const absl::Status first = call(world);
-                                EXPECT_TRUE(FailsWith(first, words));
-                                EXPECT_EQ(Barrier(world, {world.rank()}), first);
-                              },
-                              TestOptions(mode)),
-                          words));
-  }
+  const auto body = [&](World& world) {
+    const absl::Status first = Outcome(world, call(world));
+    EXPECT_TRUE(FailsWith(first, words));
+    EXPECT_EQ(Barrier(world, {world.rank()}), first);
+  };
+  for (const RunOptions& way : EveryWay())
+    EXPECT_TRUE(FailsWith(TryOnRanks(ranks, body, way), words));
 }
 
-Tensor Ones(int64_t count) { return Tensor::Full({count}, 1, DType::kF32); }
+Tensor Ones(World& world, int64_t count) {
+  return Tensor::Full({count}, 1, DType::kF32, world.allocator());
+}
 
-TEST_F(Faults, DifferentCallsNameBothRanksAndBothCalls) {
+TEST(Faults, DifferentCallsNameBothRanksAndBothCalls) {
   ExpectAllToFail(
       2,
-      [](World& world) {
-        return world.rank() == 0 ? AllGather(world, world.ranks(), Ones(4)).status()
-                                 : Barrier(world, world.ranks());
+      [](World& w) {
+        return w.rank() == 0 ? AllGather(w, w.ranks(), Ones(w, 4)).status() : Barrier(w, w.ranks());
       },
       "rank 0 is in all_gather of f32[8] along dim 0 in sizes 4,4 on ranks 0,1, but rank 1 is in "
       "barrier on ranks 0,1");
 }
 
-TEST_F(Faults, DifferentArgumentsAreDifferentCalls) {
+TEST(Faults, DifferentArgumentsAreDifferentCalls) {
   const std::function<absl::Status(World&)> calls[] = {
-      [](World& w) { return AllReduce(w, w.ranks(), Ones(w.rank() == 2 ? 5 : 4)).status(); },
+      [](World& w) { return AllReduce(w, w.ranks(), Ones(w, w.rank() == 2 ? 5 : 4)).status(); },
       [](World& w) {
-        return AllReduce(w, w.ranks(), Ones(4).To(w.rank() == 2 ? DType::kI32 : DType::kF32))
+        return AllReduce(w, w.ranks(), Ones(w, 4).To(w.rank() == 2 ? DType::kI32 : DType::kF32))
             .status();
       },
       [](World& w) {
-        return AllReduce(w, w.ranks(), Ones(4), w.rank() == 2 ? Reduction::kMax : Reduction::kSum)
+        return AllReduce(w, w.ranks(), Ones(w, 4),
+                         w.rank() == 2 ? Reduction::kMax : Reduction::kSum)
             .status();
       },
       [](World& w) {
-        return AllGather(w, w.rank() == 2 ? std::vector{2, 1, 0} : w.ranks(), Ones(0)).status();
+        return AllGather(w, w.rank() == 2 ? std::vector{2, 1, 0} : w.ranks(), Ones(w, 0)).status();
       },
-      [](World& w) { return Broadcast(w, w.ranks(), Ones(4), w.rank() == 2 ? 1 : 0); },
+      [](World& w) { return Broadcast(w, w.ranks(), Ones(w, 4), w.rank() == 2 ? 1 : 0); },
   };
   for (const auto& call : calls) ExpectAllToFail(3, call, "and rank 2 made different calls");
   ExpectAllToFail(
       2,
       [](World& w) {
-        return AllToAllSingle(w, w.ranks(), Ones(2), {1, 1}, {1, w.rank() == 0 ? 0 : 1}).status();
+        return AllToAllSingle(w, w.ranks(), Ones(w, 2), {1, 1}, {1, w.rank() == 0 ? 0 : 1})
+            .status();
       },
       "made different calls");
   ExpectAllToFail(
-      2, [](World& w) { return Send(w, Ones(1), 1 - w.rank()); },
+      2, [](World& w) { return Send(w, Ones(w, 1), 1 - w.rank()); },
       "but rank 1 is in send of f32[1] to rank 0");
   ExpectAllToFail(
-      2, [](World& w) { return Receive(w, Ones(1), 1 - w.rank()); }, "made different calls");
+      2, [](World& w) { return Receive(w, Ones(w, 1), 1 - w.rank()); }, "made different calls");
 }
 
-TEST_F(Faults, ACircleOfWaitsIsFoundLongBeforeTheDeadline) {
+TEST(Faults, AMistakeThatOnlyOneRankSeesPoisonsTheWorld) {
   ExpectAllToFail(
-      3, [](World& world) { return Send(world, Ones(1), (world.rank() + 1) % 3); },
-      "are deadlocked: rank");
-}
-
-TEST_F(Faults, AMistakeThatOnlyOneRankSeesPoisonsTheWorld) {
-  ExpectAllToFail(
-      2, [](World& w) { return AllGather(w, w.ranks(), Ones(2), 0, {2, 3}).status(); },
+      2, [](World& w) { return AllGather(w, w.ranks(), Ones(w, 2), 0, {2, 3}).status(); },
       "rank 1: all_gather: this rank's size is given as 3");
   ExpectAllToFail(
-      2, [](World& w) { return Broadcast(w, w.ranks(), Ones(1).Expand({4}), 0); },
+      2, [](World& w) { return Broadcast(w, w.ranks(), Ones(w, 1).Expand({4}), 0); },
       "rank 1: broadcast");
   ExpectAllToFail(
       2, [](World& w) { return Barrier(w, w.rank() == 0 ? w.ranks() : std::vector{0}); },
       "rank 1: barrier: this rank is not in the group");
   ExpectAllToFail(
       2,
-      [](World& w) { return AllGather(w, w.ranks(), Ones(1).Expand({int64_t{1} << 45})).status(); },
+      [](World& w) {
+        return AllGather(w, w.ranks(), Ones(w, 1).Expand({int64_t{1} << 45})).status();
+      },
       "out of memory");
   ExpectAllToFail(
       2,
@@ -121,207 +91,70 @@ TEST_F(Faults, AMistakeThatOnlyOneRankSeesPoisonsTheWorld) {
       "rank 1: bad batch");
 }
 
-TEST_F(Faults, AnErrorThatShouldBeSharedButIsNotPoisonsTheWorld) {
+TEST(Faults, AnErrorThatShouldBeSharedButIsNotPoisonsTheWorld) {
   ExpectAllToFail(
       2,
       [](World& w) {
-        return ReduceScatter(w, w.ranks(), Ones(4 + w.rank()), Reduction::kSum, 0, {2, 2}).status();
+        return ReduceScatter(w, w.ranks(), Ones(w, 4 + w.rank()), Reduction::kSum, 0, {2, 2})
+            .status();
       },
       "rank 1 is in a call that failed (reduce_scatter: the sizes add up to 4, but dim 0 has 5)");
   ExpectAllToFail(
-      2, [](World& w) { return AllGather(w, w.ranks(), Ones(4), w.rank()).status(); },
+      2, [](World& w) { return AllGather(w, w.ranks(), Ones(w, 4), w.rank()).status(); },
       "dim 1 is out of range");
 }
 
-TEST_F(Faults, ARankThatEndsEarlyIsNamed) {
-  const std::pair<std::function<void()>, const char*> endings[] = {
-      {[] {}, "rank 1 has finished without making the call that rank"},
-      {[] { throw std::runtime_error("no data"); }, "rank 1: no data"},
-      {[] { Ones(1).Reshape({2}); }, "rank 1: can't reshape"},
-  };
-  for (const auto& [end, words] : endings) {
-    for (const RunOptions::Mode mode : kBothModes) {
-      EXPECT_TRUE(FailsWith(TryOnRanks(
-                                3,
-                                [&](World& world) {
-                                  if (world.rank() == 1) return end();
-                                  EXPECT_TRUE(FailsWith(Barrier(world, world.ranks()), words));
-                                },
-                                TestOptions(mode)),
-                            words));
-    }
-  }
-  EXPECT_TRUE(FailsWith(TryOnRanks(
-                            2,
-                            [](World& world) {
-                              if (world.rank() == 1) _exit(0);
-                              EXPECT_TRUE(FailsWith(Barrier(world, world.ranks()), "rank 1"));
-                            },
-                            TestOptions(kProcesses)),
-                        "rank 1"));
-}
-
-TEST_F(Faults, AKillAtAnyMomentGivesAnErrorAndNeverAWrongValue) {
-  for (int seed = 0; seed < 40; seed += kSweepStride) {
-    std::mt19937 random(seed);
-    const int ranks = 2 + static_cast<int>(random() % 3);
-    const int victim = static_cast<int>(random() % ranks);
-    const auto delay = std::chrono::microseconds(random() % 3000);
-    const std::string words = absl::StrCat("rank ", victim, " died");
-    EXPECT_TRUE(FailsWith(
-        TryOnRanks(
-            ranks,
-            [&](World& world) {
-              const Tensor own = Tensor::Empty({3000}, DType::kI32,
-                                               seed % 2 == 0 ? world.allocator() : HeapAllocator());
-              if (world.rank() == victim) {
-                std::thread([delay] {
-                  std::this_thread::sleep_for(delay);
-                  kill(getpid(), SIGKILL);
-                }).detach();
-              }
-              for (int round = 0;; ++round) {
-                own.Fill(round);
-                const absl::StatusOr<Tensor> sum = AllReduce(world, world.ranks(), own);
-                if (!sum.ok()) {
-                  EXPECT_TRUE(FailsWith(sum, words));
-                  return;
-                }
-                ASSERT_EQ(sum->ToVector<int32_t>(), std::vector<int32_t>(3000, round * ranks));
-              }
-            },
-            TestOptions(kProcesses)),
-        words))
-        << "seed " << seed;
-  }
-}
-
-TEST_F(Faults, ADeathIsNoticedWithNoLauncherToReportIt) {
-  const auto segment = OrThrow(shm::Segment::Create(2));
-  const pid_t child = fork();
-  World world(shm::MakeTransport(segment, child == 0 ? 1 : 0, 1, {}), {});
-  EXPECT_OK(Barrier(world, world.ranks()));
-  if (child == 0) {
-    // Once rank 0 waits for it, so that the first barrier is over for both.
-    while (segment->channel(0, 1).posted != 2) std::this_thread::yield();
-    kill(getpid(), SIGKILL);
-  }
-  EXPECT_TRUE(FailsWith(Barrier(world, world.ranks()), "rank 1 died while rank 0 was in barrier"));
-  waitpid(child, nullptr, 0);
-}
-
-TEST_F(Faults, AStalledRankIsNamedAtTheDeadlineAndThenKilled) {
-  RunOptions options = TestOptions(kProcesses);
-  options.world.timeout = milliseconds(1000);
-  options.grace_period = milliseconds(200);
-  const absl::Status status = TryOnRanks(
-      3,
-      [](World& world) {
-        if (world.rank() == 2) kill(getpid(), SIGSTOP);
-        // Rank 0 waits only for rank 1, which is no more at fault than it is.
-        EXPECT_TRUE(
-            FailsWith(Barrier(world, {world.rank(), world.rank() + 1}), "rank 2 has stalled"));
-      },
-      options);
-  EXPECT_TRUE(absl::IsDeadlineExceeded(status)) << status;
-}
-
-TEST_F(Faults, PendingCallsReturnTheFirstCause) {
+TEST(Faults, PendingCallsReturnTheFirstCause) {
   ExpectAllToFail(
       2,
-      [](World& world) {
-        if (world.rank() == 1) return world.Poison(absl::AbortedError("first"));
-        const auto meeting = OrThrow(world.communicator().Prepare({.phases = {{.meet = {1}}}}));
-        Handle earlier = world.communicator().Start(meeting, {}, {});
-        Handle later = world.communicator().Start(meeting, {}, {});
+      [](World& w) {
+        if (w.rank() == 1) return w.Poison(absl::AbortedError("first"));
+        const auto meeting = OrThrow(w.communicator().Prepare({.phases = {{.meet = {1}}}}));
+        Handle earlier = w.communicator().Start(meeting, {}, {});
+        Handle later = w.communicator().Start(meeting, {}, {});
         EXPECT_TRUE(FailsWith(later.Wait(), "first"));
-        EXPECT_TRUE(FailsWith(world.Poison(absl::AbortedError("second")), "first"));
+        EXPECT_TRUE(FailsWith(w.Poison(absl::AbortedError("second")), "first"));
         return earlier.Wait();
       },
       "rank 1: first");
 }
 
-TEST_F(Faults, RanksDieWithTheirLauncher) {
-  int ends[2];
-  ASSERT_EQ(pipe(ends), 0);
-  const pid_t launcher = fork();
-  if (launcher == 0) {
-    RunRanks(2, [&](World&) {
-      if (write(ends[1], "!", 1) == 1) pause();
-    }).IgnoreError();
-    _exit(0);
+TEST(Faults, ARankThatEndsEarlyIsNamed) {
+  const std::pair<std::function<void()>, const char*> endings[] = {
+      {[] {}, "rank 1 has finished without making the call that rank"},
+      {[] { throw std::runtime_error("no data"); }, "rank 1: no data"},
+      {[] { Tensor().Reshape({2}); }, "rank 1: can't reshape"},
+  };
+  for (const auto& [end, words] : endings) {
+    const auto body = [&](World& world) {
+      if (world.rank() == 1) return end();
+      EXPECT_TRUE(FailsWith(Barrier(world, world.ranks()), words));
+    };
+    for (const RunOptions& way : EveryWay())
+      EXPECT_TRUE(FailsWith(TryOnRanks(3, body, way), words));
   }
-  close(ends[1]);
-  char byte = 0;
-  for (int rank = 0; rank < 2; ++rank) EXPECT_EQ(read(ends[0], &byte, 1), 1);
-  kill(launcher, SIGKILL);
-  waitpid(launcher, nullptr, 0);
-  // The pipe ends only when no rank is left to hold it open.
-  EXPECT_EQ(read(ends[0], &byte, 1), 0);
-  close(ends[0]);
 }
 
-TEST_F(Faults, BadLaunchesAreRefused) {
-  EXPECT_TRUE(FailsWith(RunRanks(0, [](World&) {}), "use 1 to 1024"));
-  EXPECT_TRUE(FailsWith(RunRanks(2, [](World&) {}, {.world = {.timeout = {}}}), "timeout"));
-  EXPECT_TRUE(FailsWith(RunRanks(2, [](World&) {}, {.world = {.hosts = *Hosts::FromList({0})}}),
-                        "each of the 2 ranks"));
-}
-
-TEST(Arena, OutlivesItsWorldAndGivesIdlePagesBack) {
-  Tensor kept;
+TEST(Faults, TheRankAtTheEndOfALineOfWaitsIsNamedAtTheDeadline) {
+  const auto body = [](World& world) {
+    const std::string over = TempPath("over");
+    ASSERT_OK(Barrier(world, world.ranks()));
+    if (world.rank() == 3) {
+      while (!std::filesystem::remove(over))
+        std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      return;
+    }
+    // Ranks 0 and 1 wait only for ranks that are no more at fault than they are.
+    const absl::Status status = Barrier(world, {world.rank(), world.rank() + 1});
+    EXPECT_TRUE(FailsWith(status, "rank 3 has stalled"));
+    EXPECT_TRUE(absl::IsDeadlineExceeded(status));
+    if (world.rank() == 2) WriteTempFile("over", "");
+  };
   RunOptions options = TestOptions();
-  options.world.idle_pool_bytes = 1 << 20;
-  EXPECT_OK(TryOnRanks(
-      1,
-      [&](World& world) {
-        kept = Tensor::Full({100}, 7, DType::kI32, world.allocator());
-        std::byte* freed =
-            Tensor::Full({4 << 20}, 1, DType::kU8, world.allocator()).bytes() + (1 << 20);
-        unsigned char resident = 1;
-        ASSERT_EQ(mincore(freed - reinterpret_cast<uintptr_t>(freed) % 4096, 4096, &resident), 0);
-        EXPECT_EQ(resident & 1, 0);
-      },
-      options));
-  EXPECT_EQ(kept.Clone().ToVector<int32_t>(), std::vector<int32_t>(100, 7));
-}
-
-TEST(Arena, TensorsFromAnEarlierWorldAreSafeInForkedRanks) {
-  Tensor kept;
-  EXPECT_OK(TryOnRanks(
-      1, [&](World& world) { kept = Tensor::Iota({2, 4096}, DType::kI32, world.allocator()); },
-      TestOptions()));
-  EXPECT_OK(TryOnRanks(
-      2,
-      [&](World& world) {
-        const Tensor row = kept.Slice(0, world.rank(), world.rank() + 1).Clone();
-        EXPECT_OK(Barrier(world, world.ranks()));
-        EXPECT_EQ(row.At({0, 0}).ToInteger(), 4096 * world.rank());
-        kept = Tensor();
-      },
-      TestOptions(kProcesses)));
-  EXPECT_EQ(kept.At({1, 5}).ToInteger(), 4101);
-}
-
-TEST(Arena, NeverHandsOutMemoryTwice) {
-  RunOptions options = TestOptions();
-  options.world.idle_pool_bytes = 20000;
-  EXPECT_OK(TryOnRanks(
-      1,
-      [](World& world) {
-        std::mt19937 random(world.size());
-        std::vector<Tensor> live(50, Tensor::Empty({0}, DType::kU8));
-        for (int round = 0; round < 5000; ++round) {
-          const size_t slot = random() % live.size();
-          const Tensor& old = live[slot];
-          ASSERT_EQ(
-              std::count(old.data<uint8_t>(), old.data<uint8_t>() + old.num_elements(), slot + 1),
-              old.num_elements());
-          live[slot] = Tensor::Full({static_cast<int64_t>(random() % (1 << random() % 16))},
-                                    slot + 1, DType::kU8, world.allocator());
-        }
-      },
-      options));
+  options.world.timeout = TestBackend::Current().short_timeout;
+  for (const RunOptions& way : EveryWay(options)) {
+    EXPECT_TRUE(FailsWith(TryOnRanks(4, body, way), "rank 3 has stalled"));
+  }
 }
 
 }  // namespace

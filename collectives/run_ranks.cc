@@ -13,7 +13,7 @@
 #include <map>
 #include <thread>
 
-#include "dtensor/collectives/shm/segment.h"
+#include "dtensor/collectives/backends.h"
 #include "dtensor/collectives/shm/shm_transport.h"
 #include "dtensor/tensor/cpu/thread_pool.h"
 #include "dtensor/tensor/status_util.h"
@@ -29,14 +29,6 @@ struct Job {
   const RunOptions& options;
   int cores;
 };
-
-absl::Status CheckOptions(int count, const WorldOptions& options) {
-  if (options.timeout.count() <= 0) return Invalid("the timeout must be more than 0");
-  if (!options.hosts.Covers(count - 1)) {
-    return Invalid("the list of hosts must have one for each of the ", count, " ranks");
-  }
-  return absl::OkStatus();
-}
 
 void BindToCores(int rank, int ranks, int cores) {
   cpu_set_t allowed;
@@ -64,8 +56,14 @@ absl::Status CallBody(const Job& job, World& world) {
 
 void RunRank(const Job& job, int rank) {
   if (job.options.bind_to_cores) BindToCores(rank, job.segment->size(), job.cores);
-  World world(shm::MakeTransport(job.segment, rank, job.cores, job.options.world),
-              job.options.world);
+  const int ranks = job.segment->size();
+  const shm::Seat seat{job.segment, rank, ranks, {job.cores, ranks}};
+  WorldOptions options = job.options.world;
+  absl::StatusOr<std::unique_ptr<Transport>> transport =
+      job.options.backend == Backend::kNccl ? Backends::Linked().make_nccl({seat}, options)
+                                            : std::make_unique<shm::ShmTransport>(seat, options);
+  if (!transport.ok()) return job.segment->Poison(transport.status());
+  World world(*std::move(transport), options);
   if (const absl::Status status = CallBody(job, world); !status.ok()) {
     world.Poison(status).IgnoreError();
   }
@@ -116,14 +114,19 @@ std::map<pid_t, int> StartProcesses(const Job& job) {
   return running;
 }
 
-// Reaps the process if it has ended, and poisons the world if it ended badly.
-bool HasEnded(shm::Segment& segment, pid_t pid, int rank) {
+// Reaps the process if it has ended. If it ended badly, it poisons the world, or else adds to the
+// `sequel` of an earlier failure.
+bool HasEnded(shm::Segment& segment, pid_t pid, int rank, std::string& sequel) {
   int how = 0;
   const pid_t reaped = waitpid(pid, &how, WNOHANG);
   if (reaped == 0 || (reaped < 0 && errno == EINTR)) return false;
   if (WIFSIGNALED(how)) {
-    segment.Poison(absl::UnavailableError(absl::StrCat(
-        "rank ", rank, " died of signal ", WTERMSIG(how), " (", strsignal(WTERMSIG(how)), ")")));
+    const std::string death = absl::StrCat("rank ", rank, " died");
+    const std::string cause =
+        absl::StrCat(death, " of signal ", WTERMSIG(how), " (", strsignal(WTERMSIG(how)), ")");
+    segment.Poison(absl::UnavailableError(cause));
+    if (sequel.empty() && !segment.status().message().starts_with(death))
+      sequel = "; then " + cause;
   } else if (WEXITSTATUS(how) != 0 || !segment.HasLeft(rank)) {
     segment.Poison(absl::UnavailableError(absl::StrCat(
         "rank ", rank, " exited with status ", WEXITSTATUS(how), " before it had finished")));
@@ -131,7 +134,8 @@ bool HasEnded(shm::Segment& segment, pid_t pid, int rank) {
   return true;
 }
 
-void RunAsProcesses(const Job& job) {
+absl::Status RunAsProcesses(const Job& job) {
+  std::string sequel;
   std::map<pid_t, int> running = StartProcesses(job);
   Clock::time_point last_healthy = Clock::now();
   // Polling leaves the caller's signal handlers and other children alone.
@@ -140,13 +144,15 @@ void RunAsProcesses(const Job& job) {
     std::this_thread::sleep_for(nap);
     if (!job.segment->is_poisoned()) last_healthy = Clock::now();
     std::erase_if(running, [&](const auto& process) {
-      return HasEnded(*job.segment, process.first, process.second);
+      return HasEnded(*job.segment, process.first, process.second, sequel);
     });
     if (job.segment->is_poisoned() && std::chrono::floor<std::chrono::milliseconds>(
                                           Clock::now() - last_healthy) > job.options.grace_period) {
       for (const auto& process : running) kill(process.first, SIGKILL);
     }
   }
+  const absl::Status first = job.segment->status();
+  return absl::Status(first.code(), absl::StrCat(first.message(), sequel));
 }
 
 }  // namespace
@@ -154,13 +160,17 @@ void RunAsProcesses(const Job& job) {
 absl::Status RunRanks(int count, const std::function<absl::Status(World&)>& body,
                       const RunOptions& options) {
   DT_ASSIGN_OR_RETURN(auto segment, shm::Segment::Create(count));
-  DT_RETURN_IF_ERROR(CheckOptions(count, options.world));
-  const Job job{std::move(segment), body, options, cpu::AvailableCores()};
-  if (options.mode == RunOptions::Mode::kThreads) {
-    RunAsThreads(job);
-  } else {
-    RunAsProcesses(job);
+  DT_RETURN_IF_ERROR(CheckOptions(options.world, count));
+  if (options.backend == Backend::kMpi) {
+    return Invalid("RunRanks can't start MPI; call JoinWorld in a program that mpirun starts");
   }
+  DT_RETURN_IF_ERROR(CheckLinked(options.backend));
+  if (options.world.share_gpus && options.mode == RunOptions::Mode::kThreads) {
+    return Invalid("only processes can share a GPU, not threads");
+  }
+  const Job job{std::move(segment), body, options, cpu::AvailableCores()};
+  if (options.mode == RunOptions::Mode::kProcesses) return RunAsProcesses(job);
+  RunAsThreads(job);
   return job.segment->status();
 }
 

@@ -14,6 +14,8 @@ struct RunOptions {
 
   // Processes are forked, so start them before other threads where you can.
   Mode mode = Mode::kProcesses;
+  // shm, or nccl with rank i on GPU i. A process that has used CUDA can't fork ranks that use it.
+  Backend backend = Backend::kShm;
   WorldOptions world = {};
   // Gives each rank its own cores, if there are enough. For a job that has the machine to itself.
   bool bind_to_cores = false;
@@ -21,7 +23,7 @@ struct RunOptions {
   std::chrono::milliseconds grace_period = std::chrono::seconds(10);
 };
 
-// Runs `body` on `count` ranks of this machine, joined by shared memory, and waits for all of them.
+// Runs `body` on `count` ranks of this machine, and waits for all of them.
 // Returns the first failure: a status returned, an exception thrown, or a death. Any of these
 // poisons the world, so that the other ranks stop. No process outlives the caller.
 absl::Status RunRanks(int count, const std::function<absl::Status(World&)>& body,

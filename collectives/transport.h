@@ -1,14 +1,14 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
-#include <string_view>
 
 #include "dtensor/collectives/communicator.h"
 
 namespace dtensor {
 
 // An exchange with whatever its backend has worked out ahead of time.
-class PreparedExchange {
+class PreparedExchange : public std::enable_shared_from_this<PreparedExchange> {
  public:
   explicit PreparedExchange(Exchange exchange) : exchange_(std::move(exchange)) {}
   virtual ~PreparedExchange() = default;
@@ -26,21 +26,61 @@ struct BoundTensors {
   absl::Span<const Tensor> by_role[3];
 };
 
+// A region of a bound tensor, as an address and strides in elements.
+struct RegionView {
+  RegionView(const BoundTensors& tensors, const Exchange::Region& region) {
+    const Tensor& tensor = tensors[region.slot];
+    int64_t offset = 0;
+    for (int dim = 0; dim < tensor.ndim(); ++dim) {
+      offset += region.box.offsets[dim] * tensor.strides()[dim];
+    }
+    data = tensor.bytes() + offset * SizeOf(tensor.dtype());
+    strides = tensor.strides().data();
+    if (!region.strides) return;
+    for (const int64_t stride : *region.strides) scaled_.push_back(stride * tensor.strides()[0]);
+    strides = scaled_.data();
+  }
+  RegionView(const RegionView&) = delete;
+  RegionView& operator=(const RegionView&) = delete;
+
+  std::byte* data;
+  const int64_t* strides;
+
+ private:
+  Dims scaled_;
+};
+
+// A total that one thread adds to and any may read, so it needs no locked instruction.
+class Tally {
+ public:
+  void Add(int64_t amount) { value_.store(value() + amount, std::memory_order_relaxed); }
+  int64_t value() const { return value_.load(std::memory_order_relaxed); }
+
+ private:
+  std::atomic<int64_t> value_ = 0;
+};
+
 // What a backend implements. Communicator adds the buffer rules and the order of calls.
 class Transport {
  public:
   virtual ~Transport() = default;
 
-  virtual std::string_view name() const = 0;
+  virtual Backend backend() const = 0;
   virtual int rank() const = 0;
   virtual int size() const = 0;
   // Memory that peers can read in place.
   virtual Allocator& allocator() = 0;
+  // On a GPU, the stream that Execute enqueues on.
+  virtual CudaStream stream() const { return nullptr; }
+  // What a rank stages in one round, or 0 if it stages nothing.
+  virtual int64_t round_bytes() const { return 0; }
+  // Whether Execute may be called on another thread than the caller's, while that one goes on.
+  virtual bool allows_background() const { return true; }
 
   // `exchange` has been checked.
   virtual std::shared_ptr<const PreparedExchange> Prepare(Exchange exchange) = 0;
   // Runs the phases, and returns once no peer reads these tensors any more. One call at a time.
-  // A failure poisons the world.
+  // A failure poisons the world. On a GPU it returns once that work is enqueued.
   virtual absl::Status Execute(const PreparedExchange& prepared, const BoundTensors& tensors) = 0;
 
   // These three are thread-safe. Poison returns the world's first cause, which may be another one.

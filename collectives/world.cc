@@ -2,7 +2,9 @@
 
 #include <numeric>
 
+#include "absl/strings/str_cat.h"
 #include "dtensor/collectives/transport.h"
+#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 
@@ -12,6 +14,12 @@ World::World(std::unique_ptr<Transport> transport, WorldOptions options)
       rank_(communicator_.rank()),
       ranks_(communicator_.size()) {
   std::iota(ranks_.begin(), ranks_.end(), 0);
+}
+
+std::string World::ToString() const {
+  return absl::StrCat("rank ", rank(), " of ", size(), " on ",
+                      Counted(std::ssize(hosts().Partition(ranks_)), "host"), ", with ",
+                      dtensor::ToString(backend()), " on ", device().ToString());
 }
 
 }  // namespace dtensor

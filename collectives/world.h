@@ -22,7 +22,8 @@ struct WorldOptions {
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
   // What a redistribution may use on a rank beyond its source and its result.
   int64_t memory_budget = int64_t{256} << 20;
-  // Which ranks plans treat as sharing a host.
+  // Which ranks plans treat as sharing a host. JoinWorld finds the real hosts, and divides them
+  // further by these.
   Hosts hosts = {};
   // Freed memory that a rank keeps for reuse. If negative, the ranks of a host share a quarter of
   // its memory.
@@ -31,6 +32,12 @@ struct WorldOptions {
   int compute_threads = 0;
   // The buffer, per peer, through which tensors outside the arena are sent.
   int64_t pipe_bytes = int64_t{256} << 10;
+  // Makes NCCL ranks on different hosts compare each call before they run it, and confirm it
+  // afterwards, which blocks the
+  // host. All other pairs of ranks always compare their calls.
+  bool check_calls = false;
+  // Lets NCCL ranks share a GPU, by making NCCL take them for different hosts. Slow: for tests.
+  bool share_gpus = false;
 };
 
 // One rank's membership of a job: its number, its memory, its communicator and its caches. Nothing
@@ -40,7 +47,7 @@ struct WorldOptions {
 // poisons it: pending and later calls, on every rank, return the first cause.
 class World {
  public:
-  // Internal: RunRanks makes worlds.
+  // Internal: JoinWorld and RunRanks make worlds.
   World(std::unique_ptr<Transport> transport, WorldOptions options);
 
   int rank() const { return rank_; }
@@ -50,11 +57,20 @@ class World {
   const WorldOptions& options() const { return options_; }
   const Hosts& hosts() const { return options_.hosts; }
 
-  // The arena. Other ranks read its tensors in place, and these may outlive the world.
+  Backend backend() const { return communicator_.backend(); }
+  // Where results live: the CPU, or this rank's GPU.
+  Device device() const { return allocator().device(); }
+  // "rank 1 of 8 on 2 hosts, with nccl on cuda:1".
+  std::string ToString() const;
+
+  // The arena, whose tensors other ranks read in place, or the GPU's pool. Its tensors may outlive
+  // the world.
   Allocator& allocator() const { return communicator_.allocator(); }
   Communicator& communicator() { return communicator_; }
   CommunicatorStats stats() const { return communicator_.stats(); }
 
+  // Waits for every call issued so far, and on a GPU for the current stream. Returns status().
+  absl::Status Synchronize() { return communicator_.WaitForAll(); }
   // OK, or the first cause of failure.
   absl::Status status() const { return communicator_.status(); }
   // Tells the other ranks that this one can't go on. Returns the first cause.

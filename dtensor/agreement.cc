@@ -22,9 +22,10 @@ struct Record {
   }
 
   absl::StatusOr<Tensor> Encode(World& world) const {
-    absl::StatusOr<Tensor> row = Tensor::Allocate({kLength}, DType::kI64, world.allocator());
+    absl::StatusOr<Tensor> row = Tensor::Allocate({kLength}, DType::kI64);
     if (!row.ok()) return world.Poison(row.status());
     auto* values = row->data<int64_t>();
+    std::fill_n(values, kLength, 0);
     values[0] = static_cast<int64_t>(type.dtype);
     values[1] = std::ssize(type.shape);
     values[2] = static_cast<int64_t>(hash);
@@ -36,6 +37,15 @@ struct Record {
   uint64_t hash = 0;
 };
 
+// Every member's tensor, joined and on the host.
+absl::StatusOr<Tensor> GatherToHost(World& world, GroupView group, const Tensor& own,
+                                    absl::Span<const int64_t> sizes = {}) try {
+  DT_ASSIGN_OR_RETURN(const Tensor all, AllGather(world, group, own, 0, sizes));
+  return all.To(Device::Cpu());
+} catch (const Error& error) {
+  return world.Poison(error.status());
+}
+
 // It doesn't depend on the strides.
 int64_t Checksum(const Tensor& tensor) {
   const int64_t block = (1 << 20) / SizeOf(tensor.dtype());
@@ -43,7 +53,7 @@ int64_t Checksum(const Tensor& tensor) {
   for (int64_t begin = 0; begin < tensor.num_elements(); begin += block) {
     ForEachBoxOfRange(Box::Whole(tensor.shape()),
                       {begin, std::min(begin + block, tensor.num_elements())}, [&](const Box& box) {
-                        const Tensor part = tensor.Slice(box).Contiguous();
+                        const Tensor part = tensor.Slice(box).To(Device::Cpu()).Contiguous();
                         hasher.AddBytes({reinterpret_cast<const char*>(part.bytes()),
                                          static_cast<size_t>(part.num_bytes())});
                       });
@@ -75,7 +85,7 @@ absl::StatusOr<LocalShapes> LocalShapes::Gather(World& world, const Tensor& loca
   const Record own{{local.dtype(), local.shape()},
                    Hasher().Add(layout.hash()).Add(global_shape).value()};
   DT_ASSIGN_OR_RETURN(const Tensor row, own.Encode(world));
-  DT_ASSIGN_OR_RETURN(const Tensor rows, AllGather(world, layout.ranks(), row));
+  DT_ASSIGN_OR_RETURN(const Tensor rows, GatherToHost(world, layout.ranks(), row));
   LocalShapes gathered(layout);
   const Record first = Record::Decode(rows.data<int64_t>());
   for (int index = 0; index < layout.mesh().size(); ++index) {
@@ -156,11 +166,11 @@ absl::Status CheckReplicas(const DTensor& tensor) {
         }
       }
     }
-    own_checksums = Tensor::FromVector({std::ssize(own)}, own, world.allocator());
+    own_checksums = Tensor::FromVector({std::ssize(own)}, own);
   } catch (const Error& error) {
     return world.Poison(error.status());
   }
-  DT_ASSIGN_OR_RETURN(const Tensor checksums, AllGather(world, ranks, own_checksums, 0, counts));
+  DT_ASSIGN_OR_RETURN(const Tensor checksums, GatherToHost(world, ranks, own_checksums, counts));
 
   std::vector<int64_t> next(ranks.size());
   std::exclusive_scan(counts.begin(), counts.end(), next.begin(), int64_t{0});

@@ -98,7 +98,11 @@ absl::StatusOr<DTensor> DTensor::Full(World& world, DimsView shape, Scalar value
   const std::optional<Reduction> reduction = layout.reduction();
   const bool holds_identity = (reduction == Reduction::kSum || reduction == Reduction::kProd) &&
                               layout.AddendOf(world.rank()) != 0;
-  tensor.local_.Fill(holds_identity ? IdentityOf(*reduction, dtype) : value);
+  try {
+    tensor.local_.Fill(holds_identity ? IdentityOf(*reduction, dtype) : value);
+  } catch (const Error& error) {
+    return world.Poison(error.status());
+  }
   return tensor;
 }
 

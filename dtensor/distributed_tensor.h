@@ -63,7 +63,7 @@ class DTensor {
   static absl::StatusOr<DTensor> Distribute(World& world, const Tensor& whole, const Layout& layout,
                                             std::optional<int> root = std::nullopt);
 
-  // These allocate in the arena, and don't communicate.
+  // These use the world's allocator, and don't communicate.
   static absl::StatusOr<DTensor> Empty(World& world, DimsView shape, DType dtype,
                                        const Layout& layout);
   static absl::StatusOr<DTensor> Zeros(World& world, DimsView shape, DType dtype,
@@ -93,7 +93,8 @@ class DTensor {
   absl::StatusOr<DTensor> Redistribute(const std::vector<Placement>& placements) const;
   // Writes into `output`, whose layout is the target. It may overlap this tensor.
   absl::Status RedistributeInto(const DTensor& output) const;
-  // These return at once. Don't write to this tensor or touch the output until the wait.
+  // These don't wait for the other ranks, except to confirm a bad argument. Don't write to this
+  // tensor or touch the output until the wait.
   Pending<DTensor> RedistributeAsync(const Layout& to) const;
   Handle RedistributeIntoAsync(const DTensor& output) const;
 

@@ -14,7 +14,7 @@ constexpr DTensor::Check kAcrossRanks = DTensor::Check::kAcrossRanks;
 
 TEST(DTensor, IsDistributedFromOneRankAndGatheredWhole) {
   OnRanks(5, [](World& world) {
-    for (int seed = 0; seed < 300; seed += kSweepStride) {
+    for (int seed = 0; seed < 300; seed += SweepStride()) {
       Generator random(seed);
       const Shape shape = random.RandomShape();
       const Layout layout = random.RandomLayout(shape, world.size());
@@ -125,8 +125,9 @@ TEST(DTensor, AnUncheckedWrongShapePoisonsTheWorld) {
       [](World& world) {
         const absl::StatusOr<DTensor> tensor =
             DTensor::FromLocal(world, Tensor::Zeros({2}, DType::kF32), L("a=2:S(0)"), {3});
-        EXPECT_TRUE(FailsWith(tensor.ok() ? tensor->FullTensor().status() : tensor.status(),
-                              "rank 1 has shape 2"));
+        EXPECT_TRUE(
+            FailsWith(Outcome(world, tensor.ok() ? tensor->FullTensor().status() : tensor.status()),
+                      "rank 1 has shape 2"));
       },
       TestOptions());
   EXPECT_FALSE(status.ok());

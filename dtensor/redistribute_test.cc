@@ -1,5 +1,5 @@
-#include <atomic>
 #include <cmath>
+#include <filesystem>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
@@ -20,7 +20,7 @@ void SweepEveryPair(const char* mesh, const Shape& shape,
     int count = 0;
     for (const Layout& from : layouts) {
       for (const Layout& to : layouts) {
-        if (++count % kSweepStride != 0) continue;
+        if (++count % SweepStride() != 0) continue;
         const Move move{shape, from, to};
         ASSERT_TRUE(RedistributesCorrectly(world, move)) << move.ToString();
       }
@@ -55,7 +55,8 @@ TEST(Redistribute, RandomLayoutsOfEveryKindInEveryMemory) {
     EXPECT_OK(TryOnRanks(
         ranks,
         [&](World& world) {
-          for (int seed = 1000 * world_seed; seed < 1000 * world_seed + 400; seed += kSweepStride) {
+          for (int seed = 1000 * world_seed; seed < 1000 * world_seed + 400;
+               seed += SweepStride()) {
             Generator random(seed);
             const Move move = random.RandomMove(ranks);
             const bool averages =
@@ -141,6 +142,7 @@ TEST(Redistribute, CopiesOnceAndSharesWhatDoesNotChange) {
     EXPECT_EQ(world.stats().synchronisations, 0);
     const int64_t before = world.stats().arena_high_water_bytes;
     const DTensor whole = OrThrow(rows.Redistribute(L("a=2:R")));
+    if (world.backend() == Backend::kMpi) return;  // Between hosts, small messages are staged.
     EXPECT_EQ(world.stats().bytes_piped, 0);
     EXPECT_LE(world.stats().arena_high_water_bytes - before, whole.local().num_bytes() + 1024);
   });
@@ -167,7 +169,8 @@ TEST(Redistribute, AsynchronousCallsRunInOrderAndKeepTheirTensors) {
     {
       const Pending<DTensor> dropped = middle.RedistributeAsync(L("a=3:R"));
     }
-    EXPECT_TRUE(first.IsDone());
+    // On a GPU it was the stream that waited.
+    EXPECT_TRUE(first.IsDone() || world.backend() == Backend::kNccl);
     EXPECT_TRUE(HoldsSource(OrThrow(second.Wait()), move));
     EXPECT_OK(first.Wait());
     EXPECT_TRUE(FailsWith(middle.RedistributeAsync(L("a=3:S(2)")).Wait(), "dim 2 is out of range"));
@@ -175,23 +178,93 @@ TEST(Redistribute, AsynchronousCallsRunInOrderAndKeepTheirTensors) {
 }
 
 TEST(Redistribute, AsynchronousCallsProgressWithoutAWait) {
-  std::atomic<int> started = 0;
-  EXPECT_OK(TryOnRanks(
-      2,
+  OnRanks(2, [](World& world) {
+    const Move move{{8, 8}, L("a=2:S(0)"), L("a=2:R")};
+    const DTensor source = MakeSource(world, move);
+    const std::string started = TempPath("started");
+    // Rank 1 starts only once rank 0's call has returned.
+    while (world.rank() == 1 && !std::filesystem::remove(started)) std::this_thread::yield();
+    Pending<DTensor> pending = source.RedistributeAsync(move.to);
+    if (world.rank() == 0) {
+      EXPECT_FALSE(pending.IsDone());
+      WriteTempFile("started", "");
+    }
+    while (!pending.IsDone()) std::this_thread::yield();
+    EXPECT_TRUE(HoldsSource(OrThrow(pending.Wait()), move));
+  });
+}
+
+TEST(Redistribute, LargeMovesTakeSeveralRoundsInEveryMemory) {
+  RunOptions options = TestOptions();
+  options.world.pipe_bytes = 1 << 16;
+  options.world.memory_budget = 4 << 20;
+  const std::pair<const char*, const char*> pairs[] = {
+      {"a=4:S(0)", "a=4:R"},     {"a=4:S(1)", "a=4:R"},   {"a=4:S(0)", "a=4:S(1)"},
+      {"a=4:P", "a=4:S(1)"},     {"a=4:P(avg)", "a=4:R"}, {"a=2,b=2:S(0),P", "a=2,b=2:S(0),S(1)"},
+      {"a=3:P(max)", "a=1@3:R"}, {"a=1:R", "a=4:R"}};
+  OnRanks(
+      4,
       [&](World& world) {
-        const Move move{{8, 8}, L("a=2:S(0)"), L("a=2:R")};
-        const DTensor source = MakeSource(world, move);
-        // Rank 1 starts only once rank 0's call has returned.
-        while (started < world.rank()) std::this_thread::yield();
-        Pending<DTensor> pending = source.RedistributeAsync(move.to);
-        if (world.rank() == 0) {
-          EXPECT_FALSE(pending.IsDone());
+        const Tensor whole = Tensor::Iota({512, 640}, DType::kF32);
+        for (size_t index = 0; index < 4 * std::size(pairs); index += std::min(SweepStride(), 5)) {
+          const auto [from, to] = pairs[index / 4];
+          const auto in_memory = [&](const Layout& layout) {
+            const Shape local =
+                OrThrow(BoundLayout::Create(layout, whole.shape())).LocalShape(world.rank());
+            return OrThrow(DTensor::FromLocal(
+                world, MakeLocal(world, local, DType::kF32, kMemories[index % 4]), layout,
+                whole.shape()));
+          };
+          const DTensor source = in_memory(L(from));
+          for (const Piece& piece : source.Pieces())
+            source.LocalView(piece).CopyFrom(whole.Slice(piece.box));
+          const DTensor output = in_memory(L(to));
+          ASSERT_OK(source.RedistributeInto(output));
+          const int factor = L(from).reduction() == Reduction::kSum ? L(from).addend_count() : 1;
+          for (const Piece& piece : output.Pieces()) {
+            std::vector<float> expected = whole.Slice(piece.box).ToVector<float>();
+            for (float& value : expected) value *= static_cast<float>(factor);
+            ASSERT_TRUE(output.LocalView(piece).ToVector<float>() == expected)
+                << from << " to " << to;
+          }
         }
-        ++started;
-        while (!pending.IsDone()) std::this_thread::yield();
-        EXPECT_TRUE(HoldsSource(OrThrow(pending.Wait()), move));
       },
-      TestOptions()));
+      options);
+}
+
+TEST(Redistribute, RandomBatchesMixEveryKindOfMove) {
+  RunOptions options = TestOptions();
+  options.world.memory_budget = 4 << 10;
+  const std::vector<Layout> grid = EveryLayout("a=2,b=2", 2, {Reduction::kSum});
+  OnRanks(
+      4,
+      [&](World& world) {
+        for (int seed = 0; seed < 60; seed += SweepStride()) {
+          Generator random(seed);
+          std::vector<Move> moves;
+          std::vector<DTensor> sources;
+          std::vector<Layout> targets;
+          const auto any = [&] { return grid[random.Below(std::ssize(grid))]; };
+          while (moves.size() < 10) {
+            moves.push_back(!moves.empty() && random.OneIn(3) ? moves.back()
+                            : random.OneIn(3) ? random.RandomMove(4)
+                                              : Move{{2 + random.Below(11), 8}, any(), any()});
+            sources.push_back(
+                MakeSource(world, moves.back(), DType::kF64, kMemories[(seed + world.rank()) % 4]));
+            targets.push_back(moves.back().to);
+          }
+          const std::vector<DTensor> results = OrThrow(Redistribute(sources, targets));
+          for (size_t i = 0; i < moves.size(); ++i) {
+            ASSERT_TRUE(HoldsSource(results[i], moves[i])) << "seed " << seed << ", tensor " << i;
+          }
+        }
+      },
+      options);
+}
+
+TEST(Redistribute, OnAsManyRanksAsThereCanBe) {
+  const int ranks = TestBackend::Current().most_ranks;
+  SweepEveryPair(absl::StrCat("a=", ranks).c_str(), {2 * ranks, ranks}, {Reduction::kSum});
 }
 
 TEST(Redistribute, RanksOutsideBothLayoutsNeedNotCall) {
@@ -218,7 +291,10 @@ TEST(Redistribute, AThousandSmallTensorsShareTheirSynchronisations) {
       targets.push_back(moves[i % 4].to);
     }
     const std::vector<DTensor> results = OrThrow(Redistribute(sources, targets));
-    EXPECT_EQ(world.stats().synchronisations, 2);
+    EXPECT_LE(world.stats().synchronisations, 4);
+    if (world.backend() == Backend::kShm) {
+      EXPECT_EQ(world.stats().synchronisations, 2);
+    }
     for (int i = 0; i < 1000; i += 37) EXPECT_TRUE(HoldsSource(results[i], moves[i % 4])) << i;
     EXPECT_TRUE(HoldsSource(OrThrow(RedistributeAsync(sources, targets).Wait())[998], moves[2]));
     EXPECT_TRUE(OrThrow(Redistribute({}, {})).empty());
@@ -238,7 +314,10 @@ TEST(Redistribute, StaysWithinTheMemoryBudget) {
           const DTensor output = OrThrow(DTensor::Empty(world, move.shape, DType::kF64, move.to));
           const int64_t before = world.stats().arena_high_water_bytes;
           ASSERT_OK(source.RedistributeInto(output));
-          EXPECT_LE(world.stats().arena_high_water_bytes - before, 32 << 10);
+          // A tensor on the host is copied whole to a GPU.
+          if (source.local().device() == world.device()) {
+            EXPECT_LE(world.stats().arena_high_water_bytes - before, 32 << 10);
+          }
           EXPECT_TRUE(HoldsSource(output, move));
         },
         options);
@@ -267,23 +346,24 @@ TEST(Redistribute, ABadTargetOnOneRankIsAnErrorOnEveryRank) {
                    2,
                    [](World& world) {
                      const DTensor source = MakeSource(world, {{4, 4}, L("a=2:S(0)"), L("a=2:R")});
-                     EXPECT_TRUE(FailsWith(source.Redistribute({Shard{1 + world.rank()}}),
-                                           "dim 2 is out of range"));
+                     EXPECT_TRUE(FailsWith(
+                         Outcome(world, source.Redistribute({Shard{1 + world.rank()}}).status()),
+                         "dim 2 is out of range"));
                    },
                    TestOptions())
                    .ok());
 }
 
 TEST(Redistribute, DifferentTargetsAreAnErrorOnEveryRank) {
-  for (const RunOptions::Mode mode : kBothModes) {
+  for (const RunOptions& way : EveryWay()) {
     const absl::Status status = TryOnRanks(
         2,
         [](World& world) {
           const DTensor source = MakeSource(world, {{4, 4}, L("a=2:S(0)"), L("a=2:R")});
-          EXPECT_TRUE(FailsWith(source.Redistribute(L(world.rank() == 0 ? "a=2:R" : "a=2:S(1)")),
-                                "made different calls"));
+          const auto result = source.Redistribute(L(world.rank() == 0 ? "a=2:R" : "a=2:S(1)"));
+          EXPECT_TRUE(FailsWith(Outcome(world, result.status()), "made different calls"));
         },
-        TestOptions(mode));
+        way);
     EXPECT_TRUE(
         FailsWith(status, "rank 1 is in Redistribute of f32[4x4] from a=2:S(0) to a=2:S(1)"));
   }

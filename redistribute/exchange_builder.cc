@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cassert>
 
-#include "dtensor/redistribute/problem.h"
+#include "dtensor/redistribute/textbook.h"
 
 namespace dtensor {
 namespace {
@@ -25,6 +25,27 @@ Exchange::Region RegionOf(SlotId slot, const Piece& piece, const Box& box, bool 
   return region;
 }
 
+// About the most elements that one rank sends, or receives, in one stage.
+int64_t LoadOf(const Plan& plan) {
+  int64_t largest_source = 0;
+  for (const int rank : plan.from().layout().ranks()) {
+    largest_source = std::max(largest_source, NumElements(plan.from().LocalShape(rank)));
+  }
+  int64_t largest_target = 0;
+  double all_targets = 0;
+  for (const int rank : plan.to().layout().ranks()) {
+    const int64_t elements = NumElements(plan.to().LocalShape(rank));
+    largest_target = std::max(largest_target, elements);
+    all_targets += static_cast<double>(elements);
+  }
+  if (largest_target == 0) return 0;
+  // The replicas of a result share the work of reducing it.
+  const auto replicas =
+      static_cast<int64_t>(all_targets / static_cast<double>(NumElements(plan.to().shape())));
+  return std::max({largest_source, largest_target,
+                   largest_target / std::max<int64_t>(replicas, 1) * plan.addends()});
+}
+
 }  // namespace
 
 void ExchangeBuilder::AddTensor(const Plan& plan) {
@@ -33,6 +54,12 @@ void ExchangeBuilder::AddTensor(const Plan& plan) {
               plan.to().Pieces(rank_)};
   exchange_.inputs.push_back({plan.dtype(), plan.from().LocalShape(rank_)});
   exchange_.outputs.push_back({plan.dtype(), plan.to().LocalShape(rank_)});
+  if (round_bytes_ == 0) return;
+  JoinWave(plan);
+  if (auto collective = AsCollective(plan, rank_, world_size_, current_->slot)) {
+    current_->collective = static_cast<int>(exchange_.collectives.size());
+    exchange_.collectives.push_back(*std::move(collective));
+  }
 }
 
 void ExchangeBuilder::AddTransfers(absl::Span<const Transfer> transfers, int64_t round) {
@@ -40,9 +67,10 @@ void ExchangeBuilder::AddTransfers(absl::Span<const Transfer> transfers, int64_t
   current_->scratch_pieces.clear();
   const Transfer* last_received = nullptr;
   for (const Transfer& transfer : transfers) {
-    Exchange::Phase& phase = phases_[{round, transfer.stage}];
+    Exchange::Phase& phase = phases_[{round, transfer.stage, load_of_wave_.size() - 1}];
     if (transfer.to_rank != rank_) {
-      phase.sends.push_back({transfer.to_rank, Locate(transfer.from_place, transfer.box)});
+      phase.sends.push_back(
+          {transfer.to_rank, Locate(transfer.from_place, transfer.box), current_->collective});
       continue;
     }
     const bool adds_to_last = transfer.reduces() && last_received != nullptr &&
@@ -59,35 +87,29 @@ void ExchangeBuilder::AddTransfers(absl::Span<const Transfer> transfers, int64_t
       if (transfer.reduces()) receive.reduction = *plan.from().layout().reduction();
       // An avg is divided once, when its last addend is in.
       receive.divisor = transfer.stage == Stage::kReduce ? plan.addends() : 1;
+      receive.collective = current_->collective;
     }
     phase.receives.back().sources.push_back(transfer.from_rank);
     if (own) phase.receives.back().own = std::move(own);
   }
 }
 
-void ExchangeBuilder::TagIfCollective() {
-  const Plan& plan = *current_->plan;
-  const Pattern& pattern = plan.problem().pattern;
-  if (!pattern.is_regular || !pattern.sliced.empty() || !pattern.from->mesh.Contains(rank_)) return;
-  // Rows that reduce on their own move more than the plan does, except with two addends.
-  if (plan.addends() > 2 && !pattern.kept_replicas.empty()) return;
-  for (const auto& [kind, axes] : {std::pair{Exchange::Tag::kAllGather, &pattern.gathered},
-                                   {Exchange::Tag::kReduceScatter, &pattern.scattered},
-                                   {Exchange::Tag::kAllReduce, &pattern.all_reduced}}) {
-    if (axes->empty() || *axes != pattern.changed) continue;
-    std::vector<std::string> names;
-    for (const int axis : *axes) names.push_back(pattern.from->mesh.names()[axis]);
-    exchange_.tags.push_back({kind,
-                              *pattern.from->mesh.Group(names, rank_),
-                              {SlotId::kInput, current_->slot},
-                              {SlotId::kOutput, current_->slot},
-                              plan.from().layout().reduction().value_or(Reduction::kSum)});
+void ExchangeBuilder::JoinWave(const Plan& plan) {
+  const auto [load, is_new] = load_of_problem_.try_emplace(&plan.problem());
+  if (is_new) load->second = LoadOf(plan);
+  const int64_t bytes = load->second * SizeOf(plan.dtype()) / plan.rounds();
+  if (load_of_wave_.back() > 0 && load_of_wave_.back() + bytes > round_bytes_) {
+    load_of_wave_.push_back(0);
   }
+  load_of_wave_.back() += bytes;
 }
 
 Exchange ExchangeBuilder::Build(std::string description, uint64_t fingerprint) && {
   FinishTensor();
-  for (auto& [when, phase] : phases_) exchange_.phases.push_back(std::move(phase));
+  for (auto& [when, phase] : phases_) {
+    phase.load_bytes = load_of_wave_[std::get<size_t>(when)];
+    exchange_.phases.push_back(std::move(phase));
+  }
   exchange_.description = std::move(description);
   exchange_.fingerprint = fingerprint;
   return std::move(exchange_);

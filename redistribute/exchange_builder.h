@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <tuple>
 #include <vector>
 
 #include "absl/types/span.h"
@@ -14,15 +15,15 @@ namespace dtensor {
 // its local tensors. Each round has one phase per stage, shared by all the tensors.
 class ExchangeBuilder {
  public:
-  explicit ExchangeBuilder(int rank) : rank_(rank) {}
+  // If `round_bytes` is not 0, only as many tensors share a phase as fit in that much staging.
+  ExchangeBuilder(int rank, int world_size, int64_t round_bytes)
+      : rank_(rank), world_size_(world_size), round_bytes_(round_bytes) {}
 
   // Adds an input and an output for `plan`, and makes them the current ones.
   void AddTensor(const Plan& plan);
   // Adds transfers of the current tensor. Those that read scratch memory follow those that write
   // it.
   void AddTransfers(absl::Span<const Transfer> transfers, int64_t round);
-  // Tags the current tensor if its plan is one textbook collective.
-  void TagIfCollective();
 
   Exchange Build(std::string description, uint64_t fingerprint) &&;
 
@@ -35,7 +36,10 @@ class ExchangeBuilder {
     // Each with its offset in the scratch slot.
     std::vector<Piece> scratch_pieces;
     int64_t elements_written = 0;
+    int collective = -1;
   };
+
+  void JoinWave(const Plan& plan);
 
   Exchange::Region Locate(Place place, const Box& box);
   Exchange::Region AllocateScratch(const Box& box, int64_t round);
@@ -43,9 +47,14 @@ class ExchangeBuilder {
   void FinishTensor();
 
   const int rank_;
+  const int world_size_;
+  const int64_t round_bytes_;
   Exchange exchange_;
-  // By round and stage.
-  std::map<std::pair<int64_t, Stage>, Exchange::Phase> phases_;
+  // By round, stage and wave.
+  std::map<std::tuple<int64_t, Stage, size_t>, Exchange::Phase> phases_;
+  // A wave is a run of tensors that share their phases.
+  std::vector<int64_t> load_of_wave_ = {0};
+  std::map<const Problem*, int64_t> load_of_problem_;
   std::optional<Current> current_;
   std::vector<int64_t> scratch_bytes_by_round_;
 };

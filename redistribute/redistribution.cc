@@ -35,10 +35,10 @@ absl::StatusOr<std::vector<Plan>> PlanAll(const World& world, absl::Span<const R
   BatchPlanner planner({.hosts = world.hosts(), .memory_budget = world.options().memory_budget});
   std::vector<Plan> plans;
   for (const Request& request : requests) {
-    absl::StatusOr<Plan> plan = CheckRanksInWorld(*request.to, world).ok()
-                                    ? planner.PlanFor(request.from->shape(), request.dtype,
-                                                      request.from->layout(), *request.to)
-                                    : CheckRanksInWorld(*request.to, world);
+    const absl::Status fits = CheckRanksInWorld(*request.to, world);
+    absl::StatusOr<Plan> plan = fits.ok() ? planner.PlanFor(request.from->shape(), request.dtype,
+                                                            request.from->layout(), *request.to)
+                                          : fits;
     if (!plan.ok()) {
       return requests.size() == 1
                  ? plan.status()
@@ -55,7 +55,7 @@ absl::StatusOr<std::shared_ptr<const Redistribution>> Prepare(World& world,
   DT_ASSIGN_OR_RETURN(const std::vector<Plan> plans, PlanAll(world, requests));
   const RoundSchedule schedule = RoundSchedule::Of(plans);
   Redistribution prepared{.may_share = may_share};
-  ExchangeBuilder builder(world.rank());
+  ExchangeBuilder builder(world.rank(), world.size(), world.communicator().round_bytes());
   Hasher fingerprint;
   int slots = 0;
   for (size_t i = 0; i < plans.size(); ++i) {
@@ -66,7 +66,6 @@ absl::StatusOr<std::shared_ptr<const Redistribution>> Prepare(World& world,
                               is_shared ? Redistribution::kShared : slots++});
     if (is_shared) continue;
     builder.AddTensor(plan);
-    builder.TagIfCollective();
     for (int64_t round = 0; round < plan.rounds(); ++round) {
       builder.AddTransfers(plan.TransfersOf(world.rank(), round), schedule.first_round[i] + round);
     }

@@ -69,7 +69,7 @@ class RouteSink {
 };
 
 // Decides how each cell travels; docs/architecture.md gives the rules. The same code lists a whole
-// plan, counts its traffic, and derives one rank's share, so the three can't disagree.
+// plan, counts its traffic, and derives one rank's share, and the tests hold the three together.
 class Router {
  public:
   static constexpr int kEveryRank = -1;

@@ -68,17 +68,12 @@ class Counter final : public RouteSink {
   }
 
   void Reduce(Stage stage, Range range, const Origin& at, absl::Span<const int> team,
-              absl::Span<const Origin> others) override {
+              absl::Span<const Origin> /*others: see ReduceOtherParts*/) override {
     if (!holders_count_) return;
     StageTraffic& traffic = Reach(stage);
     sent_[static_cast<int>(stage)].Add(team, range.size());
     traffic.sent_by_rank[at.rank] -= range.size();  // It is in its own team.
-    traffic.received_by_rank[at.rank] += range.size() * (std::ssize(team) - 1 + std::ssize(others));
-    traffic.entering_host[at.host] += range.size() * std::ssize(others);
-    for (const Origin& other : others) {
-      traffic.sent_by_rank[other.rank] += range.size();
-      traffic.leaving_host[other.host] += range.size();
-    }
+    traffic.received_by_rank[at.rank] += range.size() * (std::ssize(team) - 1);
     if (at.place == Place::kScratch) traffic_.scratch_by_rank[at.rank] += range.size();
   }
 

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
+#include "dtensor/tensor/gpu.h"
 #include "dtensor/tensor/pool_allocator.h"
 #include "dtensor/tensor/text.h"
 
@@ -47,6 +48,7 @@ Storage Storage::Borrow(void* data, Device device, std::function<void()> release
 }
 
 void Storage::Free() {
+  if (block_->other_uses != nullptr) Gpu::Of(block_->device).OrderRelease(*block_);
   if (const std::shared_ptr<Allocator> allocator = std::move(block_->allocator)) {
     return allocator->Recycle(block_);
   }

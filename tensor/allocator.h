@@ -5,10 +5,15 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "absl/status/statusor.h"
 #include "dtensor/tensor/device.h"
+#include "dtensor/tensor/stream.h"
+
+// From <cuda_runtime.h>.
+struct CUevent_st;
 
 namespace dtensor {
 
@@ -30,12 +35,17 @@ class Allocator : public std::enable_shared_from_this<Allocator> {
     // A block in use has an allocator, or else is someone else's memory and may have `release`.
     std::shared_ptr<Allocator> allocator;
     std::function<void()> release;
+    // On a GPU: the stream in whose order its owner reuses it, if that is known, and an event after
+    // its uses on other streams.
+    std::optional<CudaStream> stream;
+    CUevent_st* other_uses = nullptr;
   };
 
   static constexpr int64_t kAlignment = 64;
 
   virtual ~Allocator() = default;
 
+  virtual Device device() const { return Device::Cpu(); }
   // The memory is aligned to kAlignment, and not initialised.
   virtual absl::StatusOr<Storage> Allocate(int64_t bytes) = 0;
 
@@ -47,6 +57,13 @@ class Allocator : public std::enable_shared_from_this<Allocator> {
 
 // A pool of this process's private CPU memory.
 Allocator& HeapAllocator();
+
+// The heap, or a GPU's pool, which allocates and frees in the order of the current stream. Throws
+// Error if there is no such GPU.
+Allocator& AllocatorOf(Device device);
+
+// The GPUs that this process can use: 0 with no driver, or in a build without CUDA.
+int GpuCount();
 
 // Shared ownership of one block of memory.
 class Storage {
@@ -73,6 +90,8 @@ class Storage {
   Device device() const { return block_ != nullptr ? block_->device : Device::Cpu(); }
   // Null for borrowed memory.
   Allocator* allocator() const { return block_ != nullptr ? block_->allocator.get() : nullptr; }
+  // Internal.
+  Allocator::Block* block() const { return block_; }
 
  private:
   void Retain() {

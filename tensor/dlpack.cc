@@ -2,6 +2,7 @@
 
 #include <dlpack/dlpack.h>
 
+#include "dtensor/tensor/gpu.h"
 #include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
@@ -31,14 +32,32 @@ absl::StatusOr<Device> DeviceFrom(DLDevice device) {
                  " is neither CPU nor CUDA; move the tensor first");
 }
 
+void OrderStreams(Device device, CudaStream earlier, CudaStream later) {
+  if (earlier != later) StreamMark(Gpu::Of(device), earlier).Precede(later);
+}
+
 template <typename Managed>
-Managed* Export(const Tensor& tensor) {
+Managed* Export(const Tensor& tensor, std::optional<CudaStream> consumer) {
   struct Owner {
+    ~Owner() {
+      try {
+        if (consumer) Gpu::Of(tensor.device()).NoteUse(tensor.storage(), *consumer);
+      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a failed GPU runs nothing more.
+      }
+    }
+
     Tensor tensor;
+    std::optional<CudaStream> consumer;
     Managed managed;
   };
+  if (tensor.device().is_cpu()) {
+    consumer.reset();
+  } else {
+    consumer = consumer.value_or(CurrentStream(tensor.device()));
+    OrderStreams(tensor.device(), CurrentStream(tensor.device()), *consumer);
+  }
   // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the device is set below.
-  auto* owner = new Owner{tensor, {}};
+  auto* owner = new Owner{tensor, consumer, {}};
   owner->managed.manager_ctx = owner;
   owner->managed.deleter = [](Managed* self) { delete static_cast<Owner*>(self->manager_ctx); };
   owner->managed.dl_tensor = {
@@ -53,7 +72,8 @@ Managed* Export(const Tensor& tensor) {
   return &owner->managed;
 }
 
-absl::StatusOr<Tensor> View(const DLTensor& source, std::function<void()> release) {
+absl::StatusOr<Tensor> View(const DLTensor& source, std::optional<CudaStream> producer,
+                            std::function<void()> release) {
   if (source.ndim < 0 || (source.ndim > 0 && source.shape == nullptr)) {
     return Invalid("the DLPack tensor has no valid shape");
   }
@@ -63,9 +83,20 @@ absl::StatusOr<Tensor> View(const DLTensor& source, std::function<void()> releas
   if (source.strides != nullptr) {
     options.strides.assign(source.strides, source.strides + source.ndim);
   }
+  if (producer && !options.device.is_cpu()) {
+    try {
+      OrderStreams(options.device, *producer, CurrentStream(options.device));
+    } catch (const Error& error) {
+      return error.status();
+    }
+  }
   auto* data = static_cast<std::byte*>(source.data);
-  return Tensor::Borrow(data != nullptr ? data + source.byte_offset : nullptr,
-                        DimsView(source.shape, source.ndim), dtype, std::move(options));
+  DT_ASSIGN_OR_RETURN(
+      Tensor tensor,
+      Tensor::Borrow(data != nullptr ? data + source.byte_offset : nullptr,
+                     DimsView(source.shape, source.ndim), dtype, std::move(options)));
+  tensor.storage().block()->stream = producer;
+  return tensor;
 }
 
 template <typename Managed>
@@ -77,36 +108,36 @@ std::function<void()> DeleterOf(Managed* managed) {
 
 }  // namespace
 
-DLManagedTensorVersioned* ToDLPack(const Tensor& tensor) {
-  auto* managed = Export<DLManagedTensorVersioned>(tensor);
+DLManagedTensorVersioned* ToDLPack(const Tensor& tensor, std::optional<CudaStream> consumer) {
+  auto* managed = Export<DLManagedTensorVersioned>(tensor, consumer);
   managed->version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
   return managed;
 }
 
-DLManagedTensor* ToLegacyDLPack(const Tensor& tensor) { return Export<DLManagedTensor>(tensor); }
+DLManagedTensor* ToLegacyDLPack(const Tensor& tensor, std::optional<CudaStream> consumer) {
+  return Export<DLManagedTensor>(tensor, consumer);
+}
 
-absl::StatusOr<Tensor> FromDLPack(DLManagedTensorVersioned* managed) {
+absl::StatusOr<Tensor> FromDLPack(DLManagedTensorVersioned* managed,
+                                  std::optional<CudaStream> producer) {
   if (managed == nullptr) return Invalid("the DLPack tensor is null");
   if (managed->version.major != DLPACK_MAJOR_VERSION) {
     return Invalid("DLPack version ", managed->version.major, " is not supported; export version ",
                    DLPACK_MAJOR_VERSION);
   }
-  if ((managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) == 0) {
-    return View(managed->dl_tensor, DeleterOf(managed));
-  }
-  DT_ASSIGN_OR_RETURN(const Tensor view, View(managed->dl_tensor, nullptr));
+  DT_ASSIGN_OR_RETURN(Tensor view, View(managed->dl_tensor, producer, DeleterOf(managed)));
+  if ((managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) == 0) return view;
   try {
-    Tensor copy = view.Clone();
-    DeleterOf(managed)();
-    return copy;
+    return view.Clone();
   } catch (const Error& error) {
+    view.storage().block()->release = nullptr;
     return error.status();
   }
 }
 
-absl::StatusOr<Tensor> FromDLPack(DLManagedTensor* managed) {
+absl::StatusOr<Tensor> FromDLPack(DLManagedTensor* managed, std::optional<CudaStream> producer) {
   if (managed == nullptr) return Invalid("the DLPack tensor is null");
-  return View(managed->dl_tensor, DeleterOf(managed));
+  return View(managed->dl_tensor, producer, DeleterOf(managed));
 }
 
 }  // namespace dtensor

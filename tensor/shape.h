@@ -32,6 +32,16 @@ absl::Status CheckShape(DimsView shape, DType dtype = DType::kU8);
 // Row-major strides, in elements.
 Dims ContiguousStrides(DimsView shape);
 
+// Whether the elements follow each other in row-major order. `strides` has one entry per dim.
+inline bool IsContiguous(DimsView shape, const int64_t* strides) {
+  int64_t expected = 1;
+  for (size_t dim = shape.size(); dim-- > 0;) {
+    if (shape[dim] != 1 && strides[dim] != expected) return NumElements(shape) == 0;
+    expected *= shape[dim];
+  }
+  return true;
+}
+
 // Turns a dim that may count from the end into one in [0, shape.size()).
 absl::StatusOr<int> ResolveDim(int64_t dim, DimsView shape);
 

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "dtensor/tensor/cpu/strided_loop.h"
+#include "dtensor/tensor/gpu.h"
 #include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
@@ -60,8 +61,8 @@ Tensor Tensor::Full(DimsView shape, Scalar value, DType dtype, Allocator& alloca
 }
 
 Tensor Tensor::Iota(DimsView shape, DType dtype, Allocator& allocator) {
+  if (!allocator.device().is_cpu()) return Iota(shape, dtype).Clone(allocator);
   Tensor tensor = Empty(shape, dtype, allocator);
-  tensor.ExpectCpu();
   const int64_t count = tensor.num_elements();
   for (int64_t i = 0; i < count; ++i) Scalar(i).Store(dtype, tensor.data_ + i * SizeOf(dtype));
   return tensor;
@@ -88,17 +89,10 @@ absl::StatusOr<Tensor> Tensor::Borrow(void* data, DimsView shape, DType dtype,
 
 int64_t Tensor::size(int dim) const { return shape_[OrThrow(ResolveDim(dim, shape_))]; }
 
-bool Tensor::is_contiguous() const {
-  int64_t expected = 1;
-  for (int dim = ndim() - 1; dim >= 0; --dim) {
-    if (shape_[dim] != 1 && strides_[dim] != expected) return num_elements() == 0;
-    expected *= shape_[dim];
-  }
-  return true;
-}
+bool Tensor::is_contiguous() const { return IsContiguous(shape_, strides_.data()); }
 
 Allocator& Tensor::allocator() const {
-  return storage_.allocator() != nullptr ? *storage_.allocator() : HeapAllocator();
+  return storage_.allocator() != nullptr ? *storage_.allocator() : AllocatorOf(device());
 }
 
 Tensor Tensor::Slice(int dim, int64_t begin, int64_t end) const {
@@ -169,8 +163,8 @@ Tensor Tensor::Reshape(DimsView shape) const {
 Tensor Tensor::Contiguous() const { return is_contiguous() ? *this : Clone(); }
 
 Tensor Tensor::To(DType dtype) const {
-  ExpectCpu();
   if (dtype == dtype_) return *this;
+  if (!device().is_cpu()) return To(Device::Cpu()).To(dtype).Clone(allocator());
   const Tensor source = Contiguous();
   Tensor result = Empty(shape_, dtype, allocator());
   const int64_t count = num_elements();
@@ -179,6 +173,10 @@ Tensor Tensor::To(DType dtype) const {
         .Store(dtype, result.data_ + i * SizeOf(dtype));
   }
   return result;
+}
+
+Tensor Tensor::To(Device device) const {
+  return device == this->device() ? *this : Clone(AllocatorOf(device));
 }
 
 Tensor Tensor::Clone(Allocator& allocator) const {
@@ -193,24 +191,24 @@ void Tensor::CopyFrom(const Tensor& source) const {
                         ShapeToString(shape_)));
   }
   source.ExpectDType(dtype_);
-  source.ExpectCpu();
-  ExpectCpu();
   ExpectWritable(*this);
   if (MayOverlap(*this, source)) return CopyFrom(source.Clone());
+  if (const Device gpu = device().is_cpu() ? source.device() : device(); !gpu.is_cpu()) {
+    return Gpu::Of(gpu).Copy(*this, source);
+  }
   cpu::CopyStrided(dtype_, shape_, data_, strides_, source.data_, source.strides_);
 }
 
 void Tensor::Fill(Scalar value) const {
-  ExpectCpu();
+  if (!device().is_cpu()) return Gpu::Of(device()).Fill(*this, value);
   std::byte element[8];
   value.Store(dtype_, element);
   cpu::CopyStrided(dtype_, shape_, data_, strides_, element, Dims(ndim(), 0));
 }
 
 Scalar Tensor::At(DimsView index) const {
-  ExpectCpu();
   const Box element{Dims(index.begin(), index.end()), Dims(index.size(), 1)};
-  return Scalar::Load(dtype_, Slice(element).data_);
+  return Scalar::Load(dtype_, Slice(element).To(Device::Cpu()).data_);
 }
 
 void Tensor::ExpectDType(DType dtype) const {
@@ -223,11 +221,6 @@ void Tensor::ExpectElementCount(int64_t count) const {
   if (count == num_elements()) return;
   throw Error(
       Invalid("shape ", ShapeToString(shape_), " needs ", num_elements(), " values, not ", count));
-}
-
-void Tensor::ExpectCpu() const {
-  if (device().is_cpu()) return;
-  throw Error(absl::UnimplementedError("this build has no kernels for " + device().ToString()));
 }
 
 Range AddressRange(const Tensor& tensor) {

@@ -24,6 +24,9 @@ namespace dtensor {
 //
 // Pass `world.allocator()` when creating a tensor that other ranks will read: they can then read it
 // in place. New tensors made from a tensor use its allocator.
+//
+// On a GPU, work is ordered on the current stream (see stream.h), and only what brings values to
+// the host waits for it.
 class Tensor {
  public:
   // A placeholder with no elements and no storage.
@@ -44,10 +47,11 @@ class Tensor {
   template <typename T>
   static Tensor FromVector(DimsView shape, const std::vector<T>& values,
                            Allocator& allocator = HeapAllocator()) {
-    Tensor tensor = Empty(shape, DTypeOf<T>(), allocator);
+    const bool on_host = allocator.device().is_cpu();
+    Tensor tensor = Empty(shape, DTypeOf<T>(), on_host ? allocator : HeapAllocator());
     tensor.ExpectElementCount(std::ssize(values));
     std::copy(values.begin(), values.end(), tensor.data<T>());
-    return tensor;
+    return on_host ? tensor : tensor.Clone(allocator);
   }
 
   struct BorrowOptions {
@@ -75,10 +79,10 @@ class Tensor {
   int64_t num_bytes() const { return num_elements() * SizeOf(dtype_); }
   bool is_contiguous() const;
   const Storage& storage() const { return storage_; }
-  // The storage's allocator, or the heap for borrowed memory.
+  // The storage's allocator, or its device's for borrowed memory.
   Allocator& allocator() const;
 
-  // The element at index 0 of every dim.
+  // The element at index 0 of every dim, in the memory of device().
   std::byte* bytes() const { return data_; }
   template <typename T>
   T* data() const {
@@ -95,16 +99,17 @@ class Tensor {
 
   // A view if this tensor is contiguous or 1-D, and otherwise a copy.
   Tensor Reshape(DimsView shape) const;
-  // These two return this tensor if there is nothing to change.
+  // These three return this tensor if there is nothing to change.
   Tensor Contiguous() const;
-  // Converts as Scalar::Store does.
+  // Converts as Scalar::Store does, on the host.
   Tensor To(DType dtype) const;
+  Tensor To(Device device) const;
 
   // Always a contiguous copy.
   Tensor Clone() const { return Clone(allocator()); }
   Tensor Clone(Allocator& allocator) const;
 
-  // `source` has this shape and dtype, and may overlap this tensor.
+  // `source` has this shape and dtype. It may overlap this tensor, or be on another device.
   void CopyFrom(const Tensor& source) const;
   void Fill(Scalar value) const;
 
@@ -112,7 +117,7 @@ class Tensor {
   // The elements in row-major order, converted to T.
   template <typename T>
   std::vector<T> ToVector() const {
-    const Tensor values = To(DTypeOf<T>()).Contiguous();
+    const Tensor values = To(Device::Cpu()).To(DTypeOf<T>()).Contiguous();
     return std::vector<T>(values.data<T>(), values.data<T>() + num_elements());
   }
 
@@ -125,7 +130,6 @@ class Tensor {
  private:
   void ExpectDType(DType dtype) const;
   void ExpectElementCount(int64_t count) const;
-  void ExpectCpu() const;
 
   Storage storage_;
   std::byte* data_ = nullptr;

@@ -34,7 +34,6 @@ void AppendValues(const Tensor& tensor, Dims& index, std::string& text) {
 
 std::string Tensor::ValuesToString() const {
   if (num_elements() == 0) return "[]";
-  if (!device().is_cpu()) return absl::StrCat("[on ", device().ToString(), "]");
   Dims index;
   std::string text;
   AppendValues(*this, index, text);
@@ -43,6 +42,7 @@ std::string Tensor::ValuesToString() const {
 
 std::string Tensor::ToString() const {
   return absl::StrCat(dtensor::ToString(dtype_), "[", ShapeToString(shape_), "]",
+                      device().is_cpu() ? "" : " on " + device().ToString(),
                       ndim() > 1 ? "\n" : " ", ValuesToString());
 }
 

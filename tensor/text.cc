@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
@@ -100,6 +101,26 @@ absl::StatusOr<int64_t> ParseInteger(std::string_view text, std::string_view wha
     return Invalid(what, " must be a whole number, not ", Quoted(text));
   }
   return value;
+}
+
+absl::StatusOr<double> ParseSeconds(std::string_view text) {
+  constexpr std::pair<std::string_view, double> kUnits[] = {
+      {"ns", 1e-9}, {"us", 1e-6}, {"µs", 1e-6}, {"ms", 1e-3}, {"s", 1}, {"min", 60}, {"", 1}};
+  for (const auto& [unit, scale] : kUnits) {
+    std::string_view number = absl::StripAsciiWhitespace(text);
+    double value = 0;
+    if (absl::ConsumeSuffix(&number, unit) && absl::SimpleAtod(number, &value) && value >= 0 &&
+        value * scale < 1e9) {
+      return value * scale;
+    }
+  }
+  return Invalid("can't read ", Quoted(text), " as a time; write it like 10us or 30s");
+}
+
+absl::StatusOr<std::chrono::milliseconds> ParseTimeout(std::string_view text) {
+  DT_ASSIGN_OR_RETURN(const double seconds, ParseSeconds(text));
+  if (seconds == 0) return Invalid("the timeout is 0; give the ranks some time, like 30s");
+  return std::chrono::milliseconds(static_cast<int64_t>(std::ceil(seconds * 1000)));
 }
 
 }  // namespace dtensor

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -26,6 +27,11 @@ absl::StatusOr<int64_t> ParseBytes(std::string_view text);
 
 // "850 ns", "12.3 us", "4.56 ms", "1.2 s".
 std::string FormatSeconds(double seconds);
+
+// Reads "10us", "30s" or "5min". A bare number is seconds.
+absl::StatusOr<double> ParseSeconds(std::string_view text);
+// The same, rounded up, and more than 0.
+absl::StatusOr<std::chrono::milliseconds> ParseTimeout(std::string_view text);
 
 // Reads a decimal integer. `what` names it in the error.
 absl::StatusOr<int64_t> ParseInteger(std::string_view text, std::string_view what);

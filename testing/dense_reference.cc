@@ -152,4 +152,18 @@ std::vector<int64_t> ElementsOf(const Box& box, DimsView shape) {
   return Product(IndicesOf(box.offsets, box.sizes), shape).elements;
 }
 
+double ReduceDense(const std::vector<double>& addends, Reduction reduction) {
+  double total = addends.front();
+  for (size_t i = 1; i < addends.size(); ++i) {
+    if (reduction == Reduction::kMax) {
+      total = std::max(total, addends[i]);
+    } else if (reduction == Reduction::kMin) {
+      total = std::min(total, addends[i]);
+    } else {
+      total = reduction == Reduction::kProd ? total * addends[i] : total + addends[i];
+    }
+  }
+  return reduction == Reduction::kAvg ? total / static_cast<double>(addends.size()) : total;
+}
+
 }  // namespace dtensor::testing

@@ -31,4 +31,6 @@ int64_t BruteForceBound(const DenseLayout& from, const DenseLayout& to);
 // The row-major positions of a box's elements.
 std::vector<int64_t> ElementsOf(const Box& box, DimsView shape);
 
+double ReduceDense(const std::vector<double>& addends, Reduction reduction);
+
 }  // namespace dtensor::testing

@@ -10,7 +10,17 @@ RunOptions TestOptions(RunOptions::Mode mode) {
   return {.mode = mode, .world = {.timeout = std::chrono::seconds(60), .pipe_bytes = 256}};
 }
 
-absl::Status TryOnRanks(int count, const RankBody& body, const RunOptions& options) {
+TestBackend& TestBackend::Current() {
+  static TestBackend current{.run = RunOnThisMachine, .ways = [](const RunOptions& options) {
+                               std::vector<RunOptions> ways(2, options);
+                               for (size_t i = 0; i < ways.size(); ++i)
+                                 ways[i].mode = kBothModes[i];
+                               return ways;
+                             }};
+  return current;
+}
+
+absl::Status RunOnThisMachine(int count, const RankBody& body, const RunOptions& options) {
   // A forked rank prints its own failures, but only this flag brings them back to the test.
   void* shared = mmap(nullptr, sizeof(std::atomic<bool>), PROT_READ | PROT_WRITE,
                       MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -32,11 +42,14 @@ absl::Status TryOnRanks(int count, const RankBody& body, const RunOptions& optio
   return status;
 }
 
-void OnRanks(int count, const RankBody& body, RunOptions options) {
-  for (const RunOptions::Mode mode : kBothModes) {
-    options.mode = mode;
-    EXPECT_OK(TryOnRanks(count, body, options))
-        << (mode == RunOptions::Mode::kThreads ? "as threads" : "as processes");
+absl::Status TryOnRanks(int count, const RankBody& body, const RunOptions& options) {
+  return TestBackend::Current().run(count, body, options);
+}
+
+void OnRanks(int count, const RankBody& body, const RunOptions& options) {
+  int number = 0;
+  for (const RunOptions& way : EveryWay(options)) {
+    EXPECT_OK(TryOnRanks(count, body, way)) << "in the backend's way number " << number++;
   }
 }
 

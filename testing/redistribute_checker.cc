@@ -23,20 +23,6 @@ double AddendValue(int64_t element, int addend, Reduction reduction) {
          static_cast<double>(scale * (1 + element + (element * 7 + addend * 131) % 17 * addend));
 }
 
-double Reduce(const std::vector<double>& addends, Reduction reduction) {
-  double total = addends.front();
-  for (size_t i = 1; i < addends.size(); ++i) {
-    if (reduction == Reduction::kMax) {
-      total = std::max(total, addends[i]);
-    } else if (reduction == Reduction::kMin) {
-      total = std::min(total, addends[i]);
-    } else {
-      total = reduction == Reduction::kProd ? total * addends[i] : total + addends[i];
-    }
-  }
-  return reduction == Reduction::kAvg ? total / static_cast<double>(addends.size()) : total;
-}
-
 Reduction ReductionOf(const Layout& layout) { return layout.reduction().value_or(Reduction::kSum); }
 
 }  // namespace
@@ -56,8 +42,8 @@ Tensor MakeLocal(World& world, DimsView shape, DType dtype, Memory memory) {
     return Tensor::Full(padded, 99, dtype, allocator).Slice(inner).Transpose(0, -1);
   }
   const Tensor wide = Tensor::Full({3 * shape[0]}, 99, dtype, allocator);
-  return OrThrow(
-      Tensor::Borrow(wide.bytes(), shape, dtype, {.strides = {3}, .release = [wide] {}}));
+  return OrThrow(Tensor::Borrow(wide.bytes(), shape, dtype,
+                                {.strides = {3}, .device = wide.device(), .release = [wide] {}}));
 }
 
 DTensor MakeSource(World& world, const Move& move, DType dtype, Memory memory) {
@@ -102,14 +88,15 @@ bool HoldsSource(const DTensor& result, const Move& move) {
       before[addend] = AddendValue(element, addend, ReductionOf(move.from));
     }
     for (int addend = 0; addend < to.addends; ++addend) after[addend] = addends[element].at(addend);
-    if (Reduce(before, ReductionOf(move.from)) != Reduce(after, ReductionOf(move.to))) return false;
+    if (ReduceDense(before, ReductionOf(move.from)) != ReduceDense(after, ReductionOf(move.to)))
+      return false;
   }
   return true;
 }
 
 bool RedistributesCorrectly(World& world, const Move& move, DType dtype, Memory memory) {
   const DTensor source = MakeSource(world, move, dtype, memory);
-  const int64_t before = world.stats().bytes_received;
+  const CommunicatorStats before = world.stats();
   const DTensor result = [&] {
     if (memory == Memory::kArena) return OrThrow(source.Redistribute(move.to));
     const Shape local_shape =
@@ -120,13 +107,20 @@ bool RedistributesCorrectly(World& world, const Move& move, DType dtype, Memory 
     return output;
   }();
   const Tensor own_bytes =
-      Tensor::Full({}, world.stats().bytes_received - before, DType::kI64, world.allocator());
-  const int64_t bytes = OrThrow(AllReduce(world, world.ranks(), own_bytes)).At({}).ToInteger();
+      Tensor::FromVector<int64_t>({2},
+                                  {world.stats().bytes_received - before.bytes_received,
+                                   world.stats().cross_host_bytes - before.cross_host_bytes},
+                                  world.allocator());
+  const auto totals = OrThrow(AllReduce(world, world.ranks(), own_bytes)).ToVector<int64_t>();
+  const int64_t bytes = totals[0];
   if (!HoldsSource(result, move)) return false;
 
   const Plan plan =
       OrThrow(Plan::Create(move.shape, dtype, move.from, move.to, {.hosts = world.hosts()}));
-  EXPECT_EQ(bytes, OrThrow(PlanReport::Create({plan})).summary.bytes_received) << move.ToString();
+  const PlanSummary summary = OrThrow(PlanReport::Create({plan})).summary;
+  EXPECT_EQ(bytes, summary.bytes_received) << move.ToString();
+  EXPECT_EQ(totals[1], world.backend() == Backend::kMpi ? summary.cross_host_bytes : 0)
+      << move.ToString();
   const bool has_one_host = world.hosts().Partition(world.ranks()).size() == 1;
   if (!move.to.reduction() && (has_one_host || !move.from.reduction())) {
     EXPECT_EQ(bytes,

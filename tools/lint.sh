@@ -21,12 +21,22 @@ check() {
   ((${#matching[@]} == 0)) || "$@" "${matching[@]}" || failed+=("$1")
 }
 
+# The headers that the build found. Without a toolkit, the files that need one are not tidied.
+find_cuda_headers() {
+  local build
+  build=$(./dev bazel query @cuda//:headers --output=location --noshow_progress 2>/dev/null)
+  cuda=${build%/BUILD.bazel:*}/include
+  [[ -e $cuda/nccl.h ]] && return
+  mapfile -t files < <(printf '%s\n' "${files[@]}" | grep -vP '(cuda|nccl|gpu).*\.cc$')
+}
+
 tidy() {
   local includes status
   # Sources include each other as "dtensor/...", which Bazel arranges with a link too.
   includes=$(mktemp -d) && ln -s "$root" "$includes/dtensor" || return 1
   printf '%s\0' "$@" | xargs -0 -P "$(nproc)" -I {} clang-tidy --quiet {} -- -std=c++20 \
-    -I"$includes" -isystem "$CONDA_PREFIX/include" -fno-caret-diagnostics \
+    -I"$includes" -isystem "$CONDA_PREFIX/include" -isystem "$cuda" -fno-caret-diagnostics \
+    -DDTENSOR_MPIRUN='"mpirun"' -DOMPI_SKIP_MPICXX \
     --target=x86_64-conda-linux-gnu --gcc-toolchain="$CONDA_PREFIX" \
     --sysroot="$CONDA_PREFIX/x86_64-conda-linux-gnu/sysroot"
   status=$?
@@ -34,7 +44,7 @@ tidy() {
   return $status
 }
 
-cpp='\.(cc|h)$'
+cpp='\.(cc|cu|h)$'
 starlark='(\.bzl|BUILD\.bazel|WORKSPACE)$'
 python='\.py$'
 export RUFF_NO_CACHE=true
@@ -49,6 +59,7 @@ else
   check "$python" ruff format --check --quiet
   check "$python" ruff check --quiet
   check '(?<!_test)\.py$' mypy --cache-dir=/dev/null --no-error-summary
+  find_cuda_headers
   check '\.cc$' tidy
 fi
 if ((${#failed[@]} > 0)); then

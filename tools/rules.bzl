@@ -1,5 +1,6 @@
 """The project's C++ rules: one include prefix, one set of warnings, and the order of folders."""
 
+load("@mpi//:launcher.bzl", "MPIRUN")
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 
 _COPTS = [
@@ -34,11 +35,11 @@ def later_layers():
         for name in _LAYERS[_LAYERS.index(layer):]
     ]
 
-def dtensor_library(name, deps = [], **kwargs):
+def dtensor_library(name, deps = [], copts = [], **kwargs):
     """A library whose headers are included as "dtensor/FOLDER/FILE.h"."""
     cc_library(
         name = name,
-        copts = _COPTS,
+        copts = _COPTS + copts,
         include_prefix = ("dtensor/" + native.package_name()).rstrip("/"),
         strip_include_prefix = "/" + native.package_name(),
         linkstatic = True,
@@ -59,13 +60,59 @@ def dtensor_test(name, deps = [], **kwargs):
         **kwargs
     )
 
-def python_test(name, src, data = []):
+def dtensor_suite(name, deps = [], **kwargs):
+    """Test cases that are compiled once, and linked with each backend's harness."""
+    dtensor_library(
+        name = name,
+        testonly = True,
+        copts = ["-Og"],
+        visibility = ["//:__subpackages__"],
+        deps = deps + ["//testing:matchers"],
+        alwayslink = True,
+        **kwargs
+    )
+
+def gpu_test(name, deps):
+    """Runs suites on real GPUs under --config=gpu, and reports them as skipped otherwise."""
+    dtensor_test(
+        name = name,
+        timeout = "eternal",
+        # The sandbox hides the GPUs, and two tests would compete for them.
+        tags = ["exclusive", "gpu", "local"],
+        visibility = ["//:__subpackages__"],
+        deps = deps + ["//testing/backends:nccl_on_gpus"],
+    )
+
+def mpi_test(name, ranks, deps, srcs = [], **kwargs):
+    """A GoogleTest program that runs under mpirun."""
+    dtensor_binary(
+        name = name + "_program",
+        testonly = True,
+        srcs = srcs,
+        copts = ["-Og"],
+        tags = ["manual"],
+        deps = deps + ["//testing/backends:mpi"],
+    )
+
+    # buildifier: disable=native-sh-test
+    native.sh_test(
+        name = name,
+        srcs = ["//testing/backends:mpirun.sh"],
+        args = [MPIRUN, str(ranks), "$(location {}_program)".format(name)],
+        data = [name + "_program"],
+        tags = ["mpi"],
+        **kwargs
+    )
+
+def python_test(name, src, data = [], env = {}, **kwargs):
     """A unittest script, run by the environment's Python."""
 
     # buildifier: disable=native-sh-test
     native.sh_test(
         name = name,
         srcs = ["@conda//:python"],
-        args = ["$(location {})".format(src)],
-        data = data + [src],
+        args = ["$(location //testing:run_unittest.py)", "$(location {})".format(src)],
+        data = data + [src, "//testing:jobs.py", "//testing:run_unittest.py"],
+        env = env | {"MPIRUN": MPIRUN, "PYTHONDONTWRITEBYTECODE": "1", "PYTHONPATH": "."},
+        **kwargs
     )

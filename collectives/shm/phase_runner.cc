@@ -12,29 +12,7 @@ constexpr int64_t kLargestRing = int64_t{1} << 30;
 // Less than this isn't worth waking a thread for, and more would leave pipes unattended.
 constexpr int64_t kTaskBytes = 256 << 10;
 
-// A region of a tensor, as an address and strides in elements.
-struct View {
-  View(const BoundTensors& tensors, const Exchange::Region& region) {
-    const Tensor& tensor = tensors[region.slot];
-    int64_t offset = 0;
-    for (int dim = 0; dim < tensor.ndim(); ++dim) {
-      offset += region.box.offsets[dim] * tensor.strides()[dim];
-    }
-    data = tensor.bytes() + offset * SizeOf(tensor.dtype());
-    strides = tensor.strides().data();
-    if (!region.strides) return;
-    for (const int64_t stride : *region.strides) scaled_.push_back(stride * tensor.strides()[0]);
-    strides = scaled_.data();
-  }
-
-  std::byte* data;
-  const int64_t* strides;
-
- private:
-  Dims scaled_;
-};
-
-void AddOperand(const View& view, cpu::StridedLoop& loop) {
+void AddOperand(const RegionView& view, cpu::StridedLoop& loop) {
   loop.AddOperand(view.data, view.strides);
 }
 
@@ -45,24 +23,25 @@ void StoreIfChanged(int64_t& word, int64_t value) {
 
 }  // namespace
 
-PhaseRunner::PhaseRunner(Segment& segment, int rank, Allocator& arena, int cores,
-                         const WorldOptions& options)
-    : segment_(segment),
-      rank_(rank),
+PhaseRunner::PhaseRunner(const Seat& seat, Allocator& arena, const WorldOptions& options,
+                         OtherHosts* other_hosts)
+    : segment_(*seat.segment),
+      rank_(seat.local_rank),
       arena_(arena),
       pipe_bytes_(std::clamp(options.pipe_bytes, kSmallestRing, kLargestRing)),
       all_pipes_bytes_(std::min(8 * pipe_bytes_, options.memory_budget / 4)),
-      waiter_(segment, rank, options.timeout, /*has_own_core=*/cores >= segment.size()),
+      waiter_(seat, options.timeout, other_hosts),
       threads_(options.compute_threads > 0 ? options.compute_threads
-                                           : std::max(1, cores / segment.size())),
-      phase_numbers_(segment.size()) {}
+                                           : std::max(1, seat.cores.cores / seat.cores.ranks)),
+      phase_numbers_(segment_.size()) {}
 
-absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& tensors,
-                              bool stream) {
+absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream,
+                              absl::Span<const std::byte* const> staged) {
   phase_ = &phase;
   tensors_ = &tensors;
   stream_ = stream;
-  counts_ = {};
+  staged_ = staged;
+  bytes_piped_ = 0;
   local_ = {};
   Post();
   DT_RETURN_IF_ERROR(AwaitPosts());
@@ -124,7 +103,7 @@ void PhaseRunner::Post() {
 void PhaseRunner::DescribeSends(const PhaseSchedule::Peer& peer, int64_t*& descriptor,
                                 bool& any_piped) {
   for (const Exchange::Region* region : peer.sends) {
-    const View view(*tensors_, *region);
+    const RegionView view(*tensors_, *region);
     const bool in_place = segment_.Contains(view.data);
     any_piped |= !in_place;
     StoreIfChanged(*descriptor++, in_place ? segment_.OffsetOf(view.data) : kPiped);
@@ -138,7 +117,7 @@ bool PhaseRunner::FillPipe(Outflow& outflow) {
   const auto& sends = phase_->peers[outflow.place].sends;
   for (; outflow.send < sends.size(); ++outflow.send) {
     const Exchange::Region& region = *sends[outflow.send];
-    const View view(*tensors_, region);
+    const RegionView view(*tensors_, region);
     if (segment_.Contains(view.data)) continue;
     const DType dtype = (*tensors_)[region.slot].dtype();
     const int64_t left = region.box.volume() - outflow.elements_done;
@@ -170,6 +149,11 @@ bool PhaseRunner::FillPipes() {
 bool PhaseRunner::CopyLocally() {
   if (local_.receive == phase_->local_receives.size()) return false;
   const PhaseSchedule::Receive& receive = phase_->local_receives[local_.receive];
+  if (const int staged = PhaseSchedule::kFirstStaged - receive.sources.front();
+      staged >= 0 && staged_[staged] == nullptr) {
+    ++local_.receive;
+    return true;
+  }
   const DType dtype = DTypeOf(receive);
   const int64_t end =
       outflows_.empty()
@@ -218,11 +202,7 @@ absl::Status PhaseRunner::AwaitPosts() {
 }
 
 absl::Status PhaseRunner::Mismatch(int peer) {
-  const int low = std::min(rank_, peer);
-  const int high = std::max(rank_, peer);
-  segment_.Poison(absl::FailedPreconditionError(absl::StrCat(
-      "rank ", low, " and rank ", high, " made different calls: rank ", low, " is in ",
-      segment_.state(low).call, ", but rank ", high, " is in ", segment_.state(high).call)));
+  segment_.Poison(DifferentCallsError(CallOf(segment_, rank_), CallOf(segment_, peer)));
   return segment_.status();
 }
 
@@ -240,10 +220,7 @@ absl::Status PhaseRunner::ReadFromPeers() {
                    : std::optional(Blocker{phase_->peers[starved_place_].rank, Blocker::kPipe});
       }));
     }
-    const int64_t bytes = receive.elements * SizeOf(DTypeOf(receive));
-    counts_.bytes_received +=
-        bytes * (std::ssize(receive.sources) - (receive.receive->own ? 1 : 0));
-    counts_.bytes_piped += bytes * std::ssize(piped_sources_);
+    bytes_piped_ += receive.elements * SizeOf(DTypeOf(receive)) * std::ssize(piped_sources_);
   }
   for (int place = 0; place < std::ssize(links_); ++place) {
     if (!phase_->peers[place].is_source) continue;
@@ -293,11 +270,16 @@ void PhaseRunner::SetUpLoop(const PhaseSchedule::Receive& arranged, cpu::Strided
              {.reduction = receive.reduction,
               .divisor = receive.divisor != 0 ? receive.divisor : sources,
               .stream = stream_});
-  AddOperand(View(*tensors_, receive.region), loop);
+  AddOperand(RegionView(*tensors_, receive.region), loop);
   for (int source = 0; source < sources; ++source) {
     const int place = arranged.sources[source];
     if (place == PhaseSchedule::kSelf) {
-      AddOperand(View(*tensors_, *receive.own), loop);
+      AddOperand(RegionView(*tensors_, *receive.own), loop);
+      continue;
+    }
+    if (place <= PhaseSchedule::kFirstStaged) {
+      loop.AddOperand(staged_[PhaseSchedule::kFirstStaged - place],
+                      ContiguousStrides(receive.region.box.sizes).data());
       continue;
     }
     const int64_t* descriptor = links_[place].descriptor;

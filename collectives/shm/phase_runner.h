@@ -6,7 +6,6 @@
 
 #include "dtensor/collectives/shm/pipe.h"
 #include "dtensor/collectives/shm/schedule.h"
-#include "dtensor/collectives/shm/segment.h"
 #include "dtensor/collectives/shm/waiter.h"
 #include "dtensor/collectives/world.h"
 #include "dtensor/tensor/cpu/strided_loop.h"
@@ -22,17 +21,16 @@ namespace dtensor::shm {
 // written, and a rank fills all of its rings whenever it polls, whatever it is waiting for.
 class PhaseRunner {
  public:
-  struct Counts {
-    int64_t bytes_received = 0;
-    int64_t bytes_piped = 0;
-  };
-
-  PhaseRunner(Segment& segment, int rank, Allocator& arena, int cores, const WorldOptions& options);
+  PhaseRunner(const Seat& seat, Allocator& arena, const WorldOptions& options,
+              OtherHosts* other_hosts);
 
   // `stream` says that the results are too large to stay in cache. Throws if it can't allocate.
-  absl::Status Run(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream);
+  // `staged` has the packed elements of each source on another host, or null if they have been
+  // written in place.
+  absl::Status Run(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream,
+                   absl::Span<const std::byte* const> staged = {});
   // Of the last phase run.
-  const Counts& counts() const { return counts_; }
+  int64_t bytes_piped() const { return bytes_piped_; }
 
  private:
   static constexpr int64_t kPiped = -1;
@@ -105,7 +103,8 @@ class PhaseRunner {
   const PhaseSchedule* phase_ = nullptr;
   const BoundTensors* tensors_ = nullptr;
   bool stream_ = false;
-  Counts counts_;
+  absl::Span<const std::byte* const> staged_;
+  int64_t bytes_piped_ = 0;
   std::vector<Link> links_;
   std::vector<Outflow> outflows_;
   Storage rings_;

@@ -1,17 +1,17 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "dtensor/collectives/transport.h"
 
 namespace dtensor::shm {
 
-// One phase of an exchange, arranged by peer. It points into the exchange.
+// What one phase asks of a rank inside its host, arranged by peer. It points into the phase.
 struct PhaseSchedule {
   struct Peer {
-    int rank;
-    // Both ranks compute the same value if, and only if, their calls agree.
+    int rank;  // On this host.
     uint64_t fingerprint = 0;
     std::vector<const Exchange::Region*> sends;
     bool is_source = false;
@@ -19,31 +19,30 @@ struct PhaseSchedule {
 
   struct Receive {
     const Exchange::Receive* receive;
-    // Each source's place in `peers`, or kSelf.
+    // Each source's place in `peers`, or kSelf, or kFirstStaged minus its number among the phase's
+    // sources on other hosts.
     absl::InlinedVector<int, 4> sources;
     int64_t elements;
   };
   static constexpr int kSelf = -1;
+  static constexpr int kFirstStaged = -2;
+
+  // `local_ranks` is from Segment::LocalRanks. Every rank of this host in `fingerprints` is met,
+  // and any other peer is met with a fingerprint of 0.
+  static PhaseSchedule Of(const Exchange::Phase& phase, int world_rank,
+                          absl::Span<const int> local_ranks,
+                          const std::map<int, uint64_t>& fingerprints);
 
   std::vector<Peer> peers;
-  // Empty regions are left out of these and of the sends.
+  // Those that read a peer's memory, and the rest. Empty regions are left out of these and of the
+  // sends.
   std::vector<Receive> remote_receives;
   std::vector<Receive> local_receives;
   // A send is described by its offset in the segment and one stride per dim.
   int64_t descriptor_words = 0;
 };
 
-class Schedule final : public PreparedExchange {
- public:
-  Schedule(Exchange exchange, int rank);
-
-  const std::vector<PhaseSchedule>& phases() const { return phases_; }
-  // All that this rank writes.
-  int64_t bytes_written() const { return bytes_written_; }
-
- private:
-  std::vector<PhaseSchedule> phases_;
-  int64_t bytes_written_ = 0;
-};
+// Whether the results are so large that they would push themselves out of the cache anyway.
+bool ShouldStream(const Exchange& exchange);
 
 }  // namespace dtensor::shm

@@ -4,6 +4,7 @@
 #include <linux/futex.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -27,6 +28,12 @@ absl::Status SystemError(std::string_view what) {
   return absl::ResourceExhaustedError(absl::StrCat("can't ", what, ": ", std::strerror(errno)));
 }
 
+absl::Status FailToMap(int file) {
+  absl::Status failure = SystemError("map shared memory (see ulimit -v and -f)");
+  close(file);
+  return failure;
+}
+
 int64_t LimitOf(decltype(RLIMIT_AS) resource) {
   rlimit limit{};
   getrlimit(resource, &limit);
@@ -47,6 +54,7 @@ absl::StatusOr<std::shared_ptr<Segment>> Segment::Create(int ranks) {
   }
   const int file = memfd_create("dtensor", MFD_CLOEXEC);
   if (file < 0) return SystemError("create shared memory");
+  fchmod(file, S_IRUSR | S_IWUSR);
   // Any one rank may come to hold all the memory there is, with gaps. `ulimit -v` and `-f` count
   // it.
   const int64_t room =
@@ -55,17 +63,30 @@ absl::StatusOr<std::shared_ptr<Segment>> Segment::Create(int ranks) {
   for (int64_t wanted = std::min(2 * PhysicalMemoryBytes(), room / ranks); wanted >= kHugePage;
        wanted /= 2) {
     const int64_t arena_bytes = wanted / kHugePage * kHugePage;
-    const int64_t bytes = ControlBytes(ranks) + ranks * arena_bytes;
-    if (ftruncate(file, bytes) != 0) continue;
-    void* base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, file, 0);
-    if (base == MAP_FAILED) continue;
-    madvise(base, bytes, MADV_DONTDUMP);  // A core dump would fill in every page.
-    return std::shared_ptr<Segment>(
-        new Segment(file, static_cast<std::byte*>(base), ranks, arena_bytes));
+    if (ftruncate(file, ControlBytes(ranks) + ranks * arena_bytes) != 0) continue;
+    if (std::shared_ptr<Segment> segment = Map(file, ranks, arena_bytes)) {
+      for (int rank = 0; rank < ranks; ++rank) segment->state(rank).world_rank = rank;
+      return segment;
+    }
   }
-  absl::Status failure = SystemError("map shared memory (see ulimit -v and -f)");
-  close(file);
-  return failure;
+  return FailToMap(file);
+}
+
+absl::StatusOr<std::shared_ptr<Segment>> Segment::Attach(int file, int ranks) {
+  struct stat facts{};
+  if (fstat(file, &facts) != 0) return FailToMap(file);
+  if (auto segment = Map(file, ranks, (facts.st_size - ControlBytes(ranks)) / ranks))
+    return segment;
+  return FailToMap(file);
+}
+
+std::shared_ptr<Segment> Segment::Map(int file, int ranks, int64_t arena_bytes) {
+  const int64_t bytes = ControlBytes(ranks) + ranks * arena_bytes;
+  void* base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, file, 0);
+  if (base == MAP_FAILED) return nullptr;
+  madvise(base, bytes, MADV_DONTDUMP);  // A core dump would fill in every page.
+  return std::shared_ptr<Segment>(
+      new Segment(file, static_cast<std::byte*>(base), ranks, arena_bytes));
 }
 
 // A new file reads as zeros, which is every control word's starting value.
@@ -90,6 +111,12 @@ int64_t Segment::ControlBytes(int ranks) {
   return (bytes / kHugePage + 1) * kHugePage;
 }
 
+std::vector<int> Segment::LocalRanks(int world_size) const {
+  std::vector<int> local(world_size, -1);
+  for (int rank = 0; rank < ranks_; ++rank) local[WorldRank(rank)] = rank;
+  return local;
+}
+
 Range Segment::ArenaOf(int rank) const {
   const int64_t begin = ControlBytes(ranks_) + rank * arena_bytes_;
   return {begin, begin + arena_bytes_};
@@ -104,6 +131,7 @@ void Segment::Discard(Range range) const {
 }
 
 void Segment::Join(int rank) {
+  if (state(rank).presence != RankState::kAbsent) return;
   struct flock lock = LockOf(rank);
   // Without the lock, others can't tell that this rank is alive, so they must never ask.
   state(rank).pid = fcntl(file_, F_SETLK, &lock) == 0 ? getpid() : 0;
@@ -120,6 +148,13 @@ bool Segment::HasDied(int rank) const {
   if (peer.presence != RankState::kJoined || peer.pid == 0 || peer.pid == getpid()) return false;
   struct flock lock = LockOf(rank);
   return fcntl(file_, F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK && !HasLeft(rank);
+}
+
+std::optional<int> Segment::FindDead() const {
+  for (int rank = 0; rank < ranks_; ++rank) {
+    if (HasDied(rank)) return WorldRank(rank);
+  }
+  return std::nullopt;
 }
 
 void Segment::Ring(int rank) const {

@@ -5,8 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "dtensor/collectives/world.h"
@@ -51,6 +53,7 @@ struct alignas(128) RankState {
   std::atomic<uint32_t> sleeping;
   std::atomic<Presence> presence;
   int32_t pid;
+  int32_t world_rank;
 
   // Whom it is waiting for; see Waiter.
   alignas(64) std::atomic<uint64_t> blocked;
@@ -61,14 +64,23 @@ struct alignas(128) RankState {
 // The memory that the ranks of one host share: control words, and then one arena per rank. It is an
 // anonymous file, so a kill leaves nothing behind, and it is mapped once, far larger than it will
 // be used, so that arenas grow without moving.
+//
+// Here and in the classes that use it, a rank is its number on this host, from 0 to size() - 1.
 class Segment {
  public:
+  // World ranks are the same as those here until RankState::world_rank is changed.
   static absl::StatusOr<std::shared_ptr<Segment>> Create(int ranks);
+  // Maps the file of another process's segment, and owns `file` even after a failure.
+  static absl::StatusOr<std::shared_ptr<Segment>> Attach(int file, int ranks);
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
   ~Segment();
 
+  int file() const { return file_; }
   int size() const { return ranks_; }
+  int WorldRank(int rank) const { return state(rank).world_rank; }
+  // For each rank of the world, its number here, or -1.
+  std::vector<int> LocalRanks(int world_size) const;
   RankState& state(int rank) const { return states_[rank]; }
   Channel& channel(int from, int to) const { return channels_[from * ranks_ + to]; }
 
@@ -88,6 +100,8 @@ class Segment {
   bool HasLeft(int rank) const { return state(rank).presence == RankState::kLeft; }
   // Whether its process has ended without leaving. Makes a system call.
   bool HasDied(int rank) const;
+  // The world rank of one that has.
+  std::optional<int> FindDead() const;
 
   // Call after changing what `rank` may be waiting for, with a sequentially consistent store.
   void Wake(int rank) const {
@@ -100,6 +114,8 @@ class Segment {
   void Poison(const absl::Status& cause);
   bool is_poisoned() const { return header_->first_failure.load() != 0; }
   absl::Status status() const { return is_poisoned() ? FirstFailure() : absl::OkStatus(); }
+  // True for the first caller only, whose duty it is to tell the other hosts of the failure.
+  bool ClaimReport() { return !header_->is_reported.exchange(true); }
 
  private:
   struct Failure {
@@ -113,11 +129,13 @@ class Segment {
 
     std::atomic<uint32_t> first_failure;  // 1 + the index of its record.
     std::atomic<uint32_t> records_taken;
+    std::atomic<bool> is_reported;
     Failure records[kRecords];
   };
 
   Segment(int file, std::byte* base, int ranks, int64_t arena_bytes);
   static int64_t ControlBytes(int ranks);
+  static std::shared_ptr<Segment> Map(int file, int ranks, int64_t arena_bytes);
   void Ring(int rank) const;
   absl::Status FirstFailure() const;
 

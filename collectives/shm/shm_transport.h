@@ -1,15 +1,50 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
-#include "dtensor/collectives/shm/segment.h"
+#include "dtensor/collectives/shm/phase_runner.h"
 #include "dtensor/collectives/transport.h"
 #include "dtensor/collectives/world.h"
+#include "dtensor/tensor/pool_allocator.h"
 
 namespace dtensor::shm {
 
-// Joins `segment` as `rank`, from a process or a thread. `cores` are shared by all of its ranks.
-std::unique_ptr<Transport> MakeTransport(std::shared_ptr<Segment> segment, int rank, int cores,
-                                         const WorldOptions& options);
+// Runs exchanges among the ranks of one segment, which may be processes or threads. The MPI backend
+// extends it to other hosts.
+class ShmTransport : public Transport {
+ public:
+  ShmTransport(Seat seat, const WorldOptions& options, OtherHosts* other_hosts = nullptr);
+  ~ShmTransport() override;
+
+  Backend backend() const override { return Backend::kShm; }
+  int rank() const override { return seat_.world_rank(); }
+  int size() const override { return seat_.world_size; }
+  Allocator& allocator() override { return *arena_; }
+
+  std::shared_ptr<const PreparedExchange> Prepare(Exchange exchange) override;
+  absl::Status Execute(const PreparedExchange& prepared, const BoundTensors& tensors) override;
+
+  absl::Status Poison(const absl::Status& cause) override;
+  absl::Status status() const override { return seat_.segment->status(); }
+  CommunicatorStats stats() const override;
+
+ protected:
+  const Seat& seat() const { return seat_; }
+  const std::vector<int>& local_ranks() const { return local_ranks_; }
+
+  void BeginCall(const Exchange& exchange);
+  absl::Status RunPhase(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream,
+                        absl::Span<const std::byte* const> staged = {});
+
+ private:
+  const Seat seat_;
+  const std::vector<int> local_ranks_;
+  const std::shared_ptr<PoolAllocator> arena_;
+  PhaseRunner runner_;
+  Tally bytes_received_;
+  Tally bytes_piped_;
+  Tally synchronisations_;
+};
 
 }  // namespace dtensor::shm

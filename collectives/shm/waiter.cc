@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::shm {
 namespace {
@@ -17,14 +16,7 @@ constexpr int kSpinsPerClockRead = 128;
 constexpr int kYieldsWhenCrowded = 16;
 // How often a sleeper looks for deaths and deadlocks.
 constexpr std::chrono::milliseconds kDiagnosisInterval(50);
-
-void Relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
+constexpr std::chrono::milliseconds kAttendanceInterval(1);
 
 // RankState::blocked is 0, or a serial number that no neighbouring wait has, the peer and the kind.
 uint64_t Encode(uint32_t serial, Blocker blocker) {
@@ -53,16 +45,29 @@ std::vector<Wait> FollowWaits(const Segment& segment, int rank) {
 
 }  // namespace
 
+void Relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 absl::Status Waiter::Pause(Blocker blocker) {
   if (!announced_) {
     if (Spin()) return absl::OkStatus();
     Announce(blocker);
     last_diagnosis_ = Clock::now();
   } else {
+    if (other_hosts_ != nullptr) {
+      other_hosts_->Attend(segment_.WorldRank(blocker.peer), Clock::now() - began_);
+    }
     if (const absl::Status cause = Diagnose(blocker); !cause.ok()) {
       segment_.Poison(cause);
     } else if (!segment_.is_poisoned() && !segment_.HasLeft(blocker.peer)) {
-      segment_.Sleep(rank_, doorbell_, std::min(kDiagnosisInterval, timeout_));
+      segment_.Sleep(
+          rank_, doorbell_,
+          other_hosts_ != nullptr ? kAttendanceInterval : std::min(kDiagnosisInterval, timeout_));
     }
   }
   doorbell_ = segment_.state(rank_).doorbell;
@@ -99,23 +104,15 @@ void Waiter::Withdraw() {
 }
 
 absl::Status Waiter::Diagnose(Blocker blocker) {
-  const char* call = segment_.state(rank_).call;
-  if (departed_ == blocker.peer) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("rank ", blocker.peer, " has finished without making the call that rank ",
-                     rank_, " is in (", call, "); ranks must make the same calls"));
-  }
+  const RankInCall self = CallOf(segment_, rank_);
+  const int awaited = segment_.WorldRank(blocker.peer);
+  if (departed_ == blocker.peer) return FinishedEarlyError(awaited, self);
   const Clock::time_point now = Clock::now();
   if (now - last_diagnosis_ < std::min(kDiagnosisInterval, timeout_)) return absl::OkStatus();
   last_diagnosis_ = now;
-  for (int peer = 0; peer < segment_.size(); ++peer) {
-    if (segment_.HasDied(peer)) {
-      return absl::UnavailableError(
-          absl::StrCat("rank ", peer, " died while rank ", rank_, " was in ", call));
-    }
-  }
+  if (const std::optional<int> dead = segment_.FindDead()) return DeathError(*dead, self);
   if (std::chrono::floor<std::chrono::milliseconds>(now - began_) >= timeout_) {
-    return absl::DeadlineExceededError(DescribeWait(blocker));
+    return StallError(FindStalled(blocker), awaited, self, timeout_);
   }
   return FindDeadlock();
 }
@@ -125,7 +122,7 @@ absl::Status Waiter::Diagnose(Blocker blocker) {
 absl::Status Waiter::FindDeadlock() const {
   const std::vector<Wait> chain = FollowWaits(segment_, rank_);
   if (Decode(chain.back().word).peer != rank_) return absl::OkStatus();
-  std::string cycle = absl::StrCat("rank ", rank_);
+  std::string cycle = absl::StrCat("rank ", segment_.WorldRank(rank_));
   for (const auto& [rank, word] : chain) {
     const Blocker blocker = Decode(word);
     const uint32_t phase = segment_.channel(rank, blocker.peer).posted;
@@ -133,24 +130,23 @@ absl::Status Waiter::FindDeadlock() const {
     const bool is_met =
         blocker.kind == Blocker::kPost ? answer.posted != phase - 1 : answer.done == phase;
     if (is_met || blocker.kind == Blocker::kPipe) return absl::OkStatus();
-    absl::StrAppend(&cycle, rank == rank_ ? "" : ", which", " waits for rank ", blocker.peer);
+    absl::StrAppend(&cycle, rank == rank_ ? "" : ", which", " waits for rank ",
+                    segment_.WorldRank(blocker.peer));
   }
   for (const auto& [rank, word] : chain) {
     if (segment_.state(rank).blocked != word) return absl::OkStatus();
   }
   return absl::FailedPreconditionError(
-      absl::StrCat("ranks made different calls, and are deadlocked: ", cycle, ". Rank ", rank_,
-                   " is in ", segment_.state(rank_).call, ", and rank ", chain[1].rank, " in ",
-                   segment_.state(chain[1].rank).call));
+      absl::StrCat("ranks made different calls, and are deadlocked: ", cycle, ". Rank ",
+                   segment_.WorldRank(rank_), " is in ", segment_.state(rank_).call, ", and rank ",
+                   segment_.WorldRank(chain[1].rank), " in ", segment_.state(chain[1].rank).call));
 }
 
-std::string Waiter::DescribeWait(Blocker blocker) const {
-  // The peer may only be waiting too, so name the rank at the end of the line.
+// The peer may only be waiting too, so this is the world rank at the end of the line.
+int Waiter::FindStalled(Blocker blocker) const {
   const int last = FollowWaits(segment_, blocker.peer).back().rank;
-  return absl::StrCat("rank ", last == rank_ ? blocker.peer : last, " has stalled: rank ", rank_,
-                      " waited ", FormatSeconds(std::chrono::duration<double>(timeout_).count()),
-                      " for rank ", blocker.peer, " in ", segment_.state(rank_).call,
-                      "; raise the timeout if it is only slow");
+  const int stalled = segment_.WorldRank(last == rank_ ? blocker.peer : last);
+  return other_hosts_ != nullptr ? other_hosts_->EndOfLine(stalled) : stalled;
 }
 
 }  // namespace dtensor::shm

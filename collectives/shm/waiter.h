@@ -2,10 +2,10 @@
 
 #include <chrono>
 #include <cstdint>
-#include <string>
 
 #include "absl/status/status.h"
-#include "dtensor/collectives/shm/segment.h"
+#include "dtensor/collectives/pairing.h"
+#include "dtensor/collectives/shm/seat.h"
 
 namespace dtensor::shm {
 
@@ -17,6 +17,18 @@ struct Blocker {
   Kind kind;
 };
 
+// The rest of a world that has several hosts. It speaks of world ranks.
+class OtherHosts {
+ public:
+  // Called about every millisecond of a wait for `awaited`. It may poison the segment.
+  virtual void Attend(int awaited, std::chrono::steady_clock::duration waited) = 0;
+  // The rank at the end of the line of waits that begins with `awaited`.
+  virtual int EndOfLine(int awaited) = 0;
+
+ protected:
+  ~OtherHosts() = default;
+};
+
 // Paces one rank's polling: it spins briefly, then sleeps, and gives up with a cause when waiting
 // can't succeed. The caller polls between any two calls of Pause.
 //
@@ -25,9 +37,13 @@ struct Blocker {
 // consistent, so either the poll sees the store or the peer sees `sleeping` and rings.
 class Waiter {
  public:
-  // Without a core of its own, a rank that spins only delays the peer that it waits for.
-  Waiter(Segment& segment, int rank, std::chrono::milliseconds timeout, bool has_own_core)
-      : segment_(segment), rank_(rank), timeout_(timeout), has_own_core_(has_own_core) {}
+  // `other_hosts` may be null.
+  Waiter(const Seat& seat, std::chrono::milliseconds timeout, OtherHosts* other_hosts)
+      : segment_(*seat.segment),
+        rank_(seat.local_rank),
+        timeout_(timeout),
+        has_own_core_(seat.cores.has_own_core()),
+        other_hosts_(other_hosts) {}
 
   // Call when a poll has found something new, before telling any peer anything.
   void Reset() {
@@ -45,12 +61,13 @@ class Waiter {
   void Withdraw();
   absl::Status Diagnose(Blocker blocker);
   absl::Status FindDeadlock() const;
-  std::string DescribeWait(Blocker blocker) const;
+  int FindStalled(Blocker blocker) const;
 
   Segment& segment_;
   const int rank_;
   const std::chrono::milliseconds timeout_;
   const bool has_own_core_;
+  OtherHosts* const other_hosts_;
 
   int64_t pauses_ = 0;
   Clock::time_point began_;
@@ -61,5 +78,13 @@ class Waiter {
   // A peer that had left before the last poll, which was therefore its last chance.
   int departed_ = -1;
 };
+
+// For error messages. The text is stable while that rank waits for the caller.
+inline RankInCall CallOf(const Segment& segment, int rank) {
+  return {segment.WorldRank(rank), segment.state(rank).call};
+}
+
+// Tells the core that this thread is spinning.
+void Relax();
 
 }  // namespace dtensor::shm

@@ -1,0 +1,195 @@
+// Redistribute on GPUs beside the bare NCCL call, and packing beside a device-to-device copy.
+//
+// Usage: gpu_bench [LARGEST_MIB]. It uses every GPU, or two ranks on a single one.
+
+#include <nccl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+
+#include "absl/strings/str_cat.h"
+#include "dtensor/collectives/collectives.h"
+#include "dtensor/collectives/run_ranks.h"
+#include "dtensor/dtensor/distributed_tensor.h"
+#include "dtensor/tensor/cuda/batch.h"
+#include "dtensor/tensor/cuda/runtime.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::bench {
+namespace {
+
+constexpr int kRounds = 7;
+constexpr int kCallsPerRound = 10;
+constexpr int64_t kColumns = 1024;
+
+void Check(ncclResult_t code) {
+  if (code != ncclSuccess) throw Error(absl::InternalError(ncclGetErrorString(code)));
+}
+
+struct Comparison {
+  double ours;
+  double peer;
+};
+
+// Median seconds per call on the slowest rank, with the two taking turns. A round's calls are
+// enqueued together, so the time includes whichever is slower, the host or the GPU.
+Comparison Compare(World& world, const std::function<void()>& ours,
+                   const std::function<void()>& peer) {
+  const Tensor times = Tensor::Empty({2, kRounds + 1}, DType::kF64);
+  auto* seconds = times.data<double>();
+  for (int round = 0; round <= kRounds; ++round) {
+    for (const int side : {round % 2, 1 - round % 2}) {
+      OrThrow(Barrier(world, world.ranks()));
+      const auto start = std::chrono::steady_clock::now();
+      for (int call = 0; call < kCallsPerRound; ++call) (side == 0 ? ours : peer)();
+      OrThrow(world.Synchronize());
+      const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+      seconds[side * (kRounds + 1) + round] = elapsed.count() / kCallsPerRound;
+    }
+  }
+  OrThrow(AllReduceInPlace(world, world.ranks(), times, Reduction::kMax));
+  // Round 0 warms up.
+  const auto median = [](double* first) {
+    std::sort(first + 1, first + kRounds + 1);
+    return first[1 + kRounds / 2];
+  };
+  return {median(seconds), median(seconds + kRounds + 1)};
+}
+
+void Print(const World& world, const std::string& work, int64_t bytes, Comparison times) {
+  if (world.rank() != 0) return;
+  std::printf("%-34s %9s %11s %11s %7.2f\n", work.c_str(), FormatBytes(bytes).c_str(),
+              FormatSeconds(times.ours).c_str(), FormatSeconds(times.peer).c_str(),
+              times.peer / times.ours);
+  static_cast<void>(std::fflush(stdout));
+}
+
+void ExpectEqual(const Tensor& ours, const Tensor& expected) {
+  if (ours.ToVector<float>() != expected.ToVector<float>())
+    throw Error(absl::DataLossError("a result is wrong"));
+}
+
+// Small integers, whose sums are exact in any order.
+Tensor Values(World& world, DimsView shape) {
+  const Tensor values = Tensor::Empty(shape, DType::kF32);
+  auto* data = values.data<float>();
+  for (int64_t i = values.num_elements() - 1; i >= 0; --i)
+    data[i] = static_cast<float>((i + world.rank()) % 8191);
+  return values.To(world.device());
+}
+
+ncclComm_t OpenBareNccl(World& world) {
+  ncclUniqueId id{};
+  if (world.rank() == 0) Check(ncclGetUniqueId(&id));
+  OrThrow(
+      Broadcast(world, world.ranks(), OrThrow(Tensor::Borrow(&id, {sizeof(id)}, DType::kU8)), 0));
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 1;
+  ncclComm_t comm = nullptr;
+  Check(ncclCommInitRankConfig(&comm, world.size(), id, world.rank(), &config));
+  return comm;
+}
+
+void CompareWithNccl(World& world, ncclComm_t comm, int64_t bytes) {
+  const int64_t rows = std::max<int64_t>(bytes / 4 / kColumns / world.size(), 1) * world.size();
+  const auto tensor = [&](const char* placement) {
+    const Layout layout = OrThrow(Layout::Parse(absl::StrCat("a=", world.size(), ":", placement)));
+    const Shape local =
+        OrThrow(BoundLayout::Create(layout, {rows, kColumns})).LocalShape(world.rank());
+    return OrThrow(DTensor::FromLocal(world, Values(world, local), layout, {rows, kColumns}));
+  };
+  for (const auto [from, to] : {std::pair{"S(0)", "R"}, {"P", "S(0)"}, {"P", "R"}}) {
+    const DTensor source = tensor(from);
+    const DTensor output = tensor(to);
+    const Tensor bare = output.local().Clone();
+    const void* read = source.local().bytes();
+    const size_t count = std::min(source.local().num_elements(), bare.num_elements());
+    const auto nccl = [&] {
+      Check(*from == 'S' ? ncclAllGather(read, bare.bytes(), count, ncclFloat32, comm, nullptr)
+            : *to == 'S'
+                ? ncclReduceScatter(read, bare.bytes(), count, ncclFloat32, ncclSum, comm, nullptr)
+                : ncclAllReduce(read, bare.bytes(), count, ncclFloat32, ncclSum, comm, nullptr));
+    };
+    const Comparison times =
+        Compare(world, [&] { OrThrow(source.RedistributeInto(output)); }, nccl);
+    ExpectEqual(output.local(), bare);
+    Print(world, absl::StrCat(from, " to ", to, ", beside NCCL"), rows * kColumns * 4, times);
+  }
+}
+
+// Packs eight blocks of columns, as for an all-to-all.
+void CompareWithCopy(World& world, int64_t bytes, int64_t run_bytes) {
+  constexpr int kBlocks = 8;
+  const int64_t width = run_bytes / 4;
+  const int64_t rows = std::max<int64_t>(bytes / run_bytes / kBlocks, 1);
+  const Tensor source = Values(world, {rows, kBlocks, width});
+  const Tensor packed = Tensor::Zeros({kBlocks, rows, width}, DType::kF32, world.allocator());
+  const Tensor copy = source.Clone();
+  cuda::Batch batch;
+  for (int block = 0; block < kBlocks; ++block) {
+    batch.Copy(DType::kF32, {rows, width}, {0, block * rows * run_bytes, {width, 1}},
+               {1, block * run_bytes, {kBlocks * width, 1}});
+  }
+  std::vector<std::byte> tasks;
+  batch.MoveTasksTo(tasks);
+  const Tensor table =
+      OrThrow(Tensor::Borrow(tasks.data(), {std::ssize(tasks)}, DType::kU8)).To(world.device());
+  const Comparison times = Compare(
+      world, [&] { batch.Launch(table.bytes(), {packed.bytes(), source.bytes()}, nullptr); },
+      [&] { copy.CopyFrom(source); });
+  ExpectEqual(packed, source.To(Device::Cpu()).Transpose(0, 1));
+  Print(world, absl::StrCat("pack runs of ", FormatBytes(run_bytes), ", beside a copy"),
+        source.num_bytes(), times);
+}
+
+// In a child, since a process that has touched CUDA can't fork ranks that use it.
+int CountGpus() {
+  const pid_t child = fork();
+  if (child == 0) _exit(GpuCount());
+  int how = 0;
+  waitpid(child, &how, 0);
+  return WIFEXITED(how) ? WEXITSTATUS(how) : 0;
+}
+
+absl::Status Run(int64_t largest_bytes) {
+  const int gpus = CountGpus();
+  std::printf(
+      "%s; a speed of 1.00 is the peer's%s\n%-34s %9s %11s %11s %7s\n",
+      Counted(gpus, "GPU").c_str(),
+      gpus == 1 ? ". Two ranks share it over sockets, which says little about NCCL's links" : "",
+      "work", "tensor", "ours", "peer", "speed");
+  const RunOptions options{.backend = Backend::kNccl, .world = {.share_gpus = gpus == 1}};
+  const absl::Status packing = RunRanks(
+      1,
+      [&](World& world) {
+        for (const int64_t run_bytes : {36, 64, 512, 16384})
+          CompareWithCopy(world, largest_bytes, run_bytes);
+      },
+      options);
+  if (!packing.ok()) return packing;
+  return RunRanks(
+      std::max(gpus, 2),
+      [&](World& world) {
+        ncclComm_t comm = OpenBareNccl(world);
+        for (const int shift : {8, 4, 0}) CompareWithNccl(world, comm, largest_bytes >> shift);
+        Check(ncclCommDestroy(comm));
+      },
+      options);
+}
+
+}  // namespace
+}  // namespace dtensor::bench
+
+int main(int argc, char** argv) {
+  const absl::StatusOr<int64_t> mebibytes =
+      dtensor::ParseInteger(argc > 1 ? argv[1] : "256", "LARGEST_MIB");
+  const absl::Status status =
+      mebibytes.ok() ? dtensor::bench::Run(*mebibytes << 20) : mebibytes.status();
+  if (!status.ok())
+    static_cast<void>(
+        std::fprintf(stderr, "gpu_bench: %s\n", std::string(status.message()).c_str()));
+  return status.ok() ? 0 : 1;
+}

@@ -1,0 +1,44 @@
+#include "dtensor/collectives/backends.h"
+
+#include <map>
+
+#include "dtensor/tensor/status_util.h"
+
+namespace dtensor {
+
+Backends& Backends::Linked() {
+  static constinit Backends linked = {};
+  return linked;
+}
+
+absl::Status CheckLinked(Backend backend) {
+  if (backend == Backend::kMpi && Backends::Linked().open_mpi == nullptr) {
+    return Invalid("this program has no backend mpi; link it with //collectives/mpi");
+  }
+  if (backend == Backend::kNccl && Backends::Linked().make_nccl == nullptr) {
+    return Invalid(
+        "this build has no backend nccl; build where the CUDA toolkit and NCCL are "
+        "installed, or use shm or mpi");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckOptions(const WorldOptions& options, int world_size) {
+  if (options.timeout.count() <= 0) return Invalid("the timeout must be more than 0");
+  if (!options.hosts.Covers(world_size - 1)) {
+    return Invalid("the list of hosts must have one for each of the ", world_size, " ranks");
+  }
+  return absl::OkStatus();
+}
+
+Hosts DivideHosts(const Hosts& declared, absl::Span<const uint64_t> real) {
+  std::map<std::pair<int, uint64_t>, int> numbers;
+  std::vector<int> list;
+  for (int rank = 0; rank < std::ssize(real); ++rank) {
+    const int next = static_cast<int>(numbers.size());
+    list.push_back(numbers.try_emplace({declared.HostOf(rank), real[rank]}, next).first->second);
+  }
+  return numbers.size() == 1 ? Hosts() : *Hosts::FromList(list);
+}
+
+}  // namespace dtensor

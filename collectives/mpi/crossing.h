@@ -1,0 +1,63 @@
+#pragma once
+
+#include <vector>
+
+#include "dtensor/collectives/mpi/requests.h"
+#include "dtensor/collectives/mpi/schedule.h"
+
+namespace dtensor::mpi {
+
+// The part of one round that crosses hosts. Only bytes travel, so every dtype works. Its buffers
+// are reused. Methods throw Error.
+//
+// Two ranks begin a phase by sending each other a header and, without waiting, their data. Each
+// posts its receives only once the other's header has the right fingerprint, so the data of a
+// different call never reaches a tensor.
+//
+// A rank that gives up can't take back a send, and its caller may then overwrite the tensor that
+// MPI is still reading. So only large messages are sent in place, and an empty trailer follows once
+// they have left. Without the trailer, the receiver fails too.
+class Crossing {
+ public:
+  Crossing(const Session& session, const shm::Seat& seat, Notices& notices,
+           std::chrono::milliseconds timeout)
+      : seat_(seat), requests_(session, seat, notices, timeout) {}
+
+  // Packs, and starts the transfers. The arguments must last until Finish.
+  void Begin(const Round& round, const BoundTensors& tensors, Allocator& arena);
+  // Returns the data of each source on another host, or null where it was received in place.
+  absl::Span<const std::byte* const> Finish();
+
+  // After a failure. Returns false if MPI may still use the tensors or the round.
+  bool Cancel();
+
+ private:
+  std::byte* PlaceOfSend(const Message& message) const;
+  std::byte* PlaceOfReceive(const Message& message) const;
+  void Place(Allocator& arena);
+  void Pack(const Message& message, std::byte* buffer) const;
+  void PostReceives(int place);
+  void Advance(const Requests::Entry& done);
+  int PlaceOf(int rank) const;
+
+  struct Buffer {
+    std::byte* data;
+    bool is_staged;
+  };
+
+  const shm::Seat& seat_;
+  Requests requests_;
+  Storage staging_;
+  int64_t staging_bytes_ = 0;
+
+  const Round* round_ = nullptr;
+  const BoundTensors* tensors_ = nullptr;
+  std::vector<Buffer> sends_;
+  std::vector<Buffer> receives_;
+  std::vector<const std::byte*> staged_;
+  // By place in the round's peers.
+  std::vector<Header> headers_;
+  std::vector<int> unsent_parts_;
+};
+
+}  // namespace dtensor::mpi

@@ -1,0 +1,167 @@
+#include "dtensor/collectives/nccl/board.h"
+
+#include <array>
+#include <bit>
+#include <thread>
+
+#include "dtensor/tensor/hash.h"
+#include "dtensor/tensor/status_util.h"
+
+namespace dtensor::nccl {
+namespace {
+
+constexpr uint64_t kKeptCalls = 256;
+constexpr uint64_t kKeptEntries = 64;
+constexpr size_t kTextWords = 32;
+
+// In words, since its owner may overwrite a text while another rank reads it.
+using Words = std::array<uint64_t, kTextWords>;
+using Text = std::array<char, sizeof(Words)>;
+
+}  // namespace
+
+struct Board::Page {
+  std::atomic<bool> has_note;
+  char note[kLongestNote];
+  std::atomic<bool> is_aborting;
+  std::atomic<std::chrono::steady_clock::time_point> last_heard;
+  std::atomic<int> awaited_plus_one;
+  std::atomic<uint64_t> calls;
+  std::atomic<uint64_t> descriptions[kKeptCalls][kTextWords];
+};
+
+struct Board::Log {
+  struct Entry {
+    std::atomic<uint64_t> hash;
+    std::atomic<uint64_t> call;
+  };
+
+  std::atomic<uint64_t> count;
+  Entry entries[kKeptEntries];
+};
+
+Board::Board(const shm::Seat& seat)
+    : seat_(seat),
+      local_ranks_(seat.segment->LocalRanks(seat.world_size)),
+      hashes_(seat.segment->size()) {}
+
+Board::Page& Board::PageOf(int rank) const {
+  static_assert(sizeof(Page) + kMostLocalRanks * sizeof(Log) <= 2 << 20, "the smallest arena");
+  return *reinterpret_cast<Page*>(seat_.segment->At(seat_.segment->ArenaOf(rank).begin));
+}
+
+Board::Log& Board::LogOf(int rank, int peer) const {
+  return reinterpret_cast<Log*>(&PageOf(rank) + 1)[peer];
+}
+
+absl::StatusOr<std::vector<std::string>> Board::ShareNotes(std::string_view own,
+                                                           std::chrono::milliseconds timeout) {
+  const shm::Segment& segment = *seat_.segment;
+  own.copy(PageOf(seat_.local_rank).note, kLongestNote);
+  PageOf(seat_.local_rank).has_note = true;
+  const RankInCall self{seat_.world_rank(), "joining"};
+  const auto began = std::chrono::steady_clock::now();
+  std::vector<std::string> notes;
+  for (int rank = 0; rank < segment.size(); ++rank) {
+    while (!PageOf(rank).has_note) {
+      DT_RETURN_IF_ERROR(segment.status());
+      const int awaited = segment.WorldRank(rank);
+      if (segment.HasDied(rank)) return DeathError(awaited, self);
+      const auto waited = std::chrono::steady_clock::now() - began;
+      if (std::chrono::floor<std::chrono::milliseconds>(waited) >= timeout) {
+        return StallError(awaited, awaited, self, timeout);
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    notes.emplace_back(PageOf(rank).note, own.size());
+  }
+  return notes;
+}
+
+absl::Status Board::LogCall(std::string_view description,
+                            const std::map<int, uint64_t>& fingerprints) {
+  Page& page = PageOf(seat_.local_rank);
+  Text text = {};
+  shm::CopyText(description, absl::MakeSpan(text));
+  const auto words = std::bit_cast<Words>(text);
+  page.calls = ++calls_;
+  for (size_t i = 0; i < kTextWords; ++i) {
+    page.descriptions[calls_ % kKeptCalls][i].store(words[i], std::memory_order_release);
+  }
+
+  for (const auto& [world_rank, fingerprint] : fingerprints) {
+    const int peer = local_ranks_[world_rank];
+    if (peer < 0) continue;
+    hashes_[peer] = Mix(hashes_[peer] + fingerprint);
+    Log& own = LogOf(seat_.local_rank, peer);
+    const uint64_t number = own.count + 1;
+    own.entries[number % kKeptEntries].hash.store(hashes_[peer], std::memory_order_release);
+    own.entries[number % kKeptEntries].call.store(calls_, std::memory_order_release);
+    own.count = number;
+
+    const Log& other = LogOf(peer, seat_.local_rank);
+    if (other.count < number) continue;
+    const uint64_t hash = other.entries[number % kKeptEntries].hash;
+    const uint64_t call = other.entries[number % kKeptEntries].call;
+    const bool may_be_overwritten = other.count + 1 >= number + kKeptEntries;
+    if (hash != hashes_[peer] && !may_be_overwritten) {
+      return DifferentCallsError({seat_.world_rank(), text.data()},
+                                 {world_rank, Description(peer, call)});
+    }
+  }
+  return absl::OkStatus();
+}
+
+std::string Board::Description(int rank, uint64_t call) const {
+  Words words;
+  for (size_t i = 0; i < kTextWords; ++i)
+    words[i] = PageOf(rank).descriptions[call % kKeptCalls][i];
+  if (PageOf(rank).calls >= call + kKeptCalls) return "a call that it made long ago";
+  return std::bit_cast<Text>(words).data();
+}
+
+Board::Awaited Board::FindAwaited() {
+  Awaited awaited;
+  for (int peer = seat_.segment->size() - 1; peer >= 0; --peer) {
+    // Read first: once it has left, its count is final.
+    const bool has_left = seat_.segment->HasLeft(peer);
+    if (LogOf(peer, seat_.local_rank).count >= LogOf(seat_.local_rank, peer).count) continue;
+    awaited = {peer, has_left};
+    if (has_left) break;
+  }
+  PageOf(seat_.local_rank).awaited_plus_one = awaited.local_rank + 1;
+  PageOf(seat_.local_rank).last_heard = std::chrono::steady_clock::now();
+  return awaited;
+}
+
+int Board::FindSilent(std::chrono::milliseconds silence) const {
+  const auto now = std::chrono::steady_clock::now();
+  for (int rank = 0; rank < seat_.segment->size(); ++rank) {
+    if (!seat_.segment->HasLeft(rank) && now - PageOf(rank).last_heard.load() > silence)
+      return rank;
+  }
+  return -1;
+}
+
+int Board::EndOfLine(int awaited) const {
+  int rank = awaited;
+  for (int hops = 0; hops < seat_.segment->size(); ++hops) {
+    const int next = PageOf(rank).awaited_plus_one - 1;
+    if (next < 0 || LogOf(next, rank).count >= LogOf(rank, next).count) return rank;
+    rank = next;
+  }
+  return awaited;
+}
+
+void Board::MeetToAbort(std::chrono::milliseconds longest) {
+  PageOf(seat_.local_rank).is_aborting = true;
+  const auto deadline = std::chrono::steady_clock::now() + longest;
+  for (int rank = 0; rank < seat_.segment->size(); ++rank) {
+    while (!PageOf(rank).is_aborting && !seat_.segment->HasDied(rank) &&
+           std::chrono::steady_clock::now() < deadline) {
+      std::this_thread::yield();
+    }
+  }
+}
+
+}  // namespace dtensor::nccl

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "dtensor/collectives/backends.h"
+#include "dtensor/collectives/nccl/watchdog.h"
+#include "dtensor/tensor/cuda/cuda_gpu.h"
+
+namespace dtensor::nccl {
+
+// One rank's GPU, streams and communicators, from joining to leaving. Methods throw Error.
+class Connection {
+ public:
+  Connection(NcclMember member, const WorldOptions& options);
+  // Waits for the calls under way, and for the other ranks of the host to leave.
+  ~Connection();
+
+  // Picks the GPU, makes it the thread's current one, and meets the other ranks. Divides `hosts`
+  // by the real ones.
+  void Open(Hosts& hosts);
+
+  const shm::Seat& seat() const { return member_.seat; }
+  cuda::CudaGpu& gpu() const { return *gpu_; }
+  // For every NCCL call, and for the kernels that run beside them.
+  CudaStream stream() const { return stream_; }
+  CudaStream kernel_stream() const { return kernel_stream_; }
+  Board& board() { return board_; }
+  Comms& comms() { return comms_; }
+  Watchdog& watchdog() { return *watchdog_; }
+
+  // Runs `operations` on the world's communicator, from base 0, a copy of `sent`, to base 1, and
+  // returns that. It blocks the host.
+  std::string RunOnText(std::string_view sent, int64_t received_bytes,
+                        absl::Span<const Operation> operations);
+
+ private:
+  int PickGpu() const;
+  std::string AgreeOnId();
+  void FindHosts(Hosts& hosts);
+  bool AwaitDepartures() const;
+
+  NcclMember member_;
+  const std::chrono::milliseconds timeout_;
+  const bool shares_gpus_;
+  cuda::CudaGpu* gpu_ = nullptr;
+  CudaStream stream_ = nullptr;
+  CudaStream kernel_stream_ = nullptr;
+  Board board_;
+  Comms comms_;
+  std::optional<Watchdog> watchdog_;
+};
+
+}  // namespace dtensor::nccl

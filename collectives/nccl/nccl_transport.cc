@@ -1,0 +1,266 @@
+// The NCCL backend: it compiles each exchange to a Program once, and then only enqueues.
+
+#include <algorithm>
+#include <cstring>
+#include <list>
+
+#include "dtensor/collectives/nccl/connection.h"
+#include "dtensor/collectives/nccl/program.h"
+#include "dtensor/collectives/rounds.h"
+#include "dtensor/tensor/cuda/runtime.h"
+#include "dtensor/tensor/hash.h"
+#include "dtensor/tensor/status_util.h"
+
+namespace dtensor::nccl {
+namespace {
+
+constexpr size_t kMostVariants = 4;
+constexpr size_t kCheckedBytes = 256;
+
+struct Variant {
+  bool Fits(const BoundTensors& tensors) const {
+    auto next = strides.begin();
+    return std::ranges::all_of(tensors.by_role, [&](absl::Span<const Tensor> of_role) {
+      return std::ranges::all_of(of_role,
+                                 [&](const Tensor& one) { return one.strides() == *next++; });
+    });
+  }
+
+  Program program;
+  std::vector<Dims> strides = {};
+  Storage table = {};
+};
+
+struct Call final : PreparedExchange {
+  using PreparedExchange::PreparedExchange;
+
+  // Of the whole call, by peer.
+  std::map<int, uint64_t> fingerprints;
+  int64_t bytes_received = 0;
+  // Compiled when it runs, for the communicators that there are by then. The last used is first.
+  mutable std::list<Variant> variants;
+  mutable int comm_count = 0;
+};
+
+class NcclTransport final : public Transport {
+ public:
+  NcclTransport(NcclMember member, const WorldOptions& options)
+      : connection_(std::move(member), options),
+        segment_(*connection_.seat().segment),
+        memory_budget_(options.memory_budget),
+        checks_calls_(options.check_calls) {}
+
+  absl::Status Open(Hosts& hosts) try {
+    connection_.Open(hosts);
+    return status();
+  } catch (const Error& error) {
+    return Poison(error.status());
+  }
+
+  Backend backend() const override { return Backend::kNccl; }
+  int rank() const override { return connection_.seat().world_rank(); }
+  int size() const override { return connection_.seat().world_size; }
+  Allocator& allocator() override { return connection_.gpu().allocator(); }
+  CudaStream stream() const override { return connection_.stream(); }
+  int64_t round_bytes() const override { return RoundBytesFor(memory_budget_); }
+
+  std::shared_ptr<const PreparedExchange> Prepare(Exchange exchange) override {
+    auto call = std::make_shared<Call>(std::move(exchange));
+    const Exchange& kept = call->exchange();
+    for (const Exchange::Phase& phase : kept.phases) {
+      for (const auto& [peer, fingerprint] : FingerprintsByPeer(kept, phase, rank())) {
+        call->fingerprints[peer] = Mix(call->fingerprints[peer] + fingerprint);
+      }
+    }
+    // NCCL's own algorithm involves every member, even one that the plan gives nothing to do.
+    for (const Exchange::Collective& collective : kept.collectives) {
+      for (const int member : collective.group) {
+        if (member != rank()) call->fingerprints.emplace(member, Mix(kept.fingerprint));
+      }
+    }
+    call->bytes_received = kept.BytesReceived(rank(), [](int) { return true; });
+    return call;
+  }
+
+  absl::Status Execute(const PreparedExchange& prepared, const BoundTensors& tensors) override {
+    const auto& call = static_cast<const Call&>(prepared);
+    const std::string& description = call.exchange().description;
+    connection_.watchdog().Begin(description);
+    if (const absl::Status agreed = connection_.board().LogCall(description, call.fingerprints);
+        !agreed.ok()) {
+      return Poison(agreed);
+    }
+    try {
+      const cuda::DeviceScope scope(allocator().device().index);
+      if (checks_calls_) DT_RETURN_IF_ERROR(CompareWithOtherHosts(call));
+      Run(FindVariant(call, tensors), tensors);
+      // A rank answers again only if its host is still well, and so has sent no garbage.
+      if (checks_calls_) DT_RETURN_IF_ERROR(CompareWithOtherHosts(call));
+      connection_.watchdog().End(StreamMark(connection_.gpu(), stream()));
+    } catch (const Error& error) {
+      return Poison(connection_.watchdog().Explain(error.status()));
+    }
+    bytes_received_.Add(call.bytes_received);
+    return status();
+  }
+
+  absl::Status Poison(const absl::Status& cause) override {
+    segment_.Poison(cause);
+    return status();
+  }
+
+  absl::Status status() const override { return segment_.status(); }
+
+  CommunicatorStats stats() const override {
+    return {.bytes_received = bytes_received_.value(),
+            .synchronisations = synchronisations_.value(),
+            .arena_high_water_bytes = connection_.gpu().allocator().high_water_bytes()};
+  }
+
+ private:
+  absl::Status CompareWithOtherHosts(const Call& call) {
+    const std::vector<int> local_ranks = segment_.LocalRanks(size());
+    std::vector<int> peers;
+    std::string sent;
+    std::vector<Operation> operations;
+    for (const auto& [peer, fingerprint] : call.fingerprints) {
+      if (local_ranks[peer] >= 0) continue;
+      const auto at = std::ssize(sent);
+      peers.push_back(peer);
+      sent.append(reinterpret_cast<const char*>(&fingerprint), sizeof(fingerprint));
+      sent.resize(at + kCheckedBytes);
+      shm::CopyText(call.exchange().description,
+                    {&sent[at + sizeof(fingerprint)], kCheckedBytes - sizeof(fingerprint)});
+      for (const Operation::Kind kind : {Operation::kSend, Operation::kReceive}) {
+        operations.push_back(
+            {.kind = kind, .from = {0, at}, .to = {1, at}, .count = kCheckedBytes, .peer = peer});
+      }
+    }
+    if (peers.empty()) return absl::OkStatus();
+    const std::string received = connection_.RunOnText(sent, std::ssize(sent), operations);
+    for (size_t i = 0; i < peers.size(); ++i) {
+      const char* theirs = &received[i * kCheckedBytes];
+      if (std::memcmp(theirs, &sent[i * kCheckedBytes], sizeof(uint64_t)) == 0) continue;
+      return Poison(DifferentCallsError({rank(), call.exchange().description},
+                                        {peers[i], theirs + sizeof(uint64_t)}));
+    }
+    return absl::OkStatus();
+  }
+
+  const Variant& FindVariant(const Call& call, const BoundTensors& tensors) {
+    Comms& comms = connection_.comms();
+    // A rank that has just compiled uses the new communicators, so all the others must too.
+    if (call.comm_count != comms.count()) {
+      SplitFor(call.exchange());
+      call.variants.clear();
+      call.comm_count = comms.count();
+    }
+    const auto found = std::ranges::find_if(
+        call.variants, [&](const Variant& variant) { return variant.Fits(tensors); });
+    if (found != call.variants.end()) {
+      call.variants.splice(call.variants.begin(), call.variants, found);
+      return *found;
+    }
+    Variant variant{Program::Compile(call.exchange(), tensors, rank(), comms, round_bytes())};
+    for (const absl::Span<const Tensor> of_role : tensors.by_role) {
+      for (const Tensor& tensor : of_role) variant.strides.push_back(tensor.strides());
+    }
+    if (const std::vector<std::byte> table = std::move(variant.program.table); !table.empty()) {
+      variant.table = OrThrow(allocator().Allocate(std::ssize(table)));
+      // CUDA has read pageable memory when this returns.
+      cuda::Check(cudaMemcpyAsync(variant.table.data(), table.data(), table.size(),
+                                  cudaMemcpyHostToDevice, stream()),
+                  "a copy");
+    }
+    if (call.variants.size() == kMostVariants) call.variants.pop_back();
+    return call.variants.emplace_front(std::move(variant));
+  }
+
+  void SplitFor(const Exchange& exchange) {
+    for (const Exchange::Collective& collective : exchange.collectives) {
+      if (!NcclHas(exchange, collective) || !connection_.comms().WantsSplit(collective)) continue;
+      std::map<int, uint64_t> everyone;
+      for (int peer = 0; peer < size(); ++peer) {
+        if (peer != rank()) everyone[peer] = collective.partition;
+      }
+      OrThrow(connection_.board().LogCall(exchange.description, everyone));
+      StreamMark(connection_.gpu(), stream()).Wait();
+      connection_.comms().Split(collective);
+    }
+  }
+
+  void Run(const Variant& variant, const BoundTensors& tensors) {
+    const Program& program = variant.program;
+    bases_.clear();
+    for (int buffer = 0; buffer < Program::kStagingBuffers; ++buffer) {
+      Storage& staging = staging_[buffer];
+      if (program.staging_bytes[buffer] > (staging ? staging.block()->capacity : 0)) {
+        staging = {};
+        staging = OrThrow(allocator().Allocate(program.staging_bytes[buffer]));
+      }
+      bases_.push_back(staging.data());
+    }
+    for (const absl::Span<const Tensor> of_role : tensors.by_role) {
+      for (const Tensor& tensor : of_role) bases_.push_back(tensor.bytes());
+    }
+    // With one step there is nothing to overlap.
+    CudaStream kernels = program.steps.size() > 1 ? connection_.kernel_stream() : stream();
+    try {
+      RunSteps(variant, kernels);
+    } catch (const Error&) {
+      Order(kernels, stream());
+      throw;
+    }
+    // Only a strided tensor in one of NCCL's collectives needs this much.
+    for (Storage& staging : staging_) {
+      if (staging && staging.block()->capacity > memory_budget_) staging = {};
+    }
+  }
+
+  // While a step crosses, the one before it is unpacked and the one after it is packed. A staging
+  // buffer is safe to use again two steps later: the kernels run in order, and each stream waits
+  // for the other once in every step.
+  void RunSteps(const Variant& variant, CudaStream kernels) {
+    const std::vector<Program::Step>& steps = variant.program.steps;
+    const auto pack = [&](const Program::Step& step) {
+      step.pack.Launch(variant.table.data(), bases_, kernels);
+      Order(kernels, stream());
+    };
+    Order(stream(), kernels);
+    for (size_t index = 0; index < steps.size(); ++index) {
+      const Program::Step& step = steps[index];
+      if (index == 0 || step.depends_on_previous) pack(step);
+      connection_.comms().Launch(step.comm, step.operations, bases_, stream());
+      synchronisations_.Add(step.operations.empty() ? 0 : 1);
+      if (index + 1 < steps.size() && !steps[index + 1].depends_on_previous) pack(steps[index + 1]);
+      Order(stream(), kernels);
+      step.unpack.Launch(variant.table.data(), bases_, kernels);
+    }
+    Order(kernels, stream());
+  }
+
+  void Order(CudaStream earlier, CudaStream later) {
+    if (earlier != later) StreamMark(connection_.gpu(), earlier).Precede(later);
+  }
+
+  Connection connection_;
+  shm::Segment& segment_;
+  const int64_t memory_budget_;
+  const bool checks_calls_;
+  Storage staging_[Program::kStagingBuffers];
+  std::vector<std::byte*> bases_;
+  Tally bytes_received_;
+  Tally synchronisations_;
+};
+
+absl::StatusOr<std::unique_ptr<Transport>> MakeTransport(NcclMember member, WorldOptions& options) {
+  auto transport = std::make_unique<NcclTransport>(std::move(member), options);
+  DT_RETURN_IF_ERROR(transport->Open(options.hosts));
+  return transport;
+}
+
+[[maybe_unused]] const bool is_installed =
+    (Backends::Linked().make_nccl = MakeTransport) != nullptr;
+
+}  // namespace
+}  // namespace dtensor::nccl

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+
+#include "dtensor/tensor/dtype.h"
+#include "dtensor/tensor/reduction.h"
+
+namespace dtensor::nccl {
+
+// A place in one of the buffers of a call, whose addresses are known only when it runs.
+struct Address {
+  int base = 0;
+  int64_t offset = 0;
+};
+
+// One call of NCCL.
+struct Operation {
+  enum Kind : uint8_t { kSend, kReceive, kAllGather, kReduceScatter, kAllReduce, kBroadcast };
+
+  Kind kind;
+  Address from = {};
+  Address to = {};
+  // What NCCL calls the count: for an all-gather or a reduce-scatter, that of one rank's part.
+  int64_t count = 0;
+  // Whatever is not reduced moves as bytes.
+  DType dtype = DType::kU8;
+  Reduction reduction = Reduction::kSum;
+  // Or the root. A rank of the communicator.
+  int peer = 0;
+};
+
+// Whether NCCL's reduction gives what Reduction promises. An avg is its sum, divided afterwards,
+// since NCCL would multiply by a rounded 1/n first.
+constexpr bool CanReduce(DType dtype, Reduction reduction) {
+  // It has no i16. It sums float8 as float8, and only from sm_90 on.
+  if (dtype == DType::kI16 || dtype == DType::kE4M3 || dtype == DType::kE5M2) return false;
+  if (!IsFloating(dtype)) return true;
+  // Its max and min drop a NaN, and a sum in f16 overflows where the mean would not.
+  return reduction != Reduction::kMax && reduction != Reduction::kMin &&
+         !(reduction == Reduction::kAvg && dtype == DType::kF16);
+}
+
+}  // namespace dtensor::nccl

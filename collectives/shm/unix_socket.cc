@@ -1,0 +1,120 @@
+#include "dtensor/collectives/shm/unix_socket.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "absl/strings/str_cat.h"
+
+namespace dtensor::shm {
+namespace {
+
+constexpr int kFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
+constexpr size_t kLongestMessage = 4096;
+
+struct Address {
+  explicit Address(std::string_view name)
+      : length(offsetof(sockaddr_un, sun_path) + 1 +
+               name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1)) {}
+
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
+
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  socklen_t length;
+};
+
+// A message with room for one file.
+struct Envelope {
+  Envelope(const char* text, size_t size) : body{const_cast<char*>(text), size} {}
+
+  iovec body;
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
+  msghdr header = {
+      .msg_iov = &body, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof(control)};
+};
+
+absl::Status SocketError(std::string_view what) {
+  return absl::Status(
+      errno == EADDRINUSE ? absl::StatusCode::kAlreadyExists : absl::StatusCode::kResourceExhausted,
+      absl::StrCat("can't ", what, " a Unix socket: ", std::strerror(errno)));
+}
+
+}  // namespace
+
+absl::StatusOr<UnixSocket> UnixSocket::Listen(std::string_view name) {
+  UnixSocket listener(socket(AF_UNIX, SOCK_SEQPACKET | kFlags, 0));
+  const Address address(name);
+  if (!listener || bind(listener.file_, address.get(), address.length) != 0 ||
+      listen(listener.file_, SOMAXCONN) != 0) {
+    return SocketError("listen on");
+  }
+  return listener;
+}
+
+absl::StatusOr<UnixSocket> UnixSocket::Connect(std::string_view name) {
+  UnixSocket connection(socket(AF_UNIX, SOCK_SEQPACKET | kFlags, 0));
+  const Address address(name);
+  if (connection && connect(connection.file_, address.get(), address.length) == 0)
+    return connection;
+  if (errno == ECONNREFUSED || errno == EAGAIN || errno == EINTR) return UnixSocket();
+  return SocketError("connect to");
+}
+
+UnixSocket::~UnixSocket() {
+  if (file_ >= 0) close(file_);
+}
+
+absl::StatusOr<UnixSocket> UnixSocket::Accept() const {
+  UnixSocket connection(accept4(file_, nullptr, nullptr, kFlags));
+  if (connection || errno == EAGAIN || errno == EINTR || errno == ECONNABORTED) return connection;
+  return SocketError("accept on");
+}
+
+bool UnixSocket::PeerIsSameUser() const {
+  ucred peer{};
+  socklen_t length = sizeof(peer);
+  return getsockopt(file_, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
+}
+
+void UnixSocket::Send(std::string_view text, int file) const {
+  Envelope envelope(text.data(), std::min(text.size(), kLongestMessage));
+  if (file < 0) {
+    envelope.header.msg_controllen = 0;
+  } else {
+    cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+    rights->cmsg_len = CMSG_LEN(sizeof(file));
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    std::memcpy(CMSG_DATA(rights), &file, sizeof(file));
+  }
+  sendmsg(file_, &envelope.header, MSG_NOSIGNAL);
+}
+
+std::optional<UnixSocket::Received> UnixSocket::Receive(Deadline deadline) const {
+  for (pollfd wanted{file_, POLLIN}; poll(&wanted, 1, MillisecondsUntil(deadline)) <= 0;) {
+    if (MillisecondsUntil(deadline) == 0) return std::nullopt;
+  }
+  Received received{std::string(kLongestMessage, '\0')};
+  Envelope envelope(received.text.data(), received.text.size());
+  ssize_t size = recvmsg(file_, &envelope.header, MSG_CMSG_CLOEXEC);
+  // A peer that closed without reading is reported first, ahead of what it sent.
+  if (size < 0 && errno == ECONNRESET) size = recvmsg(file_, &envelope.header, MSG_CMSG_CLOEXEC);
+  if (size <= 0) return std::nullopt;
+  received.text.resize(size);
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
+    std::memcpy(&received.file, CMSG_DATA(rights), sizeof(received.file));
+  }
+  return received;
+}
+
+int MillisecondsUntil(UnixSocket::Deadline deadline) {
+  const auto left =
+      std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
+  return static_cast<int>(std::clamp<int64_t>(left.count(), 0, 60'000));
+}
+
+}  // namespace dtensor::shm

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "dtensor/tensor/cuda/stream_pool.h"
+#include "dtensor/tensor/gpu.h"
+
+namespace dtensor::cuda {
+
+// There is one for each GPU in use, and it is never destroyed, since static tensors may outlive it.
+class CudaGpu final : public Gpu {
+ public:
+  static CudaGpu& Of(int index) { return static_cast<CudaGpu&>(Gpu::Of(Device::Cuda(index))); }
+  explicit CudaGpu(int index);
+
+  StreamOrderedPool& allocator() override { return *pool_; }
+  void Copy(const Tensor& to, const Tensor& from) override;
+  void Fill(const Tensor& tensor, Scalar value) override;
+  void NoteUse(const Storage& storage, CudaStream stream) override;
+  void OrderRelease(Allocator::Block& block) override;
+
+  // The same for one GPU in every process.
+  std::string BusId() const;
+
+  // A stream of high priority. It is lent and never destroyed, since memory is freed in its order.
+  CudaStream TakeStream();
+  void ReturnStream(CudaStream stream);
+
+  // Work that is aborted leaves garbage, and no error on its stream. So while a guard is set, a
+  // copy to the host fails if the guard does. An empty one removes the owner's.
+  void SetGuard(const void* owner, std::function<absl::Status()> guard);
+
+ private:
+  Event Record(CudaStream stream) override;
+  void Await(Event event, CudaStream stream) override;
+  bool IsReached(Event event) override;
+  void Synchronize(Event event) override;
+  void Recycle(Event event) override;
+
+  void CopyAcrossBus(const Tensor& to, const Tensor& from);
+
+  const Device device_;
+  const std::shared_ptr<StreamOrderedPool> pool_;
+  // Held over a block's `other_uses`, and taken before `mutex_`.
+  std::mutex uses_mutex_;
+  std::mutex mutex_;
+  std::vector<Event> spare_events_;
+  std::vector<CudaStream> spare_streams_;
+  std::map<const void*, std::function<absl::Status()>> guards_;
+};
+
+}  // namespace dtensor::cuda

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "dtensor/tensor/stream.h"
+#include "dtensor/tensor/tensor.h"
+
+namespace dtensor {
+
+// What the rest of the library asks of one GPU. tensor/cuda implements it, and installs itself
+// where it is linked, so nothing else depends on CUDA. Thread-safe. Methods throw Error.
+class Gpu {
+ public:
+  using Event = CUevent_st*;
+
+  struct Driver {
+    // Fails, with the reason, if there is none.
+    absl::StatusOr<int> (*count)();
+    Gpu& (*open)(int index);
+  };
+
+  static void Install(Driver driver);
+  // How many are visible, or why there are none.
+  static absl::StatusOr<int> Count();
+  static Gpu& Of(Device device);
+
+  virtual Allocator& allocator() = 0;
+
+  // These two are ordered on the current stream. At least one side of a copy is on this GPU, and
+  // the two don't overlap. A copy to the host waits; one from the host has read it on return.
+  virtual void Copy(const Tensor& to, const Tensor& from) = 0;
+  virtual void Fill(const Tensor& tensor, Scalar value) = 0;
+
+  // Says that work enqueued on `stream` so far may use `storage`, which must not be freed under it.
+  virtual void NoteUse(const Storage& storage, CudaStream stream) = 0;
+  // Orders the owner's reuse of `block` after the uses noted. Never throws.
+  virtual void OrderRelease(Allocator::Block& block) = 0;
+
+ protected:
+  friend class StreamMark;
+  ~Gpu() = default;
+
+  virtual Event Record(CudaStream stream) = 0;
+  virtual void Await(Event event, CudaStream stream) = 0;
+  virtual bool IsReached(Event event) = 0;
+  virtual void Synchronize(Event event) = 0;
+  virtual void Recycle(Event event) = 0;
+};
+
+// The point that a stream's work has been enqueued up to. An empty mark is always reached.
+class StreamMark {
+ public:
+  StreamMark() = default;
+  StreamMark(Gpu& gpu, CudaStream stream) : gpu_(&gpu), event_(gpu.Record(stream)) {}
+  StreamMark(StreamMark&& other) noexcept
+      : gpu_(std::exchange(other.gpu_, nullptr)), event_(other.event_) {}
+  StreamMark& operator=(StreamMark&& other) noexcept {
+    std::swap(gpu_, other.gpu_);
+    std::swap(event_, other.event_);
+    return *this;
+  }
+  ~StreamMark() {
+    if (gpu_ != nullptr) gpu_->Recycle(event_);
+  }
+
+  explicit operator bool() const { return gpu_ != nullptr; }
+  // Makes later work on `stream` wait for this point. The host doesn't wait.
+  void Precede(CudaStream stream) const {
+    if (gpu_ != nullptr) gpu_->Await(event_, stream);
+  }
+  bool IsReached() const { return gpu_ == nullptr || gpu_->IsReached(event_); }
+  void Wait() const {
+    if (gpu_ != nullptr) gpu_->Synchronize(event_);
+  }
+
+ private:
+  Gpu* gpu_ = nullptr;
+  Gpu::Event event_ = nullptr;
+};
+
+}  // namespace dtensor

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+// Doubles of the CUDA runtime, of our kernels' launches and of NCCL, which run on host memory and
+// are stricter than the real ones:
+//
+// - Nothing runs until the host or a peer waits for it, and then the newest work goes first, so a
+//   missing event gives wrong values.
+// - Device addresses can't be read by the host. New memory holds garbage, and every access is
+//   checked against the allocations that are live at that point of the stream.
+// - A GPU runs one NCCL kernel at a time, and a send ends only once it is received, so a wrong
+//   order deadlocks. A dead peer gives no error.
+// - A non-blocking call reaches its stream only after it has been polled.
+//
+// There are DOUBLE_GPU_COUNT GPUs of compute capability 8.0, by default 8. Ranks may be threads or
+// processes.
+namespace dtensor::testing::gpu {
+
+// The contracts broken since the last call. Each is also printed when it happens.
+std::vector<std::string> TakeViolations();
+
+// One GPU's totals.
+struct Counts {
+  Counts operator-(const Counts& before) const;
+
+  int64_t allocations = 0;
+  int64_t live_allocations = 0;
+  int64_t events_made = 0;
+  int64_t host_waits = 0;
+  int64_t copies = 0;
+  int64_t kernels_launched = 0;
+  int64_t kernels_run = 0;
+  int64_t sends = 0;
+  int64_t collectives = 0;
+  int64_t splits = 0;
+  int64_t live_communicators = 0;
+};
+Counts CountsOf(int device);
+
+// Runs whatever a GPU can run by now, whether or not anyone waits for it.
+void RunAllThatCan(int device);
+
+}  // namespace dtensor::testing::gpu

@@ -1,0 +1,155 @@
+// The doubles catch what they are meant to catch.
+
+#include "dtensor/testing/gpu/doubles.h"
+
+#include <nccl.h>
+
+#include "dtensor/tensor/tensor.h"
+#include "dtensor/testing/matchers.h"
+
+namespace dtensor::testing::gpu {
+namespace {
+
+constexpr size_t kCount = 8;
+
+// Two ranks with two communicators, all driven by one thread.
+class Doubles : public ::testing::Test {
+ protected:
+  Doubles() {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    for (auto& pair : comms) {
+      ncclUniqueId id;
+      ncclGetUniqueId(&id);
+      for (int rank = 0; rank < 2; ++rank) {
+        cudaSetDevice(rank);
+        EXPECT_EQ(ncclCommInitRankConfig(&pair[rank], 2, id, rank, &config), ncclInProgress);
+      }
+      for (ncclComm_t comm : pair) Settle(comm);
+    }
+    for (int rank = 0; rank < 2; ++rank) {
+      buffers[rank] =
+          Tensor::Full({4 * kCount}, rank + 1, DType::kF32, AllocatorOf(Device::Cuda(rank)));
+    }
+  }
+
+  ~Doubles() override {
+    for (int rank = 0; rank < 2; ++rank) {
+      ncclGroupStart();
+      for (auto& pair : comms) ncclCommAbort(pair[rank]);
+      ncclGroupEnd();
+      RunAllThatCan(rank);
+    }
+    EXPECT_EQ(TakeViolations(), std::vector<std::string>());
+  }
+
+  static void Settle(ncclComm_t comm) {
+    for (ncclResult_t state = ncclInProgress; state == ncclInProgress;)
+      ncclCommGetAsyncError(comm, &state);
+  }
+
+  float* On(int rank) {
+    cudaSetDevice(rank);
+    return buffers[rank].data<float>();
+  }
+
+  void AllReduce(int rank, int comm, size_t count = kCount) {
+    ncclAllReduce(On(rank), On(rank), count, ncclFloat32, ncclSum, comms[comm][rank], nullptr);
+    Settle(comms[comm][rank]);
+  }
+
+  static bool Finishes(int rank) {
+    cudaSetDevice(rank);
+    cudaEvent_t event = nullptr;
+    cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
+    cudaEventRecord(event, nullptr);
+    return cudaEventQuery(event) == cudaSuccess;
+  }
+
+  static ::testing::AssertionResult Broke(std::string_view words) {
+    const std::vector<std::string> violations = TakeViolations();
+    return Contains(violations.empty() ? "nothing" : violations.front(), words);
+  }
+
+  ncclComm_t comms[2][2] = {};
+  Tensor buffers[2];
+};
+
+TEST_F(Doubles, CallsInOneOrderFinish) {
+  for (int rank = 0; rank < 2; ++rank) {
+    AllReduce(rank, 0);
+    AllReduce(rank, 1);
+  }
+  EXPECT_EQ(buffers[0].At({0}).ToInteger(), 6);
+}
+
+TEST_F(Doubles, CallsOnTwoCommunicatorsInDifferentOrdersDeadlock) {
+  for (int rank = 0; rank < 2; ++rank) {
+    AllReduce(rank, rank);
+    AllReduce(rank, 1 - rank);
+  }
+  EXPECT_FALSE(Finishes(0));
+}
+
+TEST_F(Doubles, TwoRanksThatSendFirstDeadlockUnlessTheyGroup) {
+  for (const bool groups : {true, false}) {
+    for (int rank = 0; rank < 2; ++rank) {
+      if (groups) ncclGroupStart();
+      ncclSend(On(rank), kCount, ncclFloat32, 1 - rank, comms[0][rank], nullptr);
+      Settle(comms[0][rank]);
+      ncclRecv(On(rank) + kCount, kCount, ncclFloat32, 1 - rank, comms[0][rank], nullptr);
+      if (groups) ncclGroupEnd();
+      Settle(comms[0][rank]);
+    }
+    EXPECT_EQ(Finishes(0), groups);
+  }
+}
+
+TEST_F(Doubles, CountsMustMatch) {
+  for (int rank = 0; rank < 2; ++rank) AllReduce(rank, 0, kCount + rank);
+  EXPECT_FALSE(Finishes(0));
+  EXPECT_TRUE(Broke("differ in order, kind, count"));
+}
+
+TEST_F(Doubles, TheHostsRulesAreEnforced) {
+  ncclComm_t comm = comms[0][0];
+  ncclAllGather(On(0) + kCount, On(0), kCount, ncclFloat32, comm, nullptr);
+  EXPECT_TRUE(Broke("in place"));
+  ncclAllReduce(On(0), On(0), kCount, ncclFloat8e4m3, ncclSum, comm, nullptr);
+  EXPECT_TRUE(Broke("float8"));
+  ncclGroupEnd();
+  EXPECT_TRUE(Broke("never began"));
+  ncclGroupStart();
+  for (int i = 0; i < 2; ++i) ncclRecv(On(0), kCount, ncclFloat32, 1, comm, nullptr);
+  EXPECT_EQ(ncclGroupEnd(), ncclInvalidUsage);
+  EXPECT_TRUE(Broke("writes what another of its group uses"));
+  EXPECT_EQ(ncclAllGather(On(0), On(0), kCount, ncclFloat32, comm, nullptr), ncclInProgress);
+  ncclAllGather(On(0), On(0), kCount, ncclFloat32, comm, nullptr);
+  EXPECT_TRUE(Broke("in progress"));
+  Settle(comm);
+  ncclComm_t child = nullptr;
+  ncclCommSplit(comm, 0, 0, &child, nullptr);
+  EXPECT_TRUE(Broke("split while"));
+}
+
+TEST_F(Doubles, AMissingEventGivesAStaleValueOrAUseAfterFree) {
+  On(0);
+  cudaStream_t other = nullptr;
+  cudaStreamCreateWithPriority(&other, cudaStreamNonBlocking, 0);
+  EXPECT_EQ(buffers[0].At({0}).ToInteger(), 1);
+  buffers[0].Fill(5);
+  float value = 0;
+  const auto read = [&](const void* address) {
+    cudaMemcpyAsync(&value, address, sizeof(value), cudaMemcpyDeviceToHost, other);
+    cudaStreamSynchronize(other);
+  };
+  read(On(0));
+  EXPECT_EQ(value, 1);
+  const void* freed = std::exchange(buffers[0], {}).bytes();
+  RunAllThatCan(0);
+  read(freed);
+  EXPECT_TRUE(Broke("after it is freed"));
+}
+
+}  // namespace
+}  // namespace dtensor::testing::gpu

@@ -1,0 +1,85 @@
+// Runs the real kernel's body over its real grid, on the host.
+
+#include <span>
+
+#include "dtensor/tensor/cuda/kernels.h"
+#include "dtensor/testing/gpu/machine.h"
+
+namespace dtensor::cuda {
+namespace {
+
+using testing::gpu::Machine;
+
+// Turns the bases into host addresses, after checking all that each task will touch.
+bool ResolveBases(Machine& machine, int device, const Grid& grid, std::vector<std::byte*>& bases) {
+  for (const Task& task : std::span(grid.tasks, grid.task_count)) {
+    for (const Operand& operand : std::span(grid.operands + task.first_operand, task.sources + 1)) {
+      int64_t begin = operand.offset;
+      auto end = static_cast<int64_t>(operand.offset + task.row_bytes);
+      for (int dim = 0; dim < task.outer_dims; ++dim) {
+        const int64_t reach = static_cast<int64_t>(task.sizes[dim] - 1) * operand.strides[dim];
+        (reach < 0 ? begin : end) += reach;
+      }
+      bases.at(operand.base) = machine.Resolve(device, grid.bases[operand.base], begin, end);
+      if (bases[operand.base] == nullptr) return false;
+    }
+  }
+  return true;
+}
+
+// `grid` has its tasks and operands in host memory. Blocks and threads run backwards, since no
+// order is promised.
+void Run(Machine& machine, int device, Grid grid, int base_count, int64_t blocks, bool may_reduce) {
+  ++machine.counts(device).kernels_run;
+  std::vector<std::byte*> bases(base_count);
+  if (!ResolveBases(machine, device, grid, bases)) return;
+  grid.bases = bases.data();
+  for (int64_t block = blocks - 1; block >= 0; --block) {
+    for (int thread = kThreadsPerBlock - 1; thread >= 0; --thread) {
+      const Worker worker(grid, block, thread);
+      may_reduce ? worker.Run<true>() : worker.Run<false>();
+    }
+  }
+}
+
+cudaError_t Launch(int64_t blocks, cudaStream_t handle, std::function<void(Machine&, int)> kernel) {
+  const Machine::Access machine;
+  CUstream_st* stream = machine->StreamOf(handle, Machine::CurrentDevice());
+  if (stream == nullptr) return cudaErrorInvalidResourceHandle;
+  if (blocks < 1 || blocks >= int64_t{1} << 31) return cudaErrorInvalidConfiguration;
+  ++machine->counts(stream->device).kernels_launched;
+  machine->Enqueue(stream, [self = &*machine, stream, kernel = std::move(kernel)] {
+    kernel(*self, stream->device);
+  });
+  return cudaSuccess;
+}
+
+}  // namespace
+
+cudaError_t LaunchLoneTask(const LoneTask& lone, int64_t blocks, cudaStream_t stream) {
+  return Launch(blocks, stream, [=](Machine& machine, int device) {
+    Run(machine, device, {&lone.task, 1, lone.operands, lone.bases}, 2, blocks, false);
+  });
+}
+
+cudaError_t LaunchGrid(const Grid& grid, int base_count, int64_t blocks, bool may_reduce,
+                       cudaStream_t stream) {
+  if (base_count > kMostBases) return cudaErrorInvalidValue;
+  const std::vector<std::byte*> bases(grid.bases, grid.bases + base_count);
+  return Launch(blocks, stream, [=](Machine& machine, int device) {
+    const auto* tasks = reinterpret_cast<const Task*>(
+        machine.Resolve(device, grid.tasks, 0, grid.task_count * int64_t{sizeof(Task)}));
+    if (tasks == nullptr) return;
+    const Task& last = tasks[grid.task_count - 1];
+    const auto* operands = reinterpret_cast<const Operand*>(
+        machine.Resolve(device, grid.operands, 0,
+                        (last.first_operand + last.sources + 1) * int64_t{sizeof(Operand)}));
+    if (operands == nullptr) return;
+    Run(machine, device, {tasks, grid.task_count, operands, bases.data()}, base_count, blocks,
+        may_reduce);
+  });
+}
+
+cudaError_t LoadKernels() { return cudaSuccess; }
+
+}  // namespace dtensor::cuda

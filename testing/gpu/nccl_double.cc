@@ -1,0 +1,317 @@
+// The part of NCCL's API that this project and its tests call, and its rules for the host.
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+#include <set>
+
+#include "dtensor/testing/gpu/nccl_kernel.h"
+
+namespace dtensor::testing::gpu {
+namespace {
+
+struct Group {
+  int depth = 0;
+  ncclResult_t error = ncclSuccess;
+  std::vector<NcclCall> calls;
+  std::vector<ncclComm_t> aborted;
+};
+thread_local Group group;
+
+// They are kept, so that a use after the end is a violation and not a crash.
+std::deque<ncclComm>& AllComms() {
+  static auto* const comms = new std::deque<ncclComm>;
+  return *comms;
+}
+
+ncclResult_t Refuse(const Machine::Access& machine, const std::string& contract) {
+  machine->Violate(contract);
+  return ncclInvalidUsage;
+}
+
+ncclResult_t CheckIdle(const Machine::Access& machine, ncclComm_t comm) {
+  if (comm == nullptr || comm->has_ended)
+    return Refuse(machine, "a communicator is used after its end");
+  if (comm->job)
+    return Refuse(machine, "a communicator is used while its last call is in progress");
+  return comm->error;
+}
+
+bool HasKernels(const ncclComm& comm) { return comm.kernels_ended < comm.kernels_launched; }
+
+ncclResult_t StartJob(Machine::Access& machine, ncclComm_t comm, std::function<bool()> job) {
+  if (comm->is_blocking) {
+    machine.WaitUntil(job);
+    return comm->error;
+  }
+  comm->job = std::move(job);
+  comm->has_been_polled = false;
+  return ncclInProgress;
+}
+
+ncclComm_t MakeComm(Machine& machine, ncclComm comm) {
+  const char* host = std::getenv("NCCL_HOSTID");
+  comm.wires = std::make_unique<Wires>(comm.name, comm.size);
+  comm.wires->member(comm.rank).identity =
+      std::hash<std::string>()(std::to_string(comm.device) + (host != nullptr ? host : "")) | 1;
+  ++machine.counts(comm.device).live_communicators;
+  return &AllComms().emplace_back(std::move(comm));
+}
+
+bool HaveAllCome(ncclComm_t comm) {
+  std::set<uint64_t> identities;
+  for (int rank = 0; rank < comm->size; ++rank)
+    identities.insert(comm->wires->member(rank).identity);
+  if (identities.contains(0)) return false;
+  // Two ranks with one host and one GPU.
+  if (std::ssize(identities) < comm->size) comm->error = ncclInvalidUsage;
+  comm->wires->RemoveFile();
+  return true;
+}
+
+// Null until every rank of `parent` has made split `number`.
+ncclComm_t MakeChild(Machine& machine, ncclComm_t parent, int number, bool is_blocking) {
+  const int color = parent->wires->member(parent->rank).colors[number % 2];
+  std::set<std::pair<int, int>> order;
+  for (int rank = 0; rank < parent->size; ++rank) {
+    const Wires::Member& member = parent->wires->member(rank);
+    if (member.splits < number) return nullptr;
+    if (member.colors[number % 2] == color) order.emplace(member.keys[number % 2], rank);
+  }
+  const auto own = std::ranges::find(order, parent->rank, &std::pair<int, int>::second);
+  return MakeComm(
+      machine, {parent->name + "." + std::to_string(number) + "." + std::to_string(color),
+                static_cast<int>(std::distance(order.begin(), own)), static_cast<int>(order.size()),
+                parent->device, is_blocking});
+}
+
+void End(Machine& machine, ncclComm_t comm) {
+  comm->has_ended = true;
+  comm->job = nullptr;
+  comm->wires->RemoveFile();
+  comm->wires = nullptr;
+  --machine.counts(comm->device).live_communicators;
+}
+
+bool Overlap(const void* a, int64_t a_bytes, const void* b, int64_t b_bytes) {
+  const auto distance =
+      static_cast<int64_t>(reinterpret_cast<uintptr_t>(b) - reinterpret_cast<uintptr_t>(a));
+  return a_bytes > 0 && b_bytes > 0 && distance < a_bytes && -distance < b_bytes;
+}
+
+bool IsInPlace(const NcclCall& call) {
+  const int64_t own = call.comm->rank * call.part_bytes();
+  const auto from = reinterpret_cast<uintptr_t>(call.from);
+  const auto to = reinterpret_cast<uintptr_t>(call.to);
+  return call.kind == NcclCall::kAllGather       ? from == to + own
+         : call.kind == NcclCall::kReduceScatter ? to == from + own
+                                                 : from == to;
+}
+
+ncclResult_t CheckCall(const Machine::Access& machine, const NcclCall& call) {
+  if (const ncclResult_t idle = CheckIdle(machine, call.comm); idle != ncclSuccess) return idle;
+  if (call.comm->is_finalized)
+    return Refuse(machine, "a communicator is used after it is finalised");
+  if (call.type < 0 || call.type >= ncclNumTypes) return Refuse(machine, "NCCL has no such type");
+  const bool reduces = call.kind == NcclCall::kAllReduce || call.kind == NcclCall::kReduceScatter;
+  if (reduces && call.type >= ncclFloat8e4m3)
+    return Refuse(machine, "float8 is reduced only on sm_90");
+  if (call.peer < 0 || call.peer >= call.comm->size)
+    return Refuse(machine, "there is no such peer");
+  if (Overlap(call.from, call.BytesRead(), call.to, call.BytesWritten()) && !IsInPlace(call)) {
+    return Refuse(machine, "a collective's buffers overlap, but not as they must to be in place");
+  }
+  for (const NcclCall& other : group.calls) {
+    if (other.comm != call.comm || other.stream != call.stream) {
+      return Refuse(machine, "a group mixes communicators or streams, whose order is then NCCL's");
+    }
+    if (Overlap(call.to, call.BytesWritten(), other.to, other.BytesWritten()) ||
+        Overlap(call.to, call.BytesWritten(), other.from, other.BytesRead()) ||
+        Overlap(call.from, call.BytesRead(), other.to, other.BytesWritten())) {
+      return Refuse(machine, "a call writes what another of its group uses");
+    }
+  }
+  return ncclSuccess;
+}
+
+ncclResult_t Add(NcclCall call) {
+  ncclGroupStart();
+  {
+    const Machine::Access machine;
+    if (call.comm != nullptr) call.stream = machine->StreamOf(call.stream, call.comm->device);
+    const ncclResult_t checked =
+        call.stream != nullptr ? CheckCall(machine, call) : ncclInvalidArgument;
+    if (checked != ncclSuccess) {
+      group.error = checked;
+    } else if (call.count > 0 || !call.is_collective()) {
+      Counts& counts = machine->counts(call.comm->device);
+      counts.collectives += call.is_collective() ? 1 : 0;
+      counts.sends += call.kind == NcclCall::kSend ? 1 : 0;
+      call.comm->is_in_open_group = true;
+      group.calls.push_back(call);
+    }
+  }
+  const ncclResult_t error = group.error;
+  const ncclResult_t ended = ncclGroupEnd();
+  return error != ncclSuccess ? error : ended;
+}
+
+void Abort(const Machine::Access& machine, const std::vector<ncclComm_t>& comms) {
+  for (ncclComm_t comm : comms) {
+    if (comm->is_in_open_group)
+      machine->Violate("a communicator is aborted while a thread is using it");
+    End(*machine, comm);
+  }
+  for (const ncclComm& other : AllComms()) {
+    if (!comms.empty() && other.device == comms.front()->device && !other.has_ended &&
+        HasKernels(other)) {
+      machine->Violate("an abort would wait for the kernels of another communicator");
+    }
+  }
+}
+
+}  // namespace
+}  // namespace dtensor::testing::gpu
+
+using namespace dtensor::testing::gpu;
+
+// NOLINTBEGIN(readability-identifier-naming): NCCL's names.
+extern "C" {
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclInvalidUsage ? "invalid usage" : "refused by the double";
+}
+
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return "see standard error"; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  std::random_device random;
+  const std::string name = std::to_string(uint64_t{random()} << 32 | random());
+  *id = {};
+  name.copy(id->internal, sizeof(id->internal) - 1);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  Machine::Access machine;
+  if (rank < 0 || rank >= size || size > Wires::kMostRanks || id.internal[0] == '\0') {
+    return Refuse(machine, "a communicator's id, rank or size is not valid");
+  }
+  *comm = MakeComm(*machine,
+                   {id.internal, rank, size, Machine::CurrentDevice(), config->blocking != 0});
+  return StartJob(machine, *comm, [made = *comm] { return HaveAllCome(made); });
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* result,
+                           ncclConfig_t* config) {
+  Machine::Access machine;
+  if (const ncclResult_t idle = CheckIdle(machine, comm); idle != ncclSuccess) return idle;
+  if (HasKernels(*comm)) return Refuse(machine, "a communicator is split while its kernels run");
+  ++machine->counts(comm->device).splits;
+  Wires::Member& self = comm->wires->member(comm->rank);
+  const int number = self.splits + 1;
+  self.colors[number % 2] = color;
+  self.keys[number % 2] = key;
+  self.splits = number;
+  *result = nullptr;
+  return StartJob(
+      machine, comm,
+      [=, host = &*machine, is_blocking = config->blocking != 0, child = ncclComm_t{}]() mutable {
+        if (child == nullptr) *result = child = MakeChild(*host, comm, number, is_blocking);
+        return child != nullptr && HaveAllCome(child);
+      });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  const Machine::Access machine;
+  if (comm == nullptr || comm->has_ended)
+    return Refuse(machine, "a communicator is used after its end");
+  if (comm->job && std::exchange(comm->has_been_polled, true) && comm->job()) comm->job = nullptr;
+  *state = comm->job ? ncclInProgress : comm->error;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  Machine::Access machine;
+  if (const ncclResult_t idle = CheckIdle(machine, comm); idle != ncclSuccess) return idle;
+  comm->is_finalized = true;
+  machine->DemandAll(comm->device);
+  return StartJob(machine, comm, [comm] { return !HasKernels(*comm); });
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  const Machine::Access machine;
+  if (const ncclResult_t idle = CheckIdle(machine, comm); idle != ncclSuccess) return idle;
+  if (HasKernels(*comm))
+    return Refuse(machine, "a communicator is destroyed while its kernels run");
+  End(*machine, comm);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  {
+    const Machine::Access machine;
+    if (comm->has_ended) return Refuse(machine, "a communicator is used after its end");
+    if (comm->is_blocking)
+      machine->Violate("only a non-blocking communicator can be aborted safely");
+  }
+  ncclGroupStart();
+  group.aborted.push_back(comm);
+  return ncclGroupEnd();
+}
+
+ncclResult_t ncclGroupStart() {
+  ++group.depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  Machine::Access machine;
+  if (group.depth == 0) return Refuse(machine, "a group ends that never began");
+  if (--group.depth > 0) return ncclSuccess;
+  Group ended = std::exchange(group, {});
+  Abort(machine, ended.aborted);
+  if (ended.calls.empty()) return ended.error;
+  ncclComm_t comm = ended.calls.front().comm;
+  comm->is_in_open_group = false;
+  if (ended.error != ncclSuccess) return ended.error;
+  return StartJob(machine, comm, [self = &*machine, calls = std::move(ended.calls)] {
+    self->Enqueue(calls.front().stream, MakeNcclKernel(*self, calls));
+    return true;
+  });
+}
+
+ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return Add({NcclCall::kSend, from, nullptr, count, type, ncclSum, peer, comm, stream});
+}
+
+ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return Add({NcclCall::kReceive, nullptr, to, count, type, ncclSum, peer, comm, stream});
+}
+
+ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return Add({NcclCall::kAllGather, from, to, count, type, ncclSum, 0, comm, stream});
+}
+
+ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type,
+                               ncclRedOp_t reduction, ncclComm_t comm, cudaStream_t stream) {
+  return Add({NcclCall::kReduceScatter, from, to, count, type, reduction, 0, comm, stream});
+}
+
+ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
+                           ncclRedOp_t reduction, ncclComm_t comm, cudaStream_t stream) {
+  return Add({NcclCall::kAllReduce, from, to, count, type, reduction, 0, comm, stream});
+}
+
+ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return Add({NcclCall::kBroadcast, from, to, count, type, ncclSum, root, comm, stream});
+}
+
+}  // extern "C"
+// NOLINTEND(readability-identifier-naming)

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <nccl.h>
+
+#include <memory>
+#include <vector>
+
+#include "dtensor/testing/gpu/machine.h"
+#include "dtensor/testing/gpu/wires.h"
+
+// NOLINTNEXTLINE(readability-identifier-naming): NCCL's name.
+struct ncclComm {
+  std::string name;
+  int rank;
+  int size;
+  int device;
+  bool is_blocking;
+  std::unique_ptr<dtensor::testing::gpu::Wires> wires = nullptr;
+
+  // What its last call has left to do. It is tried at each poll but the first.
+  std::function<bool()> job = nullptr;
+  bool has_been_polled = false;
+  ncclResult_t error = ncclSuccess;
+  bool is_in_open_group = false;
+  bool is_finalized = false;
+  // Aborted or destroyed.
+  bool has_ended = false;
+  uint64_t kernels_launched = 0;
+  uint64_t kernels_ended = 0;
+};
+
+namespace dtensor::testing::gpu {
+
+struct NcclCall {
+  enum Kind : uint8_t { kSend, kReceive, kAllGather, kReduceScatter, kAllReduce, kBroadcast };
+
+  bool is_collective() const { return kind > kReceive; }
+  int64_t part_bytes() const;
+  // Of this rank's buffers.
+  int64_t BytesRead() const;
+  int64_t BytesWritten() const;
+
+  Kind kind;
+  const void* from;
+  void* to;
+  size_t count;
+  ncclDataType_t type;
+  ncclRedOp_t reduction;
+  // Or the root.
+  int peer;
+  ncclComm_t comm;
+  CUstream_st* stream;
+};
+
+// The kernel for one group's calls on one communicator.
+Work MakeNcclKernel(Machine& machine, std::vector<NcclCall> calls);
+
+}  // namespace dtensor::testing::gpu

@@ -1,0 +1,37 @@
+"""Rules for the targets that need the CUDA toolkit."""
+
+load("@cuda//:toolkit.bzl", "NVCC")
+
+_ARCHITECTURES = ["80", "90", "100"]
+
+# For target_compatible_with: Bazel skips these targets where there is no toolkit.
+NEEDS_CUDA = [] if NVCC else ["//tools:missing"]
+
+def if_cuda(values):
+    return values if NVCC else []
+
+def cuda_object(name, src, hdrs):
+    """Compiles `src` with nvcc into NAME.o.
+
+    Args:
+      name: the target's name.
+      src: a .cu file.
+      hdrs: every header of the project that it includes.
+    """
+    flags = ["-gencode arch=compute_{0},code=sm_{0}".format(sm) for sm in _ARCHITECTURES]
+
+    # The driver compiles this for GPUs newer than any listed.
+    flags.append("-gencode arch=compute_{0},code=compute_{0}".format(_ARCHITECTURES[-1]))
+    native.genrule(
+        name = name,
+        srcs = [src] + hdrs,
+        outs = [name + ".o"],
+        # nvcc takes the host compiler's language from its name.
+        cmd = " ".join([
+            "mkdir $@.includes && ln -s $$PWD $@.includes/dtensor &&",
+            "{} -ccbin $$(echo $(CC) | sed 's/gcc$$/g++/') -I $@.includes".format(NVCC),
+            "-std=c++20 -O3 -Xcompiler -fPIC --threads 2 -Werror all-warnings",
+        ] + flags + ["-c $(location {}) -o $@ && rm -r $@.includes".format(src)]),
+        target_compatible_with = NEEDS_CUDA,
+        toolchains = ["@bazel_tools//tools/cpp:current_cc_toolchain"],
+    )
