@@ -33,8 +33,7 @@ struct WorldOptions {
   // The buffer, per peer, through which tensors outside the arena are sent.
   int64_t pipe_bytes = int64_t{256} << 10;
   // Makes NCCL ranks on different hosts compare each call before they run it, and confirm it
-  // afterwards, which blocks the
-  // host. All other pairs of ranks always compare their calls.
+  // afterwards, which blocks the host. All other pairs of ranks always compare their calls.
   bool check_calls = false;
   // Lets NCCL ranks share a GPU, by making NCCL take them for different hosts. Slow: for tests.
   bool share_gpus = false;

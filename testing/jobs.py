@@ -21,6 +21,8 @@ MPI_ENVIRONMENT = {
     "PRTE_MCA_hwloc_default_binding_policy": "none",
     # MPI keeps memory until the process ends.
     "ASAN_OPTIONS": "detect_leaks=0",
+    # Open MPI's patches of mmap and munmap would overwrite AddressSanitizer's.
+    "OMPI_MCA_memory": "^patcher",
 }
 
 

@@ -13,6 +13,8 @@ export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
 export PRTE_MCA_hwloc_default_binding_policy=none
 # MPI keeps memory until the process ends.
 export ASAN_OPTIONS=detect_leaks=0
+# Open MPI's patches of mmap and munmap would overwrite AddressSanitizer's.
+export OMPI_MCA_memory=^patcher
 
 # Rank 0 writes the report, and the others speak only of failures.
 others=(env -u XML_OUTPUT_FILE -u GTEST_OUTPUT -u TEST_PREMATURE_EXIT_FILE GTEST_BRIEF=1)
