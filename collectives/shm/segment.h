@@ -57,6 +57,8 @@ struct alignas(128) RankState {
 
   // Whom it is waiting for; see Waiter.
   alignas(64) std::atomic<uint64_t> blocked;
+  // When it last woke during that wait, in ticks of the steady clock.
+  std::atomic<int64_t> awake_at;
   // Its latest call, for error messages. Stable while it waits for the rank that reads it.
   char call[440];
 };

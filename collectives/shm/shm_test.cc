@@ -118,6 +118,24 @@ TEST_F(Faults, AStalledRankIsNamedAtTheDeadlineAndThenKilled) {
   EXPECT_TRUE(absl::IsDeadlineExceeded(status)) << status;
 }
 
+TEST_F(Faults, ARankThatStallsWhileItWaitsIsNamedAndNotTheOneThatItAwaited) {
+  RunOptions options = TestOptions(kProcesses);
+  options.world.timeout = milliseconds(2000);
+  options.grace_period = milliseconds(200);
+  const auto body = [](World& world) {
+    if (world.rank() == 1) {
+      std::signal(SIGALRM, [](int) { raise(SIGSTOP); });
+      ualarm(100'000, 0);
+    }
+    if (world.rank() == 2) std::this_thread::sleep_for(milliseconds(700));
+    // Rank 2 passes the first barrier, which rank 1 has entered, and waits at the second.
+    absl::Status status;
+    while (status.ok()) status = Barrier(world, {1, world.rank() == 0 ? 0 : 2});
+    EXPECT_TRUE(FailsWith(status, "rank 1 has stalled"));
+  };
+  EXPECT_TRUE(FailsWith(TryOnRanks(3, body, options), "rank 1 has stalled"));
+}
+
 TEST_F(Faults, RanksDieWithTheirLauncher) {
   int ends[2];
   ASSERT_EQ(pipe(ends), 0);

@@ -70,6 +70,7 @@ absl::Status Waiter::Pause(Blocker blocker) {
           other_hosts_ != nullptr ? kAttendanceInterval : std::min(kDiagnosisInterval, timeout_));
     }
   }
+  segment_.state(rank_).awake_at = Clock::now().time_since_epoch().count();
   doorbell_ = segment_.state(rank_).doorbell;
   segment_.state(rank_).sleeping = 1;
   departed_ = segment_.HasLeft(blocker.peer) ? blocker.peer : -1;
@@ -142,9 +143,16 @@ absl::Status Waiter::FindDeadlock() const {
                    segment_.WorldRank(chain[1].rank), " in ", segment_.state(chain[1].rank).call));
 }
 
-// The peer may only be waiting too, so this is the world rank at the end of the line.
+// The peer may only be waiting too, so this is the world rank at the end of the line. A rank that
+// was stopped in the middle of a wait still seems to wait, but no longer wakes, and ends the line
+// too.
 int Waiter::FindStalled(Blocker blocker) const {
-  const int last = FollowWaits(segment_, blocker.peer).back().rank;
+  const std::vector<Wait> chain = FollowWaits(segment_, blocker.peer);
+  const int64_t long_ago = (Clock::now() - timeout_ / 2).time_since_epoch().count();
+  for (const auto& [rank, word] : chain) {
+    if (word != 0 && segment_.state(rank).awake_at < long_ago) return segment_.WorldRank(rank);
+  }
+  const int last = chain.back().rank;
   const int stalled = segment_.WorldRank(last == rank_ ? blocker.peer : last);
   return other_hosts_ != nullptr ? other_hosts_->EndOfLine(stalled) : stalled;
 }
