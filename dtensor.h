@@ -2,7 +2,10 @@
 
 // The whole public API.
 
+#include "dtensor/checkpoint/checkpoint.h"
+#include "dtensor/checkpoint/reshard.h"
 #include "dtensor/checkpoint/safetensors.h"
+#include "dtensor/checkpoint/state_dict.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/collectives/join.h"
 #include "dtensor/collectives/run_ranks.h"

@@ -13,6 +13,7 @@ dependencies:
   - openmpi=5.0.11
   - libhwy=1.4
   - xxhash=0.8.3
+  - libdeflate=1.25
   - dlpack=1.3
   - cli11=2.7.2
   - python=3.11

@@ -150,10 +150,59 @@ def print_memory(rows: list[Row]) -> None:
     )
 
 
+def measure_reshard(programs: Path, rounds: int) -> list[Row]:
+    """One row per contender, with its time over that of cp in the same round."""
+    script = [
+        ROOT / "dev",
+        "peers",
+        "python",
+        "bench/reshard_bench.py",
+        programs.parent / "cli/dtensor",
+    ]
+    runs: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in run([*script, str(rounds)]):
+        runs[row["group"], row["name"]].append(row)
+    rows = []
+    for (group, name), own in runs.items():
+        ratios = [
+            a["seconds"] / b["seconds"] for a, b in zip(own, runs[group, "cp -r"], strict=True)
+        ]
+        rows.append(
+            {
+                "group": group,
+                "name": name,
+                "seconds": statistics.median(row["seconds"] for row in own),
+                "ratio": statistics.median(ratios),
+                "spread": [min(ratios), max(ratios)],
+                "peak_mib": max(row["peak_mib"] for row in own),
+            }
+        )
+    return rows
+
+
+def print_reshard(rows: list[Row]) -> None:
+    for group in dict.fromkeys(row["group"] for row in rows):
+        print_table(
+            f"Resharding {group}",
+            ["tool", "seconds", "time over cp's (spread)", "peak MiB"],
+            [
+                [
+                    row["name"],
+                    f"{row['seconds']:.2f}",
+                    "{:.2f}x ({:.2f}-{:.2f})".format(row["ratio"], *row["spread"]),
+                    f"{row['peak_mib']:,.0f}",
+                ]
+                for row in rows
+                if row["group"] == group
+            ],
+        )
+
+
 PRINTERS: dict[str, Callable[[list[Row]], None]] = {
     "redistribute": print_redistribute,
     "planner": print_planner,
     "memory": print_memory,
+    "reshard": print_reshard,
 }
 
 
@@ -171,6 +220,8 @@ def main() -> None:
     for suite in arguments.suites or PRINTERS:
         if suite == "redistribute":
             results[suite] = measure_redistribute(programs, arguments.rounds)
+        elif suite == "reshard":
+            results[suite] = measure_reshard(programs, arguments.rounds)
         else:
             results[suite] = run([programs / f"{suite}_bench"])
         if not arguments.json:

@@ -13,7 +13,9 @@
 
 namespace dtensor {
 
-class File;
+namespace checkpoint {
+class Store;
+}
 
 using SafetensorsMetadata = std::map<std::string, std::string>;
 
@@ -45,7 +47,8 @@ class SafetensorsFile {
 
   absl::StatusOr<const Entry*> Find(std::string_view name) const;
 
-  std::shared_ptr<const File> file_;
+  // It has an extent for each entry.
+  std::shared_ptr<const checkpoint::Store> store_;
   std::vector<Entry> entries_;
   SafetensorsMetadata metadata_;
 };

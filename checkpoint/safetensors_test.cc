@@ -24,7 +24,8 @@ absl::StatusOr<SafetensorsFile> Open(std::string_view contents) {
 }
 
 TEST(Safetensors, ReadsAFileThatPyTorchWrote) {
-  const SafetensorsFile file = OrThrow(SafetensorsFile::Open("testing/golden/state.safetensors"));
+  const SafetensorsFile file =
+      OrThrow(SafetensorsFile::Open("testing/golden/checkpoints/expected.safetensors"));
   EXPECT_EQ(file.entries().size(), 11);
   EXPECT_EQ(file.metadata(), (SafetensorsMetadata{{"format", "pt"}}));
   EXPECT_EQ(file.Read("step")->ToString(), "i64[scalar] 1200");
@@ -135,7 +136,7 @@ TEST(Safetensors, RefusesDamageWithItsCause) {
 }
 
 TEST(Safetensors, EveryTruncationIsCalledOne) {
-  const std::string whole = ReadWholeFile("testing/golden/state.safetensors");
+  const std::string whole = ReadWholeFile("testing/golden/checkpoints/expected.safetensors");
   for (size_t length = 0; length < whole.size(); length += kSweepStride) {
     ASSERT_TRUE(FailsWith(Open(whole.substr(0, length)), "truncated")) << length;
   }

@@ -8,9 +8,12 @@
 namespace dtensor::cli {
 namespace {
 
+constexpr const char* kCommands =
+    "show, plan, run, reshard, inspect, verify, diff, preset or launch";
 constexpr const char* kLayoutHelp =
     R"(A LAYOUT is short text like dp=2,tp=4:S(0),R, a JSON file, or JSON itself.
 Placements are S(dim), R, P and P(sum|avg|max|min|prod), one per mesh axis.
+A preset can stand for them, as in tp=4:llama; see dtensor preset.
 Exit status: 0 done, 1 failed or different, 2 bad input.)";
 
 // Unlike an optional that CLI11 fills, this tells an empty value from none.
@@ -27,17 +30,41 @@ CLI::App& AddCommand(CLI::App& app, Arguments& arguments, Arguments::Command kin
   CLI::App& command = *app.add_subcommand(name, help);
   command.callback([&arguments, kind] { arguments.command = kind; });
   command.footer(absl::StrCat(kLayoutHelp, "\n\nExample:\n  dtensor ", name, " ", example));
-  AddValue(command, "--shape", "8x6", arguments.shape, "One tensor of this shape, or 'scalar'");
-  AddValue(command, "--dtype", "DTYPE", arguments.dtype,
-           "With --shape: f64 f32 (default) f16 bf16 e4m3 e5m2 i64 i32 i16 i8 u8 bool");
-  AddValue(command, "--tensors", "FILE", arguments.tensors,
-           "Many tensors: a safetensors file, or a JSON list of names, shapes and dtypes");
   command.add_flag("--json", arguments.json, "Print JSON");
   return command;
 }
 
+void AddConfig(CLI::App& command, Arguments& arguments) {
+  AddValue(
+      command, "--config", "FILE", arguments.config,
+      "The model's config.json or params.json, or 'none' (default: the one beside the weights)");
+}
+
+void AddTransforms(CLI::App& command, Arguments& arguments) {
+  // As a vector, CLI11 would split a JSON list at its commas.
+  command
+      .add_option_function<std::string>(
+          "--transform",
+          [&arguments](const std::string& text) { arguments.transforms.push_back(text); },
+          "A preset's name, a JSON list or a file, applied before the layout; may be repeated")
+      ->type_name("T")
+      ->trigger_on_parse();
+}
+
+void AddTensors(CLI::App& command, Arguments& arguments) {
+  AddValue(command, "--shape", "8x6", arguments.shape, "One tensor of this shape, or 'scalar'");
+  AddValue(command, "--dtype", "DTYPE", arguments.dtype,
+           "With --shape: f64 f32 (default) f16 bf16 e4m3 e5m2 i64 i32 i16 i8 u8 bool");
+  AddValue(command, "--tensors", "CHECKPOINT", arguments.tensors,
+           "Many tensors: a checkpoint, or a JSON list of names, shapes and dtypes");
+  AddConfig(command, arguments);
+  AddTransforms(command, arguments);
+}
+
 void AddMove(CLI::App& command, Arguments& arguments) {
-  AddValue(command, "--from", "LAYOUT", arguments.from, "The source layout");
+  AddTensors(command, arguments);
+  AddValue(command, "--from", "LAYOUT", arguments.from,
+           "The source layout (default: a checkpoint's own)");
   AddValue(command, "--to", "LAYOUT", arguments.to, "The target layout");
   AddValue(command, "--ranks-per-host", "N", arguments.ranks_per_host,
            "Plan for hosts of N ranks each (default: one host)");
@@ -48,6 +75,7 @@ void AddMove(CLI::App& command, Arguments& arguments) {
 void AddShow(CLI::App& app, Arguments& arguments) {
   CLI::App& show = AddCommand(app, arguments, Arguments::Command::kShow, "show",
                               "Show who holds what", "'dp=2,tp=2:S(0),S(1)' --shape 8x6");
+  AddTensors(show, arguments);
   show.add_option("LAYOUT", arguments.layout, "The layout to show")->required()->type_name("");
   AddValue(show, "--svg", "FILE", arguments.svg, "Also draw it to FILE");
 }
@@ -90,6 +118,69 @@ void AddRun(CLI::App& app, Arguments& arguments) {
            "Write each target rank's tensors to DIR/rank-00000.safetensors and so on");
 }
 
+void AddSource(CLI::App& command, Arguments& arguments, const char* name) {
+  command.add_option(name, arguments.paths[0], "A checkpoint: a folder or a file, in any format")
+      ->required()
+      ->type_name("");
+  AddValue(command, "--from", "LAYOUT", arguments.from, "The layout of bare files, one per rank");
+  AddConfig(command, arguments);
+}
+
+void AddStreaming(CLI::App& command, Arguments& arguments) {
+  AddValue(command, "--memory", "SIZE", arguments.memory, "For buffers (default: 256MiB)");
+  AddValue(command, "--threads", "N", arguments.threads, "(default: the cores, up to 8)");
+}
+
+void AddReshard(CLI::App& app, Arguments& arguments) {
+  CLI::App& reshard = AddCommand(app, arguments, Arguments::Command::kReshard, "reshard",
+                                 "Rewrite a checkpoint in another layout or format",
+                                 "llama llama-tp8 --to tp=8:llama");
+  AddSource(reshard, arguments, "SRC");
+  reshard
+      .add_option("DST", arguments.paths[1], "A new folder, or one file that ends in .safetensors")
+      ->required()
+      ->type_name("");
+  AddValue(reshard, "--to", "LAYOUT", arguments.to, "The target layout (default: whole tensors)");
+  AddTransforms(reshard, arguments);
+  AddValue(reshard, "--plan", "FILE", arguments.plan,
+           "A file from 'dtensor plan --json', in place of the layouts and transforms");
+  AddValue(reshard, "--format", "NAME", arguments.format,
+           "ranks (default with --to): a safetensors file per rank; hf (default without): whole "
+           "tensors; dcp");
+  AddValue(reshard, "--max-file-size", "SIZE", arguments.max_file_size,
+           "For hf and dcp (default: 5GB)");
+  reshard.add_flag("--overwrite", arguments.overwrite, "Replace DST, once the result is whole");
+  reshard.add_flag("--dry-run", arguments.dry_run, "Only print the plan and the space needed");
+  reshard.add_flag("--no-sync", arguments.no_sync,
+                   "Don't wait for the disk; a power cut may then lose the result");
+  AddStreaming(reshard, arguments);
+}
+
+void AddLookingCommands(CLI::App& app, Arguments& arguments) {
+  using enum Arguments::Command;
+  AddSource(AddCommand(app, arguments, kInspect, "inspect",
+                       "List a checkpoint's tensors and layouts", "llama-tp8"),
+            arguments, "CHECKPOINT");
+
+  CLI::App& verify =
+      AddCommand(app, arguments, kVerify, "verify",
+                 "Read a checkpoint, and check its checksums and replicas", "llama-tp8");
+  AddSource(verify, arguments, "CHECKPOINT");
+  AddStreaming(verify, arguments);
+
+  CLI::App& diff =
+      AddCommand(app, arguments, kDiff, "diff", "Compare two checkpoints' tensors, in any formats",
+                 "llama llama-tp8");
+  AddSource(diff, arguments, "A");
+  diff.add_option("B", arguments.paths[1], "Another")->required()->type_name("");
+  AddStreaming(diff, arguments);
+
+  AddCommand(app, arguments, kPreset, "preset", "List the presets, or print one to edit",
+             "llama > mine.json")
+      .add_option("NAME", arguments.paths[0], "The preset to print")
+      ->type_name("");
+}
+
 void AddLaunch(CLI::App& app, Arguments& arguments) {
   CLI::App& launch = *app.add_subcommand("launch", "Start the ranks of a program on this machine");
   launch.callback([&arguments] { arguments.command = Arguments::Command::kLaunch; });
@@ -128,6 +219,8 @@ absl::StatusOr<Arguments> ParseArguments(int argc, const char* const* argv) {
   AddShow(app, arguments);
   AddPlan(app, arguments);
   AddRun(app, arguments);
+  AddReshard(app, arguments);
+  AddLookingCommands(app, arguments);
   AddLaunch(app, arguments);
   arguments.line.assign(argv, argv + argc);
   const int own = EndOfOwnWords(argc, argv);
@@ -139,13 +232,13 @@ absl::StatusOr<Arguments> ParseArguments(int argc, const char* const* argv) {
     return Arguments{.help = app.help()};
   } catch (const CLI::ParseError& error) {
     if (app.get_subcommands().empty()) {
-      return Invalid("unknown command ", Quoted(argv[1]), "; use show, plan, run or launch");
+      return Invalid("unknown command ", Quoted(argv[1]), "; use ", kCommands);
     }
     return Invalid(Escaped(error.what()), "; see dtensor ",
                    app.get_subcommands().front()->get_name(), " --help");
   }
   if (app.get_subcommands().empty()) {
-    return Invalid("no command given; use show, plan, run or launch, or see dtensor --help");
+    return Invalid("no command given; use ", kCommands, ", or see dtensor --help");
   }
   return arguments;
 }

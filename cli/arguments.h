@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,7 +11,18 @@ namespace dtensor::cli {
 
 // The command line, with its values still as they were typed.
 struct Arguments {
-  enum class Command { kHelp, kShow, kPlan, kRun, kLaunch };
+  enum class Command {
+    kHelp,
+    kShow,
+    kPlan,
+    kRun,
+    kReshard,
+    kInspect,
+    kVerify,
+    kDiff,
+    kPreset,
+    kLaunch
+  };
   using Value = std::optional<std::string>;
 
   Command command = Command::kHelp;
@@ -41,6 +53,17 @@ struct Arguments {
   Value timeout;
   Value dump;
   bool share_gpus = false;
+
+  // The checkpoints named, or the preset.
+  std::array<std::string, 2> paths;
+  Value config;
+  std::vector<std::string> transforms;
+  Value format;
+  Value max_file_size;
+  Value threads;
+  bool overwrite = false;
+  bool no_sync = false;
+  bool dry_run = false;
 
   std::string ranks;
   std::string grace = "5s";

@@ -20,6 +20,18 @@ absl::Status Dispatch(int argc, const char* const* argv, const Streams& streams,
       return PlanCommand(arguments, streams);
     case Arguments::Command::kRun:
       return RunCommand(arguments, streams);
+    case Arguments::Command::kReshard:
+      return ReshardCommand(arguments, streams);
+    case Arguments::Command::kInspect:
+      return InspectCommand(arguments, streams);
+    case Arguments::Command::kVerify:
+      return VerifyCommand(arguments, streams);
+    case Arguments::Command::kPreset:
+      return PresetCommand(arguments, streams);
+    case Arguments::Command::kDiff: {
+      DT_ASSIGN_OR_RETURN(exit_status, DiffCommand(arguments, streams));
+      break;
+    }
     case Arguments::Command::kLaunch: {
       DT_ASSIGN_OR_RETURN(exit_status, LaunchCommand(arguments, streams));
       break;

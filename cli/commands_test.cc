@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "dtensor/checkpoint/safetensors.h"
 #include "dtensor/cli/source_values.h"
 #include "dtensor/placement/json_reader.h"
 #include "dtensor/testing/dense_reference.h"
@@ -14,7 +15,7 @@
 namespace dtensor::testing {
 namespace {
 
-constexpr const char* kState = "testing/golden/state.safetensors";
+constexpr const char* kState = "testing/golden/checkpoints/expected.safetensors";
 
 struct Ran {
   JsonValue Json() const { return OrThrow(JsonValue::ParseMachineWritten(out)); }

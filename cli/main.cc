@@ -13,5 +13,7 @@ int main(int argc, char** argv) {
   };
   const bool colour =
       isatty(STDOUT_FILENO) != 0 && variable("NO_COLOR").empty() && variable("TERM") != "dumb";
-  return dtensor::cli::Main(argc, argv, {std::cout, std::cerr, colour});
+  return dtensor::cli::Main(
+      argc, argv,
+      {std::cout, std::cerr, colour, isatty(STDERR_FILENO) != 0 && variable("TERM") != "dumb"});
 }

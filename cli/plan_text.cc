@@ -49,6 +49,10 @@ std::string Abridged(std::string text) {
   return Escaped(text);
 }
 
+std::string DescribeStorage(const std::optional<Layout>& layout, int64_t chunks) {
+  return layout ? Abridged(layout->ToString()) : chunks > 1 ? Counted(chunks, "chunk") : "whole";
+}
+
 std::vector<std::vector<size_t>> GroupEqualPlans(const std::vector<Plan>& plans) {
   std::map<const Problem*, size_t> group_of;
   std::vector<std::vector<size_t>> groups;

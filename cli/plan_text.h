@@ -15,6 +15,9 @@ std::string DescribeTensors(std::string_view first_name, int64_t count, DimsView
 // A layout's text, cut short if it lists thousands of ranks.
 std::string Abridged(std::string text);
 
+// How a checkpoint holds a tensor: its layout, "whole" or "4 chunks".
+std::string DescribeStorage(const std::optional<Layout>& layout, int64_t chunks);
+
 // The indices of the plans, in groups that share one plan, in order of first appearance.
 std::vector<std::vector<size_t>> GroupEqualPlans(const std::vector<Plan>& plans);
 

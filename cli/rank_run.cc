@@ -5,6 +5,8 @@
 #include <cstring>
 
 #include "absl/strings/str_format.h"
+#include "dtensor/checkpoint/formats/ranks_format.h"
+#include "dtensor/checkpoint/safetensors.h"
 #include "dtensor/cli/source_values.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/tensor/status_util.h"
@@ -50,7 +52,7 @@ class RankRun {
 
  private:
   absl::Status MakeSources() {
-    const std::optional<SafetensorsFile>& file = job_.workload.file;
+    const std::optional<Checkpoint>& file = job_.workload.file;
     for (size_t i = 0; i < moves_.plans.size(); ++i) {
       const Plan& plan = moves_.plans[i];
       DT_ASSIGN_OR_RETURN(DTensor source, DTensor::Empty(world_, plan.from().shape(), plan.dtype(),
@@ -146,7 +148,7 @@ absl::StatusOr<Outcome> RunJob(World& world, const Job& job) try {
 }
 
 std::string DumpPath(const std::string& folder, int rank) {
-  return absl::StrFormat("%s/rank-%05d.safetensors", folder, rank);
+  return folder + "/" + checkpoint::RankFileName(rank);
 }
 
 }  // namespace dtensor::cli

@@ -7,6 +7,7 @@
 #include "dtensor/cli/commands.h"
 #include "dtensor/cli/plan_text.h"
 #include "dtensor/cli/svg_pictures.h"
+#include "dtensor/cli/tensor_list.h"
 #include "dtensor/cli/terminal_picture.h"
 #include "dtensor/cli/workload.h"
 #include "dtensor/placement/layout_json.h"
@@ -59,15 +60,15 @@ void WriteJson(const TensorList& list, const std::vector<BoundLayout>& layouts, 
   if (layouts.size() == 1) WritePieces(layouts.front(), json.Key("ranks"));
   if (list.is_state_dict) {
     json.Key("tensors").BeginList(JsonWriter::kLinePerItem);
-    for (size_t i = 0; i < layouts.size(); ++i) {
-      const TensorList::Entry& entry = list.entries[i];
+    for (const size_t i : list.Order()) {
+      const checkpoint::Item& entry = list.items()[i];
       json.BeginObject()
           .Key("name")
           .String(entry.name)
           .Key("shape")
           .Integers(entry.shape)
           .Key("dtype")
-          .String(ToString(entry.dtype));
+          .String(ToString(entry.type->dtype));
       WriteLayout(layouts[i].layout(), json.Key("layout"));
       WritePieces(layouts[i], json.Key("ranks"));
       json.End();
@@ -81,16 +82,17 @@ void WriteJson(const TensorList& list, const std::vector<BoundLayout>& layouts, 
 std::vector<TitledLayout> GroupEqualLayouts(const TensorList& list,
                                             const std::vector<BoundLayout>& layouts) {
   std::map<std::pair<uint64_t, DType>, std::vector<size_t>> equal;
-  for (size_t i = 0; i < layouts.size(); ++i) {
-    equal[{layouts[i].hash(), list.entries[i].dtype}].push_back(i);
+  for (const size_t i : list.Order()) {
+    equal[{layouts[i].hash(), list.items()[i].type->dtype}].push_back(i);
   }
   std::vector<TitledLayout> kinds;
-  for (size_t i = 0; i < layouts.size(); ++i) {
-    const TensorList::Entry& entry = list.entries[i];
-    const std::vector<size_t>& group = equal[{layouts[i].hash(), entry.dtype}];
+  for (const size_t i : list.Order()) {
+    const checkpoint::Item& entry = list.items()[i];
+    const std::vector<size_t>& group = equal[{layouts[i].hash(), entry.type->dtype}];
     if (group.front() == i) {
       kinds.push_back(
-          {DescribeTensors(entry.name, std::ssize(group), entry.shape, entry.dtype), layouts[i]});
+          {DescribeTensors(entry.name, std::ssize(group), entry.shape, entry.type->dtype),
+           layouts[i]});
     }
   }
   return kinds;
@@ -99,15 +101,15 @@ std::vector<TitledLayout> GroupEqualLayouts(const TensorList& list,
 }  // namespace
 
 absl::Status ShowCommand(const Arguments& arguments, const Streams& streams) {
-  DT_ASSIGN_OR_RETURN(const TensorList list, TensorList::Load(arguments));
-  std::vector<std::string> notes;
+  DT_ASSIGN_OR_RETURN(TensorList list, TensorList::Load(arguments));
+  DT_RETURN_IF_ERROR(list.Transform(arguments.transforms));
   DT_ASSIGN_OR_RETURN(const std::vector<Layout> chosen,
-                      list.ChooseLayouts("the layout", arguments.layout, notes));
+                      list.ChooseLayouts("the layout", arguments.layout));
   std::vector<BoundLayout> layouts;
   for (size_t i = 0; i < chosen.size(); ++i) {
-    const TensorList::Entry& entry = list.entries[i];
+    const checkpoint::Item& entry = list.items()[i];
     absl::StatusOr<BoundLayout> bound = BoundLayout::Create(chosen[i], entry.shape);
-    const absl::Status status = bound.ok() ? CheckDType(*bound, entry.dtype) : bound.status();
+    const absl::Status status = bound.ok() ? CheckDType(*bound, entry.type->dtype) : bound.status();
     DT_RETURN_IF_ERROR(list.is_state_dict ? WithContext(status, "tensor " + Quoted(entry.name))
                                           : status);
     layouts.push_back(*std::move(bound));
@@ -116,7 +118,7 @@ absl::Status ShowCommand(const Arguments& arguments, const Streams& streams) {
   if (arguments.svg) DT_RETURN_IF_ERROR(WriteLayoutsSvg(kinds, *arguments.svg));
 
   if (arguments.json) {
-    PrintNotes(notes, streams.err);
+    PrintNotes(list.contents.warnings, streams.err);
     WriteJson(list, layouts, streams.out);
     return absl::OkStatus();
   }
@@ -126,7 +128,7 @@ absl::Status ShowCommand(const Arguments& arguments, const Streams& streams) {
     DrawInTerminal(layout, streams.colour, streams.out);
     PrintRanks(layout, streams.out);
   }
-  PrintNotes(notes, streams.out);
+  PrintNotes(list.contents.warnings, streams.out);
   return absl::OkStatus();
 }
 

@@ -25,14 +25,6 @@ int64_t Below(int64_t limit, uint64_t hash) {
   return static_cast<int64_t>((hash >> 32) * std::min<int64_t>(limit, int64_t{1} << 31) >> 32);
 }
 
-Dims IndexAt(const Box& box, int64_t position) {
-  Dims index = box.offsets;
-  for (int dim = box.ndim() - 1; dim >= 0; position /= box.sizes[dim--]) {
-    index[dim] += position % box.sizes[dim];
-  }
-  return index;
-}
-
 // Calls visit(box, view of the local tensor, buffer of that shape) for every part of every piece.
 template <typename Visit>
 absl::Status ForEachBlock(const DTensor& tensor, Visit visit) {
@@ -69,7 +61,7 @@ absl::StatusOr<DTensor> WithoutPartials(const DTensor& tensor) {
 
 }  // namespace
 
-SourceValues::SourceValues(std::string name, const Plan& plan, const SafetensorsFile* file)
+SourceValues::SourceValues(std::string name, const Plan& plan, const Checkpoint* file)
     : name_(std::move(name)),
       plan_(plan),
       file_(file),
@@ -106,7 +98,7 @@ absl::StatusOr<std::optional<std::string>> SourceValues::FindDifference(
           if (Agree(is, should_be)) continue;
           difference = absl::StrFormat(
               "tensor %s has %.9g at [%s] on rank %d, where the source has %.9g", Quoted(name_),
-              Scalar::Load(dtype_, is).ToDouble(), absl::StrJoin(IndexAt(box, i), ", "),
+              Scalar::Load(dtype_, is).ToDouble(), absl::StrJoin(box.IndexAt(i), ", "),
               result.world().rank(), Scalar::Load(dtype_, should_be).ToDouble());
         }
         return absl::OkStatus();
@@ -127,7 +119,7 @@ absl::Status SourceValues::Produce(const Box& box, int addend, const Tensor& out
   const Dims strides = ContiguousStrides(plan_.from().shape());
   const int64_t length = box.ndim() > 0 ? box.sizes.back() : 1;
   for (int64_t done = 0; done < box.volume(); done += length) {
-    const Dims index = IndexAt(box, done);
+    const Dims index = box.IndexAt(done);
     GenerateRow(std::inner_product(index.begin(), index.end(), strides.begin(), int64_t{0}), length,
                 addend, out.bytes() + done * SizeOf(dtype_));
   }

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "dtensor/checkpoint/safetensors.h"
+#include "dtensor/checkpoint/checkpoint.h"
 #include "dtensor/dtensor/distributed_tensor.h"
 #include "dtensor/redistribute/plan.h"
 
@@ -18,7 +18,7 @@ namespace dtensor::cli {
 class SourceValues {
  public:
   // `file` may be null. It and `plan` must outlive this.
-  SourceValues(std::string name, const Plan& plan, const SafetensorsFile* file);
+  SourceValues(std::string name, const Plan& plan, const Checkpoint* file);
 
   absl::Status Fill(const DTensor& source) const;
   // Describes this rank's first wrong element, if it has one. Collective if `result` is Partial.
@@ -36,7 +36,7 @@ class SourceValues {
 
   const std::string name_;
   const Plan& plan_;
-  const SafetensorsFile* const file_;
+  const Checkpoint* const file_;
   const uint64_t seed_;
   const DType dtype_;
   const int addends_;

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
-#include "dtensor/checkpoint/file.h"
+#include "dtensor/checkpoint/storage/file.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 

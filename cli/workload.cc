@@ -1,75 +1,18 @@
 #include "dtensor/cli/workload.h"
 
-#include <filesystem>
-#include <fstream>
 #include <map>
 #include <ostream>
-#include <set>
 
-#include "absl/strings/match.h"
-#include "dtensor/placement/layout_json.h"
+#include "absl/strings/str_join.h"
+#include "dtensor/checkpoint/formats/ranks_format.h"
+#include "dtensor/cli/tensor_list.h"
+#include "dtensor/placement/bound_layout.h"
 #include "dtensor/redistribute/batch.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
 namespace dtensor::cli {
 namespace {
-
-absl::StatusOr<std::vector<TensorList::Entry>> ParseList(std::string_view text) {
-  DT_ASSIGN_OR_RETURN(JsonValue json, JsonValue::Parse(text));
-  if (json.is_object()) {
-    DT_RETURN_IF_ERROR(json.CheckKeys({"$schema", "tensors"}));
-    json = json["tensors"];
-  }
-  DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> items, json.AsList());
-  std::vector<TensorList::Entry> entries;
-  std::set<std::string> names;
-  for (const JsonValue& item : items) {
-    DT_RETURN_IF_ERROR(item.CheckKeys({"name", "shape", "dtype"}));
-    TensorList::Entry& entry = entries.emplace_back();
-    DT_ASSIGN_OR_RETURN(entry.name, item["name"].AsString());
-    DT_ASSIGN_OR_RETURN(entry.shape, ReadShape(item["shape"]));
-    DT_ASSIGN_OR_RETURN(entry.dtype, ReadDType(item["dtype"]));
-    DT_RETURN_IF_ERROR(item.Locate(CheckShape(entry.shape, entry.dtype)));
-    if (!names.insert(entry.name).second) {
-      return item.Fail("the name " + Quoted(entry.name) + " is repeated; give each tensor its own");
-    }
-  }
-  return entries;
-}
-
-// By its contents, whatever it is called. A safetensors file starts with a length whose upper bytes
-// are zero, as no text's are.
-bool HoldsJson(const std::string& path) {
-  std::error_code error;
-  if (std::filesystem::is_fifo(path, error)) return true;  // Looking would use it up.
-  std::string start(4096, '\0');
-  std::ifstream file(path, std::ios::binary);
-  start.resize(file.read(start.data(), std::ssize(start)).gcount());
-  if (start.size() < 8) {
-    return absl::EndsWithIgnoreCase(path, ".json") ||
-           (LooksLikeJson(start) && !absl::StrContains(start, '\0'));
-  }
-  return start.compare(4, 4, std::string(4, '\0')) != 0 &&
-         (LooksLikeJson(start) || absl::EndsWithIgnoreCase(path, ".json"));
-}
-
-absl::StatusOr<TensorList> LoadStateDict(const std::string& argument) {
-  TensorList list{.is_state_dict = true};
-  std::error_code error;
-  if (!std::filesystem::exists(argument, error) && LooksLikeJson(argument)) {
-    DT_ASSIGN_OR_RETURN(list.entries, ParseList(argument));
-  } else if (HoldsJson(argument)) {
-    DT_ASSIGN_OR_RETURN(const std::string text, ReadDocumentFile(argument));
-    DT_ASSIGN_OR_RETURN(list.entries, WithContext(ParseList(text), Quoted(argument)));
-  } else {
-    DT_ASSIGN_OR_RETURN(list.file, SafetensorsFile::Open(argument));
-    for (const SafetensorsFile::Entry& entry : list.file->entries()) {
-      list.entries.push_back({entry.name, entry.shape, entry.dtype});
-    }
-  }
-  return list;
-}
 
 absl::StatusOr<PlanOptions> ReadPlanOptions(const Arguments& arguments) {
   PlanOptions options;
@@ -87,13 +30,13 @@ absl::StatusOr<PlanOptions> ReadPlanOptions(const Arguments& arguments) {
 }
 
 absl::Status CheckPlanIsFor(const PlanFile& moves, const TensorList& list) {
-  std::map<std::string_view, const TensorList::Entry*> unplanned;
-  for (const TensorList::Entry& entry : list.entries) unplanned[entry.name] = &entry;
+  std::map<std::string_view, const checkpoint::Item*> unplanned;
+  for (const checkpoint::Item& item : list.items()) unplanned[item.name] = &item;
   for (size_t i = 0; i < moves.plans.size(); ++i) {
     const auto given = unplanned.extract(moves.names[i]);
     const Plan& plan = moves.plans[i];
     if (!given || given.mapped()->shape != plan.from().shape() ||
-        given.mapped()->dtype != plan.dtype()) {
+        given.mapped()->type->dtype != plan.dtype()) {
       return Invalid("the plan has tensor ", Quoted(moves.names[i]), " of ", ToString(plan.dtype()),
                      "[", ShapeToString(plan.from().shape()),
                      "], which is not among those given; plan again for these tensors");
@@ -104,7 +47,24 @@ absl::Status CheckPlanIsFor(const PlanFile& moves, const TensorList& list) {
                  "; plan again for these tensors");
 }
 
+void TakeValuesAndNotes(TensorList list, Workload& workload) {
+  std::ranges::move(list.contents.warnings, std::back_inserter(workload.notes));
+  if (list.has_values) workload.file.emplace(std::move(list.contents));
+}
+
+// --from is of the tensors as they are stored. Transforms keep a layout where it still fits.
+absl::Status GiveSourceLayouts(const Arguments& arguments, TensorList& list) {
+  if (!arguments.from || list.contents.format == checkpoint::kBareRanksFormat)
+    return absl::OkStatus();
+  DT_ASSIGN_OR_RETURN(const std::vector<Layout> layouts,
+                      list.ChooseLayouts("--from", *arguments.from));
+  for (size_t i = 0; i < layouts.size(); ++i) list.contents.items[i].layout = layouts[i];
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Workload> LoadPlanned(const Arguments& arguments) {
+  if (!arguments.transforms.empty())
+    return Invalid("--plan has its own transforms; leave out --transform");
   if (arguments.from || arguments.to || arguments.ranks_per_host) {
     return Invalid(
         "--plan has its own layouts and hosts; leave out --from, --to and --ranks-per-host");
@@ -129,92 +89,45 @@ absl::StatusOr<Workload> LoadPlanned(const Arguments& arguments) {
   }
   if (arguments.shape || arguments.dtype || arguments.tensors) {
     DT_ASSIGN_OR_RETURN(TensorList list, TensorList::Load(arguments));
+    DT_RETURN_IF_ERROR(
+        list.Transform({absl::StrCat("[", absl::StrJoin(workload.moves.transforms, ","), "]")}));
     DT_RETURN_IF_ERROR(CheckPlanIsFor(workload.moves, list));
-    workload.file = std::move(list.file);
+    TakeValuesAndNotes(std::move(list), workload);
   }
   return workload;
 }
 
 }  // namespace
 
-absl::StatusOr<TensorList> TensorList::Load(const Arguments& arguments) {
-  if (arguments.shape.has_value() == arguments.tensors.has_value()) {
-    return Invalid("give either --shape, like --shape 8x6, or --tensors FILE",
-                   arguments.shape ? ", not both" : "");
-  }
-  if (arguments.tensors) {
-    if (arguments.dtype) {
-      return Invalid("--dtype goes with --shape, and --tensors has its own dtypes; leave it out");
-    }
-    return WithContext(LoadStateDict(*arguments.tensors), "--tensors");
-  }
-  if (arguments.shape->empty()) return Invalid("--shape is empty; write it like 8x6, or 'scalar'");
-  Entry entry{.name = "tensor"};
-  DT_ASSIGN_OR_RETURN(entry.shape, WithContext(ParseShape(*arguments.shape), "--shape"));
-  DT_ASSIGN_OR_RETURN(entry.dtype,
-                      WithContext(ParseDType(arguments.dtype.value_or("f32")), "--dtype"));
-  DT_RETURN_IF_ERROR(WithContext(CheckShape(entry.shape, entry.dtype), "--shape"));
-  return TensorList{.entries = {std::move(entry)}};
-}
-
-absl::StatusOr<std::vector<Layout>> TensorList::ChooseLayouts(
-    std::string_view option, const std::string& text, std::vector<std::string>& notes) const {
-  DT_ASSIGN_OR_RETURN(const LayoutRules rules, WithContext(LayoutRules::Load(text), option));
-  std::vector<Layout> layouts;
-  std::vector<std::string_view> replicated;
-  for (const Entry& entry : entries) {
-    if (!is_state_dict) {
-      DT_ASSIGN_OR_RETURN(Layout layout, WithContext(rules.Find(entry.name), option));
-      layouts.push_back(std::move(layout));
-      continue;
-    }
-    DT_ASSIGN_OR_RETURN(
-        LayoutRules::Choice choice,
-        WithContext(rules.Choose(entry.name, static_cast<int>(entry.shape.size())), option));
-    if (choice.replicated_for_lack_of_dim) replicated.push_back(entry.name);
-    layouts.push_back(std::move(choice.layout));
-  }
-  std::set<const LayoutRules::Rule*> used;
-  for (const Entry& entry : entries) used.insert(rules.FindRule(entry.name));
-  for (const LayoutRules::Rule& rule : rules.rules()) {
-    if (!used.contains(&rule))
-      notes.push_back(
-          absl::StrCat(option, " has a rule that no tensor takes: ", Quoted(rule.match)));
-  }
-  if (!replicated.empty()) {
-    notes.push_back(absl::StrCat(option, " shards a dim that is missing in ",
-                                 Counted(std::ssize(replicated), "tensor"),
-                                 ", replicated instead: ", Quoted(replicated.front()),
-                                 replicated.size() > 1 ? " and others" : ""));
-  }
-  return layouts;
-}
-
 absl::StatusOr<Workload> Workload::Load(const Arguments& arguments) {
   if (arguments.plan) return LoadPlanned(arguments);
-  if (!arguments.from || !arguments.to) {
-    return Invalid(arguments.from ? "--to" : "--from",
-                   " is missing; give a layout, like 'dp=2,tp=4:S(0),R'");
-  }
+  const auto missing = [](std::string_view option) {
+    return Invalid(option, " is missing; give a layout, like 'dp=2,tp=4:S(0),R'");
+  };
+  if (!arguments.from && !arguments.tensors) return missing("--from");
+  if (!arguments.to) return missing("--to");
   Workload workload;
   DT_ASSIGN_OR_RETURN(workload.moves.options, ReadPlanOptions(arguments));
   DT_ASSIGN_OR_RETURN(TensorList list, TensorList::Load(arguments));
-  DT_ASSIGN_OR_RETURN(const std::vector<Layout> from,
-                      list.ChooseLayouts("--from", *arguments.from, workload.notes));
-  DT_ASSIGN_OR_RETURN(const std::vector<Layout> to,
-                      list.ChooseLayouts("--to", *arguments.to, workload.notes));
+  if (!arguments.from && !list.has_values) return missing("--from");
+  DT_RETURN_IF_ERROR(GiveSourceLayouts(arguments, list));
+  DT_RETURN_IF_ERROR(list.Transform(arguments.transforms));
+  DT_ASSIGN_OR_RETURN(const std::vector<Layout> to, list.ChooseLayouts("--to", *arguments.to));
+  DT_ASSIGN_OR_RETURN(const Layout whole, Layout::Replicated({0}));
   BatchPlanner planner(workload.moves.options);
-  for (size_t i = 0; i < list.entries.size(); ++i) {
-    const TensorList::Entry& entry = list.entries[i];
-    absl::StatusOr<Plan> plan = planner.PlanFor(entry.shape, entry.dtype, from[i], to[i]);
+  for (const size_t i : list.Order()) {
+    const checkpoint::Item& item = list.items()[i];
+    absl::StatusOr<Plan> plan =
+        planner.PlanFor(item.shape, item.type->dtype, item.layout.value_or(whole), to[i]);
     if (!plan.ok()) {
-      return list.is_state_dict ? WithContext(plan.status(), "tensor " + Quoted(entry.name))
+      return list.is_state_dict ? WithContext(plan.status(), "tensor " + Quoted(item.name))
                                 : plan.status();
     }
-    workload.moves.names.push_back(entry.name);
+    workload.moves.names.push_back(item.name);
     workload.moves.plans.push_back(*std::move(plan));
   }
-  workload.file = std::move(list.file);
+  workload.moves.transforms = list.transforms;
+  TakeValuesAndNotes(std::move(list), workload);
   return workload;
 }
 

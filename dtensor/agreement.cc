@@ -70,15 +70,6 @@ absl::StatusOr<TensorType> BroadcastType(World& world, GroupView group, const Te
   return Record::Decode(row.data<int64_t>()).type;
 }
 
-absl::Status CheckLocalShape(const BoundLayout& layout, int rank, DimsView local_shape) {
-  const Shape expected = layout.LocalShape(rank);
-  if (local_shape == expected) return absl::OkStatus();
-  return Invalid("the local tensor of rank ", rank, " has shape ", ShapeToString(local_shape),
-                 ", but ", layout.layout().ToString(), " gives it ", ShapeToString(expected),
-                 " of ", ShapeToString(layout.shape()),
-                 "; cut it that way, or give the shard its sizes");
-}
-
 absl::StatusOr<LocalShapes> LocalShapes::Gather(World& world, const Tensor& local,
                                                 const Layout& layout, DimsView global_shape) {
   DT_RETURN_IF_ERROR(CheckRanksInWorld(layout, world));
@@ -107,42 +98,6 @@ absl::Status LocalShapes::CheckAgainst(const BoundLayout& bound) const {
     DT_RETURN_IF_ERROR(CheckLocalShape(bound, layout_.ranks()[index], shapes_[index]));
   }
   return absl::OkStatus();
-}
-
-absl::StatusOr<BoundLayout> LocalShapes::Infer() const {
-  if (layout_.mesh_spec() == nullptr) {
-    return Invalid("only placements let the global shape be worked out; pass the shape");
-  }
-  MeshSpec spec = *layout_.mesh_spec();
-  Shape shape = shapes_.front();
-  std::vector<std::vector<int>> axes_of_dim(shape.size());
-  for (int axis = 0; axis < spec.mesh.ndim(); ++axis) {
-    const auto* shard = std::get_if<Shard>(&spec.placements[axis]);
-    if (shard == nullptr) continue;
-    if (!shard->repeat.empty()) {
-      return Invalid("with repeat, the global shape can't be worked out; pass the shape");
-    }
-    DT_ASSIGN_OR_RETURN(const int dim, ResolveDim(shard->dim, shape));
-    if (spec.mesh.shape()[axis] > 1) axes_of_dim[dim].push_back(axis);
-  }
-  for (int dim = 0; dim < std::ssize(shape); ++dim) {
-    std::vector<int64_t> sizes;
-    for (const int index : AxisOffsets(spec.mesh.shape(), axes_of_dim[dim])) {
-      sizes.push_back(shapes_[index][dim]);
-    }
-    shape[dim] = std::reduce(sizes.begin(), sizes.end());
-    if (axes_of_dim[dim].size() != 1) continue;
-    auto& shard = std::get<Shard>(spec.placements[axes_of_dim[dim].front()]);
-    for (int64_t index = 0; index < std::ssize(sizes) && shard.is_plain(); ++index) {
-      if (sizes[index] != ChunkPart(shape[dim], std::ssize(sizes), index).size()) {
-        shard.sizes = sizes;
-      }
-    }
-  }
-  DT_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(std::move(spec)));
-  DT_ASSIGN_OR_RETURN(BoundLayout bound, BoundLayout::Create(layout, shape));
-  DT_RETURN_IF_ERROR(CheckAgainst(bound));
-  return bound;
 }
 
 absl::Status CheckReplicas(const DTensor& tensor) {

@@ -5,6 +5,7 @@
 #include "absl/status/statusor.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/dtensor/distributed_tensor.h"
+#include "dtensor/placement/infer_layout.h"
 
 // How ranks come to agree on what they hold. They first exchange what each knows, so that all
 // compute the same error, and the world stays usable.
@@ -19,8 +20,6 @@ struct TensorType {
 absl::StatusOr<TensorType> BroadcastType(World& world, GroupView group, const Tensor& tensor,
                                          int root);
 
-absl::Status CheckLocalShape(const BoundLayout& layout, int rank, DimsView local_shape);
-
 // The local shape of every rank of a layout.
 class LocalShapes {
  public:
@@ -30,7 +29,7 @@ class LocalShapes {
 
   absl::Status CheckAgainst(const BoundLayout& bound) const;
   // The global shape, and the layout, that give these local shapes.
-  absl::StatusOr<BoundLayout> Infer() const;
+  absl::StatusOr<BoundLayout> Infer() const { return InferLayout(layout_, shapes_); }
 
  private:
   explicit LocalShapes(Layout layout) : layout_(std::move(layout)) {}

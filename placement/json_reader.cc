@@ -254,6 +254,8 @@ absl::Status JsonValue::CheckVersion(int newest) const {
                            "; upgrade dtensor"));
 }
 
+std::string JsonValue::ToText() const { return value_ != nullptr ? value_->dump() : "null"; }
+
 absl::Status JsonValue::Fail(std::string_view message) const {
   return path_.empty() ? Invalid(message) : Invalid(Escaped(path_.substr(0, 300)), ": ", message);
 }

@@ -68,6 +68,9 @@ class JsonValue {
   // Fails if this object's "version" is there and is not from 1 to `newest`.
   absl::Status CheckVersion(int newest) const;
 
+  // One line of JSON.
+  std::string ToText() const;
+
   // An error about this value, with its path in front.
   absl::Status Fail(std::string_view message) const;
   absl::Status Locate(const absl::Status& status) const {

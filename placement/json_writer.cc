@@ -57,6 +57,12 @@ JsonWriter& JsonWriter::Strings(const std::vector<std::string>& values) {
   return End();
 }
 
+JsonWriter& JsonWriter::Verbatim(const std::vector<std::string>& values) {
+  BeginList(kLinePerItem);
+  for (const std::string& value : values) Literal(value);
+  return End();
+}
+
 void JsonWriter::Finish() {
   text_ += '\n';
   Flush();

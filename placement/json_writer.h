@@ -39,6 +39,8 @@ class JsonWriter {
     return End();
   }
   JsonWriter& Strings(const std::vector<std::string>& values);
+  // A list of values that are JSON already.
+  JsonWriter& Verbatim(const std::vector<std::string>& values);
 
   const std::string& text() const { return text_; }
   // Ends the line, and passes on what is left.

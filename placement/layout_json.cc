@@ -28,29 +28,6 @@ absl::StatusOr<std::vector<T>> ReadOneOrList(const JsonValue& json,
   return std::vector<T>{value};
 }
 
-absl::StatusOr<DeviceMesh> ReadMesh(const JsonValue& json) {
-  if (!json.is_object()) {
-    DT_ASSIGN_OR_RETURN(const std::string text, json.AsString());
-    return json.Locate(DeviceMesh::Parse(text));
-  }
-  DT_RETURN_IF_ERROR(json.CheckKeys({"names", "shape", "ranks"}));
-  DT_ASSIGN_OR_RETURN(const auto names, json["names"].AsListOf(&JsonValue::AsString));
-  DT_ASSIGN_OR_RETURN(const Dims shape, ReadDims(json["shape"]));
-  if (names.size() != shape.size()) {
-    return json.Fail(absl::StrCat("it has ", Counted(std::ssize(names), "name"), " and ",
-                                  Counted(std::ssize(shape), "size"),
-                                  "; give one of each per axis"));
-  }
-  std::vector<DeviceMesh::Axis> axes;
-  axes.reserve(names.size());
-  for (size_t axis = 0; axis < names.size(); ++axis) axes.push_back({names[axis], shape[axis]});
-  std::vector<int> ranks;
-  if (const auto listed = json.Find("ranks")) {
-    DT_ASSIGN_OR_RETURN(ranks, ReadNonEmptyList(*listed, &JsonValue::AsInt));
-  }
-  return json.Locate(DeviceMesh::Create(axes, std::move(ranks)));
-}
-
 absl::StatusOr<Split> ReadSplit(const JsonValue& json) {
   DT_ASSIGN_OR_RETURN(const std::string name, json.AsString());
   for (size_t split = 0; split < std::size(kSplitNames); ++split) {
@@ -174,6 +151,29 @@ void WriteSpec(const FlatSpec& spec, JsonWriter& json) {
 }
 
 }  // namespace
+
+absl::StatusOr<DeviceMesh> ReadMesh(const JsonValue& json) {
+  if (!json.is_object()) {
+    DT_ASSIGN_OR_RETURN(const std::string text, json.AsString());
+    return json.Locate(DeviceMesh::Parse(text));
+  }
+  DT_RETURN_IF_ERROR(json.CheckKeys({"names", "shape", "ranks"}));
+  DT_ASSIGN_OR_RETURN(const auto names, json["names"].AsListOf(&JsonValue::AsString));
+  DT_ASSIGN_OR_RETURN(const Dims shape, ReadDims(json["shape"]));
+  if (names.size() != shape.size()) {
+    return json.Fail(absl::StrCat("it has ", Counted(std::ssize(names), "name"), " and ",
+                                  Counted(std::ssize(shape), "size"),
+                                  "; give one of each per axis"));
+  }
+  std::vector<DeviceMesh::Axis> axes;
+  axes.reserve(names.size());
+  for (size_t axis = 0; axis < names.size(); ++axis) axes.push_back({names[axis], shape[axis]});
+  std::vector<int> ranks;
+  if (const auto listed = json.Find("ranks")) {
+    DT_ASSIGN_OR_RETURN(ranks, ReadNonEmptyList(*listed, &JsonValue::AsInt));
+  }
+  return json.Locate(DeviceMesh::Create(axes, std::move(ranks)));
+}
 
 absl::StatusOr<LayoutKeys> LayoutKeys::Read(const JsonValue& object) {
   LayoutKeys keys;

@@ -30,6 +30,7 @@ struct LayoutKeys {
 
 // Reads an object that describes one layout, or a string of short text.
 absl::StatusOr<Layout> ReadLayout(const JsonValue& json);
+absl::StatusOr<DeviceMesh> ReadMesh(const JsonValue& json);
 absl::StatusOr<Dims> ReadDims(const JsonValue& json);
 // Reads a list of sizes, or text like "8x6".
 absl::StatusOr<Shape> ReadShape(const JsonValue& json);

@@ -41,6 +41,11 @@ absl::StatusOr<LayoutRules> ReadRules(const JsonValue& json) {
 
 }  // namespace
 
+bool LayoutRules::Rule::Matches(const std::string& name) const {
+  // A name with brackets or stars in it can be given as it is.
+  return match == name || fnmatch(match.c_str(), name.c_str(), 0) == 0;
+}
+
 absl::StatusOr<LayoutRules> LayoutRules::Parse(std::string_view text) {
   if (!LooksLikeJson(text)) {
     DT_ASSIGN_OR_RETURN(Layout layout, Layout::Parse(text));
@@ -94,8 +99,7 @@ absl::StatusOr<LayoutRules::Choice> LayoutRules::Choose(std::string_view name, i
 const LayoutRules::Rule* LayoutRules::FindRule(std::string_view name) const {
   const std::string terminated(name);
   for (const Rule& rule : rules_) {
-    // A name with brackets or stars in it can be given as it is.
-    if (rule.match == name || fnmatch(rule.match.c_str(), terminated.c_str(), 0) == 0) return &rule;
+    if (rule.Matches(terminated)) return &rule;
   }
   return nullptr;
 }

@@ -14,6 +14,8 @@ namespace dtensor {
 class LayoutRules {
  public:
   struct Rule {
+    bool Matches(const std::string& name) const;
+
     // A glob for the whole name: * matches anything, dots too; ? one character; [0-3] a set.
     std::string match;
     Layout layout;
@@ -40,6 +42,7 @@ class LayoutRules {
   absl::StatusOr<Choice> Choose(std::string_view name, int ndim) const;
 
   const std::vector<Rule>& rules() const { return rules_; }
+  const std::optional<Layout>& fallback() const { return fallback_; }
   // Null if none matches.
   const Rule* FindRule(std::string_view name) const;
 

@@ -46,8 +46,8 @@ absl::StatusOr<PlanFile> PlanFile::Parse(std::string_view text) {
   DT_RETURN_IF_ERROR(json.CheckVersion(kVersion));
   if (json.Find("mesh") || json.Find("placements"))
     return Invalid("this is a layout, not a plan; make one with dtensor plan --json");
-  DT_RETURN_IF_ERROR(
-      json.CheckKeys({"$schema", "version", "summary", "options", "rank", "tensors"}));
+  DT_RETURN_IF_ERROR(json.CheckKeys(
+      {"$schema", "version", "summary", "options", "rank", "transforms", "tensors"}));
   if (const auto summary = json.Find("summary")) {
     DT_RETURN_IF_ERROR(summary->CheckKeys({"bytes_received", "lower_bound", "cross_host_bytes",
                                            "max_rank_bytes_sent", "max_rank_bytes_received",
@@ -56,6 +56,10 @@ absl::StatusOr<PlanFile> PlanFile::Parse(std::string_view text) {
   PlanFile file;
   if (const auto options = json.Find("options")) {
     DT_ASSIGN_OR_RETURN(file.options, ReadOptions(*options));
+  }
+  if (const auto transforms = json.Find("transforms")) {
+    DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> steps, transforms->AsList());
+    for (const JsonValue& step : steps) file.transforms.push_back(step.ToText());
   }
   std::optional<int> rank;
   if (const auto stated = json.Find("rank")) {

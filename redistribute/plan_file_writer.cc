@@ -91,6 +91,7 @@ void PlanFile::Write(const PlanReport& report, const WriteOptions& write_options
   WriteSummary(report.summary, json.Key("summary"));
   WriteOptionsOf(options, json.Key("options"));
   if (write_options.rank) json.Key("rank").Integer(*write_options.rank);
+  if (!transforms.empty()) json.Key("transforms").Verbatim(transforms);
   json.Key("tensors").BeginList(JsonWriter::kLinePerItem);
   for (size_t i = 0; i < plans.size(); ++i) {
     const Plan& plan = plans[i];

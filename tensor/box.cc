@@ -19,6 +19,13 @@ bool Box::FitsIn(DimsView shape) const {
   return true;
 }
 
+Dims Box::IndexAt(int64_t position) const {
+  Dims index = offsets;
+  for (int dim = ndim() - 1; dim >= 0; position /= sizes[dim--])
+    index[dim] += position % sizes[dim];
+  return index;
+}
+
 std::string Box::ToString() const {
   std::string text = "[";
   for (int dim = 0; dim < ndim(); ++dim) {

@@ -23,6 +23,8 @@ struct Box {
   bool Contains(const Box& inner) const;
   // Whether this is a valid box of a tensor of that shape. Safe for any values.
   bool FitsIn(DimsView shape) const;
+  // The index of its element at row-major `position`.
+  Dims IndexAt(int64_t position) const;
   // "[0:3, 2:8]".
   std::string ToString() const;
   friend bool operator==(const Box&, const Box&) = default;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "dtensor/tensor/cpu/convert.h"
 #include "dtensor/tensor/cpu/strided_loop.h"
 #include "dtensor/tensor/gpu.h"
 #include "dtensor/tensor/status_util.h"
@@ -167,11 +168,7 @@ Tensor Tensor::To(DType dtype) const {
   if (!device().is_cpu()) return To(Device::Cpu()).To(dtype).Clone(allocator());
   const Tensor source = Contiguous();
   Tensor result = Empty(shape_, dtype, allocator());
-  const int64_t count = num_elements();
-  for (int64_t i = 0; i < count; ++i) {
-    Scalar::Load(dtype_, source.data_ + i * SizeOf(dtype_))
-        .Store(dtype, result.data_ + i * SizeOf(dtype));
-  }
+  cpu::Convert(num_elements(), dtype, result.data_, dtype_, source.data_);
   return result;
 }
 

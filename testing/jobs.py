@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-DTENSOR = str(Path("cli/dtensor").absolute())
+DTENSOR = str(Path(os.environ.get("DTENSOR", "cli/dtensor")).absolute())
 # Open MPI's settings, which other MPIs ignore. It stays off the network.
 MPI_ENVIRONMENT = {
     "HOME": os.environ.get("TEST_TMPDIR", tempfile.gettempdir()),

@@ -36,7 +36,7 @@ tidy() {
   includes=$(mktemp -d) && ln -s "$root" "$includes/dtensor" || return 1
   printf '%s\0' "$@" | xargs -0 -P "$(nproc)" -I {} clang-tidy --quiet {} -- -std=c++20 \
     -I"$includes" -isystem "$CONDA_PREFIX/include" -isystem "$cuda" -fno-caret-diagnostics \
-    -DDTENSOR_MPIRUN='"mpirun"' -DOMPI_SKIP_MPICXX \
+    -DDTENSOR_MPIRUN='"mpirun"' -DDTENSOR_LIBMPI='"libmpi.so"' -DOMPI_SKIP_MPICXX \
     --target=x86_64-conda-linux-gnu --gcc-toolchain="$CONDA_PREFIX" \
     --sysroot="$CONDA_PREFIX/x86_64-conda-linux-gnu/sysroot"
   status=$?

@@ -35,10 +35,33 @@ def later_layers():
         for name in _LAYERS[_LAYERS.index(layer):]
     ]
 
-def dtensor_library(name, deps = [], copts = [], **kwargs):
-    """A library whose headers are included as "dtensor/FOLDER/FILE.h"."""
+def dtensor_library(name, srcs = [], deps = [], copts = [], can_join = True, **kwargs):
+    """A library whose headers are included as "dtensor/FOLDER/FILE.h".
+
+    Args:
+      name: the target's name.
+      srcs: its sources. The sanitizer builds compile them as one file, which is much quicker, so no
+        two may define the same private name.
+      deps: what it uses, besides Abseil.
+      copts: flags besides the project's.
+      can_join: False if a source must be compiled alone.
+      **kwargs: as for cc_library.
+    """
+    if can_join and len(srcs) > 1:
+        joined = name + "_joined.cc"
+        native.genrule(
+            name = name + "_joined",
+            srcs = srcs,
+            outs = [joined],
+            cmd = "printf '#include \"%s\"\\n' $(SRCS) > $@",
+            testonly = kwargs.get("testonly"),
+        )
+        kwargs["textual_hdrs"] = select({"//tools:join_sources": srcs, "//conditions:default": []})
+        copts = copts + select({"//tools:join_sources": ["-Wno-subobject-linkage"], "//conditions:default": []})
+        srcs = select({"//tools:join_sources": [joined], "//conditions:default": srcs})
     cc_library(
         name = name,
+        srcs = srcs,
         copts = _COPTS + copts,
         include_prefix = ("dtensor/" + native.package_name()).rstrip("/"),
         strip_include_prefix = "/" + native.package_name(),

@@ -1,8 +1,8 @@
 # shellcheck shell=bash
-# Creates the conda-forge environment of environment.yml on first use, and exports its compilers.
+# Creates the conda-forge environments of environment.yml and peers.yml on first use.
 
-toolchain_specs() {
-  sed -n '/^dependencies:/,$s/^ *- *//p' "$1/environment.yml"
+specs_of() {
+  sed -n '/^dependencies:/,$s/^ *- *//p' "$1"
 }
 
 # Needs only Python with pip: py-rattler is the conda installer as a library.
@@ -20,10 +20,10 @@ create_with_rattler() {
   PYTHONPATH=$cache/rattler python3 "$root/tools/create_environment.py" "$cache" "$prefix" "$@"
 }
 
-create_toolchain() {
-  local root=$1 cache=$2 prefix=$3 specs installer
-  mapfile -t specs < <(toolchain_specs "$root")
-  echo "dev: creating the toolchain in $prefix (about 3 GB, once)" >&2
+create_environment() {
+  local root=$1 cache=$2 prefix=$3 file=$4 specs installer
+  mapfile -t specs < <(specs_of "$root/$file")
+  echo "dev: creating the environment of $file in $prefix (2 to 3 GB, once)" >&2
   rm -rf "$prefix"
   # Unlike the others, mamba ignores SSL_CERT_FILE, which a proxy's certificate is usually named by.
   [[ -z ${SSL_CERT_FILE:-} ]] || export MAMBA_SSL_VERIFY=${MAMBA_SSL_VERIFY:-$SSL_CERT_FILE}
@@ -33,7 +33,7 @@ create_toolchain() {
       --prefix "$prefix" --override-channels --channel conda-forge "${specs[@]}" \
       >"$cache/create.log" 2>&1; then
       tail -n 30 "$cache/create.log" >&2
-      echo "dev: $installer could not create the toolchain; all it said is in $cache/create.log" >&2
+      echo "dev: $installer could not create it; all it said is in $cache/create.log" >&2
       return 1
     fi
     return 0
@@ -48,8 +48,9 @@ EOF
   return 1
 }
 
-activate_toolchain() {
-  local root=$1
+# Prints its prefix.
+ensure_environment() {
+  local root=$1 file=$2
   if [[ $(uname -sm) != "Linux x86_64" ]]; then
     echo "dev: the toolchain is for Linux on x86-64, and this is $(uname -sm)" >&2
     return 1
@@ -59,14 +60,20 @@ activate_toolchain() {
   cache=$(readlink -f "$cache")
   # Named after its pins, so that checkouts of different versions each keep their own.
   local prefix
-  prefix=$cache/env-$(toolchain_specs "$root" | sha256sum | cut -c 1-12)
+  prefix=$cache/env-$(specs_of "$root/$file" | sha256sum | cut -c 1-12)
   if [[ ! -e $prefix/.complete ]]; then
     (
       flock 9
-      [[ -e $prefix/.complete ]] || create_toolchain "$root" "$cache" "$prefix" || exit 1
+      [[ -e $prefix/.complete ]] || create_environment "$root" "$cache" "$prefix" "$file" || exit 1
       touch "$prefix/.complete"
     ) 9>"$cache/create.lock" || return 1
   fi
+  echo "$prefix"
+}
+
+activate_toolchain() {
+  local prefix
+  prefix=$(ensure_environment "$1" environment.yml) || return 1
   export CONDA_PREFIX=$prefix
   # The second folder has ar, ld and the rest under the plain names that Bazel looks for.
   export PATH=$prefix/bin:$prefix/x86_64-conda-linux-gnu/bin:$PATH

@@ -59,6 +59,7 @@ void KeepForever(std::shared_ptr<const void> memory) {
 
 absl::StatusOr<std::unique_ptr<MpiSession>> Session::Open(std::optional<int> handle,
                                                           std::chrono::milliseconds timeout) {
+  DT_RETURN_IF_ERROR(LoadLibrary());
   std::unique_ptr<Session> session(new Session(timeout));
   try {
     EnsureInitialised(/*may_initialise=*/!handle);

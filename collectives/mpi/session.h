@@ -1,12 +1,11 @@
 #pragma once
 
-#include <mpi.h>
-
 #include <memory>
 #include <mutex>
 #include <vector>
 
 #include "dtensor/collectives/backends.h"
+#include "dtensor/collectives/mpi/library.h"
 
 namespace dtensor::mpi {
 

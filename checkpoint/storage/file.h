@@ -1,11 +1,13 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string>
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "dtensor/tensor/box.h"
 
 namespace dtensor {
 
@@ -13,8 +15,13 @@ namespace dtensor {
 // share one.
 class File {
  public:
+  // Device, inode, size and time of change: equal for links to one file, while it is not written.
+  using Version = std::array<int64_t, 5>;
+
   // Refuses anything but a regular file, or a link to one.
   static absl::StatusOr<File> OpenForReading(const std::string& path);
+  // Creates it if need be, and keeps what it holds. Errors call it `shown_as`.
+  static absl::StatusOr<File> OpenForWriting(const std::string& path, const std::string& shown_as);
   // A file that appears at `path`, whole, only when it is committed. Until then it has no name
   // where the file system allows, so that a kill leaves nothing behind. A link is followed, and a
   // device or a pipe is written to, not replaced.
@@ -24,17 +31,25 @@ class File {
       : descriptor_(std::exchange(other.descriptor_, -1)),
         path_(std::move(other.path_)),
         temporary_path_(std::exchange(other.temporary_path_, "")),
-        size_(other.size_),
+        version_(other.version_),
         is_stream_(other.is_stream_) {}
   File& operator=(File&&) = delete;
   ~File();
 
   const std::string& path() const { return path_; }
-  // When it was opened.
-  int64_t size() const { return size_; }
+  // When it was opened for reading.
+  int64_t size() const { return version_[2]; }
+  const Version& version() const { return version_; }
 
   absl::Status Read(int64_t offset, int64_t bytes, void* destination) const;
+  absl::StatusOr<std::string> ReadText(Range bytes) const;
+  absl::Status Write(int64_t offset, int64_t bytes, const void* data) const;
   absl::Status Append(const void* data, int64_t bytes);
+  // Hints, which not every file system takes: to set space aside, and to start writing bytes out.
+  void Reserve(int64_t bytes) const;
+  void StartSyncing(int64_t offset, int64_t bytes) const;
+  absl::Status Sync() const;
+  absl::Status Close();
   // Syncs the file, and then replaces whatever is at its path.
   absl::Status Commit();
 
@@ -44,8 +59,13 @@ class File {
   int descriptor_;
   std::string path_;
   std::string temporary_path_;
-  int64_t size_ = 0;
+  Version version_ = {};
   bool is_stream_ = false;
 };
+
+// From errno.
+absl::Status WriteError(const std::string& path);
+// So that the names in it last. Not every file system can.
+void SyncFolder(const std::string& path);
 
 }  // namespace dtensor

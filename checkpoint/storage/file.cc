@@ -1,4 +1,4 @@
-#include "dtensor/checkpoint/file.h"
+#include "dtensor/checkpoint/storage/file.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -15,12 +15,6 @@
 namespace dtensor {
 namespace {
 
-absl::Status WriteError(const std::string& path) {
-  return absl::Status(errno == ENOSPC || errno == EDQUOT ? absl::StatusCode::kResourceExhausted
-                                                         : absl::StatusCode::kUnavailable,
-                      absl::StrCat("can't write ", Quoted(path), ": ", std::strerror(errno)));
-}
-
 std::string FolderOf(const std::string& path) {
   const std::filesystem::path folder = std::filesystem::path(path).parent_path();
   return folder.empty() ? "." : folder.string();
@@ -34,6 +28,19 @@ std::string LinkTo(int descriptor) { return absl::StrCat("/proc/self/fd/", descr
 
 }  // namespace
 
+absl::Status WriteError(const std::string& path) {
+  return absl::Status(errno == ENOSPC || errno == EDQUOT ? absl::StatusCode::kResourceExhausted
+                                                         : absl::StatusCode::kUnavailable,
+                      absl::StrCat("can't write ", Quoted(path), ": ", std::strerror(errno)));
+}
+
+void SyncFolder(const std::string& path) {
+  const int folder = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (folder < 0) return;
+  fsync(folder);
+  close(folder);
+}
+
 absl::StatusOr<File> File::OpenForReading(const std::string& path) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   File file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK), path);
@@ -45,7 +52,14 @@ absl::StatusOr<File> File::OpenForReading(const std::string& path) {
     return Invalid(Quoted(path), S_ISDIR(about.st_mode) ? " is a folder" : " is not a regular file",
                    "; name a file");
   }
-  file.size_ = about.st_size;
+  file.version_ = {static_cast<int64_t>(about.st_dev), static_cast<int64_t>(about.st_ino),
+                   about.st_size, about.st_mtim.tv_sec, about.st_mtim.tv_nsec};
+  return file;
+}
+
+absl::StatusOr<File> File::OpenForWriting(const std::string& path, const std::string& shown_as) {
+  File file(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666), shown_as);
+  if (file.descriptor_ < 0) return WriteError(shown_as);
   return file;
 }
 
@@ -92,6 +106,41 @@ absl::Status File::Read(int64_t offset, int64_t bytes, void* destination) const 
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::string> File::ReadText(Range bytes) const {
+  std::string text(bytes.size(), '\0');
+  DT_RETURN_IF_ERROR(Read(bytes.begin, bytes.size(), text.data()));
+  return text;
+}
+
+absl::Status File::Write(int64_t offset, int64_t bytes, const void* data) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count =
+        pwrite(descriptor_, static_cast<const char*>(data) + done, bytes - done, offset + done);
+    if (count < 0 && errno != EINTR) return WriteError(path_);
+    if (count > 0) done += count;
+  }
+  return absl::OkStatus();
+}
+
+void File::Reserve(int64_t bytes) const { fallocate(descriptor_, FALLOC_FL_KEEP_SIZE, 0, bytes); }
+
+void File::StartSyncing(int64_t offset, int64_t bytes) const {
+  // Whole blocks only, once a write has filled them: the disk is slow at small pieces.
+  constexpr int64_t kBlockBytes = 8 << 20;
+  const int64_t begin = offset / kBlockBytes * kBlockBytes;
+  const int64_t end = (offset + bytes) / kBlockBytes * kBlockBytes;
+  if (begin < end) sync_file_range(descriptor_, begin, end - begin, SYNC_FILE_RANGE_WRITE);
+}
+
+absl::Status File::Sync() const {
+  return fsync(descriptor_) == 0 ? absl::OkStatus() : WriteError(path_);
+}
+
+absl::Status File::Close() {
+  return close(std::exchange(descriptor_, -1)) == 0 || errno == EINTR ? absl::OkStatus()
+                                                                      : WriteError(path_);
+}
+
 absl::Status File::Append(const void* data, int64_t bytes) {
   for (int64_t done = 0; done < bytes;) {
     const ssize_t count = write(descriptor_, static_cast<const char*>(data) + done, bytes - done);
@@ -103,7 +152,7 @@ absl::Status File::Append(const void* data, int64_t bytes) {
 
 absl::Status File::Commit() {
   if (is_stream_) return absl::OkStatus();
-  if (fsync(descriptor_) != 0) return WriteError(path_);
+  DT_RETURN_IF_ERROR(Sync());
   if (temporary_path_.empty()) {
     // A link can't replace a file, and a rename needs a name to start from.
     const std::string temporary = TemporaryPathBeside(path_);
@@ -115,8 +164,7 @@ absl::Status File::Commit() {
   }
   if (rename(temporary_path_.c_str(), path_.c_str()) != 0) return WriteError(path_);
   temporary_path_.clear();
-  const File folder(open(FolderOf(path_).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), path_);
-  if (folder.descriptor_ >= 0) fsync(folder.descriptor_);  // Not every file system can.
+  SyncFolder(FolderOf(path_));
   return absl::OkStatus();
 }
 

@@ -1,0 +1,85 @@
+#include "dtensor/checkpoint/checkpoint.h"
+
+#include "dtensor/checkpoint/formats/readers.h"
+#include "dtensor/checkpoint/reading.h"
+#include "dtensor/tensor/status_util.h"
+
+namespace dtensor {
+
+using namespace checkpoint;
+
+absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path, const OpenOptions& options) {
+  DT_ASSIGN_OR_RETURN(Contents contents, OpenContents(path, {options}));
+  DT_RETURN_IF_ERROR(CheckLayoutWasNeeded(options, contents));
+  return Checkpoint(std::move(contents));
+}
+
+Checkpoint::Checkpoint(Contents contents)
+    : contents_(std::make_shared<Contents>(std::move(contents))) {
+  std::vector<Entry> entries;
+  for (const Item& item : contents_->items) {
+    if (!item.is_tensor()) continue;
+    entries.push_back({item.name, item.shape, item.type->dtype,
+                       item.problem.ok() ? item.type->name : "?", item.layout, item.chunks,
+                       item.problem});
+  }
+  entries_ = std::make_shared<const std::vector<Entry>>(std::move(entries));
+}
+
+const std::string& Checkpoint::format() const { return contents_->format; }
+const std::vector<std::string>& Checkpoint::transforms() const { return contents_->transforms; }
+const std::vector<std::string>& Checkpoint::warnings() const { return contents_->warnings; }
+
+std::vector<std::string> Checkpoint::OtherEntries() const {
+  std::vector<std::string> names;
+  for (const Item& item : contents_->items) {
+    if (!item.is_tensor()) names.push_back(item.name);
+  }
+  return names;
+}
+
+bool Checkpoint::HasChecksums() const {
+  for (int extent = 0; extent < contents_->store->extent_count(); ++extent) {
+    if (contents_->store->extent(extent).crc) return true;
+  }
+  return false;
+}
+
+absl::StatusOr<Tensor> Checkpoint::Read(std::string_view name, Allocator& allocator) const {
+  DT_ASSIGN_OR_RETURN(const Item* item, FindReadable(*contents_, name));
+  DT_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(item->shape, item->type->dtype, allocator));
+  Tally tally(*contents_->store);
+  DT_RETURN_IF_ERROR(FillTensors({{item, Box::Whole(item->shape), tensor}}, &tally, {}));
+  DT_RETURN_IF_ERROR(tally.Check());
+  return tensor;
+}
+
+absl::Status Checkpoint::ReadBox(std::string_view name, const Box& box,
+                                 const Tensor& destination) const {
+  DT_ASSIGN_OR_RETURN(const Item* item, FindReadable(*contents_, name));
+  DT_RETURN_IF_ERROR(CheckBoxRead(name, item->shape, item->type->dtype, box, destination));
+  return FillTensors({{item, box, destination}}, nullptr, {.threads = 1});
+}
+
+absl::Status Checkpoint::Verify(const StreamingOptions& options) const {
+  DT_RETURN_IF_ERROR(CheckReadable(*contents_));
+  std::vector<const Item*> items;
+  std::vector<Stream> streams;
+  for (const Item& item : contents_->items) {
+    if (item.values == nullptr) continue;
+    items.push_back(&item);
+    streams.push_back(StreamOf(item, Box::Whole(item.shape), 1));
+  }
+  Tally tally(*contents_->store);
+  DT_RETURN_IF_ERROR(
+      Streamer(std::move(streams), options)
+          .Run([&](int index, const Box& slab, Workspace& workspace) {
+            const Item& item = *items[index];
+            const Workspace::Buffer buffer(workspace, slab.volume() * item.type->size());
+            return item.values->Read(slab, View::Packed(buffer.data(), slab, item.type->dtype),
+                                     {workspace, &tally});
+          }));
+  return tally.Check();
+}
+
+}  // namespace dtensor

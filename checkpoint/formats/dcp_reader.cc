@@ -1,0 +1,264 @@
+// Reads PyTorch Distributed Checkpoint: a pickled index, and files of torch.save archives end to
+// end.
+
+#include <algorithm>
+
+#include "dtensor/checkpoint/formats/chunks.h"
+#include "dtensor/checkpoint/formats/readers.h"
+#include "dtensor/checkpoint/formats/torch_file.h"
+#include "dtensor/checkpoint/formats/torch_state.h"
+#include "dtensor/checkpoint/formats/zip.h"
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::checkpoint {
+namespace {
+
+using Kind = Pickle::Kind;
+using Value = Pickle::Value;
+
+KeyPath ReadPath(const Value& steps) {
+  KeyPath path;
+  for (size_t i = 0; steps.kind() == Kind::kSequence && i < steps.size(); ++i) {
+    const std::optional<int64_t> position = steps[i].integer();
+    position ? path.emplace_back(*position) : path.emplace_back(std::string(steps[i].text()));
+  }
+  return path.size() > 1 ? path : KeyPath();
+}
+
+class DcpReader {
+ public:
+  DcpReader(const WillRead& will_read, Contents& contents)
+      : will_read_(will_read), contents_(contents), store_(*contents.store) {}
+
+  absl::Status AddMetadata(const std::string& path) {
+    path_ = path;
+    DT_ASSIGN_OR_RETURN(const auto file, store_.files().Open(store_.files().Add(path)));
+    DT_ASSIGN_OR_RETURN(const std::string text,
+                        file->ReadText({0, std::min<int64_t>(file->size(), 1 << 30)}));
+    const auto pickle = Pickle::Parse(text);
+    if (!pickle.ok()) return Damaged(Quoted(path), ": ", pickle.status().message());
+    const Value root = (*pickle)->root();
+    const Value entries = root["state_dict_metadata"];
+    const Value storage = root["storage_data"];
+    if (entries.kind() != Kind::kDict || storage.kind() != Kind::kDict) {
+      return Damaged(Quoted(path), " is not the metadata of a DCP");
+    }
+    Places places;
+    for (size_t i = 0; i < storage.size(); i += 2) {
+      places.emplace(
+          std::pair(storage[i]["fqn"].text(), storage[i]["offset"].dims().value_or(Dims())),
+          storage[i + 1]);
+    }
+    for (size_t i = 0; i < entries.size(); i += 2) {
+      const std::string name(entries[i].text());
+      const bool is_tensor = entries[i + 1].name() != "BytesStorageMetadata";
+      DT_RETURN_IF_ERROR(
+          WithContext(is_tensor ? AddTensor(name, entries[i + 1], places) : AddOpaque(name, places),
+                      (is_tensor ? "tensor " : "entry ") + Quoted(name)));
+    }
+    const Value paths = root["planner_data"];
+    for (size_t i = 0; paths.kind() == Kind::kDict && i < paths.size(); i += 2) {
+      const auto found = entries_.find(std::string(paths[i].text()));
+      if (found != entries_.end()) found->second.item.path = ReadPath(paths[i + 1]);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Finish() {
+    for (auto& [name, entry] : entries_) {
+      if (entry.item.is_tensor()) {
+        DT_RETURN_IF_ERROR(std::move(entry.chunks).Assemble(entry.item, store_, maps_));
+      }
+      contents_.items.push_back(std::move(entry.item));
+      entry.chunks = {};
+    }
+    if (!differing_.empty()) {
+      contents_.warnings.push_back("the ranks saved different values for these, and one is kept: " +
+                                   ListNames(differing_));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  // An empty chunk may share its offset with a real one.
+  using Places = std::multimap<std::pair<std::string_view, Dims>, Value>;
+
+  struct Entry {
+    Item item;
+    Chunks chunks = {};
+    // Of the members of an opaque entry's archive.
+    std::vector<std::optional<uint32_t>> crcs = {};
+  };
+  struct DataFile {
+    int index;
+    int64_t size;
+    // If it is a safetensors file, in which the metadata's offsets mean nothing.
+    std::optional<std::map<std::string, FileEntry>> tensors;
+  };
+  struct Place {
+    const DataFile* file;
+    Range bytes;
+  };
+
+  absl::StatusOr<const DataFile*> OpenDataFile(const std::string& name) {
+    if (const auto known = files_.find(name); known != files_.end()) return &known->second;
+    DT_ASSIGN_OR_RETURN(std::string path, PathBeside(path_, name));
+    DataFile file{.index = store_.files().Add(std::move(path))};
+    const auto opened = store_.files().Open(file.index);
+    if (!opened.ok()) return AsDamage(opened.status());
+    file.size = (*opened)->size();
+    DT_ASSIGN_OR_RETURN(const std::string start,
+                        (*opened)->ReadText({0, std::min<int64_t>(file.size, 10)}));
+    if (start.ends_with("{\"")) {
+      DT_ASSIGN_OR_RETURN(FileListing listing, ListSafetensors(file.index, store_));
+      file.tensors.emplace();
+      for (const FileEntry& entry : listing.entries) file.tensors->emplace(entry.item.name, entry);
+    }
+    return &files_.emplace(name, std::move(file)).first->second;
+  }
+
+  absl::StatusOr<Place> Locate(const Places& places, std::string_view name, const Dims& offsets) {
+    const auto found = places.find({name, offsets});
+    if (found == places.end())
+      return Damaged(Quoted(path_), " doesn't say where one of its chunks is");
+    const Value info = found->second;
+    if (info["transform_descriptors"].size() > 0) {
+      return Invalid("it is stored through ", Quoted(info["transform_descriptors"][0].text()),
+                     ", which dtensor can't read; save it without that extension");
+    }
+    DT_ASSIGN_OR_RETURN(const DataFile* file,
+                        OpenDataFile(std::string(info["relative_path"].text())));
+    if (file->tensors) return Place{file, {}};
+    const int64_t offset = info["offset"].integer().value_or(-1);
+    const int64_t length = info["length"].integer().value_or(-1);
+    if (offset < 0 || length < 0 || length > file->size - offset) {
+      return Damaged(PathOf(*file), " is truncated: it has ", Counted(file->size, "byte"), ", but ",
+                     length, " of this should start at ", offset, "; download or copy it again");
+    }
+    return Place{file, {offset, offset + length}};
+  }
+
+  std::string PathOf(const DataFile& file) const { return Quoted(store_.files().path(file.index)); }
+
+  absl::Status AddTensor(const std::string& name, const Value& about, const Places& places) {
+    // The properties are a tuple, and were a dict before PyTorch 2.3.
+    const Value properties = about["properties"].state();
+    const Value dtype = properties.kind() == Kind::kDict ? properties["dtype"] : properties[0];
+    const std::optional<Dims> shape = about["size"].dims();
+    const Value chunks = about["chunks"];
+    if (!shape || dtype.name().empty() || chunks.kind() != Kind::kSequence) {
+      return Damaged(Quoted(path_), " has no shape, dtype or chunks for it");
+    }
+    Item described{.name = name, .shape = *shape};
+    if (const StoredType* type = TypeOfTorchGlobal(dtype)) {
+      described.type = type;
+    } else {
+      described.problem = Invalid("tensor ", Quoted(name), " has dtype ", Quoted(dtype.name()),
+                                  ", which dtensor can't read; drop it with --transform");
+    }
+    DT_RETURN_IF_ERROR(AsDamage(CheckShape(*shape, described.type->dtype)));
+    Entry& entry = entries_.try_emplace(name, described).first->second;
+    if (!entry.item.is_tensor() || entry.item.type != described.type ||
+        entry.item.shape != *shape) {
+      return Damaged(Quoted(path_),
+                     " gives it another shape or dtype than an earlier rank's metadata");
+    }
+    for (size_t i = 0; i < chunks.size() && described.problem.ok(); ++i) {
+      const Box box{chunks[i]["offsets"].dims().value_or(Dims{-1}),
+                    chunks[i]["sizes"].dims().value_or(Dims{-1})};
+      if (std::ranges::count(box.sizes, 0) > 0) continue;
+      if (box.offsets.size() != box.sizes.size() || !box.FitsIn(*shape)) {
+        return Damaged(Quoted(path_), " has a chunk of it outside its shape, ",
+                       ShapeToString(*shape));
+      }
+      DT_ASSIGN_OR_RETURN(const Place place, Locate(places, name, box.offsets));
+      DT_ASSIGN_OR_RETURN(Part part,
+                          WithContext(ReadChunk(entry.item, box, place), PathOf(*place.file)));
+      entry.chunks.Add(box, std::move(part), place.file->index);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Part> ReadChunk(const Item& item, const Box& box, const Place& place) {
+    std::vector<FileEntry> found;
+    if (place.file->tensors) {
+      const auto named = place.file->tensors->find(item.name);
+      if (named != place.file->tensors->end()) found = {named->second};
+    } else if (will_read_ && !will_read_(item.name, box)) {
+      store_.AddExtent({});  // So that extents have the same numbers on every rank.
+      return Part{};
+    } else {
+      DT_ASSIGN_OR_RETURN(found, ListTorchFile(place.file->index, place.bytes, item.name, store_));
+    }
+    if (found.size() != 1 || !found[0].item.is_tensor())
+      return Damaged("its chunk is not a tensor");
+    DT_RETURN_IF_ERROR(found[0].item.problem);
+    if (found[0].item.type == item.type && found[0].item.shape == box.sizes) return found[0].part;
+    return Damaged("its chunk ", box.ToString(), " of ", item.type->name, " is stored as ",
+                   found[0].item.Describe());
+  }
+
+  absl::Status AddOpaque(const std::string& name, const Places& places) {
+    Entry made{{.name = name, .kind = Item::Kind::kLeftOut}};
+    if (!will_read_) {
+      DT_ASSIGN_OR_RETURN(const Place place, Locate(places, name, {}));
+      DT_RETURN_IF_ERROR(WithContext(ReadOpaque(place, made), PathOf(*place.file)));
+    }
+    const auto [known, is_new] = entries_.try_emplace(name, made);
+    if (known->second.item.is_tensor())
+      return Damaged("it is a tensor in an earlier rank's metadata");
+    if (known->second.crcs != made.crcs && std::ranges::count(differing_, name) == 0)
+      differing_.push_back(name);
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadOpaque(const Place& place, Entry& entry) {
+    const int file = place.file->index;
+    const int name = store_.AddName(entry.item.name);
+    DT_ASSIGN_OR_RETURN(const auto opened, store_.files().Open(file));
+    DT_ASSIGN_OR_RETURN(
+        const std::string start,
+        opened->ReadText({place.bytes.begin, std::min(place.bytes.begin + 4, place.bytes.end)}));
+    std::vector<int> members;
+    // A custom planner may store any bytes.
+    if (start == kZipSignature) {
+      DT_ASSIGN_OR_RETURN(const ZipArchive archive, ZipArchive::Open(*opened, place.bytes));
+      for (const std::string& member_name : archive.Names()) {
+        const absl::StatusOr<ZipArchive::Member> member = archive.Find(member_name);
+        if (absl::IsInvalidArgument(member.status())) continue;
+        DT_RETURN_IF_ERROR(member.status());
+        members.push_back(
+            store_.AddExtent({file, name, member->bytes.begin, member->bytes.size(), member->crc}));
+        if (member_name.starts_with("data")) entry.crcs.push_back(member->crc);
+      }
+    }
+    const Part whole{store_.AddExtent({file, name, place.bytes.begin, place.bytes.size()})};
+    entry.item.kind = Item::Kind::kOpaque;
+    entry.item.shape = {place.bytes.size()};
+    entry.item.values = MakeStoredValues(store_, DType::kU8, maps_.ForWhole(entry.item.shape),
+                                         {whole}, std::move(members));
+    return absl::OkStatus();
+  }
+
+  const WillRead& will_read_;
+  Contents& contents_;
+  Store& store_;
+  PartMaps maps_;
+  std::string path_;
+  std::map<std::string, DataFile> files_;
+  std::map<std::string, Entry> entries_;
+  std::vector<std::string> differing_;
+};
+
+}  // namespace
+
+absl::Status ReadDcp(const std::vector<std::string>& metadata, const WillRead& will_read,
+                     Contents& contents) {
+  contents.format = "dcp";
+  DcpReader reader(will_read, contents);
+  for (const std::string& path : metadata) DT_RETURN_IF_ERROR(reader.AddMetadata(path));
+  return WithContext(reader.Finish(), Quoted(metadata.front()));
+}
+
+}  // namespace dtensor::checkpoint

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "dtensor/checkpoint/models/contents.h"
+#include "dtensor/checkpoint/options.h"
+#include "dtensor/placement/bound_layout.h"
+
+// One reader for each kind of checkpoint. They read only what describes the tensors, and fill in
+// `contents`, whose config is loaded already. Damage is a DataLoss.
+namespace dtensor::checkpoint {
+
+// Whether any of a box of a tensor will be read. Looking into a DCP's chunk costs several reads, so
+// a rank that loads its own pieces leaves the rest alone.
+using WillRead = std::function<bool(const std::string& name, const Box& box)>;
+
+struct SourceOptions {
+  OpenOptions open;
+  // From a plan, for bare rank files where `open` has no layout.
+  const std::map<std::string, BoundLayout>* planned = nullptr;
+  WillRead will_read = nullptr;
+};
+
+// Finds out what is at `path`, and reads it.
+absl::StatusOr<Contents> OpenContents(const std::string& path, const SourceOptions& options);
+
+// safetensors or torch.save files of whole tensors, or PyTorch's sharded safetensors. With an
+// index, `files` is empty.
+absl::Status ReadFiles(const std::vector<std::string>& files, const std::string& index,
+                       Contents& contents);
+
+// `metadata` is the one file, or each rank's.
+absl::Status ReadDcp(const std::vector<std::string>& metadata, const WillRead& will_read,
+                     Contents& contents);
+
+absl::Status ReadRanks(const std::string& manifest, Contents& contents);
+
+// `files` are in any order, and their names differ in one number.
+absl::Status ReadBareRanks(const std::vector<std::string>& files, const SourceOptions& options,
+                           Contents& contents);
+
+}  // namespace dtensor::checkpoint

@@ -1,0 +1,163 @@
+#include "dtensor/checkpoint/formats/torch_state.h"
+
+#include <algorithm>
+
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::checkpoint {
+namespace {
+
+using Kind = Pickle::Kind;
+using Value = Pickle::Value;
+
+constexpr int kDeepest = 64;
+
+// The call that rebuilds the plain tensor inside a Parameter, a subclass with attributes or a
+// DTensor.
+Value Unwrap(Value value, bool& is_shard) {
+  for (int depth = 0; depth < 4; ++depth) {
+    const Value arguments = value.arguments();
+    if (value.name().starts_with("_rebuild_parameter")) {
+      value = arguments[0];
+    } else if (value.name() == "_rebuild_from_type_v2" && arguments[1].name() == "DTensor") {
+      // With slots, the state is a pair of dicts.
+      const Value state = arguments[3].kind() == Kind::kDict ? arguments[3] : arguments[3][1];
+      if (state["_local_tensor"].kind() != Kind::kObject) break;
+      value = state["_local_tensor"];
+      is_shard = true;
+    } else {
+      break;
+    }
+  }
+  return value;
+}
+
+// Why the tensor can't be read, or nothing. Reading stops at the first reason.
+std::string Decode(const Value& value, SavedEntry& entry) {
+  const Value call = Unwrap(value, entry.is_shard);
+  const bool is_typed = call.name() == "_rebuild_from_type_v2";
+  const Value rebuild = is_typed ? call.arguments()[0] : call;
+  const Value arguments = is_typed ? call.arguments()[2] : call.arguments();
+  const bool has_dtype = rebuild.name() == "_rebuild_tensor_v3";
+  if (rebuild.module() != "torch._utils" || (!has_dtype && rebuild.name() != "_rebuild_tensor_v2" &&
+                                             rebuild.name() != "_rebuild_tensor")) {
+    const Value type = is_typed ? call.arguments()[1] : call;
+    return absl::StrCat("is made by ", Quoted(absl::StrCat(type.module(), ".", type.name())));
+  }
+  const Value id = arguments[0][0];
+  const Value type = has_dtype ? arguments[6] : id[1];
+  const auto shape = arguments[2].dims();
+  const auto strides = arguments[3].dims();
+  const StoredType* known = TypeOfTorchGlobal(type);
+  if (known == nullptr) return "has dtype " + Quoted(type.name());
+  if (arguments[0].kind() != Kind::kPersistent || id[0].text() != "storage" || !shape || !strides ||
+      arguments[1].integer().value_or(-1) < 0 || shape->size() != strides->size() ||
+      std::ranges::any_of(*strides, [](int64_t stride) { return stride < 0; }) ||
+      !CheckShape(*shape, known->dtype).ok()) {
+    return "has a damaged description";
+  }
+  if (id[5].kind() == Kind::kSequence) return "is on a view of a storage";
+  const Value flags = arguments[has_dtype ? 7 : 6];
+  if (flags["conj"].integer().value_or(0) != 0 || flags["neg"].integer().value_or(0) != 0) {
+    return "is a conjugated or negated view";
+  }
+  entry.item.type = known;
+  entry.item.shape = *shape;
+  entry.storage = id[2].text();
+  entry.offset = *arguments[1].integer();
+  entry.strides = *strides;
+  return "";
+}
+
+class Flattener {
+ public:
+  Flattener(const Pickle& pickle, std::string root_name)
+      : root_name_(std::move(root_name)),
+        holds_storage_(pickle.node_count(), Answer::kUnknown),
+        // A pickle can refer to one dict from many, and so be exponentially larger than its bytes.
+        name_bytes_left_(64 * static_cast<int64_t>(pickle.bytes_used()) + (1 << 20)) {}
+
+  absl::Status Visit(const Value& value, const std::string& name) {
+    name_bytes_left_ -= std::ssize(name) + 16 * std::ssize(path_) + 64;
+    if (name_bytes_left_ < 0 || path_.size() > kDeepest) {
+      return Invalid("its state dict contains itself, or is nested or repeated beyond all use");
+    }
+    // An object with items of its own is a subclass of dict.
+    const size_t first = value.kind() == Kind::kObject ? 3 : 0;
+    const bool is_dict = value.kind() == Kind::kDict || (first > 0 && value.size() > first &&
+                                                         value[first].kind() == Kind::kString);
+    const bool has_tensors = HoldsStorage(value, 0);
+    if (!(is_dict || value.kind() == Kind::kSequence) || (!has_tensors && !path_.empty())) {
+      AddEntry(value, name, has_tensors);
+      return absl::OkStatus();
+    }
+    for (size_t i = first; i < value.size(); i += is_dict ? 2 : 1) {
+      const std::string key = !is_dict             ? absl::StrCat(i)
+                              : value[i].integer() ? absl::StrCat(*value[i].integer())
+                                                   : std::string(value[i].text());
+      if (is_dict && !value[i].integer() && value[i].kind() != Kind::kString &&
+          HoldsStorage(value[i + 1], 0)) {
+        return Invalid("a key in ", Quoted(name), " is neither text nor a number; use those only");
+      }
+      const std::string inner = path_.empty() ? key : absl::StrCat(name, ".", key);
+      is_dict ? path_.emplace_back(key) : path_.emplace_back(static_cast<int64_t>(i));
+      DT_RETURN_IF_ERROR(Visit(value[is_dict ? i + 1 : i], inner));
+      path_.pop_back();
+    }
+    return absl::OkStatus();
+  }
+
+  std::vector<SavedEntry> TakeEntries() { return std::move(entries_); }
+
+ private:
+  enum class Answer : uint8_t { kUnknown, kNo, kYes };
+
+  // What is too deep to tell counts as holding one, so that it isn't left out unseen.
+  bool HoldsStorage(const Value& value, int depth) {
+    if (value.kind() == Kind::kPersistent || depth > 4 * kDeepest) return true;
+    Answer& answer = holds_storage_[value.id()];
+    if (answer != Answer::kUnknown) return answer == Answer::kYes;
+    answer = Answer::kNo;
+    for (size_t i = 0; i < value.size() && answer == Answer::kNo; ++i) {
+      if (HoldsStorage(value[i], depth + 1)) answer = Answer::kYes;
+    }
+    return answer == Answer::kYes;
+  }
+
+  void AddEntry(const Value& value, const std::string& name, bool has_tensors) {
+    SavedEntry& entry = entries_.emplace_back(Item{.name = path_.empty() ? root_name_ : name});
+    if (path_.size() > 1) entry.item.path = path_;
+    if (!has_tensors && !value.name().starts_with("_rebuild_")) {
+      entry.item.kind = Item::Kind::kLeftOut;
+    } else if (const std::string reason = Decode(value, entry); !reason.empty()) {
+      entry.item.problem =
+          Invalid("tensor ", Quoted(entry.item.name), " ", reason, ", which dtensor can't read; ",
+                  path_.empty() ? "save a state dict of plain tensors"
+                                : "save plain tensors, or drop it with --transform");
+    }
+  }
+
+  const std::string root_name_;
+  std::vector<Answer> holds_storage_;
+  int64_t name_bytes_left_;
+  KeyPath path_;
+  std::vector<SavedEntry> entries_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::vector<SavedEntry>> FlattenSavedState(const Pickle& pickle,
+                                                          const std::string& root_name) {
+  Flattener flattener(pickle, root_name);
+  DT_RETURN_IF_ERROR(flattener.Visit(pickle.root(), ""));
+  return flattener.TakeEntries();
+}
+
+const StoredType* TypeOfTorchGlobal(const Pickle::Value& global) {
+  if (global.name() == "UntypedStorage") return &StoredType::Of(DType::kU8);
+  const StoredType* type = StoredType::Find(&StoredType::torch, global.name());
+  return type != nullptr ? type : StoredType::Find(&StoredType::torch_storage, global.name());
+}
+
+}  // namespace dtensor::checkpoint

@@ -1,0 +1,123 @@
+#include <algorithm>
+
+#include "dtensor/checkpoint/formats/readers.h"
+#include "dtensor/checkpoint/models/layout_chooser.h"
+#include "dtensor/checkpoint/models/transforms.h"
+#include "dtensor/checkpoint/reading.h"
+#include "dtensor/checkpoint/state_dict.h"
+#include "dtensor/checkpoint/storage/part_map.h"
+#include "dtensor/checkpoint/team.h"
+#include "dtensor/tensor/hash.h"
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor {
+namespace {
+
+using namespace checkpoint;
+
+// With `state`, only the chunks that this rank has pieces of can be read.
+absl::StatusOr<Contents> Open(const std::string& path, const LoadOptions& options,
+                              const StateDict* state) {
+  SourceOptions source{options.source};
+  if (state != nullptr && options.transforms.empty()) {
+    source.will_read = [state](const std::string& name, const Box& box) {
+      const auto found = state->find(name);
+      return found != state->end() &&
+             std::ranges::any_of(found->second.Pieces(), [&](const Piece& piece) {
+               return piece.box.ndim() == box.ndim() && OverlapVolume(piece.box, box) > 0;
+             });
+    };
+  }
+  DT_ASSIGN_OR_RETURN(Contents contents, OpenContents(path, source));
+  DT_RETURN_IF_ERROR(CheckLayoutWasNeeded(options.source, contents));
+  DT_RETURN_IF_ERROR(ApplyTransforms(options.transforms, contents));
+  return contents;
+}
+
+absl::Status AddFills(const Contents& contents, const std::string& name, const DTensor& tensor,
+                      PartMaps& maps, std::vector<Fill>& fills) {
+  DT_ASSIGN_OR_RETURN(const Item* item, FindReadable(contents, name));
+  const Item wanted{.type = &StoredType::Of(tensor.dtype()), .shape = tensor.shape()};
+  if (item->type->dtype != tensor.dtype() || item->shape != wanted.shape) {
+    return Invalid("tensor ", Quoted(name), " is ", item->Describe(), " in the checkpoint, but ",
+                   wanted.Describe(), " here; make them equal, or give a transform");
+  }
+  if (tensor.layout().reduction() || MayOverlapItself(tensor.local())) {
+    return Invalid("tensor ", Quoted(name),
+                   " is Partial or expanded; load into one that is neither");
+  }
+  const auto map = maps.ForLayout(tensor.bound_layout());
+  const std::optional<int> own = tensor.layout().mesh().IndexOf(tensor.world().rank());
+  for (const Piece& piece : tensor.Pieces()) {
+    map->tiles.ForEachOverlap(piece.box, [&](int tile, int64_t /*volume*/) {
+      const Box& box = map->tiles.box(tile);
+      const bool is_first_holder = map->spots[map->tiles.holders(tile).front()].part == own;
+      fills.push_back({item, box, tensor.LocalView(piece, box), is_first_holder});
+    });
+  }
+  return absl::OkStatus();
+}
+
+absl::Status FillAll(const Team& team, const Contents& contents, const StateDict& state,
+                     const LoadOptions& options) {
+  DT_ASSIGN_OR_RETURN(
+      const bool is_same,
+      team.AreEqual(
+          Hasher().Add(contents.store->extent_count()).Add(contents.items.size()).value()));
+  if (!is_same)
+    return Invalid("the ranks see different checkpoints; give each the same path and options");
+  std::vector<Fill> fills;
+  PartMaps maps;
+  absl::Status status;
+  for (const auto& [name, tensor] : state)
+    status.Update(AddFills(contents, name, tensor, maps, fills));
+  DT_RETURN_IF_ERROR(team.Agree(status));
+  Tally tally(*contents.store);
+  DT_RETURN_IF_ERROR(team.Agree(FillTensors(fills, &tally, options.streaming)));
+  DT_RETURN_IF_ERROR(team.Combine(tally));
+  return team.Agree(tally.Check());
+}
+
+absl::StatusOr<StateDict> MakeTensors(World& world, Contents& contents, const std::string& layout) {
+  DT_RETURN_IF_ERROR(CheckReadable(contents));
+  DT_ASSIGN_OR_RETURN(const LayoutChooser chooser, LayoutChooser::Load(layout, "the layout"));
+  DT_ASSIGN_OR_RETURN(const ItemLayouts layouts,
+                      chooser.Choose(contents.items, contents.model(), contents.warnings));
+  StateDict state;
+  for (size_t index = 0; index < layouts.size(); ++index) {
+    if (!layouts[index]) continue;
+    const Item& item = contents.items[index];
+    DT_ASSIGN_OR_RETURN(DTensor tensor, DTensor::Empty(world, item.shape, item.type->dtype,
+                                                       layouts[index]->layout()));
+    state.emplace(item.name, std::move(tensor));
+  }
+  return state;
+}
+
+}  // namespace
+
+absl::Status LoadStateDictInto(World& world, const std::string& path, const StateDict& state,
+                               const LoadOptions& options) {
+  const Team team(&world);
+  const absl::StatusOr<Contents> contents = Open(path, options, &state);
+  DT_RETURN_IF_ERROR(team.Agree(contents.status()));
+  return FillAll(team, *contents, state, options);
+}
+
+absl::StatusOr<StateDict> LoadStateDict(World& world, const std::string& path,
+                                        const std::string& layout, const LoadOptions& options) {
+  // It is opened once for the shapes, and again for this rank's chunks.
+  const StateDict nothing;
+  absl::StatusOr<Contents> outline = Open(path, options, &nothing);
+  absl::StatusOr<StateDict> state =
+      outline.ok() ? MakeTensors(world, *outline, layout) : outline.status();
+  const Team team(&world);
+  DT_RETURN_IF_ERROR(team.Agree(state.status()));
+  const bool is_complete = outline->format != "dcp" || !options.transforms.empty();
+  DT_RETURN_IF_ERROR(is_complete ? FillAll(team, *outline, *state, options)
+                                 : LoadStateDictInto(world, path, *state, options));
+  return state;
+}
+
+}  // namespace dtensor

@@ -1,0 +1,41 @@
+#include "dtensor/checkpoint/models/contents.h"
+
+#include <algorithm>
+
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::checkpoint {
+
+std::string Item::Describe() const {
+  return is_tensor() ? absl::StrCat(type->name, "[", ShapeToString(shape), "]") : "not a tensor";
+}
+
+void Item::Rename(std::string new_name) {
+  if (new_name != name) path.clear();
+  name = std::move(new_name);
+}
+
+const Item* FindItem(const std::vector<Item>& items, std::string_view name) {
+  const auto found = std::ranges::lower_bound(
+      items, name, {}, [](const Item& item) { return std::string_view(item.name); });
+  return found != items.end() && found->name == name ? &*found : nullptr;
+}
+
+absl::Status SortItems(std::vector<Item>& items) {
+  if (!std::ranges::is_sorted(items, {}, &Item::name)) std::ranges::sort(items, {}, &Item::name);
+  const auto twin = std::ranges::adjacent_find(items, {}, &Item::name);
+  if (twin == items.end()) return absl::OkStatus();
+  return Invalid("two tensors have the name ", Quoted(twin->name), "; give each its own");
+}
+
+std::string ListNames(const std::vector<std::string>& names, size_t most) {
+  std::string text;
+  for (size_t i = 0; i < std::min(names.size(), most); ++i) {
+    absl::StrAppend(&text, i > 0 ? ", " : "", Quoted(names[i]));
+  }
+  if (names.size() > most) absl::StrAppend(&text, " and ", names.size() - most, " more");
+  return text;
+}
+
+}  // namespace dtensor::checkpoint

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dtensor/checkpoint/models/contents.h"
+#include "dtensor/checkpoint/models/layout_preset.h"
+#include "dtensor/placement/bound_layout.h"
+#include "dtensor/placement/layout_rules.h"
+
+namespace dtensor::checkpoint {
+
+// The shape of a tensor in the file of each rank that has it.
+using LocalShapes = std::map<int, Shape>;
+
+// One for each item. Those that aren't tensors have none.
+using ItemLayouts = std::vector<std::optional<BoundLayout>>;
+
+// Gives every tensor of a checkpoint its layout, from rules or from a preset. Scales follow their
+// weight, and optimiser state its parameter.
+class LayoutChooser {
+ public:
+  // A LAYOUT as the command takes it. `option` names it in messages.
+  static absl::StatusOr<LayoutChooser> Load(const std::string& text, std::string option);
+
+  // Null for a preset.
+  const LayoutRules* rules() const { return rules_ ? &*rules_ : nullptr; }
+  // Every rank that it may give anything, sorted.
+  std::vector<int> Ranks() const;
+
+  // Uses the items' names, types and shapes. `config` may be null.
+  absl::StatusOr<ItemLayouts> Choose(const std::vector<Item>& items, const ModelConfig* config,
+                                     std::vector<std::string>& warnings) const;
+  // The same, but works out each shape from `locals`, which has an entry for each item.
+  absl::StatusOr<ItemLayouts> Infer(const std::vector<Item>& items,
+                                    const std::vector<LocalShapes>& locals,
+                                    const ModelConfig* config,
+                                    std::vector<std::string>& warnings) const;
+
+ private:
+  class Choice;
+
+  LayoutChooser() = default;
+
+  std::string option_;
+  std::optional<LayoutRules> rules_;
+  std::optional<LayoutPreset> preset_;
+  std::optional<DeviceMesh> mesh_;
+};
+
+// Fails unless exactly the layout's ranks have the tensor, in the shapes that it gives them. A rank
+// whose share is empty may lack it.
+absl::Status CheckLocalShapes(const BoundLayout& layout, const LocalShapes& locals);
+
+}  // namespace dtensor::checkpoint

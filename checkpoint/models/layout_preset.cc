@@ -1,0 +1,159 @@
+#include "dtensor/checkpoint/models/layout_preset.h"
+
+#include <algorithm>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "dtensor/checkpoint/models/presets.h"
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::checkpoint {
+namespace {
+
+using Rule = LayoutPreset::Rule;
+
+constexpr std::string_view kAxes[] = {"tp", "fsdp", "pp", "dp", "replica", "cp"};
+// In the order of their enums.
+constexpr std::string_view kParts[] = {"query", "kv", "equal"};
+constexpr std::string_view kStages[] = {"layer", "first", "last", "embedding", "head", "all"};
+
+absl::StatusOr<int> ReadWord(const JsonValue& json, absl::Span<const std::string_view> words) {
+  DT_ASSIGN_OR_RETURN(const std::string word, json.AsString());
+  const auto* found = std::ranges::find(words, word);
+  if (found != words.end()) return static_cast<int>(found - words.begin());
+  return json.Fail(absl::StrCat(Quoted(word), " is not one of ", absl::StrJoin(words, ", ")));
+}
+
+// A list, or one value by itself.
+std::vector<JsonValue> OneOrMore(const JsonValue& json) {
+  return json.is_list() ? *json.AsList() : std::vector<JsonValue>{json};
+}
+
+absl::StatusOr<LayoutPreset::TpCut> ReadCut(const JsonValue& json) {
+  DT_RETURN_IF_ERROR(json.CheckKeys({"shard", "parts"}));
+  LayoutPreset::TpCut cut{};
+  DT_ASSIGN_OR_RETURN(cut.dim, json["shard"].AsInt());
+  if (!json.Find("parts")) return cut;
+  for (const JsonValue& item : OneOrMore(json["parts"])) {
+    DT_ASSIGN_OR_RETURN(const int part, ReadWord(item, kParts));
+    cut.parts.push_back(static_cast<LayoutPreset::Part>(part));
+  }
+  const int64_t equal = std::ranges::count(cut.parts, LayoutPreset::Part::kEqual);
+  if (equal == 0 || equal == std::ssize(cut.parts)) return cut;
+  return json["parts"].Fail("equal parts can't be mixed with heads");
+}
+
+absl::StatusOr<Rule> ReadRule(const JsonValue& json) {
+  DT_RETURN_IF_ERROR(json.CheckKeys({"match", "shape", "tp", "fsdp", "pp"}));
+  Rule rule;
+  for (const JsonValue& item : OneOrMore(json["match"])) {
+    DT_ASSIGN_OR_RETURN(const std::string text, item.AsString());
+    for (const char* prefix : {"", "*."}) {
+      DT_ASSIGN_OR_RETURN(NamePattern pattern, item.Locate(NamePattern::Parse(prefix + text)));
+      rule.match.push_back(std::move(pattern));
+    }
+  }
+  if (const auto shape = json.Find("shape")) {
+    DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> items, shape->AsList());
+    rule.shape.emplace();
+    for (const JsonValue& item : items) {
+      DT_ASSIGN_OR_RETURN(Size size, Size::Read(item));
+      rule.shape->push_back(std::move(size));
+    }
+  }
+  if (const auto tp = json.Find("tp")) {
+    for (const JsonValue& item : OneOrMore(*tp)) {
+      DT_ASSIGN_OR_RETURN(rule.tp.emplace_back(), ReadCut(item));
+    }
+  }
+  if (const auto fsdp = json.Find("fsdp")) {
+    DT_ASSIGN_OR_RETURN(rule.fsdp, fsdp->AsBool());
+  }
+  if (const auto pp = json.Find("pp")) {
+    DT_ASSIGN_OR_RETURN(const int stage, ReadWord(*pp, kStages));
+    rule.stage = static_cast<LayoutPreset::Stage>(stage);
+  }
+  return rule;
+}
+
+std::optional<int64_t> LayerOf(std::string_view tensor, std::string_view word) {
+  std::string_view previous;
+  for (const std::string_view component : absl::StrSplit(tensor, '.')) {
+    if (uint32_t layer = 0; previous == word && absl::SimpleAtoi(component, &layer)) return layer;
+    previous = component;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+absl::Status Rule::CheckShape(DimsView found, const ModelConfig* config,
+                              std::optional<std::pair<int, int64_t>>& other_vocabulary) const {
+  if (!shape) return absl::OkStatus();
+  bool agrees = found.size() == shape->size();
+  std::vector<std::string> expected;
+  for (int dim = 0; dim < std::ssize(*shape); ++dim) {
+    const Size& size = (*shape)[dim];
+    const absl::StatusOr<int64_t> value = size.Evaluate(config);
+    expected.push_back(value.ok() ? absl::StrCat(*value) : "?");
+    if (!agrees || !value.ok() || *value == found[dim]) continue;
+    agrees = size.text() == "vocab";
+    other_vocabulary = {dim, *value};
+  }
+  if (agrees) return absl::OkStatus();
+  return Invalid("its shape is ", ShapeToString(found), ", but ",
+                 config != nullptr ? "the config " + Quoted(config->path()) : "the preset",
+                 " gives it ", absl::StrJoin(expected, "x"));
+}
+
+absl::StatusOr<LayoutPreset> LayoutPreset::Parse(std::string name, std::string_view text) {
+  DT_ASSIGN_OR_RETURN(const JsonValue json, JsonValue::Parse(text));
+  DT_RETURN_IF_ERROR(json.CheckVersion(1));
+  DT_RETURN_IF_ERROR(
+      json.CheckKeys({"version", "about", "model_types", "axes", "layer", "tensors"}));
+  LayoutPreset preset{.name = std::move(name), .axes = {std::begin(kAxes), std::end(kAxes)}};
+  if (const auto types = json.Find("model_types")) {
+    DT_ASSIGN_OR_RETURN(preset.model_types, types->AsListOf(&JsonValue::AsString));
+  }
+  if (const auto axes = json.Find("axes")) {
+    preset.axes.clear();
+    for (const JsonValue& item : OneOrMore(*axes)) {
+      DT_ASSIGN_OR_RETURN(const int axis, ReadWord(item, kAxes));
+      preset.axes.emplace_back(kAxes[axis]);
+    }
+  }
+  if (const auto layer = json.Find("layer")) {
+    DT_ASSIGN_OR_RETURN(preset.layer, layer->AsString());
+  }
+  if (preset.layer.empty()) std::erase(preset.axes, "pp");
+  DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> items, json["tensors"].AsList());
+  for (const JsonValue& item : items) {
+    DT_ASSIGN_OR_RETURN(preset.rules.emplace_back(), ReadRule(item));
+  }
+  return preset;
+}
+
+std::optional<LayoutPreset> LayoutPreset::For(const ModelConfig& config) {
+  const std::string type = config.is_params() ? "llama" : config.model_type();
+  for (const Preset& known : AllPresets()) {
+    if (!known.is_layout()) continue;
+    LayoutPreset preset = *Parse(std::string(known.name), known.text);
+    if (std::ranges::count(preset.model_types, type) > 0) return preset;
+  }
+  return std::nullopt;
+}
+
+std::optional<LayoutPreset::Match> LayoutPreset::Find(std::string_view tensor) const {
+  const std::optional<int64_t> number = layer.empty() ? std::nullopt : LayerOf(tensor, layer);
+  for (const Rule& rule : rules) {
+    if (!layer.empty() && (rule.stage == Stage::kLayer) != number.has_value()) continue;
+    for (const NamePattern& pattern : rule.match) {
+      if (pattern.Match(tensor)) return Match{&rule, number};
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace dtensor::checkpoint

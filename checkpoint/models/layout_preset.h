@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dtensor/checkpoint/models/model_config.h"
+#include "dtensor/checkpoint/models/name_pattern.h"
+#include "dtensor/tensor/shape.h"
+
+namespace dtensor::checkpoint {
+
+// What a layout preset says of a family of models. docs/models.md describes its JSON.
+struct LayoutPreset {
+  // What lies along a dim that tensor parallelism cuts.
+  enum class Part : uint8_t { kQuery, kKv, kEqual };
+  // The pipeline stages that hold a tensor.
+  enum class Stage : uint8_t { kLayer, kFirst, kLast, kEmbedding, kHead, kAll };
+
+  struct TpCut {
+    int dim;
+    std::vector<Part> parts;
+  };
+
+  struct Rule {
+    // `config` may be null, and sizes that it doesn't give are not checked. A vocabulary of another
+    // size passes, and `other_vocabulary` gets the size that the config gives.
+    absl::Status CheckShape(DimsView found, const ModelConfig* config,
+                            std::optional<std::pair<int, int64_t>>& other_vocabulary) const;
+
+    std::vector<NamePattern> match;
+    std::optional<std::vector<Size>> shape;
+    // The first is written, and files may have any. Replicated if there is none.
+    std::vector<TpCut> tp;
+    bool fsdp = true;
+    Stage stage = Stage::kLayer;
+  };
+
+  struct Match {
+    const Rule* rule;
+    std::optional<int64_t> layer;
+  };
+
+  static absl::StatusOr<LayoutPreset> Parse(std::string name, std::string_view text);
+  // The built-in one that knows the config's model.
+  static std::optional<LayoutPreset> For(const ModelConfig& config);
+
+  std::optional<Match> Find(std::string_view tensor) const;
+
+  std::string name;
+  // Any, if empty.
+  std::vector<std::string> model_types;
+  std::vector<std::string> axes;
+  // The word before a layer's number in a name.
+  std::string layer;
+  std::vector<Rule> rules;
+};
+
+}  // namespace dtensor::checkpoint

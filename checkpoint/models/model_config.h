@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "dtensor/placement/json_reader.h"
+
+namespace dtensor::checkpoint {
+
+// A Hugging Face config.json, or a params.json of Meta's or Mistral's.
+class ModelConfig {
+ public:
+  static absl::StatusOr<ModelConfig> Load(const std::string& path);
+  // `path` names it in errors.
+  static absl::StatusOr<ModelConfig> Parse(std::string text, std::string path);
+
+  const std::string& path() const { return path_; }
+  const JsonValue& json() const { return json_; }
+  // Empty for a params.json.
+  std::string model_type() const;
+  bool is_params() const;
+
+  // A positive integer: one of hidden, heads, kv_heads, head_dim, layers, ffn and vocab, under
+  // whichever key this config has for it, or else the key `name` itself.
+  std::optional<int64_t> Find(std::string_view name) const;
+  // How many rows or columns of a float8 weight share a scale, if the config says.
+  std::optional<int64_t> ScaleBlock(int dim_from_end) const;
+
+ private:
+  ModelConfig(JsonValue json, std::string path) : json_(std::move(json)), path_(std::move(path)) {}
+
+  JsonValue json_;
+  std::string path_;
+};
+
+// A size in a preset: an integer, or text like "(heads + 2 * kv_heads) * head_dim" over a config.
+class Size {
+ public:
+  static absl::StatusOr<Size> Read(const JsonValue& json);
+  static absl::StatusOr<Size> Parse(std::string text);
+
+  // `config` may be null. The error says what is missing.
+  absl::StatusOr<int64_t> Evaluate(const ModelConfig* config) const;
+  const std::string& text() const { return text_; }
+
+ private:
+  explicit Size(std::string text) : text_(std::move(text)) {}
+
+  std::string text_;
+};
+
+}  // namespace dtensor::checkpoint

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "dtensor/checkpoint/models/contents.h"
+
+namespace dtensor::checkpoint {
+
+// Each is a preset's name, JSON, or the path of a file of JSON. No value is read: the items get new
+// ways to their values. The steps that matched anything are added to `contents.transforms`.
+absl::Status ApplyTransforms(const std::vector<std::string>& transforms, Contents& contents);
+
+}  // namespace dtensor::checkpoint

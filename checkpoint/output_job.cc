@@ -1,0 +1,143 @@
+#include "dtensor/checkpoint/output_job.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::checkpoint {
+namespace {
+
+int64_t SizeOf(const Companion& companion) {
+  if (companion.path.empty()) return std::ssize(companion.text);
+  std::error_code error;
+  const uintmax_t size = std::filesystem::file_size(companion.path, error);
+  return error ? 0 : static_cast<int64_t>(size);
+}
+
+}  // namespace
+
+OutputJob::OutputJob(Team team, std::unique_ptr<Output> output, std::vector<Companion> companions,
+                     bool sync)
+    : team_(team),
+      output_(std::move(output)),
+      companions_(std::move(companions)),
+      sync_(sync),
+      tally_(output_->store()) {}
+
+int64_t OutputJob::BytesNeeded() const {
+  int64_t bytes = 0;
+  for (const Output::DataFile& file : output_->files()) bytes += file.same_as < 0 ? file.bytes : 0;
+  for (const Companion& companion : companions_) bytes += SizeOf(companion);
+  for (const Companion& index : output_->MakeIndex(tally_)) bytes += SizeOf(index);
+  return bytes;
+}
+
+absl::Status OutputJob::CheckSpace() const {
+  const int64_t free = Staging::FreeBytes(output_->place().destination);
+  const Store& store = output_->store();
+  int64_t left = free;
+  for (int file = 0; file < std::ssize(output_->files()); ++file) {
+    if (output_->files()[file].same_as >= 0) continue;
+    if (output_->files()[file].bytes <= left) {
+      left -= output_->files()[file].bytes;
+      continue;
+    }
+    std::string context = "the header";
+    for (int64_t index = 0, nearest = -1; index < store.extent_count(); ++index) {
+      const Extent& extent = store.extent(index);
+      if (extent.file != file ||
+          (nearest >= 0 && (extent.offset > left || extent.offset < nearest)))
+        continue;
+      nearest = extent.offset <= left ? extent.offset : 0;
+      context = store.TensorOf(index);
+    }
+    return absl::ResourceExhaustedError(
+        absl::StrCat(context, ": can't write ", Quoted(store.files().shown_as(file)),
+                     ": No space left on device: the result needs ", FormatBytes(BytesNeeded()),
+                     ", and ", FormatBytes(free), " is free"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status OutputJob::Begin(bool overwrite) {
+  DT_RETURN_IF_ERROR(team_.Agree(team_.rank() == 0 ? Prepare(overwrite) : absl::OkStatus()));
+  const OutputPlace& place = output_->place();
+  if (access(place.staged.c_str(), F_OK) == 0) return team_.Agree(absl::OkStatus());
+  return team_.Agree(Invalid("it doesn't see what rank 0 has begun at ", Quoted(place.destination),
+                             "; use a file system that all ranks share"));
+}
+
+absl::Status OutputJob::Prepare(bool overwrite) {
+  const OutputPlace& place = output_->place();
+  DT_ASSIGN_OR_RETURN(staging_, Staging::Begin(place.destination, !place.is_file, overwrite));
+  DT_RETURN_IF_ERROR(CheckSpace());
+  for (int file = 0; file < std::ssize(output_->files()); ++file) {
+    if (output_->files()[file].same_as >= 0) continue;
+    DT_ASSIGN_OR_RETURN(const auto opened, output_->store().files().Open(file));
+    opened->Reserve(output_->files()[file].bytes);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status OutputJob::FinishFiles(absl::FunctionRef<bool(int file)> is_own) {
+  const FileSet& files = output_->store().files();
+  for (int file = 0; file < files.size(); ++file) {
+    if (output_->files()[file].same_as < 0 && is_own(file)) {
+      DT_RETURN_IF_ERROR(output_->WriteFrames(file, tally_));
+    }
+  }
+  for (int file = 0; file < files.size() && sync_; ++file) {
+    if (!files.WasOpened(file)) continue;
+    DT_ASSIGN_OR_RETURN(const auto opened, files.Open(file));
+    DT_RETURN_IF_ERROR(opened->Sync());
+  }
+  return files.CloseAll();
+}
+
+absl::Status OutputJob::Commit(const absl::Status& own) {
+  DT_RETURN_IF_ERROR(team_.Agree(own));
+  const absl::Status status = team_.rank() == 0 ? Publish() : absl::OkStatus();
+  staging_.reset();
+  return team_.Agree(status);
+}
+
+absl::Status OutputJob::Publish() const {
+  const FileSet& files = output_->store().files();
+  for (int file = 0; file < files.size(); ++file) {
+    const Output::DataFile& data = output_->files()[file];
+    // Some file systems have no hard links.
+    if (data.same_as >= 0 &&
+        link(files.path(data.same_as).c_str(), files.path(file).c_str()) != 0) {
+      DT_RETURN_IF_ERROR(WriteCompanion({data.name, files.path(data.same_as)}));
+    }
+  }
+  for (const Companion& companion : companions_) DT_RETURN_IF_ERROR(WriteCompanion(companion));
+  for (const Companion& index : output_->MakeIndex(tally_))
+    DT_RETURN_IF_ERROR(WriteCompanion(index));
+  return staging_->Commit(sync_);
+}
+
+absl::Status OutputJob::WriteCompanion(const Companion& companion) const {
+  const OutputPlace& place = output_->place();
+  DT_ASSIGN_OR_RETURN(File file, File::OpenForWriting(place.staged + "/" + companion.name,
+                                                      place.destination + "/" + companion.name));
+  if (companion.path.empty()) {
+    DT_RETURN_IF_ERROR(file.Append(companion.text.data(), std::ssize(companion.text)));
+  } else {
+    constexpr int64_t kBlockBytes = 1 << 20;
+    DT_ASSIGN_OR_RETURN(const File source, File::OpenForReading(companion.path));
+    for (int64_t done = 0; done < source.size(); done += kBlockBytes) {
+      DT_ASSIGN_OR_RETURN(const std::string block,
+                          source.ReadText({done, std::min(done + kBlockBytes, source.size())}));
+      DT_RETURN_IF_ERROR(file.Append(block.data(), std::ssize(block)));
+    }
+  }
+  if (sync_) DT_RETURN_IF_ERROR(file.Sync());
+  return file.Close();
+}
+
+}  // namespace dtensor::checkpoint

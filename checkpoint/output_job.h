@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "dtensor/checkpoint/formats/output.h"
+#include "dtensor/checkpoint/storage/staging.h"
+#include "dtensor/checkpoint/team.h"
+
+namespace dtensor::checkpoint {
+
+// Takes a laid-out checkpoint to disk: Begin, write every element through writer(), FinishFiles and
+// Commit. Unless it is committed, destroying it leaves nothing.
+class OutputJob {
+ public:
+  OutputJob(Team team, std::unique_ptr<Output> output, std::vector<Companion> companions,
+            bool sync);
+
+  const Output& output() const { return *output_; }
+  Tally& tally() { return tally_; }
+  SlabWriter writer() {
+    return {output_->store(), output_->has_checksums() ? &tally_ : nullptr, sync_};
+  }
+
+  // Of all the files. Links take none.
+  int64_t BytesNeeded() const;
+  // Names the first file and tensor that wouldn't fit.
+  absl::Status CheckSpace() const;
+
+  // Collective.
+  absl::Status Begin(bool overwrite);
+  // Frames the files that are this rank's to frame, and syncs all that it wrote to.
+  absl::Status FinishFiles(absl::FunctionRef<bool(int file)> is_own);
+  // Collective. `own` is how this rank's writing ended.
+  absl::Status Commit(const absl::Status& own);
+
+ private:
+  absl::Status Prepare(bool overwrite);
+  absl::Status WriteCompanion(const Companion& companion) const;
+  absl::Status Publish() const;
+
+  const Team team_;
+  const std::unique_ptr<Output> output_;
+  const std::vector<Companion> companions_;
+  const bool sync_;
+  Tally tally_;
+  // On rank 0.
+  std::unique_ptr<Staging> staging_;
+};
+
+}  // namespace dtensor::checkpoint

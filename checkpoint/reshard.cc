@@ -1,0 +1,160 @@
+#include "dtensor/checkpoint/reshard.h"
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "dtensor/checkpoint/output_job.h"
+#include "dtensor/checkpoint/reading.h"
+#include "dtensor/checkpoint/reshard_target.h"
+#include "dtensor/tensor/hash.h"
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor {
+namespace {
+
+using namespace checkpoint;
+
+// In the order of CheckpointFormat.
+constexpr std::string_view kFormatNames[] = {"ranks", "hf", "dcp"};
+// Ranks meet this often, so that none waits long enough to take another for stalled, and a failure
+// stops them all soon.
+constexpr int64_t kBytesPerRound = int64_t{1} << 30;
+
+absl::StatusOr<std::unique_ptr<Output>> LayOut(const ReshardTarget& target,
+                                               const std::string& destination,
+                                               const ReshardOptions& options) {
+  int64_t total = 0;
+  for (const Item& item : target.contents.items) {
+    // Padding, or a saved tensor that was expanded, can be of any size. This keeps all sums in
+    // range.
+    if (item.bytes() > (int64_t{1} << 50) - total)
+      return Invalid("with tensor ", Quoted(item.name), " the result is over 1 PiB");
+    total += item.bytes();
+  }
+  OutputPlace place{Staging::PathFor(destination), destination, target.is_file};
+  while (place.destination.size() > 1 && place.destination.ends_with('/'))
+    place.destination.pop_back();
+  switch (target.report.format) {
+    case CheckpointFormat::kRanks:
+      return LayOutRanks(target.contents, std::move(place));
+    case CheckpointFormat::kHf:
+      return LayOutHf(target.contents, std::move(place), options.max_file_size);
+    default:
+      return LayOutDcp(target.contents, std::move(place), options.max_file_size);
+  }
+}
+
+uint64_t Fingerprint(const Contents& contents, const Output& output, bool dry_run) {
+  Hasher hasher;
+  hasher.AddBytes(output.place().staged).Add(contents.store->extent_count()).Add(dry_run);
+  for (const std::string& step : contents.transforms) hasher.AddBytes(step);
+  for (const Item& item : contents.items) {
+    hasher.AddBytes(item.name)
+        .Add(item.shape)
+        .AddBytes(item.type->name)
+        .Add(item.layout ? item.layout->hash() : 0);
+  }
+  for (const Output::DataFile& file : output.files()) hasher.AddBytes(file.name).Add(file.bytes);
+  return hasher.value();
+}
+
+// Each rank takes an equal run of the tensors' bytes. Each slab is read once, and written to every
+// part that holds any of it.
+absl::Status Copy(const Contents& contents, OutputJob& job, const Team& team,
+                  const StreamingOptions& options) {
+  const std::vector<Destination>& destinations = job.output().destinations();
+  std::vector<Stream> streams;
+  for (size_t index = 0; index < contents.items.size(); ++index) {
+    const Item& item = contents.items[index];
+    Stream& stream = streams.emplace_back(StreamOf(item, Box::Whole(item.shape), 2));
+    stream.hints.runs = std::max(stream.hints.runs, destinations[index].map->columns);
+  }
+  const Streamer streamer(std::move(streams), options);
+  Tally read(*contents.store);
+  const SlabWriter writer = job.writer();
+  const auto copy_slab = [&](int index, const Box& slab, Workspace& workspace) {
+    const Item& item = contents.items[index];
+    const Workspace::Buffer buffer(workspace, slab.volume() * item.type->size());
+    const View values = View::Packed(buffer.data(), slab, item.type->dtype);
+    DT_RETURN_IF_ERROR(item.values->Read(slab, values, {workspace, &read}));
+    return writer.Write(destinations[index], slab, values, workspace);
+  };
+
+  const Range share = EvenPart(streamer.total_bytes(), team.size(), team.rank());
+  const int64_t rounds =
+      team.size() == 1 ? 1 : streamer.total_bytes() / team.size() / kBytesPerRound + 1;
+  for (int64_t round = 0; round < rounds; ++round) {
+    const Range part = EvenPart(share.size(), rounds, round);
+    DT_RETURN_IF_ERROR(team.Agree(
+        streamer.Run({share.begin + part.begin, share.begin + part.end}, share, copy_slab)));
+  }
+  DT_RETURN_IF_ERROR(team.Combine(read));
+  DT_RETURN_IF_ERROR(team.Agree(read.Check()));
+  return team.Combine(job.tally());
+}
+
+void Describe(const OutputJob& job, const ReshardOptions& options, ReshardTarget& target) {
+  ReshardReport& report = target.report;
+  const Output& output = job.output();
+  for (const Output::DataFile& file : output.files()) {
+    report.files.push_back({target.is_file ? output.place().destination : file.name, file.bytes,
+                            file.same_as < 0 ? "" : output.files()[file.same_as].name});
+  }
+  report.transforms = target.contents.transforms;
+  report.bytes_needed = job.BytesNeeded();
+  report.bytes_free = Staging::FreeBytes(output.place().destination);
+  report.warnings = target.contents.warnings;
+  if (!options.dry_run) return;
+  for (const absl::Status& status :
+       {Staging::CheckDestination(output.place().destination, options.overwrite),
+        job.CheckSpace()}) {
+    if (!status.ok())
+      report.warnings.push_back(absl::StrCat("this would fail: ", status.message()));
+  }
+}
+
+}  // namespace
+
+std::string_view ToString(CheckpointFormat format) {
+  return kFormatNames[static_cast<int>(format)];
+}
+
+absl::StatusOr<CheckpointFormat> ParseCheckpointFormat(std::string_view name) {
+  for (size_t index = 0; index < std::size(kFormatNames); ++index) {
+    if (absl::EqualsIgnoreCase(name, kFormatNames[index]))
+      return static_cast<CheckpointFormat>(index);
+  }
+  return Invalid("unknown format ", Quoted(name), "; use ranks, hf or dcp");
+}
+
+absl::StatusOr<ReshardReport> Reshard(const std::string& source, const std::string& destination,
+                                      const ReshardOptions& options) {
+  const Team team(options.world);
+  absl::StatusOr<ReshardTarget> target = ReshardTarget::Decide(source, destination, options);
+  absl::StatusOr<std::unique_ptr<Output>> output =
+      target.ok() ? LayOut(*target, destination, options) : target.status();
+  DT_RETURN_IF_ERROR(team.Agree(output.status()));
+  const Contents& contents = target->contents;
+  DT_ASSIGN_OR_RETURN(const bool is_same_job,
+                      team.AreEqual(Fingerprint(contents, **output, options.dry_run)));
+  if (!is_same_job)
+    return Invalid(
+        "the ranks would write different checkpoints; give each the same source and options");
+
+  OutputJob job(team, *std::move(output), contents.companions, options.sync);
+  Describe(job, options, *target);
+  ReshardReport& report = target->report;
+  if (options.on_warning) std::ranges::for_each(report.warnings, options.on_warning);
+  if (options.dry_run) return std::move(report);
+
+  DT_RETURN_IF_ERROR(job.Begin(options.overwrite));
+  DT_RETURN_IF_ERROR(Copy(contents, job, team, options.streaming));
+  DT_ASSIGN_OR_RETURN(const auto counts, team.Gather(absl::StrCat(contents.store->bytes_read())));
+  for (const std::string& count : counts) report.bytes_read += *ParseInteger(count, "a count");
+  DT_RETURN_IF_ERROR(
+      job.Commit(job.FinishFiles([&](int file) { return file % team.size() == team.rank(); })));
+  return std::move(report);
+}
+
+}  // namespace dtensor

@@ -1,0 +1,187 @@
+#include "dtensor/checkpoint/reshard_target.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "dtensor/checkpoint/formats/readers.h"
+#include "dtensor/checkpoint/models/layout_chooser.h"
+#include "dtensor/checkpoint/models/transforms.h"
+#include "dtensor/checkpoint/reading.h"
+#include "dtensor/checkpoint/storage/staging.h"
+#include "dtensor/redistribute/plan_file.h"
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::checkpoint {
+namespace {
+
+absl::StatusOr<CheckpointFormat> ChooseFormat(const ReshardOptions& options, bool is_file) {
+  if (options.plan && (options.to || !options.transforms.empty())) {
+    return Invalid("--plan has its own layouts and transforms; leave out --to and --transform");
+  }
+  if (options.max_file_size < 1) return Invalid("--max-file-size is 0; use a size like 5GB");
+  if (options.streaming.memory < 1) return Invalid("--memory is 0; use a size like 256MiB");
+  const bool has_layout = options.to || options.plan;
+  const CheckpointFormat format =
+      options.format.value_or(has_layout ? CheckpointFormat::kRanks : CheckpointFormat::kHf);
+  if (format == CheckpointFormat::kHf && options.to) {
+    return Invalid(
+        "hf holds whole tensors, so it takes no --to; leave that out, or use --format ranks or "
+        "dcp");
+  }
+  if (is_file && format != CheckpointFormat::kHf) {
+    return Invalid("a destination that ends in .safetensors is one file of whole tensors, and ",
+                   ToString(format), " is a folder; give it another name");
+  }
+  return format;
+}
+
+bool IsWithin(const std::string& path, const std::string& folder) {
+  return (path + "/").starts_with(folder == "/" ? folder : folder + "/");
+}
+
+absl::Status CheckSourceIsSafe(const std::string& source, const std::string& destination,
+                               const Contents& contents) {
+  const std::string real = RealPath(destination);
+  std::error_code error;
+  if (std::filesystem::is_directory(source, error) && IsWithin(real, RealPath(source))) {
+    return Invalid(Quoted(destination),
+                   " is in the source, which is never written to; name a place outside ",
+                   Quoted(source));
+  }
+  std::vector<std::filesystem::path> paths;
+  paths.reserve(contents.store->files().size());
+  for (int file = 0; file < contents.store->files().size(); ++file)
+    paths.emplace_back(contents.store->files().path(file));
+  for (const Companion& companion : contents.companions) {
+    if (!companion.path.empty()) paths.emplace_back(companion.path);
+  }
+  for (const std::filesystem::path& path : paths) {
+    // Either a link or its target may be there.
+    if (IsWithin(RealPath(path), real) || IsWithin(RealPath(path.parent_path() / "."), real)) {
+      return Invalid(Quoted(destination), " would replace the source's ", Quoted(path.string()),
+                     "; name another place");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<ItemLayouts> LayoutsOfPlan(const PlanFile& plan, const std::vector<Item>& items) {
+  ItemLayouts layouts(items.size());
+  for (size_t i = 0; i < plan.plans.size(); ++i) {
+    const Item* item = FindItem(items, plan.names[i]);
+    const Plan& planned = plan.plans[i];
+    if (item == nullptr || !item->is_tensor() || item->shape != planned.to().shape() ||
+        item->type->dtype != planned.dtype()) {
+      return Invalid("the plan has tensor ", Quoted(plan.names[i]), " of ",
+                     ToString(planned.dtype()), "[", ShapeToString(planned.to().shape()),
+                     "], and the checkpoint ",
+                     item == nullptr ? "doesn't" : "has " + item->Describe(),
+                     "; plan again for this checkpoint");
+    }
+    layouts[item - items.data()] = planned.to();
+  }
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (layouts[i] || !items[i].is_tensor()) continue;
+    return Invalid("the plan lacks tensor ", Quoted(items[i].name),
+                   "; plan again for this checkpoint");
+  }
+  return layouts;
+}
+
+void LeaveOutWhatCannotBeHeld(CheckpointFormat format, bool is_file, Contents& contents) {
+  std::vector<std::string> names;
+  std::erase_if(contents.items, [&](const Item& item) {
+    if (item.is_tensor() || (item.kind == Item::Kind::kOpaque && format == CheckpointFormat::kDcp))
+      return false;
+    names.push_back(item.name);
+    return true;
+  });
+  if (!names.empty()) {
+    contents.warnings.push_back(absl::StrCat(
+        "left out ",
+        Counted(std::ssize(names), "entry that is not a tensor", "entries that are not tensors"),
+        ": ", ListNames(names, names.size())));
+  }
+  if (format == CheckpointFormat::kDcp && !contents.metadata.empty()) {
+    contents.warnings.emplace_back("left out the safetensors metadata, which dcp can't hold");
+  }
+  if (is_file) contents.companions.clear();
+}
+
+absl::Status GiveLayouts(const ItemLayouts& layouts, ReshardTarget& target) {
+  const CheckpointFormat format = target.report.format;
+  for (size_t index = 0; index < target.contents.items.size(); ++index) {
+    Item& item = target.contents.items[index];
+    if (!item.is_tensor()) continue;
+    const std::optional<Layout> from = item.layout;
+    if (format == CheckpointFormat::kHf) {
+      item.layout.reset();
+    } else if (!layouts.empty()) {
+      item.layout = layouts[index]->layout();
+    } else if (format == CheckpointFormat::kRanks && !item.layout) {
+      return Invalid("--format ranks needs a layout for tensor ", Quoted(item.name),
+                     "; give one with --to");
+    }
+    if (item.layout && item.layout->reduction()) {
+      return Invalid(
+          "tensor ", Quoted(item.name),
+          " would be Partial, but a checkpoint holds values, not addends; use R or S(dim)");
+    }
+    target.report.tensors.push_back(
+        {item.name, item.shape, item.type->name, item.chunks, from, item.layout});
+  }
+  if (target.report.tensors.empty())
+    target.contents.warnings.emplace_back("there are no tensors to write");
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<ReshardTarget> ReshardTarget::Decide(const std::string& source,
+                                                    const std::string& destination,
+                                                    const ReshardOptions& options) {
+  const bool is_file = absl::EndsWithIgnoreCase(destination, ".safetensors");
+  if (destination.empty()) return Invalid("the destination is empty; name a folder or a file");
+  DT_ASSIGN_OR_RETURN(const CheckpointFormat format, ChooseFormat(options, is_file));
+  std::optional<LayoutChooser> chooser;
+  if (options.to) {
+    DT_ASSIGN_OR_RETURN(chooser, LayoutChooser::Load(*options.to, "--to"));
+  }
+  std::optional<PlanFile> plan;
+  std::map<std::string, BoundLayout> planned;
+  std::vector<std::string> transforms = options.transforms;
+  if (options.plan) {
+    DT_ASSIGN_OR_RETURN(plan, PlanFile::Load(*options.plan));
+    for (size_t i = 0; i < plan->plans.size(); ++i)
+      planned.emplace(plan->names[i], plan->plans[i].from());
+    transforms = {absl::StrCat("[", absl::StrJoin(plan->transforms, ","), "]")};
+  }
+
+  // A plan's layouts are of the tensors after its transforms, so with any they don't describe the
+  // files.
+  const bool plan_describes_files = plan && plan->transforms.empty();
+  DT_ASSIGN_OR_RETURN(
+      Contents contents,
+      OpenContents(source, {options.source, plan_describes_files ? &planned : nullptr}));
+  DT_RETURN_IF_ERROR(CheckLayoutWasNeeded(options.source, contents));
+  DT_RETURN_IF_ERROR(CheckSourceIsSafe(source, destination, contents));
+  DT_RETURN_IF_ERROR(ApplyTransforms(transforms, contents));
+  DT_RETURN_IF_ERROR(CheckReadable(contents));
+  LeaveOutWhatCannotBeHeld(format, is_file, contents);
+
+  ItemLayouts layouts;
+  if (chooser || plan) {
+    DT_ASSIGN_OR_RETURN(
+        layouts, chooser ? chooser->Choose(contents.items, contents.model(), contents.warnings)
+                         : LayoutsOfPlan(*plan, contents.items));
+  }
+  ReshardTarget target{std::move(contents), is_file, {.format = format}};
+  target.report.source_format = target.contents.format;
+  DT_RETURN_IF_ERROR(GiveLayouts(layouts, target));
+  return target;
+}
+
+}  // namespace dtensor::checkpoint

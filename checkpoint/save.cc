@@ -1,0 +1,220 @@
+#include <algorithm>
+#include <atomic>
+#include <optional>
+#include <thread>
+
+#include "dtensor/checkpoint/output_job.h"
+#include "dtensor/checkpoint/state_dict.h"
+#include "dtensor/checkpoint/storage/streamer.h"
+#include "dtensor/placement/layout_json.h"
+#include "dtensor/tensor/hash.h"
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor {
+namespace {
+
+using namespace checkpoint;
+
+absl::StatusOr<StateDict> WithoutPartials(const StateDict& state) {
+  StateDict reduced = state;
+  for (auto& [name, tensor] : reduced) {
+    if (!tensor.layout().reduction()) continue;
+    MeshSpec spec = *tensor.layout().mesh_spec();
+    for (Placement& placement : spec.placements) {
+      if (std::holds_alternative<Partial>(placement)) placement = Replicate{};
+    }
+    DT_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(std::move(spec)));
+    DT_ASSIGN_OR_RETURN(tensor, tensor.Redistribute(layout));
+  }
+  return reduced;
+}
+
+std::string Describe(const StateDict& state) {
+  JsonWriter json;
+  json.BeginObject();
+  for (const auto& [name, tensor] : state) {
+    json.Key(name)
+        .BeginObject()
+        .Key("shape")
+        .Integers(tensor.shape())
+        .Key("dtype")
+        .String(ToString(tensor.dtype()));
+    WriteLayout(tensor.layout(), json.Key("layout"));
+    json.End();
+  }
+  return json.End().text();
+}
+
+// The tensors of all the ranks. The result is the same on each.
+absl::StatusOr<std::vector<Item>> GatherItems(const Team& team, const StateDict& state) {
+  std::vector<std::string> descriptions = {Describe(state)};
+  DT_ASSIGN_OR_RETURN(const bool are_equal,
+                      team.AreEqual(Hasher().AddBytes(descriptions[0]).value()));
+  if (!are_equal) {
+    DT_ASSIGN_OR_RETURN(descriptions, team.Gather(descriptions[0]));
+    descriptions.erase(std::ranges::unique(descriptions).begin(), descriptions.end());
+  }
+  std::map<std::string, Item> by_name;
+  for (const std::string& description : descriptions) {
+    DT_ASSIGN_OR_RETURN(const JsonValue json, JsonValue::ParseMachineWritten(description));
+    DT_ASSIGN_OR_RETURN(const auto tensors, json.AsObject());
+    for (const auto& [name, about] : tensors) {
+      Item item{.name = name};
+      DT_ASSIGN_OR_RETURN(const DType dtype, ReadDType(about["dtype"]));
+      item.type = &StoredType::Of(dtype);
+      DT_ASSIGN_OR_RETURN(item.shape, ReadShape(about["shape"]));
+      DT_ASSIGN_OR_RETURN(item.layout, ReadLayout(about["layout"]));
+      const Item& known = by_name.try_emplace(name, item).first->second;
+      if (known.type == item.type && known.shape == item.shape && known.layout == item.layout)
+        continue;
+      return Invalid("ranks give tensor ", Quoted(name), " as ", known.Describe(), " on ",
+                     known.layout->ToString(), " and as ", item.Describe(), " on ",
+                     item.layout->ToString(), "; give each tensor its own name");
+    }
+  }
+  std::vector<Item> items;
+  items.reserve(by_name.size());
+  for (auto& [name, item] : by_name) items.push_back(std::move(item));
+  return items;
+}
+
+}  // namespace
+
+class PendingSave::Job {
+ public:
+  Job(World& world, const std::string& path, const StateDict& state, SaveOptions options,
+      bool in_background)
+      : world_(world), team_(&world), options_(std::move(options)) {
+    const absl::Status begun = Begin(path, state, in_background);
+    if (!begun.ok()) {
+      output_.reset();
+      result_ = begun;
+      is_done_ = true;
+    } else if (in_background) {
+      thread_ = std::thread(&Job::Write, this);
+    } else {
+      Write();
+    }
+  }
+
+  bool IsDone() const { return is_done_; }
+
+  absl::Status Wait() {
+    if (thread_.joinable()) thread_.join();
+    if (!result_) result_ = output_->Commit(written_);
+    output_.reset();
+    return *result_;
+  }
+
+ private:
+  struct Chunk {
+    size_t item;
+    Box box;
+    Tensor values;
+  };
+
+  absl::Status Begin(const std::string& path, const StateDict& given, bool copies) {
+    DT_ASSIGN_OR_RETURN(const StateDict state, WithoutPartials(given));
+    DT_ASSIGN_OR_RETURN(contents_.items, GatherItems(team_, state));
+    const OutputPlace place{Staging::PathFor(path), path};
+    DT_ASSIGN_OR_RETURN(const bool is_one_path,
+                        team_.AreEqual(Hasher().AddBytes(place.staged).value()));
+    if (!is_one_path) return Invalid("the ranks give different paths; give each the same");
+    DT_ASSIGN_OR_RETURN(auto output,
+                        LayOutDcp(contents_, place, std::numeric_limits<int64_t>::max()));
+    output_.emplace(team_, std::move(output), std::vector<Companion>(), options_.sync);
+    DT_RETURN_IF_ERROR(team_.Agree(TakeChunks(state, copies)));
+    return output_->Begin(options_.overwrite);
+  }
+
+  bool IsOwn(int file) const { return output_->output().files()[file].rank == team_.rank(); }
+
+  absl::Status TakeChunks(const StateDict& state, bool copies) try {
+    const Output& output = output_->output();
+    for (const auto& [name, tensor] : state) {
+      if (FindItem(contents_.items, name) == nullptr)
+        return Invalid("the name ", Quoted(name), " is not UTF-8");
+      if (&tensor.world() != &world_)
+        return Invalid("tensor ", Quoted(name), " is of another world");
+    }
+    for (size_t index = 0; index < contents_.items.size(); ++index) {
+      const Item& item = contents_.items[index];
+      const auto held = state.find(item.name);
+      if (held == state.end()) {
+        if (!item.layout->mesh().Contains(team_.rank())) continue;
+        return Invalid("it is in the layout of tensor ", Quoted(item.name),
+                       ", but doesn't pass it");
+      }
+      const auto& [map, extents] = output.destinations()[index];
+      for (const Piece& piece : held->second.Pieces()) {
+        map->ForEachSpot(piece.box, [&](const PartMap::Spot& spot, const Box& box,
+                                        int64_t /*start*/) {
+          if (!IsOwn(output.store().extent(extents[spot.part]).file)) return;
+          const Tensor view = held->second.LocalView(piece, box);
+          chunks_.push_back(
+              {index, box, copies || !view.device().is_cpu() ? view.Clone(HeapAllocator()) : view});
+        });
+      }
+    }
+    return absl::OkStatus();
+  } catch (const Error& error) {
+    return error.status();
+  }
+
+  // It doesn't touch the world.
+  void Write() {
+    std::vector<Stream> streams;
+    streams.reserve(chunks_.size());
+    for (const Chunk& chunk : chunks_) {
+      const int64_t size = SizeOf(chunk.values.dtype());
+      streams.push_back({chunk.box, size, {.scratch_bytes = size}});
+    }
+    const SlabWriter writer = output_->writer();
+    written_ = Streamer(std::move(streams), options_.streaming)
+                   .Run([&](int index, const Box& slab, Workspace& workspace) {
+                     const auto& [item, box, values] = chunks_[index];
+                     return writer.Write(
+                         output_->output().destinations()[item], slab,
+                         View{values.bytes(), values.strides(), values.dtype()}.Part(slab, box),
+                         workspace);
+                   });
+    chunks_.clear();
+    if (written_.ok()) written_ = output_->FinishFiles([this](int file) { return IsOwn(file); });
+    is_done_ = true;
+  }
+
+  World& world_;
+  const Team team_;
+  const SaveOptions options_;
+  Contents contents_;
+  std::optional<OutputJob> output_;
+  std::vector<Chunk> chunks_;
+  absl::Status written_;
+  std::optional<absl::Status> result_;
+  std::atomic<bool> is_done_ = false;
+  std::thread thread_;
+};
+
+PendingSave::PendingSave(std::unique_ptr<Job> job) : job_(std::move(job)) {}
+PendingSave::PendingSave(PendingSave&&) noexcept = default;
+
+PendingSave::~PendingSave() {
+  if (job_ != nullptr) job_->Wait().IgnoreError();
+}
+
+bool PendingSave::IsDone() const { return job_->IsDone(); }
+absl::Status PendingSave::Wait() { return job_->Wait(); }
+
+absl::Status SaveStateDict(World& world, const std::string& path, const StateDict& state,
+                           const SaveOptions& options) {
+  return PendingSave::Job(world, path, state, options, /*in_background=*/false).Wait();
+}
+
+PendingSave SaveStateDictAsync(World& world, const std::string& path, const StateDict& state,
+                               const SaveOptions& options) {
+  return PendingSave(
+      std::make_unique<PendingSave::Job>(world, path, state, options, /*in_background=*/true));
+}
+
+}  // namespace dtensor

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dtensor/checkpoint/options.h"
+#include "dtensor/dtensor/distributed_tensor.h"
+
+// Every call here is made by all the ranks of the world, on a file system that they share, and
+// gives them all the same status. A failure leaves the world usable. Ranks may pass different
+// tensors, as pipeline stages do.
+namespace dtensor {
+
+using StateDict = std::map<std::string, DTensor>;
+
+struct SaveOptions {
+  bool overwrite = false;
+  // Waits until the checkpoint is on the disk before it is renamed into place.
+  bool sync = true;
+  StreamingOptions streaming = {};
+};
+
+// Writes a folder in PyTorch's DCP format, whole or not at all. Replicas are written once, by
+// turns, and a Partial is reduced first. Every rank of a tensor's layout must pass that tensor.
+absl::Status SaveStateDict(World& world, const std::string& path, const StateDict& state,
+                           const SaveOptions& options = {});
+
+// A save whose files are being written in the background. The world must outlive it.
+class [[nodiscard]] PendingSave {
+ public:
+  class Job;
+  // Internal.
+  explicit PendingSave(std::unique_ptr<Job> job);
+  PendingSave(PendingSave&&) noexcept;
+  // Waits.
+  ~PendingSave();
+
+  // Whether this rank has written its part, so that Wait would wait only for the others.
+  bool IsDone() const;
+  // Collective the first time. The checkpoint appears in this call.
+  absl::Status Wait();
+
+ private:
+  std::unique_ptr<Job> job_;
+};
+
+// Returns once this rank's part is copied to host memory. The tensors may then change.
+PendingSave SaveStateDictAsync(World& world, const std::string& path, const StateDict& state,
+                               const SaveOptions& options = {});
+
+struct LoadOptions {
+  // As for Reshard.
+  std::vector<std::string> transforms = {};
+  OpenOptions source = {};
+  StreamingOptions streaming = {};
+};
+
+// Fills the tensors of `state` from a checkpoint in any format, which may have others too. Each
+// rank reads only its own pieces, and together they check the checksums. After a failure the
+// tensors hold anything.
+absl::Status LoadStateDictInto(World& world, const std::string& path, const StateDict& state,
+                               const LoadOptions& options = {});
+
+// Makes and fills all the checkpoint's tensors. `layout` is short text, a preset like "tp=4:llama",
+// JSON, or a file.
+absl::StatusOr<StateDict> LoadStateDict(World& world, const std::string& path,
+                                        const std::string& layout, const LoadOptions& options = {});
+
+}  // namespace dtensor

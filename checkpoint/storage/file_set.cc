@@ -1,0 +1,71 @@
+#include "dtensor/checkpoint/storage/file_set.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::checkpoint {
+namespace {
+
+size_t ShareOfOpenFiles() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return std::clamp<rlim_t>(limit.rlim_cur / 3, 1, 4096);
+}
+
+}  // namespace
+
+FileSet::FileSet(Mode mode) : mode_(mode), most_open_(ShareOfOpenFiles()) {}
+
+int FileSet::Add(std::string path, std::string shown_as) {
+  if (shown_as.empty()) shown_as = path;
+  members_.push_back({.path = std::move(path), .shown_as = std::move(shown_as)});
+  return size() - 1;
+}
+
+absl::StatusOr<std::shared_ptr<const File>> FileSet::Open(int index) const {
+  const std::scoped_lock lock(mutex_);
+  Member& member = members_[index];
+  if (member.file != nullptr) {
+    oldest_first_.splice(oldest_first_.end(), oldest_first_, member.place);
+    return member.file;
+  }
+  CloseIdleFiles(most_open_ - 1);
+  DT_ASSIGN_OR_RETURN(File file, mode_ == Mode::kRead
+                                     ? File::OpenForReading(member.path)
+                                     : File::OpenForWriting(member.path, member.shown_as));
+  if (mode_ == Mode::kRead && member.version && member.version != file.version()) {
+    return absl::DataLossError(Quoted(member.path) + " changed while it was being read");
+  }
+  member.version = file.version();
+  member.file = std::make_shared<File>(std::move(file));
+  member.place = oldest_first_.insert(oldest_first_.end(), index);
+  return member.file;
+}
+
+absl::Status FileSet::CloseAll() const {
+  const std::scoped_lock lock(mutex_);
+  CloseIdleFiles(0);
+  return closing_;
+}
+
+void FileSet::CloseIdleFiles(size_t most_open) const {
+  for (auto place = oldest_first_.begin();
+       place != oldest_first_.end() && oldest_first_.size() > most_open;) {
+    std::shared_ptr<File>& file = members_[*place].file;
+    // Copies are made only under the lock, so a file that nobody else holds stays that way. Taking
+    // one more orders this thread after the last holder's use, which reading the count doesn't.
+    if (const std::shared_ptr<File> held = file; held.use_count() > 2) {
+      ++place;
+      continue;
+    }
+    const std::shared_ptr<File> last = std::move(file);
+    closing_.Update(last->Close());
+    place = oldest_first_.erase(place);
+  }
+}
+
+}  // namespace dtensor::checkpoint

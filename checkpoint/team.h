@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dtensor/checkpoint/storage/tally.h"
+#include "dtensor/collectives/world.h"
+
+namespace dtensor::checkpoint {
+
+// The ranks that share the work on a checkpoint: all of a world's, or this process alone. Every
+// method but the first two is collective.
+class Team {
+ public:
+  explicit Team(World* world) : world_(world) {}
+
+  int rank() const { return world_ != nullptr ? world_->rank() : 0; }
+  int size() const { return world_ != nullptr ? world_->size() : 1; }
+
+  absl::StatusOr<std::vector<std::string>> Gather(std::string_view own) const;
+  // The first rank's failure, on every rank, so that all stop together and the world stays usable.
+  absl::Status Agree(const absl::Status& own) const;
+  absl::StatusOr<bool> AreEqual(uint64_t own) const;
+  // Adds the other ranks' tallies to this one's.
+  absl::Status Combine(Tally& tally) const;
+
+ private:
+  World* world_;
+};
+
+}  // namespace dtensor::checkpoint

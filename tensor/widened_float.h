@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+// Compiled for the GPU by nvcc, and by the host's compiler.
+#if defined(__CUDACC__)
+#define DT_HOST_DEVICE __host__ __device__ __forceinline__
+#define DT_UNROLL _Pragma("unroll")
+#else
+#define DT_HOST_DEVICE inline
+#define DT_UNROLL
+#endif
+
+// Narrow floats as float, with no branch or table, for kernels of both kinds.
+namespace dtensor::formats {
+
+template <typename To, typename From>
+DT_HOST_DEVICE To BitCast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
+// A format says how a stored element becomes the value that is accumulated, and back.
+template <typename T>
+struct Native {
+  using Stored = T;
+  using Wide = T;
+
+  static DT_HOST_DEVICE T Widen(T stored) { return stored; }
+  static DT_HOST_DEVICE T Narrow(T wide) { return wide; }
+};
+
+// As NarrowFloat, but through float, since most GPUs are slow at double.
+template <typename Bits, int kExponentBits, int kMantissaBits, bool kHasInfinity = true>
+struct Widened {
+  using Stored = Bits;
+  using Wide = float;
+
+  static constexpr uint32_t kBias = (1 << (kExponentBits - 1)) - 1;
+  static constexpr uint32_t kSign = 1u << (kExponentBits + kMantissaBits);
+  static constexpr uint32_t kTopExponent = kSign - (1u << kMantissaBits);
+  static constexpr uint32_t kNan =
+      kHasInfinity ? kTopExponent | 1u << (kMantissaBits - 1) : kSign - 1;
+  static constexpr uint32_t kOverflow = kHasInfinity ? kTopExponent : kSign - 2;
+  static constexpr int kDropped = 23 - kMantissaBits;
+  static constexpr uint32_t kFloatSign = 0x80000000;
+  static constexpr uint32_t kFloatInfinity = 0x7f800000;
+
+  static DT_HOST_DEVICE float Widen(Bits stored) {
+    if constexpr (kBias == 127) {
+      return BitCast<float>(uint32_t{stored} << kDropped);
+    } else {
+      const uint32_t magnitude = stored & (kSign - 1);
+      // The product moves the exponent, and normalises a subnormal.
+      uint32_t bits = BitCast<uint32_t>(BitCast<float>(magnitude << kDropped) *
+                                        BitCast<float>((254 - kBias) << 23));
+      if (kHasInfinity && magnitude == kOverflow) bits = kFloatInfinity;
+      if (magnitude > kOverflow) bits = kFloatInfinity | 1u << 22;
+      return BitCast<float>((stored & kSign) != 0 ? bits | kFloatSign : bits);
+    }
+  }
+
+  static DT_HOST_DEVICE Bits Narrow(float wide) {
+    const uint32_t magnitude = BitCast<uint32_t>(wide) & ~kFloatSign;
+    const uint32_t half_to_even = (1u << (kDropped - 1)) - 1 + (magnitude >> kDropped & 1);
+    uint32_t bits = (magnitude - ((127 - kBias) << 23) + half_to_even) >> kDropped;
+    if (kBias != 127 && magnitude < (128 - kBias) << 23) {
+      // Adding 2^23 subnormal steps leaves the number of steps, rounded to even, in the low bits.
+      constexpr uint32_t kShifter = (128 - kBias + kDropped) << 23;
+      bits = BitCast<uint32_t>(BitCast<float>(magnitude) + BitCast<float>(kShifter)) - kShifter;
+    }
+    if (bits > kOverflow) bits = magnitude > kFloatInfinity ? kNan : kOverflow;
+    return static_cast<Bits>((BitCast<uint32_t>(wide) & kFloatSign) != 0 ? bits | kSign : bits);
+  }
+};
+
+using F16 = Widened<uint16_t, 5, 10>;
+using BF16 = Widened<uint16_t, 8, 7>;
+using E4M3 = Widened<uint8_t, 4, 3, /*kHasInfinity=*/false>;
+using E5M2 = Widened<uint8_t, 5, 2>;
+
+}  // namespace dtensor::formats

@@ -1,0 +1,355 @@
+"""Checks the checkpoint commands against PyTorch and transformers, on real models too.
+
+Run it with ./dev conformance. It downloads two small models, about 800 MB.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import unittest
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from testing import jobs
+from testing.checkpoint_files import GOLDEN, CommandTest
+
+MODELS = {"gpt2": "openai-community/gpt2", "llama": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+TOKENS = torch.tensor([[5, 17, 3, 42, 8, 61, 29]])
+torch.set_grad_enabled(False)
+
+
+def download(preset):
+    files = ["model.safetensors", "config.json", "tokenizer*.json", "vocab.json", "merges.txt"]
+    return Path(snapshot_download(MODELS[preset], allow_patterns=files))
+
+
+def load_folder(folder):
+    return {
+        name: t
+        for file in Path(folder).glob("*.safetensors")
+        for name, t in load_file(file).items()
+    }
+
+
+def load_ranks(folder, prefix):
+    return [
+        {
+            name.removeprefix(prefix): t.float()
+            for name, t in load_file(file).items()
+            if name.startswith(prefix)
+        }
+        for file in sorted(Path(folder).glob("rank-*"))
+    ]
+
+
+def load_model(folder):
+    model, info = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not info["missing_keys"], info
+    return model.eval()
+
+
+def attend(q, k, v, head_dim, rotate=lambda heads: heads):
+    q, k, v = (x.unflatten(-1, (-1, head_dim)).transpose(1, 2) for x in (q, k, v))
+    mixed = F.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True, enable_gqa=True)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+def turns(length, head_dim, theta):
+    angles = torch.outer(torch.arange(length), theta ** -(torch.arange(0, head_dim, 2) / head_dim))
+    return torch.polar(torch.ones_like(angles), angles)
+
+
+def rotate_halves(x, theta):
+    turned = torch.complex(*x.chunk(2, -1)) * turns(*x.shape[-2:], theta)
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+def rotate_pairs(x, theta):
+    turned = torch.complex(x[..., 0::2], x[..., 1::2]) * turns(*x.shape[-2:], theta)
+    return torch.view_as_real(turned).flatten(-2)
+
+
+def gpt2_block(x, ranks):
+    """Each rank computes from its own file alone, and their outputs are summed."""
+
+    def norm(name):
+        return F.layer_norm(x, x.shape[-1:], ranks[-1][f"{name}.weight"], ranks[-1][f"{name}.bias"])
+
+    def first(w, name, normed):
+        return normed @ w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    x = (
+        x
+        + ranks[-1]["attn.c_proj.bias"]
+        + sum(
+            attend(*first(w, "attn.c_attn", norm("ln_1")).chunk(3, -1), 64)
+            @ w["attn.c_proj.weight"]
+            for w in ranks
+        )
+    )
+    return (
+        x
+        + ranks[-1]["mlp.c_proj.bias"]
+        + sum(
+            F.gelu(first(w, "mlp.c_fc", norm("ln_2")), approximate="tanh") @ w["mlp.c_proj.weight"]
+            for w in ranks
+        )
+    )
+
+
+def llama_block(x, ranks, config):
+    def norm(name):
+        return F.rms_norm(x, x.shape[-1:], ranks[-1][f"{name}.weight"], config["rms_norm_eps"])
+
+    def attention(w, normed):
+        width = w["self_attn.o_proj.weight"].shape[1]
+        if width == 0:
+            return 0
+        if "self_attn.qkv_proj.weight" in w:
+            fused = normed @ w["self_attn.qkv_proj.weight"].T
+            q, k, v = fused[..., :width], *fused[..., width:].chunk(2, -1)
+        else:
+            q, k, v = (normed @ w[f"self_attn.{name}_proj.weight"].T for name in "qkv")
+        mixed = attend(q, k, v, 64, lambda heads: rotate_halves(heads, config["rope_theta"]))
+        return mixed @ w["self_attn.o_proj.weight"].T
+
+    def mlp(w, normed):
+        if "mlp.gate_up_proj.weight" in w:
+            gate, up = (normed @ w["mlp.gate_up_proj.weight"].T).chunk(2, -1)
+        else:
+            gate, up = (normed @ w[f"mlp.{name}_proj.weight"].T for name in ("gate", "up"))
+        return (F.silu(gate) * up) @ w["mlp.down_proj.weight"].T
+
+    x = x + sum(attention(w, norm("input_layernorm")) for w in ranks)
+    return x + sum(mlp(w, norm("post_attention_layernorm")) for w in ranks)
+
+
+def meta_logits(w, params):
+    """Meta's Llama, whose rotary pairs are interleaved."""
+
+    def norm(name):
+        return F.rms_norm(x, x.shape[-1:], w[f"{name}.weight"], params["norm_eps"])
+
+    x = w["tok_embeddings.weight"][TOKENS]
+    for layer in (f"layers.{n}." for n in range(params["n_layers"])):
+        q, k, v = (
+            norm(layer + "attention_norm") @ w[f"{layer}attention.w{name}.weight"].T
+            for name in "qkv"
+        )
+        mixed = attend(
+            q,
+            k,
+            v,
+            params["dim"] // params["n_heads"],
+            lambda heads: rotate_pairs(heads, params["rope_theta"]),
+        )
+        x = x + mixed @ w[layer + "attention.wo.weight"].T
+        gate, up = (
+            norm(layer + "ffn_norm") @ w[f"{layer}feed_forward.w{n}.weight"].T for n in (1, 3)
+        )
+        x = x + (F.silu(gate) * up) @ w[layer + "feed_forward.w2.weight"].T
+    return norm("norm") @ w["output.weight"].T
+
+
+class ConformanceTest(CommandTest):
+    def reshard(self, *words):
+        return self.dtensor("reshard", *words, "--overwrite", "--no-sync")
+
+    def assert_same_bits(self, found, expected):
+        self.assertEqual(found.keys(), expected.keys())
+        for name, tensor in expected.items():
+            self.assertEqual(
+                (found[name].dtype, found[name].shape), (tensor.dtype, tensor.shape), name
+            )
+            bits = [t.contiguous().flatten().view(torch.uint8) for t in (found[name], tensor)]
+            self.assertTrue(torch.equal(*bits), name)
+
+    def load_dcp(self, folder, like):
+        state = {name: torch.zeros_like(tensor) for name, tensor in like.items()}
+        dcp.load(state, checkpoint_id=folder, no_dist=True)
+        return state
+
+    def test_real_models_go_round_bit_for_bit_and_load(self):
+        for preset in MODELS:
+            source = download(preset)
+            expected = load_folder(source)
+            self.reshard(source, "tp", "--to", f"tp=2:{preset}")
+            self.reshard("tp", "both", "--to", f"fsdp=3,tp=4:{preset}")
+            self.reshard("both", "dcp", "--format", "dcp")
+            self.reshard("dcp", preset, "--max-file-size", "200MB")
+            self.assert_same_bits(self.load_dcp("dcp", expected), expected)
+            self.assert_same_bits(load_folder(preset), expected)
+            self.assertTrue(
+                torch.equal(load_model(preset)(TOKENS).logits, load_model(source)(TOKENS).logits)
+            )
+            self.assertEqual(
+                *(AutoTokenizer.from_pretrained(path).encode("a b") for path in (preset, source))
+            )
+
+    def test_a_gpt2_block_from_rank_files(self):
+        states = load_model(download("gpt2"))(TOKENS, output_hidden_states=True).hidden_states
+        for ranks in (2, 4):
+            self.reshard(download("gpt2"), "tp", "--to", f"tp={ranks}:gpt2")
+            torch.testing.assert_close(
+                gpt2_block(states[1], load_ranks("tp", "h.1.")), states[2], rtol=1e-4, atol=1e-4
+            )
+
+    def test_a_llama_block_from_rank_files(self):
+        source = download("llama")
+        config = json.loads((source / "config.json").read_text())
+        states = load_model(source)(TOKENS, output_hidden_states=True).hidden_states
+        for ranks in (2, 3, 4, 6, 9):
+            for options in ([], ["--transform", "fuse"]):
+                self.reshard(source, "tp", "--to", f"tp={ranks}:llama", *options)
+                found = llama_block(states[1], load_ranks("tp", "model.layers.1."), config)
+                torch.testing.assert_close(found, states[2], rtol=1e-4, atol=1e-4)
+
+    def test_meta_and_torchtitan_models_give_the_same_logits_in_transformers(self):
+        torch.manual_seed(0)
+        params = {
+            "dim": 64,
+            "n_heads": 8,
+            "n_kv_heads": 2,
+            "n_layers": 2,
+            "vocab_size": 64,
+            "norm_eps": 1e-5,
+            "rope_theta": 500.0,
+        }
+        # Each with its shape, and the dim that Meta cuts.
+        shapes = {"tok_embeddings": ([64, 64], 1), "norm": ([64], None), "output": ([64, 64], 0)}
+        for layer in range(2):
+            for name, about in {
+                "attention.wq": ([64, 64], 0),
+                "attention.wk": ([16, 64], 0),
+                "attention.wv": ([16, 64], 0),
+                "attention.wo": ([64, 64], 1),
+                "feed_forward.w1": ([96, 64], 0),
+                "feed_forward.w2": ([64, 96], 1),
+                "feed_forward.w3": ([96, 64], 0),
+                "attention_norm": ([64], None),
+                "ffn_norm": ([64], None),
+            }.items():
+                shapes[f"layers.{layer}.{name}"] = about
+        weights = {
+            f"{name}.weight": torch.randn(shape) / 4 + (dim is None)
+            for name, (shape, dim) in shapes.items()
+        }
+        Path("meta").mkdir()
+        Path("meta/params.json").write_text(json.dumps(params))
+        for rank in range(2):
+            held = {
+                name: t if dim is None else t.chunk(2, dim)[rank]
+                for (name, t), (_, dim) in zip(weights.items(), shapes.values(), strict=True)
+            }
+            torch.save(held, f"meta/consolidated.0{rank}.pth")
+        dcp.save(weights | {"train_state": {"step": 3}}, checkpoint_id="titan", no_dist=True)
+
+        expected = meta_logits(weights, params)
+        self.reshard("meta", "a", "--from", "tp=2:llama", "--transform", "meta-to-hf")
+        self.reshard(
+            "titan", "b", "--config", "meta/params.json", "--transform", "torchtitan-to-hf"
+        )
+        for folder in "ab":
+            torch.testing.assert_close(
+                load_model(folder)(TOKENS).logits, expected, rtol=1e-4, atol=1e-4
+            )
+        # The check can fail: renaming alone gives a model that loads and is wrong.
+        steps = json.loads(self.dtensor("preset", "meta-to-hf").stdout)["transforms"]
+        self.reshard(
+            "meta",
+            "c",
+            "--from",
+            "tp=2:llama",
+            "--transform",
+            [step for step in steps if "rope" not in step],
+        )
+        self.assertGreater((load_model("c")(TOKENS).logits - expected).abs().max(), 0.1)
+
+    def test_pytorch_loads_our_dcp_of_every_dtype(self):
+        for name in ("checkpoints/expected", "torch_files/rare_dtypes", "torch_files/views"):
+            expected = load_file(GOLDEN / f"{name}.safetensors")
+            for options in ([], ["--to", "a=3,b=2:S(0),S(1)"]):
+                self.reshard(GOLDEN / f"{name}.safetensors", "dcp", "--format", "dcp", *options)
+                self.assert_same_bits(self.load_dcp("dcp", expected), expected)
+
+    def test_nesting_and_other_entries_survive_dcp_to_dcp(self):
+        state = {
+            "model": {"a.b": torch.arange(6.0)},
+            "list": [torch.ones(2)],
+            "meta": {"epoch": 3, "names": ["x"]},
+        }
+        dcp.save(state, checkpoint_id="before", no_dist=True)
+        self.reshard("before", "after", "--format", "dcp", "--to", "a=2:S(0)")
+        dcp_to_torch_save("after", "after.pt")
+        found = torch.load("after.pt")
+        self.assertEqual(found.pop("meta"), state.pop("meta"))
+        torch.testing.assert_close(found, state, rtol=0, atol=0)
+
+    def test_tensors_over_4_gib_go_both_ways(self):
+        large = torch.arange((1 << 29) + 8)
+        torch.save({"large": large}, "large.pt")
+        self.reshard("large.pt", "dcp", "--format", "dcp")
+        os.remove("large.pt")
+        self.dtensor("verify", "dcp")
+        self.assertTrue(torch.equal(self.load_dcp("dcp", {"large": large})["large"], large))
+
+    def test_casts_equal_pytorchs(self):
+        torch.manual_seed(0)
+        every = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16)
+        sources = {"bf16": every.view(torch.bfloat16), "f16": every.view(torch.float16)}
+        sources["f32"] = torch.randint(-(1 << 31), 1 << 31, (1 << 20,), dtype=torch.int32).view(
+            torch.float32
+        )
+        sources = {name: values[~values.isnan()] for name, values in sources.items()}
+        save_file(sources, "in.safetensors")
+        for dtype in (
+            torch.float32,
+            torch.float16,
+            torch.bfloat16,
+            torch.float8_e4m3fn,
+            torch.float8_e5m2,
+        ):
+            self.reshard(
+                "in.safetensors",
+                "out.safetensors",
+                "--transform",
+                [{"cast": "*", "to": str(dtype)}],
+            )
+            self.assert_same_bits(
+                load_file("out.safetensors"), {name: t.to(dtype) for name, t in sources.items()}
+            )
+
+    def test_ranks_join_under_the_real_torchrun(self):
+        torchrun = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--no-python",
+            "--nproc-per-node=3",
+        ]
+        torchrun += ["--master-addr=127.0.0.1", f"--master-port={jobs.free_port()}", jobs.DTENSOR]
+        move = ["run", "--shape", "9x8", "--from", "a=3:P", "--to", "a=3:S(1)", "--json"]
+        ran = subprocess.run([*torchrun, *move], capture_output=True, text=True, check=True)
+        self.assertTrue(json.loads(ran.stdout)["verified"])
+        subprocess.run(
+            [*torchrun, "reshard", GOLDEN / "checkpoints/dcp", "out"],
+            capture_output=True,
+            check=True,
+        )
+        self.assert_same_bits(
+            load_folder("out"), load_file(GOLDEN / "checkpoints/expected.safetensors")
+        )
+
+
+if __name__ == "__main__":
+    unittest.main(verbosity=2, warnings="ignore")
