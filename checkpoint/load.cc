@@ -67,6 +67,7 @@ absl::Status FillAll(const Team& team, const Contents& contents, const StateDict
           Hasher().Add(contents.store->extent_count()).Add(contents.items.size()).value()));
   if (!is_same)
     return Invalid("the ranks see different checkpoints; give each the same path and options");
+  if (options.on_warning) std::ranges::for_each(contents.warnings, options.on_warning);
   std::vector<Fill> fills;
   PartMaps maps;
   absl::Status status;
@@ -115,8 +116,10 @@ absl::StatusOr<StateDict> LoadStateDict(World& world, const std::string& path,
   const Team team(&world);
   DT_RETURN_IF_ERROR(team.Agree(state.status()));
   const bool is_complete = outline->format != "dcp" || !options.transforms.empty();
-  DT_RETURN_IF_ERROR(is_complete ? FillAll(team, *outline, *state, options)
-                                 : LoadStateDictInto(world, path, *state, options));
+  absl::StatusOr<Contents> own = is_complete ? *outline : Open(path, options, &*state);
+  DT_RETURN_IF_ERROR(team.Agree(own.status()));
+  own->warnings = outline->warnings;
+  DT_RETURN_IF_ERROR(FillAll(team, *own, *state, options));
   return state;
 }
 

@@ -100,9 +100,7 @@ absl::Status OutputJob::FinishFiles(absl::FunctionRef<bool(int file)> is_own) {
 
 absl::Status OutputJob::Commit(const absl::Status& own) {
   DT_RETURN_IF_ERROR(team_.Agree(own));
-  const absl::Status status = team_.rank() == 0 ? Publish() : absl::OkStatus();
-  staging_.reset();
-  return team_.Agree(status);
+  return team_.Agree(team_.rank() == 0 ? Publish() : absl::OkStatus());
 }
 
 absl::Status OutputJob::Publish() const {

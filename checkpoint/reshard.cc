@@ -32,7 +32,8 @@ absl::StatusOr<std::unique_ptr<Output>> LayOut(const ReshardTarget& target,
       return Invalid("with tensor ", Quoted(item.name), " the result is over 1 PiB");
     total += item.bytes();
   }
-  OutputPlace place{Staging::PathFor(destination), destination, target.is_file};
+  OutputPlace place{Staging::PathFor(destination), destination, target.is_file,
+                    Team(options.world).SpansHosts()};
   while (place.destination.size() > 1 && place.destination.ends_with('/'))
     place.destination.pop_back();
   switch (target.report.format) {

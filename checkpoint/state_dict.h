@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -57,6 +58,8 @@ struct LoadOptions {
   std::vector<std::string> transforms = {};
   OpenOptions source = {};
   StreamingOptions streaming = {};
+  // Called on every rank, with each warning that the command would print.
+  std::function<void(const std::string&)> on_warning = nullptr;
 };
 
 // Fills the tensors of `state` from a checkpoint in any format, which may have others too. Each

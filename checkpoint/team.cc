@@ -7,6 +7,12 @@
 
 namespace dtensor::checkpoint {
 
+bool Team::SpansHosts() const {
+  return world_ != nullptr && std::ranges::any_of(world_->ranks(), [&](int rank) {
+           return world_->hosts().HostOf(rank) != world_->hosts().HostOf(0);
+         });
+}
+
 absl::StatusOr<std::vector<std::string>> Team::Gather(std::string_view own) const try {
   if (size() == 1) return std::vector{std::string(own)};
   DT_ASSIGN_OR_RETURN(const Tensor lengths, AllGather(*world_, world_->ranks(),

@@ -12,13 +12,14 @@
 namespace dtensor::checkpoint {
 
 // The ranks that share the work on a checkpoint: all of a world's, or this process alone. Every
-// method but the first two is collective.
+// method but the first three is collective.
 class Team {
  public:
   explicit Team(World* world) : world_(world) {}
 
   int rank() const { return world_ != nullptr ? world_->rank() : 0; }
   int size() const { return world_ != nullptr ? world_->size() : 1; }
+  bool SpansHosts() const;
 
   absl::StatusOr<std::vector<std::string>> Gather(std::string_view own) const;
   // The first rank's failure, on every rank, so that all stop together and the world stays usable.

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "dtensor/checkpoint/safetensors.h"
+#include "dtensor/cli/progress_bar.h"
 #include "dtensor/cli/source_values.h"
 #include "dtensor/placement/json_reader.h"
 #include "dtensor/testing/dense_reference.h"
@@ -211,6 +212,21 @@ TEST(Run, TheCheckFindsOneWrongElement) {
       EXPECT_TRUE(Contains(OrThrow(values.FindDifference(result)).value_or(""), "at [4, ")) << from;
     }
   });
+}
+
+TEST(ProgressBar, ShowsSpeedAndTimeLeftOnlyForLongWork) {
+  using namespace std::chrono_literals;
+  const cli::ProgressBar::Clock::time_point start;
+  for (const bool is_terminal : {false, true}) {
+    std::ostringstream out;
+    cli::ProgressBar bar(out, is_terminal, start);
+    bar.Show(1, 4 << 20, start + 10ms);
+    EXPECT_EQ(out.str(), "");
+    bar.Show(1 << 20, 4 << 20, start + 32s);
+    bar.Clear();
+    const std::string line = "[#####               ]  25%  1 MiB of 4 MiB  32 KiB/s  1:36 left";
+    EXPECT_EQ(out.str(), is_terminal ? "\r" + line + "\x1b[K\r\x1b[K" : line + "\n");
+  }
 }
 
 TEST(Svg, KeepsNamesAsText) {

@@ -100,6 +100,8 @@ absl::StatusOr<std::vector<TensorDifference>> Compare(const Arguments& arguments
       second.format() != checkpoint::kBareRanksFormat) {
     PrintWarning("--from is not used, since neither checkpoint is bare rank files", streams.err);
   }
+  PrintWarnings(first, streams.err);
+  PrintWarnings(second, streams.err);
   summary = Summarise(first);
   if (!first.OtherEntries().empty() || !second.OtherEntries().empty()) {
     summary += "; entries that are not tensors were not compared";

@@ -246,6 +246,27 @@ class LayoutPresetTest(ModelTest):
         self.refuses(wrong, "config", "input_layernorm", "its shape is 12")
         self.assertIn("unchecked", self.dtensor(*wrong, "--config", "none").stderr)
 
+    def test_a_stray_tensor_in_bare_files_can_be_dropped(self):
+        whole = write_model(*llama())
+        for rank, held in enumerate(self.cut("tp=2:llama")):
+            save(Path(f"cut/rank-0000{rank}.safetensors"), held | {"rng": counting([3 + rank])})
+        command = ["reshard", "cut", "out.safetensors", "--from", "tp=2:llama"]
+        self.refuses(command, "'rng'", "no rule")
+        self.dtensor(*command, "--transform", [{"drop": "rng"}])
+        self.assertEqual(load(Path("out.safetensors")), whole)
+
+    def test_what_would_be_cut_or_fused_wrongly_is_refused(self):
+        arrays, config = llama(ffn=6)
+        write_model(arrays, config)
+        self.dtensor("reshard", "hf", "ranks", "--to", "tp=2:llama")
+        self.refuses(
+            ["reshard", "ranks", "out", "--format", "ranks", "--transform", "fuse"], "--to"
+        )
+        write_model(arrays | {f"state.{MLP}up_proj.weight.exp_avg_sq_col": counting([6])}, config)
+        self.refuses(["reshard", "hf", "out", "--to", "tp=2:llama"], "exp_avg_sq_col")
+        write_model({f"{ATTENTION}{name}_proj.qweight": counting([2, 2]) for name in "qkv"}, {})
+        self.refuses(["reshard", "hf", "out", "--transform", "fuse"], "qweight")
+
     def test_optimiser_state_follows_its_parameter(self):
         arrays, config = llama()
         name = MLP + "down_proj.weight"
@@ -346,11 +367,13 @@ class ScalesTest(ModelTest):
 
     def test_tensor_scales_fuse_only_if_they_are_equal(self):
         weights = {f"{name}.weight": counting([2, 2], 0, "F8_E4M3") for name in "ab"}
+        weights |= {f"{name}.input_scale": counting([1], 3) for name in "ab"}
         fuse = [{"fuse": ["a.{s}", "b.{s}"], "into": "c.{s}"}]
         write_model(
             weights | {"a.weight_scale": counting([1], 3), "b.weight_scale": counting([1], 3)}, {}
         )
-        self.assertEqual(self.transformed(fuse)["c.weight_scale"], counting([1], 3))
+        for name in ("c.weight_scale", "c.input_scale"):
+            self.assertEqual(self.transformed(fuse)[name], counting([1], 3))
         write_model(
             weights | {"a.weight_scale": counting([1], 3), "b.weight_scale": counting([1], 4)}, {}
         )
@@ -394,6 +417,11 @@ class TransformTest(ModelTest):
                     "bias": whole["bias"].take(0, rows),
                 }
                 self.assertEqual(load(Path("out.safetensors")), expected)
+
+    def test_rope_takes_optimiser_state_along(self):
+        write_model({"q.weight": counting([4]), "state.q.weight.exp_avg": counting([4])}, {})
+        found = self.transformed([{"rope": "q.weight", "head_dim": 4, "to": "halves"}])
+        self.assertEqual([array.values for array in found.values()], [[0, 2, 1, 3]] * 2)
 
     def test_casts_round_to_even_and_a_pattern_spares_integers(self):
         write_model(

@@ -91,6 +91,7 @@ class ReadTest(CommandTest):
         }
         self.dtensor("diff", folder, TORCH_FILES / "dtensors.safetensors", "--from", layout)
         self.refuses(["reshard", folder, "out"], "--from")
+        self.refuses(["reshard", folder, "out", "--from", "x=2:S(0)"], "'norm'", "DTensor of 4")
         self.refuses(["reshard", folder / "model_world_size_2_rank_0.pt", "out"], "one rank's part")
 
     def test_pickles_are_not_executed_and_no_tensor_is_lost_in_silence(self):
@@ -145,6 +146,14 @@ class ReadTest(CommandTest):
         for number in (1, 3):
             save(Path(f"series/model-0000{number}-of-00003.safetensors"), {str(number): SMALL["w"]})
         self.refuses(["reshard", "series", "out"], "model-00002-of-00003.safetensors' is missing")
+        Path("series/model-00003-of-00003.safetensors").unlink()
+        self.refuses(["reshard", "series", "out"], "model-00002-of-00003.safetensors' is missing")
+
+    def test_the_usual_weights_are_read_and_the_others_named(self):
+        save(Path("hf/adapter_model.safetensors"), SMALL)
+        shutil.copyfile(TORCH_FILES / "views.pt", "hf/pytorch_model.bin")
+        ran = self.dtensor("diff", "hf", TORCH_FILES / "views.safetensors")
+        self.assertIn("not read: 'hf/adapter_model.safetensors'", ran.stderr)
 
     def test_bare_files_go_by_number(self):
         for rank in range(12):
@@ -345,6 +354,9 @@ class FailureTest(CommandTest):
         (copy(CHECKPOINTS / "dcp_per_rank_metadata", "dcp") / "__2.metadata").unlink()
         self.check_damage("dcp", "__2.metadata")
         Path("dcp/__2_0.distcp").unlink()
+        self.check_damage("dcp", "__2.metadata")
+        for name in ("__3.metadata", "__3_0.distcp"):
+            Path("dcp", name).unlink()
         self.check_damage("dcp", "hole", "tensor '")
 
     def test_holes_and_overlaps_in_shards(self):

@@ -46,7 +46,7 @@ absl::StatusOr<FileListing> ListSafetensors(int file, Store& store) {
 
 Item WholeItem(FileEntry entry, const Store& store, PartMaps& maps) {
   Item& item = entry.item;
-  if (entry.is_shard) {
+  if (entry.global_shape) {
     item.problem = Invalid("tensor ", Quoted(item.name),
                            " is only one rank's part of a DTensor; "
                            "name the folder with every rank's file, and give --from");

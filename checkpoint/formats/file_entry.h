@@ -15,8 +15,8 @@ namespace dtensor::checkpoint {
 struct FileEntry {
   Item item;
   Part part = {};
-  // It was saved as one rank's part of a distributed tensor.
-  bool is_shard = false;
+  // If it was saved as one rank's part of a DTensor.
+  std::optional<Shape> global_shape = std::nullopt;
 };
 
 struct FileListing {

@@ -1,10 +1,7 @@
 // Reads Hugging Face folders, single files, and PyTorch's sharded safetensors.
 
 #include <algorithm>
-#include <set>
 
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_format.h"
 #include "dtensor/checkpoint/formats/chunks.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/placement/layout_json.h"
@@ -33,23 +30,6 @@ struct Index {
   int64_t total_size = -1;
   std::map<std::string, std::string> file_of = {};
 };
-
-// Without an index, "model-00001-of-00003.safetensors" still says how many there are.
-absl::Status CheckSeriesIsWhole(const std::vector<std::string>& files) {
-  const std::string& first = files.front();
-  const size_t of = first.rfind("-of-");
-  int count = 0;
-  if (files.size() == 1 || of == std::string::npos || of < 6 || first[of - 6] != '-' ||
-      !absl::SimpleAtoi(first.substr(of + 4, 5), &count) || std::ssize(files) >= count) {
-    return absl::OkStatus();
-  }
-  for (int number = 1; number <= count; ++number) {
-    const std::string file =
-        absl::StrFormat("%s%05d%s", first.substr(0, of - 5), number, first.substr(of));
-    if (std::ranges::count(files, file) == 0) return Damaged(Quoted(file), " is missing");
-  }
-  return absl::OkStatus();
-}
 
 class FilesReader {
  public:
@@ -149,9 +129,7 @@ absl::Status ReadFiles(const std::vector<std::string>& files, const std::string&
   std::map<std::string, std::string> to_read;
   for (const std::string& file : files) to_read[file];
   Index index;
-  if (index_path.empty()) {
-    DT_RETURN_IF_ERROR(CheckSeriesIsWhole(files));
-  } else {
+  if (!index_path.empty()) {
     absl::StatusOr<Index> loaded = Index::Load(index_path);
     if (!loaded.ok()) return AsDamage(loaded.status());
     index = *std::move(loaded);

@@ -6,9 +6,11 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <set>
 
 #include "absl/strings/match.h"
 #include "dtensor/checkpoint/formats/file_entry.h"
+#include "dtensor/checkpoint/formats/rank_file_names.h"
 #include "dtensor/checkpoint/formats/ranks_format.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/checkpoint/models/shape_check.h"
@@ -21,6 +23,8 @@ namespace {
 namespace fs = std::filesystem;
 using Patterns = std::initializer_list<const char*>;
 using Paths = std::vector<std::string>;
+
+constexpr const char* kShardPattern = "shard-[0-9]*-model-*.safetensors";
 
 bool MatchesAny(const std::string& name, Patterns patterns) {
   return std::ranges::any_of(
@@ -58,13 +62,18 @@ class Folder {
     return found;
   }
 
-  // safetensors files are preferred, as a folder often has the same weights in both formats.
-  Paths FindWeights() const {
-    Paths found = Find({"*.safetensors"});
-    if (found.empty()) found = Find({"*.bin", "*.pt", "*.pth", "*.ckpt"});
+  Paths FindWeights(Patterns patterns = {"*.safetensors", "*.bin", "*.pt", "*.pth",
+                                         "*.ckpt"}) const {
+    Paths found = Find(patterns);
     std::erase_if(found,
                   [](const std::string& file) { return NameOf(file) == "training_args.bin"; });
     return found;
+  }
+
+  // A folder often has the same weights in both kinds of file.
+  Paths FindWeightsOfOneKind() const {
+    const Paths found = FindWeights({"*.safetensors"});
+    return found.empty() ? FindWeights() : found;
   }
 
  private:
@@ -79,8 +88,6 @@ struct Found {
 
   Kind kind;
   Paths paths;
-  // Weights beside these, which are not read.
-  Paths others = {};
 };
 
 bool IsOurManifest(const std::string& path) {
@@ -102,6 +109,7 @@ absl::StatusOr<Found> FindDcp(const Folder& folder) {
     const std::string own = data.substr(0, data.rfind('_')) + ".metadata";
     if (!std::ranges::binary_search(each, own)) return Damaged(Quoted(own), " is missing");
   }
+  if (const auto gap = FindGap(each, 0)) return Damaged(Quoted(*gap), " is missing");
   return Found{Found::Kind::kDcp, each};
 }
 
@@ -114,29 +122,25 @@ absl::StatusOr<Found> FindInFolder(const Folder& folder, bool has_layout) {
   }
   if (!folder.Find({".metadata", "__[0-9]*.metadata", "*.distcp"}).empty()) return FindDcp(folder);
 
-  Paths weights = folder.FindWeights();
-  const bool is_sharded = !folder.Find({"shard-[0-9]*-model-*.safetensors"}).empty();
-  const bool is_torch = folder.Find({"*.safetensors", "*.safetensors.index.json"}).empty();
-  Paths indexes =
-      folder.Find({is_torch ? "pytorch_model.bin.index.json" : "model.safetensors.index.json"});
-  if (indexes.empty())
-    indexes = folder.Find({is_torch ? "*.bin.index.json" : "*.safetensors.index.json"});
-  if (indexes.size() > 1) {
+  if (Paths shards = folder.Find({kShardPattern}); !shards.empty())
+    return Found{Found::Kind::kFiles, shards};
+  for (const char* usual :
+       {"model.safetensors.index.json", "model.safetensors", "model-[0-9]*-of-[0-9]*.safetensors",
+        "pytorch_model.bin.index.json", "pytorch_model.bin", "*.index.json"}) {
+    const Paths found = folder.Find({usual});
+    if (found.empty()) continue;
+    if (!found[0].ends_with(".json")) return Found{Found::Kind::kFiles, found};
+    if (found.size() == 1) return Found{Found::Kind::kIndex, found};
     return Invalid(Quoted(folder.path()), " has several indexes; name one, like ",
-                   Quoted(indexes[0]));
+                   Quoted(found[0]));
   }
-  if (!indexes.empty() && !is_sharded) return Found{Found::Kind::kIndex, indexes};
-  if (const Paths usual = folder.Find({is_torch ? "pytorch_model.bin" : "model.safetensors"});
-      !usual.empty()) {
-    std::erase(weights, usual[0]);
-    return Found{Found::Kind::kFiles, usual, weights};
-  }
+  Paths weights = folder.FindWeightsOfOneKind();
   if (!weights.empty()) return Found{Found::Kind::kFiles, weights};
 
   // Megatron gives each rank a folder.
   for (const std::string& inner : folder.folders()) {
     if (!has_layout && NameOf(inner) != "sharded") continue;
-    std::ranges::move(Folder(inner).FindWeights(), std::back_inserter(weights));
+    std::ranges::move(Folder(inner).FindWeightsOfOneKind(), std::back_inserter(weights));
   }
   if (!weights.empty()) return Found{Found::Kind::kFiles, weights};
   return Invalid(Quoted(folder.path()),
@@ -178,8 +182,9 @@ absl::Status LoadConfigAndCompanions(const Folder& folder, bool owns_folder,
                              "*.tiktoken", "tekken.json", "vocab.*", "merges.txt",
                              "added_tokens.json", "special_tokens_map.json", "chat_template.*"});
   if (owns_folder) {
-    std::ranges::move(folder.Find({"*.py", "README.md", "LICENSE*", "NOTICE*", "USE_POLICY*"}),
-                      std::back_inserter(paths));
+    std::ranges::move(
+        folder.Find({"*.py", "metadata.json", "README.md", "LICENSE*", "NOTICE*", "USE_POLICY*"}),
+        std::back_inserter(paths));
   }
   std::map<std::string, Companion> companions;
   for (const std::string& path : paths) companions[NameOf(path)] = {NameOf(path), path};
@@ -206,7 +211,11 @@ absl::Status LoadConfigAndCompanions(const Folder& folder, bool owns_folder,
 
 absl::Status Read(const Found& found, const SourceOptions& options, bool is_whole_model,
                   Contents& contents) {
-  const bool is_sharded = MatchesAny(NameOf(found.paths[0]), {"shard-[0-9]*-model-*"});
+  const bool is_sharded = MatchesAny(NameOf(found.paths[0]), {kShardPattern});
+  // A rank with nothing to save writes no file, and one with whole tensors leaves no hole.
+  if (const auto gap = is_sharded ? FindGap(found.paths, 1) : std::nullopt) {
+    contents.warnings.push_back("there is no " + Quoted(*gap) + ", so tensors may be missing");
+  }
   if (found.kind == Found::Kind::kFiles && !is_sharded && !is_whole_model &&
       (options.open.from || options.planned != nullptr)) {
     return ReadBareRanks(found.paths, options, contents);
@@ -221,6 +230,17 @@ absl::Status Read(const Found& found, const SourceOptions& options, bool is_whol
     default:
       return ReadRanks(found.paths[0], contents);
   }
+}
+
+void WarnOfUnreadWeights(const Folder& folder, Contents& contents) {
+  std::set<std::string> read;
+  for (int file = 0; file < contents.store->files().size(); ++file)
+    read.insert(NameOf(contents.store->files().path(file)));
+  Paths unread = folder.FindWeights();
+  std::erase_if(unread, [&](const std::string& path) { return read.contains(NameOf(path)); });
+  if (!unread.empty())
+    contents.warnings.push_back("these are not part of the checkpoint, and are not read: " +
+                                ListNames(unread));
 }
 
 }  // namespace
@@ -239,11 +259,10 @@ absl::StatusOr<Contents> OpenContents(const std::string& path, const SourceOptio
       found.paths.size() == 1
           ? !is_folder || MatchesAny(name, {"model.safetensors", "pytorch_model.bin"})
           : MatchesAny(name, {"*model-[0-9]*-of-[0-9]*"});
+  if (is_folder && !MatchesAny(name, {kShardPattern}))
+    DT_RETURN_IF_ERROR(CheckSeriesIsWhole(found.paths));
   DT_RETURN_IF_ERROR(Read(found, options, is_whole_model, contents));
-  if (!found.others.empty()) {
-    contents.warnings.push_back(
-        absl::StrCat("only ", Quoted(name), " is read, and not ", ListNames(found.others)));
-  }
+  if (is_folder) WarnOfUnreadWeights(folder, contents);
   if (is_folder && contents.format == "safetensors") contents.format = "hf";
   DT_RETURN_IF_ERROR(AsDamage(SortItems(contents.items)));
   DT_RETURN_IF_ERROR(CheckShapesAgainstConfig(contents));

@@ -18,6 +18,7 @@ struct OutputPlace {
   std::string destination;
   // Otherwise they are folders.
   bool is_file = false;
+  bool hosts_share_files = false;
 };
 
 // A checkpoint that is laid out to the byte before any is written. So elements can be written in
@@ -61,7 +62,8 @@ class Output {
 
   const std::vector<Item>& items_;
   const OutputPlace place_;
-  Store store_{FileSet::Mode::kWrite};
+  Store store_{place_.hosts_share_files ? FileSet::Mode::kWriteWithOtherHosts
+                                        : FileSet::Mode::kWrite};
   PartMaps maps_;
   std::vector<DataFile> files_;
   std::vector<Destination> destinations_;

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
@@ -102,6 +104,37 @@ absl::StatusOr<std::vector<std::string>> OrderRankFiles(const std::vector<std::s
     ordered.push_back(found->second);
   }
   return ordered;
+}
+
+absl::Status CheckSeriesIsWhole(const std::vector<std::string>& files) {
+  const std::string& first = files.front();
+  const size_t of = first.rfind("-of-");
+  int count = 0;
+  if (of == std::string::npos || of < 6 || first[of - 6] != '-' ||
+      !absl::SimpleAtoi(first.substr(of + 4, 5), &count) || std::ssize(files) >= count) {
+    return absl::OkStatus();
+  }
+  for (int number = 1; number <= count; ++number) {
+    const std::string file =
+        absl::StrFormat("%s%05d%s", first.substr(0, of - 5), number, first.substr(of));
+    if (std::ranges::count(files, file) == 0)
+      return absl::DataLossError(Quoted(file) + " is missing");
+  }
+  return absl::OkStatus();
+}
+
+std::optional<std::string> FindGap(const std::vector<std::string>& files, int first) {
+  const size_t name_start = files.front().rfind('/') + 1;
+  std::set<int> numbers;
+  for (const std::string& file : files) {
+    const Numbered name(file.substr(name_start));
+    if (int number = 0; !name.numbers.empty() && absl::SimpleAtoi(name.numbers[0], &number))
+      numbers.insert(number);
+  }
+  while (numbers.contains(first)) ++first;
+  if (numbers.empty() || first > *numbers.rbegin()) return std::nullopt;
+  return files.front().substr(0, name_start) +
+         Numbered(files.front().substr(name_start)).With(0, first);
 }
 
 }  // namespace dtensor::checkpoint

@@ -145,6 +145,7 @@ struct Gathered {
   Item item;
   LocalShapes shapes = {};
   std::map<int, Part> parts = {};
+  std::optional<Shape> global_shape = std::nullopt;
 };
 
 absl::Status Gather(int rank, const std::string& path, std::map<std::string, Gathered>& tensors,
@@ -152,7 +153,8 @@ absl::Status Gather(int rank, const std::string& path, std::map<std::string, Gat
   DT_ASSIGN_OR_RETURN(const FileListing listing, ListFile(path, *contents.store));
   MergeMetadata(listing, contents);
   for (const FileEntry& entry : listing.entries) {
-    auto& [item, shapes, parts] = tensors.try_emplace(entry.item.name, entry.item).first->second;
+    auto& [item, shapes, parts, global_shape] =
+        tensors.try_emplace(entry.item.name, entry.item).first->second;
     item.problem.Update(entry.item.problem);
     if (item.problem.ok() && (item.kind != entry.item.kind || item.type != entry.item.type)) {
       return Damaged("tensor ", Quoted(item.name), " is ", entry.item.Describe(), " in ",
@@ -162,6 +164,7 @@ absl::Status Gather(int rank, const std::string& path, std::map<std::string, Gat
       return Damaged(Quoted(path), " has two tensors with the name ", Quoted(item.name));
     }
     parts[rank] = entry.part;
+    if (entry.global_shape) global_shape = entry.global_shape;
   }
   return absl::OkStatus();
 }
@@ -171,7 +174,6 @@ absl::StatusOr<ItemLayouts> PlannedLayouts(const std::vector<Item>& items,
                                            const std::map<std::string, BoundLayout>& planned) {
   ItemLayouts layouts(items.size());
   for (size_t index = 0; index < items.size(); ++index) {
-    if (!items[index].is_tensor()) continue;
     const auto found = planned.find(items[index].name);
     if (found == planned.end()) {
       return Invalid("the plan lacks tensor ", Quoted(items[index].name),
@@ -182,6 +184,15 @@ absl::StatusOr<ItemLayouts> PlannedLayouts(const std::vector<Item>& items,
     layouts[index] = found->second;
   }
   return layouts;
+}
+
+absl::StatusOr<BoundLayout> AsReplicas(const LocalShapes& shapes) {
+  std::vector<int> ranks;
+  for (const auto& [rank, shape] : shapes) ranks.push_back(rank);
+  DT_ASSIGN_OR_RETURN(const Layout layout, Layout::Replicated(std::move(ranks)));
+  DT_ASSIGN_OR_RETURN(BoundLayout bound, BoundLayout::Create(layout, shapes.begin()->second));
+  DT_RETURN_IF_ERROR(CheckLocalShapes(bound, shapes));
+  return bound;
 }
 
 std::vector<int> RanksOf(const std::map<std::string, BoundLayout>& layouts) {
@@ -232,28 +243,49 @@ absl::Status ReadBareRanks(const std::vector<std::string>& files, const SourceOp
     DT_RETURN_IF_ERROR(links.Add(ranks[index], *contents.store));
   }
 
-  std::vector<Item>& items = contents.items;
+  // Among DTensors, a plain tensor is the same on every rank, whatever the layout says of the rest.
+  const bool has_dtensors =
+      std::ranges::any_of(tensors, [](auto& one) { return one.second.global_shape.has_value(); });
+  std::vector<Item> items;
   std::vector<LocalShapes> locals;
-  std::vector<Item> unreadable;
+  PartMaps maps;
+  const auto assemble = [&](Item& item, const BoundLayout& layout) {
+    Gathered tensor = std::move(tensors.at(item.name));
+    if (tensor.global_shape.value_or(layout.shape()) != layout.shape()) {
+      return Invalid("tensor ", Quoted(item.name), " was saved as a DTensor of ",
+                     ShapeToString(*tensor.global_shape), ", but its parts make ",
+                     ShapeToString(layout.shape()), " on ", layout.layout().ToString(),
+                     "; give the layout that it was saved in");
+    }
+    std::vector<Part> parts;
+    for (const int rank : layout.layout().ranks()) parts.push_back(tensor.parts[rank]);
+    return Assemble(item, layout, std::move(parts), links, *contents.store, maps);
+  };
   for (auto& [name, tensor] : tensors) {
-    if (tensor.item.problem.ok()) locals.push_back(std::move(tensor.shapes));
-    (tensor.item.problem.ok() ? items : unreadable).push_back(std::move(tensor.item));
+    if (!tensor.item.is_tensor() || !tensor.item.problem.ok()) {
+      contents.items.push_back(std::move(tensor.item));
+    } else if (has_dtensors && !tensor.global_shape) {
+      DT_ASSIGN_OR_RETURN(const BoundLayout layout,
+                          WithContext(AsReplicas(tensor.shapes), "tensor " + Quoted(name)));
+      DT_RETURN_IF_ERROR(assemble(contents.items.emplace_back(std::move(tensor.item)), layout));
+    } else {
+      items.push_back(std::move(tensor.item));
+      locals.push_back(std::move(tensor.shapes));
+    }
   }
+
+  const std::string context =
+      absl::StrCat("in ", Quoted(ordered.front()), " and the other ranks' files");
   DT_ASSIGN_OR_RETURN(
       const ItemLayouts layouts,
       WithContext(chooser ? chooser->Infer(items, locals, contents.model(), contents.warnings)
                           : PlannedLayouts(items, locals, *options.planned),
-                  absl::StrCat("in ", Quoted(ordered.front()), " and the other ranks' files")));
-  PartMaps maps;
+                  context));
   for (size_t index = 0; index < items.size(); ++index) {
-    if (!layouts[index]) continue;
-    std::map<int, Part> by_rank = std::move(tensors.at(items[index].name).parts);
-    std::vector<Part> parts;
-    for (const int rank : layouts[index]->layout().ranks()) parts.push_back(by_rank[rank]);
-    DT_RETURN_IF_ERROR(
-        Assemble(items[index], *layouts[index], std::move(parts), links, *contents.store, maps));
+    Item& item = contents.items.emplace_back(std::move(items[index]));
+    if (layouts[index]) DT_RETURN_IF_ERROR(assemble(item, *layouts[index]));
+    item.problem = WithContext(item.problem, context);
   }
-  std::ranges::move(unreadable, std::back_inserter(items));
   return absl::OkStatus();
 }
 

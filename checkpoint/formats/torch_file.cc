@@ -76,7 +76,7 @@ absl::StatusOr<std::vector<FileEntry>> PlaceEntries(std::vector<SavedEntry> save
     if (saved.item.is_tensor() && saved.item.problem.ok() && saved.item.bytes() > 0) {
       DT_ASSIGN_OR_RETURN(part, WithContext(place(saved), "tensor " + Quoted(saved.item.name)));
     }
-    entries.push_back({std::move(saved.item), std::move(part), saved.is_shard});
+    entries.push_back({std::move(saved.item), std::move(part), saved.global_shape});
   }
   return entries;
 }

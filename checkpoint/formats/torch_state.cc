@@ -15,7 +15,7 @@ constexpr int kDeepest = 64;
 
 // The call that rebuilds the plain tensor inside a Parameter, a subclass with attributes or a
 // DTensor.
-Value Unwrap(Value value, bool& is_shard) {
+Value Unwrap(Value value, std::optional<Shape>& global_shape) {
   for (int depth = 0; depth < 4; ++depth) {
     const Value arguments = value.arguments();
     if (value.name().starts_with("_rebuild_parameter")) {
@@ -25,7 +25,7 @@ Value Unwrap(Value value, bool& is_shard) {
       const Value state = arguments[3].kind() == Kind::kDict ? arguments[3] : arguments[3][1];
       if (state["_local_tensor"].kind() != Kind::kObject) break;
       value = state["_local_tensor"];
-      is_shard = true;
+      global_shape = arguments[2][2].dims().value_or(Shape{-1});
     } else {
       break;
     }
@@ -35,7 +35,7 @@ Value Unwrap(Value value, bool& is_shard) {
 
 // Why the tensor can't be read, or nothing. Reading stops at the first reason.
 std::string Decode(const Value& value, SavedEntry& entry) {
-  const Value call = Unwrap(value, entry.is_shard);
+  const Value call = Unwrap(value, entry.global_shape);
   const bool is_typed = call.name() == "_rebuild_from_type_v2";
   const Value rebuild = is_typed ? call.arguments()[0] : call;
   const Value arguments = is_typed ? call.arguments()[2] : call.arguments();

@@ -16,8 +16,8 @@ struct SavedEntry {
   std::string storage = {};
   int64_t offset = 0;
   Dims strides = {};
-  // It is the local tensor of a DTensor.
-  bool is_shard = false;
+  // If it is the local tensor of a DTensor.
+  std::optional<Shape> global_shape = std::nullopt;
 };
 
 // Nested dicts and lists give dotted names. One with no tensor inside is a single entry that is

@@ -62,6 +62,10 @@ absl::Status AddHuggingFaceConfig(Contents& contents) {
   json.Key("tie_word_embeddings").Bool(FindItem(contents.items, "lm_head.weight") == nullptr);
   std::string text = json.End().text() + "\n";
 
+  contents.warnings.push_back(
+      absl::StrCat("params.json has no token ids or context length",
+                   is_scaled ? ", and may lack the rope factor" : "",
+                   "; check those in the config.json that is made from it"));
   std::erase_if(contents.companions, [](auto& file) { return file.name == "config.json"; });
   contents.companions.push_back({"config.json", "", text});
   DT_ASSIGN_OR_RETURN(contents.config, ModelConfig::Parse(std::move(text), config.path()));

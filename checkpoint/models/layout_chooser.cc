@@ -98,14 +98,17 @@ class LayoutChooser::Choice {
         warnings_(warnings),
         layouts_(items.size()) {}
 
-  absl::StatusOr<ItemLayouts> Run() {
+  absl::StatusOr<ItemLayouts> Run(
+      absl::FunctionRef<absl::Status(size_t, const absl::Status&)> on_failure) {
     if (rules_ == nullptr) {
       DT_ASSIGN_OR_RETURN(preset_, PresetLayouts::Create(*chooser_.preset_, *chooser_.mesh_,
                                                          config_, items_, warnings_));
     }
     for (const auto [index, leader] : LeadersFirst(items_)) {
       const absl::Status status = ChooseOne(index, leader);
-      if (!status.ok()) return WithContext(status, "tensor " + Quoted(items_[index].name));
+      if (status.ok()) continue;
+      DT_RETURN_IF_ERROR(
+          on_failure(index, WithContext(status, "tensor " + Quoted(items_[index].name))));
     }
     if (rules_ != nullptr) WarnOfRules();
     if (rules_ == nullptr && locals_ == nullptr) WarnOfUnevenShares();
@@ -118,7 +121,7 @@ class LayoutChooser::Choice {
   }
 
   absl::Status ChooseOne(size_t index, std::optional<size_t> leader) {
-    if (leader && !HasOwnRule(items_[index], items_[*leader])) {
+    if (leader && layouts_[*leader] && !HasOwnRule(items_[index], items_[*leader])) {
       const bool is_scales = WeightOf(items_[index], items_) != nullptr;
       absl::StatusOr<BoundLayout> following = Follow(index, *layouts_[*leader], is_scales);
       if (following.ok()) {
@@ -141,7 +144,11 @@ class LayoutChooser::Choice {
 
   absl::StatusOr<BoundLayout> Follow(size_t index, const BoundLayout& leader,
                                      bool is_scales) const {
-    const bool may_be_smaller = is_scales || SoundsLikeOptimiserState(items_[index].name);
+    // Dims are matched from the first, which is wrong for column statistics that lack theirs.
+    const std::string_view name = items_[index].name;
+    const bool is_shifted = NdimOf(index) < std::ssize(leader.shape()) &&
+                            absl::StrContains(name.substr(name.rfind('.') + 1), "col");
+    const bool may_be_smaller = is_scales || (SoundsLikeOptimiserState(name) && !is_shifted);
     if (locals_ == nullptr) {
       const Shape& shape = items_[index].shape;
       if (shape == leader.shape()) return leader;
@@ -297,14 +304,19 @@ std::vector<int> LayoutChooser::Ranks() const {
 absl::StatusOr<ItemLayouts> LayoutChooser::Choose(const std::vector<Item>& items,
                                                   const ModelConfig* config,
                                                   std::vector<std::string>& warnings) const {
-  return WithContext(Choice(*this, items, nullptr, config, warnings).Run(), option_);
+  const auto stop = [](size_t /*index*/, const absl::Status& failure) { return failure; };
+  return WithContext(Choice(*this, items, nullptr, config, warnings).Run(stop), option_);
 }
 
-absl::StatusOr<ItemLayouts> LayoutChooser::Infer(const std::vector<Item>& items,
+absl::StatusOr<ItemLayouts> LayoutChooser::Infer(std::vector<Item>& items,
                                                  const std::vector<LocalShapes>& locals,
                                                  const ModelConfig* config,
                                                  std::vector<std::string>& warnings) const {
-  return WithContext(Choice(*this, items, &locals, config, warnings).Run(), option_);
+  const auto note = [&](size_t index, const absl::Status& failure) {
+    items[index].problem = WithContext(failure, option_);
+    return absl::OkStatus();
+  };
+  return WithContext(Choice(*this, items, &locals, config, warnings).Run(note), option_);
 }
 
 absl::Status CheckLocalShapes(const BoundLayout& layout, const LocalShapes& locals) {

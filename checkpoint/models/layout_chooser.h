@@ -34,8 +34,10 @@ class LayoutChooser {
   // Uses the items' names, types and shapes. `config` may be null.
   absl::StatusOr<ItemLayouts> Choose(const std::vector<Item>& items, const ModelConfig* config,
                                      std::vector<std::string>& warnings) const;
-  // The same, but works out each shape from `locals`, which has an entry for each item.
-  absl::StatusOr<ItemLayouts> Infer(const std::vector<Item>& items,
+  // The same, but works out each shape from `locals`, which has an entry for each item. An item
+  // that
+  // doesn't fit gets a problem instead, so that it can still be dropped.
+  absl::StatusOr<ItemLayouts> Infer(std::vector<Item>& items,
                                     const std::vector<LocalShapes>& locals,
                                     const ModelConfig* config,
                                     std::vector<std::string>& warnings) const;

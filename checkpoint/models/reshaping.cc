@@ -24,7 +24,9 @@ absl::StatusOr<int64_t> BlockAlong(const Family& family, size_t member, int dim,
   const Shape& weight = family.front().shape;
   const Shape& scales = family[member].shape;
   if (dim >= std::ssize(scales)) return kShared;
-  if (member == 0) return 1;
+  // Such as input_scale.
+  if (member == 0)
+    return NumElements(weight) == 1 && family.front().name.ends_with("_scale") ? kShared : 1;
   const std::optional<Blocks> blocks = FindBlocks(weight, scales, config);
   if (!blocks) {
     return Invalid("the scales ", Quoted(family[member].name), " of ", ShapeToString(scales),
@@ -55,7 +57,9 @@ absl::StatusOr<Item> Join(Item like, std::string name, std::vector<Stretch> stre
   }
   DT_RETURN_IF_ERROR(CheckShape(like.shape, like.type->dtype));
   like.values = JoinedView(std::move(stretches), dim);
-  if (like.layout && !BoundLayout::Create(*like.layout, like.shape).ok()) like.layout.reset();
+  // A layout suits the same tensor at another length, but not one that is fused or split.
+  if (like.layout && (name != like.name || !BoundLayout::Create(*like.layout, like.shape).ok()))
+    like.layout.reset();
   like.Rename(std::move(name));
   return like;
 }
@@ -153,7 +157,8 @@ absl::StatusOr<std::vector<Family>> Unfuse(const Family& whole,
                                            const std::vector<std::string>& names, int dim,
                                            std::vector<int64_t> sizes, const ModelConfig* config) {
   DT_ASSIGN_OR_RETURN(dim, DimOf(whole, dim));
-  if (!whole.front().shape.empty()) {
+  DT_ASSIGN_OR_RETURN(const int64_t own_block, BlockAlong(whole, 0, dim, config));
+  if (own_block != kShared) {
     const int64_t length = whole.front().shape[dim];
     if (sizes.empty()) sizes.assign(names.size(), length / std::ssize(names));
     int64_t left = length;

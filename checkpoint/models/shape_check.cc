@@ -1,6 +1,7 @@
 #include "dtensor/checkpoint/models/shape_check.h"
 
 #include <algorithm>
+#include <set>
 
 #include "dtensor/checkpoint/models/layout_preset.h"
 #include "dtensor/tensor/status_util.h"
@@ -15,10 +16,14 @@ absl::Status CheckShapesAgainstConfig(Contents& contents) {
     return item.is_tensor() && (item.chunks > 1 || contents.shapes_are_inferred);
   };
   bool has_checked = false;
+  std::vector<std::string> unchecked;
+  std::set<int64_t> layers;
   std::vector<std::string> other_shapes;
   std::vector<std::string> other_vocabularies;
   for (const Item& item : contents.items) {
     const auto match = preset && item.is_tensor() ? preset->Find(item.name) : std::nullopt;
+    if (!match && item.chunks > 1) unchecked.push_back(item.name);
+    if (match && match->layer) layers.insert(*match->layer);
     if (!match || !item.problem.ok()) continue;
     has_checked = true;
     std::optional<std::pair<int, int64_t>> vocabulary;
@@ -48,6 +53,15 @@ absl::Status CheckShapesAgainstConfig(Contents& contents) {
                                    {&other_vocabularies, " gives another vocabulary size for "}}) {
     if (!names->empty())
       contents.warnings.push_back(Quoted(config->path()) + what + ListNames(*names));
+  }
+  if (!layers.empty() && std::ssize(layers) < config->Find("layers").value_or(0)) {
+    contents.warnings.push_back(
+        absl::StrCat(Quoted(config->path()), " gives ", *config->Find("layers"),
+                     " layers, but there are tensors for only ", layers.size()));
+  }
+  if (has_checked && contents.shapes_are_inferred && !unchecked.empty()) {
+    contents.warnings.push_back("the config gives no shape for these, so theirs are unchecked: " +
+                                ListNames(unchecked));
   }
   if (!has_checked && std::ranges::any_of(contents.items, is_merged)) {
     contents.warnings.push_back(absl::StrCat(

@@ -30,7 +30,8 @@ constexpr Syntax kSyntax[] = {
     {"cast", false, "to", false, ""},         {"fuse", true, "into", true, ""},
     {"unfuse", false, "into", true, "sizes"}, {"pad", false, "", true, "multiple"},
     {"trim", false, "", true, "size"},        {"rope", false, "to", false, "head_dim"},
-    {"expect", true, "", false, ""},          {"config", false, "", false, ""},
+    {"expect", true, "", false, ""},          {"refuse", true, "", false, ""},
+    {"config", false, "", false, ""},
 };
 
 absl::StatusOr<std::vector<NamePattern>> ReadPatterns(const JsonValue& json, bool is_list) {

@@ -23,6 +23,7 @@ struct TransformStep {
     kTrim,
     kRope,
     kExpect,
+    kRefuse,
     kConfig,
   };
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "dtensor/checkpoint/models/hugging_face_config.h"
+#include "dtensor/checkpoint/models/leaders.h"
 #include "dtensor/checkpoint/models/reshaping.h"
 #include "dtensor/checkpoint/models/transform_steps.h"
 #include "dtensor/checkpoint/models/views.h"
@@ -24,8 +25,10 @@ class StepRun {
 
   // Returns whether anything matched.
   absl::StatusOr<bool> Run() {
+    const std::set<const Item*> following = FollowingState();
     for (const Item& item : items_) {
-      const std::optional<Captures> captures = step_.from.front().Match(item.name);
+      std::optional<Captures> captures = step_.from.front().Match(item.name);
+      if (following.contains(&item)) captures.emplace();
       if (!captures || !Applies(item)) continue;
       DT_RETURN_IF_ERROR(WithContext(Apply(item, *captures), Quoted(item.name)));
     }
@@ -48,6 +51,18 @@ class StepRun {
     return item != nullptr && std::ranges::any_of(step_.from, [&](const NamePattern& pattern) {
              return pattern.Match(item->name).has_value();
            });
+  }
+
+  // Optimiser state must keep its parameter's elements in their places.
+  std::set<const Item*> FollowingState() const {
+    std::set<const Item*> following;
+    if (step_.op != Op::kPad && step_.op != Op::kTrim && step_.op != Op::kRope) return following;
+    for (const auto [index, leader] : LeadersFirst(items_)) {
+      const Item& item = items_[index];
+      if (leader && item.shape == items_[*leader].shape && Matches(&items_[*leader]))
+        following.insert(&item);
+    }
+    return following;
   }
 
   // Scales that match along with their weight are left to it, unless each is handled alone anyway.
@@ -166,11 +181,12 @@ class StepRun {
   std::vector<std::string> unscaled_;
 };
 
-absl::Status Expect(const TransformStep& step, const Contents& contents) {
+absl::Status CheckNames(const TransformStep& step, const Contents& contents) {
   std::vector<std::string> strays;
   for (const Item& item : contents.items) {
     const auto matches = [&](const NamePattern& one) { return one.Match(item.name).has_value(); };
-    if (item.is_tensor() && std::ranges::none_of(step.from, matches)) strays.push_back(item.name);
+    if (item.is_tensor() && std::ranges::any_of(step.from, matches) == (step.op == Op::kRefuse))
+      strays.push_back(item.name);
   }
   if (strays.empty()) return absl::OkStatus();
   return Invalid("it doesn't know ", ListNames(strays),
@@ -180,8 +196,8 @@ absl::Status Expect(const TransformStep& step, const Contents& contents) {
 absl::Status Apply(const Transform& transform, Contents& contents) {
   bool has_matched = false;
   for (const TransformStep& step : transform.steps) {
-    if (step.op == Op::kExpect) {
-      DT_RETURN_IF_ERROR(Expect(step, contents));
+    if (step.op == Op::kExpect || step.op == Op::kRefuse) {
+      DT_RETURN_IF_ERROR(CheckNames(step, contents));
     } else if (step.op == Op::kConfig) {
       DT_RETURN_IF_ERROR(AddHuggingFaceConfig(contents));
       contents.transforms.push_back(step.ToJson({}));

@@ -1,7 +1,9 @@
 #include "dtensor/checkpoint/storage/file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -57,8 +59,15 @@ absl::StatusOr<File> File::OpenForReading(const std::string& path) {
   return file;
 }
 
-absl::StatusOr<File> File::OpenForWriting(const std::string& path, const std::string& shown_as) {
-  File file(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666), shown_as);
+absl::StatusOr<File> File::OpenForWriting(const std::string& path, const std::string& shown_as,
+                                          bool other_hosts_write_it) {
+  // Unless writes are synchronous, an NFS client widens them to whole pages, over other hosts'
+  // bytes.
+  struct statfs about{};
+  const bool is_exact = other_hosts_write_it && statfs(FolderOf(path).c_str(), &about) == 0 &&
+                        about.f_type == NFS_SUPER_MAGIC;
+  File file(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | (is_exact ? O_DSYNC : 0), 0666),
+            shown_as);
   if (file.descriptor_ < 0) return WriteError(shown_as);
   return file;
 }

@@ -21,7 +21,8 @@ class File {
   // Refuses anything but a regular file, or a link to one.
   static absl::StatusOr<File> OpenForReading(const std::string& path);
   // Creates it if need be, and keeps what it holds. Errors call it `shown_as`.
-  static absl::StatusOr<File> OpenForWriting(const std::string& path, const std::string& shown_as);
+  static absl::StatusOr<File> OpenForWriting(const std::string& path, const std::string& shown_as,
+                                             bool other_hosts_write_it = false);
   // A file that appears at `path`, whole, only when it is committed. Until then it has no name
   // where the file system allows, so that a kill leaves nothing behind. A link is followed, and a
   // device or a pipe is written to, not replaced.

@@ -36,7 +36,8 @@ absl::StatusOr<std::shared_ptr<const File>> FileSet::Open(int index) const {
   CloseIdleFiles(most_open_ - 1);
   DT_ASSIGN_OR_RETURN(File file, mode_ == Mode::kRead
                                      ? File::OpenForReading(member.path)
-                                     : File::OpenForWriting(member.path, member.shown_as));
+                                     : File::OpenForWriting(member.path, member.shown_as,
+                                                            mode_ == Mode::kWriteWithOtherHosts));
   if (mode_ == Mode::kRead && member.version && member.version != file.version()) {
     return absl::DataLossError(Quoted(member.path) + " changed while it was being read");
   }

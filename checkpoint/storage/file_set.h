@@ -17,7 +17,7 @@ namespace dtensor::checkpoint {
 // may have.
 class FileSet {
  public:
-  enum class Mode : uint8_t { kRead, kWrite };
+  enum class Mode : uint8_t { kRead, kWrite, kWriteWithOtherHosts };
 
   explicit FileSet(Mode mode);
 

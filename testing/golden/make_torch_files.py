@@ -58,11 +58,12 @@ def views() -> dict[str, Any]:
 def save_dtensors(rank: int, store: str) -> None:
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(1)
-    whole = {"weight": torch.randn(5, 4), "norm": torch.randn(4)}
+    whole = {"weight": torch.randn(5, 4), "norm": torch.randn(4), "buffer": torch.randn(2)}
     mesh = init_device_mesh("cpu", (2,))
     state = {
         "weight": distribute_tensor(whole["weight"], mesh, [Shard(0)]),
         "norm": distribute_tensor(whole["norm"], mesh, [Replicate()]),
+        "buffer": whole["buffer"],
     }
     torch.save(state, FOLDER / "dtensors" / f"model_world_size_2_rank_{rank}.pt")
     kind = SerializationFormat.SAFETENSORS
