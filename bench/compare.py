@@ -152,7 +152,7 @@ def print_memory(rows: list[Row]) -> None:
 
 def measure_reshard(programs: Path, rounds: int) -> list[Row]:
     """One row per contender, with its time over that of cp in the same round."""
-    script = [
+    script: list[str | Path] = [
         ROOT / "dev",
         "peers",
         "python",

@@ -162,7 +162,7 @@ absl::Status Run(int64_t largest_bytes) {
       gpus == 1 ? ". Two ranks share it over sockets, which says little about NCCL's links" : "",
       "work", "tensor", "ours", "peer", "speed");
   const RunOptions options{.backend = Backend::kNccl, .world = {.share_gpus = gpus == 1}};
-  const absl::Status packing = RunRanks(
+  absl::Status packing = RunRanks(
       1,
       [&](World& world) {
         for (const int64_t run_bytes : {36, 64, 512, 16384})

@@ -94,7 +94,7 @@ def compare(dtensor: str, rounds: int) -> None:
                 )
                 if turn == 0:
                     subprocess.run(
-                        [dtensor, "diff", "dcp", RESULT], check=True, stdout=subprocess.DEVNULL
+                        [dtensor, "diff", "dcp", RESULT], check=True, capture_output=True
                     )
             for tool, name in [
                 ("dcp", "dcp_to_torch_save"),

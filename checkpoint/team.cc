@@ -39,7 +39,7 @@ absl::Status Team::Agree(const absl::Status& own) const {
   if (!all.ok()) return own.ok() ? all.status() : own;
   const auto first = std::ranges::find_if_not(*all, &std::string::empty);
   if (first == all->end()) return absl::OkStatus();
-  const absl::Status failure(static_cast<absl::StatusCode>(first->front()), first->substr(1));
+  absl::Status failure(static_cast<absl::StatusCode>(first->front()), first->substr(1));
   if (std::ranges::count(*all, *first) == size()) return failure;
   return WithContext(failure, absl::StrCat("rank ", first - all->begin()));
 }

@@ -40,7 +40,8 @@ class LaunchTest(unittest.TestCase):
 
     def test_the_first_failure_is_the_exit_status_and_ends_the_rest(self):
         # Rank 0 fails later, and rank 2 has to be killed.
-        cases = "0) trap 'exit 9' TERM; sleep 999 & wait;; 1) sleep 0.2; {};; 2) trap '' TERM; sleep 999"
+        cases = "0) trap 'exit 9' TERM; sleep 999 & wait;; 1) sleep 0.2; {};; "
+        cases += "2) trap '' TERM; sleep 999"
         for ending, status, words in (
             ("exit 7", 7, "rank 1 exited with status 7"),
             ("kill -KILL $$", 137, "rank 1 died of signal 9 (Killed)"),

@@ -43,8 +43,8 @@ TEST(Launcher, TheInnermostIsFound) {
            {"PMI_RANK=9 PMI_SIZE=11" + kSrun, "srun 9/11 1/3 r1n07 with MPI"},
            {"PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1" + kSrun, "mpirun 1/2 0/1  with MPI"},
            {kMpirun + kSrun, "mpirun 2/3 0/1  with MPI"},
-           {kTorchrun + kMpirun + kSrun, "torchrun 5/8 1/4 head"},
-           {kLaunch + kTorchrun + kSrun, "dtensor launch 1/2 1/2 "}}) {
+           {absl::StrCat(kTorchrun, kMpirun, kSrun), "torchrun 5/8 1/4 head"},
+           {absl::StrCat(kLaunch, kTorchrun, kSrun), "dtensor launch 1/2 1/2 "}}) {
     const Launcher found = OrThrow(Detect(variables));
     EXPECT_EQ(
         absl::StrCat(found.name(), " ", found.rank, "/", found.size, " ", found.local_rank, "/",

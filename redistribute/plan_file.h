@@ -36,10 +36,11 @@ struct PlanFile {
 
   // What every plan was made with.
   PlanOptions options;
-  // As JSON: the steps that make these tensors from a checkpoint's.
-  std::vector<std::string> transforms;
+
   std::vector<std::string> names;
   std::vector<Plan> plans;
+  // As JSON: the steps that make these tensors from a checkpoint's.
+  std::vector<std::string> transforms = {};
   // Set by Parse if the file's transfers are valid, but not the ones that `plans` make.
   bool lists_other_transfers = false;
 };

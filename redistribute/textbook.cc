@@ -61,6 +61,7 @@ std::optional<Collective> AsCollective(const Plan& plan, int rank, int world_siz
                         .reduction = plan.from().layout().reduction().value_or(Reduction::kSum)};
   const DeviceMesh& mesh = pattern.from->mesh;
   std::vector<std::string> names;
+  names.reserve(pattern.changed.size());
   for (const int axis : pattern.changed) names.push_back(mesh.names()[axis]);
   collective.group = *mesh.Group(names, rank);
   if (pattern.changed == pattern.gathered) {

@@ -79,7 +79,7 @@ class Storage {
     std::swap(block_, other.block_);
     return *this;
   }
-  ~Storage() {
+  ~Storage() {  // NOLINT(bugprone-exception-escape): a block's GPU is open already.
     if (block_ != nullptr && block_->references.fetch_sub(1, std::memory_order_acq_rel) == 1) {
       Free();
     }

@@ -22,10 +22,20 @@ def cuda_object(name, src, hdrs):
 
     # The driver compiles this for GPUs newer than any listed.
     flags.append("-gencode arch=compute_{0},code=compute_{0}".format(_ARCHITECTURES[-1]))
+
+    # As a tool, it is compiled once for the plain and the sanitizer builds.
     native.genrule(
         name = name,
-        srcs = [src] + hdrs,
         outs = [name + ".o"],
+        cmd = "cp $(location {}_compiled) $@".format(name),
+        tools = [name + "_compiled"],
+        target_compatible_with = NEEDS_CUDA,
+    )
+    native.genrule(
+        name = name + "_compiled",
+        srcs = [src] + hdrs,
+        outs = [name + "_compiled.o"],
+        tags = ["manual"],
         # nvcc takes the host compiler's language from its name.
         cmd = " ".join([
             "mkdir $@.includes && ln -s $$PWD $@.includes/dtensor &&",

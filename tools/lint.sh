@@ -30,12 +30,24 @@ find_cuda_headers() {
   mapfile -t files < <(printf '%s\n' "${files[@]}" | grep -vP '(cuda|nccl|gpu).*\.cc$')
 }
 
+# Puts each library's joined source in place of its files, since headers take most of the time.
+join_sources() {
+  local targets joined
+  mapfile -t targets < <(./dev bazel query 'filter(_joined$, //...)' --noshow_progress 2>/dev/null)
+  ./dev bazel build "${targets[@]}" --noshow_progress 2>/dev/null || return
+  for joined in "${targets[@]}"; do
+    joined=bazel-bin/$(tr : / <<<"${joined#//}").cc
+    [[ -e $cuda/nccl.h || ! $joined =~ cuda|nccl|gpu ]] || continue
+    mapfile -t files < <(echo "$joined" && printf '%s\n' "${files[@]}" | grep -vxFf <(cut -d '"' -f 2 "$joined"))
+  done
+}
+
 tidy() {
   local includes status
   # Sources include each other as "dtensor/...", which Bazel arranges with a link too.
   includes=$(mktemp -d) && ln -s "$root" "$includes/dtensor" || return 1
-  printf '%s\0' "$@" | xargs -0 -P "$(nproc)" -I {} clang-tidy --quiet {} -- -std=c++20 \
-    -I"$includes" -isystem "$CONDA_PREFIX/include" -isystem "$cuda" -fno-caret-diagnostics \
+  printf '%s\0' "$@" | xargs -0 -P "$(nproc)" -I {} clang-tidy --quiet --config-file=.clang-tidy {} -- -std=c++20 \
+    -I"$includes" -iquote "$includes/dtensor" -isystem "$CONDA_PREFIX/include" -isystem "$cuda" -fno-caret-diagnostics \
     -DDTENSOR_MPIRUN='"mpirun"' -DDTENSOR_LIBMPI='"libmpi.so"' -DOMPI_SKIP_MPICXX \
     --target=x86_64-conda-linux-gnu --gcc-toolchain="$CONDA_PREFIX" \
     --sysroot="$CONDA_PREFIX/x86_64-conda-linux-gnu/sysroot"
@@ -60,6 +72,7 @@ else
   check "$python" ruff check --quiet
   check '(?<!_test)\.py$' mypy --cache-dir=/dev/null --no-error-summary
   find_cuda_headers
+  (($# > 0)) || join_sources
   check '\.cc$' tidy
 fi
 if ((${#failed[@]} > 0)); then

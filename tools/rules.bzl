@@ -53,7 +53,7 @@ def dtensor_library(name, srcs = [], deps = [], copts = [], can_join = True, **k
             name = name + "_joined",
             srcs = srcs,
             outs = [joined],
-            cmd = "printf '#include \"%s\"\\n' $(SRCS) > $@",
+            cmd = "printf '#include \"%s\"  // NOLINT(bugprone-suspicious-include)\\n' $(SRCS) > $@",
             testonly = kwargs.get("testonly"),
         )
         kwargs["textual_hdrs"] = select({"//tools:join_sources": srcs, "//conditions:default": []})

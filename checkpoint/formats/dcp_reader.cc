@@ -1,7 +1,10 @@
 // Reads PyTorch Distributed Checkpoint: a pickled index, and files of torch.save archives end to
 // end.
 
+#include <malloc.h>
+
 #include <algorithm>
+#include <utility>
 
 #include "dtensor/checkpoint/formats/chunks.h"
 #include "dtensor/checkpoint/formats/readers.h"
@@ -31,7 +34,7 @@ class DcpReader {
   DcpReader(const WillRead& will_read, Contents& contents)
       : will_read_(will_read), contents_(contents), store_(*contents.store) {}
 
-  absl::Status AddMetadata(const std::string& path) {
+  absl::Status AddMetadata(const std::string& path, bool is_last) {
     path_ = path;
     DT_ASSIGN_OR_RETURN(const auto file, store_.files().Open(store_.files().Add(path)));
     DT_ASSIGN_OR_RETURN(const std::string text,
@@ -44,18 +47,21 @@ class DcpReader {
     if (entries.kind() != Kind::kDict || storage.kind() != Kind::kDict) {
       return Damaged(Quoted(path), " is not the metadata of a DCP");
     }
-    Places places;
-    for (size_t i = 0; i < storage.size(); i += 2) {
-      places.emplace(
-          std::pair(storage[i]["fqn"].text(), storage[i]["offset"].dims().value_or(Dims())),
-          storage[i + 1]);
-    }
+    std::map<std::string_view, std::vector<uint32_t>> storage_keys;
+    for (uint32_t i = 0; i < storage.size(); i += 2)
+      storage_keys[storage[i]["fqn"].text()].push_back(i);
     for (size_t i = 0; i < entries.size(); i += 2) {
       const std::string name(entries[i].text());
+      Places places;
+      for (const uint32_t key : std::exchange(storage_keys[entries[i].text()], {})) {
+        places.emplace(storage[key]["offset"].dims().value_or(Dims()), storage[key + 1]);
+      }
       const bool is_tensor = entries[i + 1].name() != "BytesStorageMetadata";
       DT_RETURN_IF_ERROR(
           WithContext(is_tensor ? AddTensor(name, entries[i + 1], places) : AddOpaque(name, places),
                       (is_tensor ? "tensor " : "entry ") + Quoted(name)));
+      // So that few tensors' boxes are held at once.
+      if (is_last) DT_RETURN_IF_ERROR(Assemble(entries_.at(name)));
     }
     const Value paths = root["planner_data"];
     for (size_t i = 0; paths.kind() == Kind::kDict && i < paths.size(); i += 2) {
@@ -67,11 +73,8 @@ class DcpReader {
 
   absl::Status Finish() {
     for (auto& [name, entry] : entries_) {
-      if (entry.item.is_tensor()) {
-        DT_RETURN_IF_ERROR(std::move(entry.chunks).Assemble(entry.item, store_, maps_));
-      }
+      DT_RETURN_IF_ERROR(Assemble(entry));
       contents_.items.push_back(std::move(entry.item));
-      entry.chunks = {};
     }
     if (!differing_.empty()) {
       contents_.warnings.push_back("the ranks saved different values for these, and one is kept: " +
@@ -81,8 +84,8 @@ class DcpReader {
   }
 
  private:
-  // An empty chunk may share its offset with a real one.
-  using Places = std::multimap<std::pair<std::string_view, Dims>, Value>;
+  // Where one entry's chunks are stored, by their offsets.
+  using Places = std::map<Dims, Value>;
 
   struct Entry {
     Item item;
@@ -101,6 +104,12 @@ class DcpReader {
     Range bytes;
   };
 
+  absl::Status Assemble(Entry& entry) {
+    if (!entry.item.is_tensor() || entry.item.values != nullptr) return absl::OkStatus();
+    return WithContext(std::exchange(entry.chunks, {}).Assemble(entry.item, store_, maps_),
+                       Quoted(path_));
+  }
+
   absl::StatusOr<const DataFile*> OpenDataFile(const std::string& name) {
     if (const auto known = files_.find(name); known != files_.end()) return &known->second;
     DT_ASSIGN_OR_RETURN(std::string path, PathBeside(path_, name));
@@ -118,8 +127,8 @@ class DcpReader {
     return &files_.emplace(name, std::move(file)).first->second;
   }
 
-  absl::StatusOr<Place> Locate(const Places& places, std::string_view name, const Dims& offsets) {
-    const auto found = places.find({name, offsets});
+  absl::StatusOr<Place> Locate(const Places& places, const Dims& offsets) {
+    const auto found = places.find(offsets);
     if (found == places.end())
       return Damaged(Quoted(path_), " doesn't say where one of its chunks is");
     const Value info = found->second;
@@ -172,7 +181,7 @@ class DcpReader {
         return Damaged(Quoted(path_), " has a chunk of it outside its shape, ",
                        ShapeToString(*shape));
       }
-      DT_ASSIGN_OR_RETURN(const Place place, Locate(places, name, box.offsets));
+      DT_ASSIGN_OR_RETURN(const Place place, Locate(places, box.offsets));
       DT_ASSIGN_OR_RETURN(Part part,
                           WithContext(ReadChunk(entry.item, box, place), PathOf(*place.file)));
       entry.chunks.Add(box, std::move(part), place.file->index);
@@ -202,7 +211,7 @@ class DcpReader {
   absl::Status AddOpaque(const std::string& name, const Places& places) {
     Entry made{{.name = name, .kind = Item::Kind::kLeftOut}};
     if (!will_read_) {
-      DT_ASSIGN_OR_RETURN(const Place place, Locate(places, name, {}));
+      DT_ASSIGN_OR_RETURN(const Place place, Locate(places, {}));
       DT_RETURN_IF_ERROR(WithContext(ReadOpaque(place, made), PathOf(*place.file)));
     }
     const auto [known, is_new] = entries_.try_emplace(name, made);
@@ -257,8 +266,11 @@ absl::Status ReadDcp(const std::vector<std::string>& metadata, const WillRead& w
                      Contents& contents) {
   contents.format = "dcp";
   DcpReader reader(will_read, contents);
-  for (const std::string& path : metadata) DT_RETURN_IF_ERROR(reader.AddMetadata(path));
-  return WithContext(reader.Finish(), Quoted(metadata.front()));
+  for (const std::string& path : metadata)
+    DT_RETURN_IF_ERROR(reader.AddMetadata(path, &path == &metadata.back()));
+  // The parsed metadata is many times the size of what is kept of it.
+  malloc_trim(0);
+  return reader.Finish();
 }
 
 }  // namespace dtensor::checkpoint

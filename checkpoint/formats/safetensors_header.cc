@@ -149,6 +149,7 @@ absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header) {
   json.End();
 
   std::vector<Entry*> ordered;
+  ordered.reserve(header.entries.size());
   for (Entry& entry : header.entries) ordered.push_back(&entry);
   std::ranges::sort(ordered, {}, &Entry::name);
   for (size_t i = 0; i < ordered.size(); ++i) {

@@ -94,9 +94,9 @@ class Joined final : public Values {
   const int dim_;
 };
 
-class Rope final : public Values {
+class Reordered final : public Values {
  public:
-  Rope(SharedValues source, int64_t head_dim, bool to_halves)
+  Reordered(SharedValues source, int64_t head_dim, bool to_halves)
       : source_(std::move(source)), head_dim_(head_dim), groups_(to_halves ? 2 : head_dim / 2) {}
 
   absl::Status Read(const Box& box, const View& to, const Reading& reading) const override {
@@ -184,7 +184,7 @@ SharedValues JoinedView(std::vector<Stretch> stretches, int dim) {
 }
 
 SharedValues RopeView(SharedValues source, int64_t head_dim, bool to_halves) {
-  return std::make_shared<Rope>(std::move(source), head_dim, to_halves);
+  return std::make_shared<Reordered>(std::move(source), head_dim, to_halves);
 }
 
 SharedValues AgreedView(std::vector<SharedValues> sources, DType dtype, std::string message) {

@@ -37,7 +37,7 @@ absl::Status Store::Write(int extent, int64_t offset, int64_t bytes, const void*
                           bool start_syncing) const {
   const auto file = files_.Open(extents_[extent].file);
   const int64_t position = extents_[extent].offset + offset;
-  const absl::Status status = file.ok() ? (*file)->Write(position, bytes, data) : file.status();
+  absl::Status status = file.ok() ? (*file)->Write(position, bytes, data) : file.status();
   if (!status.ok()) return WithContext(status, TensorOf(extent));
   if (start_syncing) (*file)->StartSyncing(position, bytes);
   return status;

@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include "dtensor/tensor/error.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
@@ -10,21 +9,23 @@ namespace dtensor::mpi {
 
 absl::Status LoadLibrary() {
   // Its plug-ins need its symbols to be global.
-  if (dlsym(RTLD_DEFAULT, "MPI_Init_thread") != nullptr ||
-      dlopen(DTENSOR_LIBMPI, RTLD_LAZY | RTLD_GLOBAL) != nullptr) {
-    return absl::OkStatus();
+  if (FindSymbol("MPI_Init_thread") == nullptr &&
+      dlopen(DTENSOR_LIBMPI, RTLD_LAZY | RTLD_GLOBAL) == nullptr) {
+    return absl::UnavailableError(
+        absl::StrCat("can't load MPI: ", Escaped(dlerror()),
+                     "; build with DTENSOR_MPI_HOME set to this machine's"));
   }
-  return absl::UnavailableError(
-      absl::StrCat("can't load MPI: ", Escaped(dlerror()),
-                   "; build with DTENSOR_MPI_HOME set to this machine's"));
+#ifdef OPEN_MPI
+  constexpr bool kIsBuiltForOpenMpi = true;
+#else
+  constexpr bool kIsBuiltForOpenMpi = false;
+#endif
+  if ((FindSymbol("ompi_mpi_comm_world") != nullptr) == kIsBuiltForOpenMpi) return absl::OkStatus();
+  return Invalid(
+      "the program links another kind of MPI than dtensor was built with; set DTENSOR_MPI_HOME to "
+      "it");
 }
 
-void* FindSymbol(const char* name) {
-  void* address = dlsym(RTLD_DEFAULT, name);
-  if (address != nullptr) return address;
-  throw Error(
-      Invalid("the program's MPI has no ", name,
-              ", so it is not the kind that dtensor was built with; set DTENSOR_MPI_HOME to it"));
-}
+void* FindSymbol(const char* name) { return dlsym(RTLD_DEFAULT, name); }
 
 }  // namespace dtensor::mpi

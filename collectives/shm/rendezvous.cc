@@ -103,6 +103,7 @@ class Host {
     while (std::ranges::count(hellos_, false, &std::optional<Hello>::has_value) > 0) {
       if (MillisecondsUntil(deadline) == 0) return disagreement_.ok() ? Missing() : disagreement_;
       std::vector<pollfd> watched;
+      watched.reserve(guests_.size() + 1);
       for (const Guest& guest : guests_) watched.push_back({guest.socket.file(), POLLIN});
       watched.push_back({listener->file(), POLLIN});
       poll(watched.data(), watched.size(), MillisecondsUntil(deadline));

@@ -81,7 +81,8 @@ bool UnixSocket::PeerIsSameUser() const {
 }
 
 void UnixSocket::Send(std::string_view text, int file) const {
-  Envelope envelope(text.data(), std::min(text.size(), kLongestMessage));
+  text = text.substr(0, kLongestMessage);
+  Envelope envelope(text.data(), text.size());
   if (file < 0) {
     envelope.header.msg_controllen = 0;
   } else {

@@ -27,7 +27,7 @@ def flatten(state: Any, name: str = "") -> dict[str, Any]:
     pairs: Any = ()
     if isinstance(state, dict | list | tuple):
         pairs = state.items() if isinstance(state, dict) else enumerate(state)
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in pairs:
         flat |= flatten(value, f"{name}.{key}" if name else str(key))
     return flat
