@@ -1,5 +1,6 @@
 #include "dtensor/checkpoint/output_job.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -121,6 +122,10 @@ absl::Status OutputJob::Publish() const {
 
 absl::Status OutputJob::WriteCompanion(const Companion& companion) const {
   const OutputPlace& place = output_->place();
+  const std::string folder =
+      std::filesystem::path(place.staged + "/" + companion.name).parent_path();
+  const bool is_nested = folder != place.staged;
+  if (is_nested) mkdir(folder.c_str(), 0777);  // Opening the file reports any failure.
   DT_ASSIGN_OR_RETURN(File file, File::OpenForWriting(place.staged + "/" + companion.name,
                                                       place.destination + "/" + companion.name));
   if (companion.path.empty()) {
@@ -135,6 +140,7 @@ absl::Status OutputJob::WriteCompanion(const Companion& companion) const {
     }
   }
   if (sync_) DT_RETURN_IF_ERROR(file.Sync());
+  if (sync_ && is_nested) SyncFolder(folder);
   return file.Close();
 }
 

@@ -105,7 +105,9 @@ void Describe(const OutputJob& job, const ReshardOptions& options, ReshardTarget
   report.transforms = target.contents.transforms;
   report.bytes_needed = job.BytesNeeded();
   report.bytes_free = Staging::FreeBytes(output.place().destination);
-  report.warnings = target.contents.warnings;
+  for (const std::string& warning : target.contents.warnings) {
+    if (std::ranges::count(report.warnings, warning) == 0) report.warnings.push_back(warning);
+  }
   if (!options.dry_run) return;
   for (const absl::Status& status :
        {Staging::CheckDestination(output.place().destination, options.overwrite),

@@ -145,6 +145,10 @@ absl::StatusOr<ReshardTarget> ReshardTarget::Decide(const std::string& source,
                                                     const ReshardOptions& options) {
   const bool is_file = absl::EndsWithIgnoreCase(destination, ".safetensors");
   if (destination.empty()) return Invalid("the destination is empty; name a folder or a file");
+  for (const char* suffix : {".pt", ".pth", ".bin"}) {
+    if (!destination.ends_with(suffix)) continue;
+    return Invalid("dtensor doesn't write torch.save files; name a folder, or a .safetensors file");
+  }
   DT_ASSIGN_OR_RETURN(const CheckpointFormat format, ChooseFormat(options, is_file));
   std::optional<LayoutChooser> chooser;
   if (options.to) {

@@ -176,6 +176,11 @@ class LayoutPresetTest(ModelTest):
                 self.assertEqual(
                     "model.embed_tokens.weight" in held, rank < 2 or (is_tied and rank >= 4)
                 )
+        for rank in (4, 5):
+            Path(f"cut/rank-0000{rank}.safetensors").unlink()
+        self.refuses(["reshard", "cut", "out", "--from", "pp=2,tp=2:llama"], "layers")
+        Path("cut/rank-00001.safetensors").unlink()
+        self.refuses(["reshard", "cut", "out"], "rank-00001.safetensors' is missing")
         self.refuses(["reshard", "hf", "out", "--to", "pp=12:llama"], "11 layers can't fill 12")
 
     def test_gpt2_is_cut_as_in_by_out(self):
@@ -419,9 +424,15 @@ class TransformTest(ModelTest):
                 self.assertEqual(load(Path("out.safetensors")), expected)
 
     def test_rope_takes_optimiser_state_along(self):
-        write_model({"q.weight": counting([4]), "state.q.weight.exp_avg": counting([4])}, {})
+        shapes = {"exp_avg": [4, 4], "row_var": [4, 1], "exp_avg_sq_row": [4]}
+        moved = {f"state.q.weight.{name}": counting(shape) for name, shape in shapes.items()}
+        moved["q.weight"] = counting([4, 4])
+        kept = {"state.q.weight.col_var": counting([1, 4]), "state.q.weight.sq_col": counting([4])}
+        write_model(moved | kept, {})
         found = self.transformed([{"rope": "q.weight", "head_dim": 4, "to": "halves"}])
-        self.assertEqual([array.values for array in found.values()], [[0, 2, 1, 3]] * 2)
+        self.assertEqual(
+            found, kept | {name: array.take(0, [0, 2, 1, 3]) for name, array in moved.items()}
+        )
 
     def test_casts_round_to_even_and_a_pattern_spares_integers(self):
         write_model(
@@ -456,6 +467,8 @@ class TransformTest(ModelTest):
         shutil.copy("hf/params.json", "meta")
         self.dtensor("reshard", "meta", "out", "--from", "tp=2:llama", "--transform", "meta-to-hf")
         self.assertEqual(load(Path("out/model.safetensors")), whole)
+        one_rank = ["reshard", "meta/consolidated.00.safetensors", "half"]
+        self.refuses([*one_rank, "--transform", "meta-to-hf"], "its shape is")
         made = json.loads(Path("out/config.json").read_text())
         self.assertEqual(made, made | config | {"rms_norm_eps": 1e-6, "tie_word_embeddings": False})
 

@@ -121,12 +121,14 @@ class ReadTest(CommandTest):
             ]
         ):
             Path("hub", name).symlink_to(f"../blobs/{min(blob + 1, 3)}")
+        Path("hub/additional_chat_templates").mkdir()
+        Path("hub/additional_chat_templates/tools.jinja").symlink_to("../../blobs/3")
         self.dtensor("reshard", "hub", "ranks", "--to", "a=2:S(0)")
         self.assertIn(b'"note": "kept"', Path("ranks/rank-00001.safetensors").read_bytes())
         self.dtensor("reshard", "ranks", "dcp", "--format", "dcp")
         self.dtensor("reshard", "dcp", "hf")
         self.assertEqual(load(Path("hf/model.safetensors")), SMALL)
-        for name in ("config.json", "tokenizer.json"):
+        for name in ("config.json", "tokenizer.json", "additional_chat_templates/tools.jinja"):
             self.assertFalse(Path("hf", name).is_symlink())
             self.assertEqual(Path("hf", name).read_text(), Path("blobs/3").read_text())
         self.refuses(["reshard", "hub", "blobs", "--overwrite"], "would replace the source")
@@ -299,6 +301,9 @@ class WriteTest(CommandTest):
             self.refuses(["reshard", "in.safetensors", *words], phrase)
         self.refuses(["reshard", ".", "out"], "in the source")
         self.refuses(["reshard", "absent", "out"], "absent")
+        self.refuses(["reshard", "in.safetensors", "out.pt"], "torch.save")
+        save(Path("run/step-1/model.safetensors"), SMALL)
+        self.refuses(["reshard", "in.safetensors", "run", "--overwrite"], "other folders")
 
     def test_1024_rank_files_need_no_more_than_256_open_files(self):
         whole = save(Path("wide.safetensors"), numbered({"w": [3, 1024], "v": [2048, 2]}))

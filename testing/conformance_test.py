@@ -289,7 +289,11 @@ class ConformanceTest(CommandTest):
             "meta": {"epoch": 3, "names": ["x"]},
         }
         dcp.save(state, checkpoint_id="before", no_dist=True)
-        self.reshard("before", "after", "--format", "dcp", "--to", "a=2:S(0)")
+        rename = [{"rename": "model.a.b", "to": "model.c.d"}]
+        self.reshard(
+            "before", "after", "--format", "dcp", "--to", "a=2:S(0)", "--transform", rename
+        )
+        state["model"]["c.d"] = state["model"].pop("a.b")
         dcp_to_torch_save("after", "after.pt")
         found = torch.load("after.pt")
         self.assertEqual(found.pop("meta"), state.pop("meta"))

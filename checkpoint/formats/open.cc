@@ -189,6 +189,15 @@ absl::Status LoadConfigAndCompanions(const Folder& folder, bool owns_folder,
   std::map<std::string, Companion> companions;
   for (const std::string& path : paths) companions[NameOf(path)] = {NameOf(path), path};
 
+  for (const std::string& inner : folder.folders()) {
+    if (!owns_folder || !MatchesAny(NameOf(inner), {"tokenizer", "additional_chat_templates"}))
+      continue;
+    for (const std::string& path : Folder(inner).Find({"*"})) {
+      const std::string name = NameOf(inner) + "/" + NameOf(path);
+      companions[name] = {name, path};
+    }
+  }
+
   if (given && *given != "none") {
     DT_ASSIGN_OR_RETURN(std::string text, WithContext(ReadDocumentFile(*given), "--config"));
     DT_ASSIGN_OR_RETURN(contents.config, WithContext(ModelConfig::Parse(text, *given), "--config"));
@@ -219,6 +228,10 @@ absl::Status Read(const Found& found, const SourceOptions& options, bool is_whol
   if (found.kind == Found::Kind::kFiles && !is_sharded && !is_whole_model &&
       (options.open.from || options.planned != nullptr)) {
     return ReadBareRanks(found.paths, options, contents);
+  }
+  if (found.kind == Found::Kind::kFiles && !is_whole_model &&
+      MatchesAny(NameOf(found.paths[0]), {"rank[-_][0-9]*"})) {
+    if (const auto gap = FindGap(found.paths, 1)) return Damaged(Quoted(*gap), " is missing");
   }
   switch (found.kind) {
     case Found::Kind::kFiles:
@@ -262,7 +275,13 @@ absl::StatusOr<Contents> OpenContents(const std::string& path, const SourceOptio
   if (is_folder && !MatchesAny(name, {kShardPattern}))
     DT_RETURN_IF_ERROR(CheckSeriesIsWhole(found.paths));
   DT_RETURN_IF_ERROR(Read(found, options, is_whole_model, contents));
-  if (is_folder) WarnOfUnreadWeights(folder, contents);
+  if (is_folder) {
+    WarnOfUnreadWeights(folder, contents);
+  } else if (found.paths.size() == 1 && MatchesAny(name, {"*rank*[0-9]*", "consolidated.[0-9]*"}) &&
+             folder.FindWeights().size() > 1) {
+    contents.warnings.push_back(Quoted(path) +
+                                " may hold only one rank's part; name its folder to read them all");
+  }
   if (is_folder && contents.format == "safetensors") contents.format = "hf";
   DT_RETURN_IF_ERROR(AsDamage(SortItems(contents.items)));
   DT_RETURN_IF_ERROR(CheckShapesAgainstConfig(contents));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/strip.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
@@ -12,7 +13,18 @@ std::string Item::Describe() const {
 }
 
 void Item::Rename(std::string new_name) {
-  if (new_name != name) path.clear();
+  // The keys at either end that the new name still has stay, and the rest of it becomes one key.
+  const auto text = [&](size_t step) {
+    return std::visit([](const auto& key) { return absl::StrCat(key); }, path[step]);
+  };
+  if (new_name != name && !path.empty()) {
+    std::string_view middle = new_name;
+    size_t begin = 0;
+    size_t end = path.size();
+    while (begin < end && absl::ConsumePrefix(&middle, text(begin) + ".")) ++begin;
+    while (begin < end && absl::ConsumeSuffix(&middle, "." + text(end - 1))) --end;
+    path.insert(path.erase(path.begin() + begin, path.begin() + end), std::string(middle));
+  }
   name = std::move(new_name);
 }
 

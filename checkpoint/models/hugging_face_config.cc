@@ -1,5 +1,6 @@
 #include "dtensor/checkpoint/models/hugging_face_config.h"
 
+#include "dtensor/checkpoint/models/shape_check.h"
 #include "dtensor/placement/json_writer.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
@@ -20,6 +21,9 @@ void WriteRopeScaling(const JsonValue& params, JsonWriter& json) {
 
 absl::Status AddHuggingFaceConfig(Contents& contents) {
   if (!contents.config || !contents.config->is_params()) return absl::OkStatus();
+  // The new config must not promise other shapes than the tensors have.
+  contents.config_is_given = true;
+  DT_RETURN_IF_ERROR(CheckShapesAgainstConfig(contents));
   const ModelConfig& config = *contents.config;
   const JsonValue& params = config.json();
   // params.json gives these only as formulas, or as -1.

@@ -146,8 +146,7 @@ class LayoutChooser::Choice {
                                      bool is_scales) const {
     // Dims are matched from the first, which is wrong for column statistics that lack theirs.
     const std::string_view name = items_[index].name;
-    const bool is_shifted = NdimOf(index) < std::ssize(leader.shape()) &&
-                            absl::StrContains(name.substr(name.rfind('.') + 1), "col");
+    const bool is_shifted = NdimOf(index) < std::ssize(leader.shape()) && IsColumnStatistic(name);
     const bool may_be_smaller = is_scales || (SoundsLikeOptimiserState(name) && !is_shifted);
     if (locals_ == nullptr) {
       const Shape& shape = items_[index].shape;

@@ -4,8 +4,8 @@
 #include <unordered_map>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "dtensor/checkpoint/models/preset_layouts.h"
 #include "dtensor/checkpoint/models/reshaping.h"
 
 namespace dtensor::checkpoint {
@@ -45,6 +45,21 @@ std::optional<size_t> FindParameter(std::string_view name, const IndexByName& kn
 }
 
 }  // namespace
+
+bool SoundsLikeOptimiserState(std::string_view name) {
+  for (const std::string_view word : absl::StrSplit(name, '.')) {
+    if (word == "opt" || word == "state" || word == "step" || word == "param_groups" ||
+        word.starts_with("optim") || word.starts_with("opt_") || word.starts_with("momentum") ||
+        absl::StrContains(word, "exp_avg")) {
+      return true;
+    }
+  }
+  return false;
+}
+
+bool IsColumnStatistic(std::string_view name) {
+  return absl::StrContains(name.substr(name.rfind('.') + 1), "col");
+}
 
 std::vector<std::pair<size_t, std::optional<size_t>>> LeadersFirst(const std::vector<Item>& items) {
   std::vector<size_t> order;

@@ -5,7 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
+#include "dtensor/checkpoint/models/leaders.h"
 #include "dtensor/placement/cut.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
@@ -42,17 +42,6 @@ bool FusesHeads(const LayoutPreset::TpCut& cut) {
 }
 
 }  // namespace
-
-bool SoundsLikeOptimiserState(std::string_view name) {
-  for (const std::string_view word : absl::StrSplit(name, '.')) {
-    if (word == "opt" || word == "state" || word == "step" || word == "param_groups" ||
-        word.starts_with("optim") || word.starts_with("opt_") || word.starts_with("momentum") ||
-        absl::StrContains(word, "exp_avg")) {
-      return true;
-    }
-  }
-  return false;
-}
 
 absl::StatusOr<PresetLayouts> PresetLayouts::Create(const LayoutPreset& preset,
                                                     const DeviceMesh& mesh,

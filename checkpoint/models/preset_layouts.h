@@ -60,7 +60,4 @@ class PresetLayouts {
   mutable std::map<std::vector<int64_t>, DeviceMesh> stage_meshes_;
 };
 
-// Whether a name has a word that optimisers use, like "exp_avg" or "step".
-bool SoundsLikeOptimiserState(std::string_view name);
-
 }  // namespace dtensor::checkpoint

@@ -82,8 +82,9 @@ absl::Status CheckCutsAreBetweenBlocks(const BoundLayout& weight, const Blocks& 
       for (int dim = 0; dim < piece.box.ndim(); ++dim) {
         const int64_t start = piece.box.offsets[dim];
         if (blocks[dim] >= weight.shape()[dim] || start % blocks[dim] == 0) continue;
-        return Invalid("it is cut at ", start, " on dim ", dim, ", inside a scale block of ",
-                       blocks[dim], "; use fewer ranks, or a shard with \"unit\": ", blocks[dim]);
+        return Invalid(
+            "it is cut at ", start, " on dim ", dim, ", inside a scale block of ", blocks[dim],
+            "; use fewer ranks, or a JSON layout whose shard has \"unit\": ", blocks[dim]);
       }
     }
   }

@@ -10,6 +10,8 @@
 namespace dtensor::checkpoint {
 
 absl::Status CheckShapesAgainstConfig(Contents& contents) {
+  constexpr std::string_view kAdvice =
+      "; a file may be missing, or the layout or the config wrong (--config none skips this check)";
   const ModelConfig* config = contents.model();
   const auto preset = config != nullptr ? LayoutPreset::For(*config) : std::nullopt;
   const auto is_merged = [&](const Item& item) {
@@ -42,9 +44,7 @@ absl::Status CheckShapesAgainstConfig(Contents& contents) {
     }
     if (status.ok()) continue;
     if (is_merged(item) || contents.config_is_given) {
-      return Invalid("tensor ", Quoted(item.name), ": ", status.message(),
-                     "; a file may be missing, or the layout or the config wrong (--config none "
-                     "skips this check)");
+      return Invalid("tensor ", Quoted(item.name), ": ", status.message(), kAdvice);
     }
     other_shapes.push_back(item.name);
   }
@@ -55,9 +55,10 @@ absl::Status CheckShapesAgainstConfig(Contents& contents) {
       contents.warnings.push_back(Quoted(config->path()) + what + ListNames(*names));
   }
   if (!layers.empty() && std::ssize(layers) < config->Find("layers").value_or(0)) {
-    contents.warnings.push_back(
-        absl::StrCat(Quoted(config->path()), " gives ", *config->Find("layers"),
-                     " layers, but there are tensors for only ", layers.size()));
+    std::string shortfall = absl::StrCat(Quoted(config->path()), " gives ", *config->Find("layers"),
+                                         " layers, but there are tensors for only ", layers.size());
+    if (contents.shapes_are_inferred) return Invalid(shortfall, kAdvice);
+    contents.warnings.push_back(std::move(shortfall));
   }
   if (has_checked && contents.shapes_are_inferred && !unchecked.empty()) {
     contents.warnings.push_back("the config gives no shape for these, so theirs are unchecked: " +
@@ -66,7 +67,7 @@ absl::Status CheckShapesAgainstConfig(Contents& contents) {
   if (!has_checked && std::ranges::any_of(contents.items, is_merged)) {
     contents.warnings.push_back(absl::StrCat(
         "the merged shapes are unchecked: ",
-        config == nullptr ? "there is no config.json or params.json; give one with --config"
+        config == nullptr ? "give a config.json or params.json with --config to check them"
                           : "no preset knows the model of " + Quoted(config->path())));
   }
   return absl::OkStatus();

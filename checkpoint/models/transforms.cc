@@ -59,7 +59,15 @@ class StepRun {
     if (step_.op != Op::kPad && step_.op != Op::kTrim && step_.op != Op::kRope) return following;
     for (const auto [index, leader] : LeadersFirst(items_)) {
       const Item& item = items_[index];
-      if (leader && item.shape == items_[*leader].shape && Matches(&items_[*leader]))
+      if (!leader || !Matches(&items_[*leader])) continue;
+      const Shape& shape = items_[*leader].shape;
+      const absl::StatusOr<int> dim = ResolveDim(step_.dim, shape);
+      // Statistics of rows or columns follow too, if they are of the dim that changes.
+      const bool has_dim =
+          dim.ok() && (item.shape.size() == shape.size() ||
+                       (step_.dim == 0 && !item.shape.empty() && !IsColumnStatistic(item.name)));
+      if (has_dim && item.shape[*dim] == shape[*dim] &&
+          (item.shape == shape || SoundsLikeOptimiserState(item.name)))
         following.insert(&item);
     }
     return following;

@@ -41,6 +41,20 @@ std::string HiddenFolderFor(const fs::path& destination) {
   return destination.parent_path() / ("." + name + ".dtensor-partial");
 }
 
+// Such as the folder of a whole training run: it has folders, and no weights of its own.
+bool HoldsOtherThings(const fs::path& folder) {
+  bool has_folders = false;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    for (const char* weights : {".safetensors", ".distcp", ".bin", ".pt", ".pth"}) {
+      if (entry->path().extension() == weights) return false;
+    }
+    has_folders |= entry->is_directory(error);
+  }
+  return has_folders;
+}
+
 absl::Status AlreadyThere(const std::string& destination) {
   return Invalid(Quoted(destination),
                  " exists; name another place, or replace it with --overwrite");
@@ -65,6 +79,11 @@ absl::Status Staging::CheckDestination(const std::string& destination, bool over
   const fs::path real = RealPath(destination);
   struct stat about{};
   if (lstat(real.c_str(), &about) != 0) return absl::OkStatus();
+  if (HoldsOtherThings(real)) {
+    return Invalid(Quoted(destination),
+                   " exists and holds other folders, not a checkpoint, so --overwrite won't "
+                   "replace it; name a new folder inside it");
+  }
   if (!overwrite) return AlreadyThere(destination);
   if (!S_ISDIR(about.st_mode) && !S_ISREG(about.st_mode)) {
     return Invalid(Quoted(destination), " is not a file or a folder; name another place");
