@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 DTENSOR = str(Path(os.environ.get("DTENSOR", "cli/dtensor")).absolute())
+SCRATCH = os.environ.get("TEST_TMPDIR", tempfile.gettempdir())
 # Open MPI's settings, which other MPIs ignore. It stays off the network.
 MPI_ENVIRONMENT = {
-    "HOME": os.environ.get("TEST_TMPDIR", tempfile.gettempdir()),
+    "HOME": SCRATCH,
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_pml": "ob1",
@@ -19,6 +20,9 @@ MPI_ENVIRONMENT = {
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
+    # Sandboxes number their processes alike and share /dev/shm, so two jobs would map the same files.
+    "OMPI_MCA_btl_sm_backing_directory": SCRATCH,
+    "PRTE_MCA_prte_tmpdir_base": SCRATCH,
     # MPI keeps memory until the process ends.
     "ASAN_OPTIONS": "detect_leaks=0",
     # Open MPI's patches of mmap and munmap would overwrite AddressSanitizer's.

@@ -11,6 +11,8 @@ export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMPI_MCA_mpi_yield_when_idle=1
 export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
 export PRTE_MCA_hwloc_default_binding_policy=none
+# Sandboxes number their processes alike and share /dev/shm, so two jobs would map the same files.
+export OMPI_MCA_btl_sm_backing_directory=$TEST_TMPDIR PRTE_MCA_prte_tmpdir_base=$TEST_TMPDIR
 # MPI keeps memory until the process ends.
 export ASAN_OPTIONS=detect_leaks=0
 # Open MPI's patches of mmap and munmap would overwrite AddressSanitizer's.
