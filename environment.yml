@@ -12,6 +12,7 @@ dependencies:
   - gmock=1.17
   - openmpi=5.0.11
   - libhwy=1.4
+  - onednn-cpu-threadpool=3.13.4
   - xxhash=0.8.3
   - libdeflate=1.25
   - dlpack=1.3

@@ -12,6 +12,13 @@ _COPTS = [
     "-Werror",
 ]
 
+def _precompiled(is_test):
+    """Returns the flags and the deps of a source. A test's own code is barely optimised."""
+    name = "test_headers" if is_test else "library_headers"
+    header = Label("//tools:" + name)
+    path = "/".join([part for part in ["$(BINDIR)", header.workspace_root, "tools", name] if part])
+    return _COPTS + ["-include", path + ".h"] + (["-Og"] if is_test else []), [header]
+
 # A folder may use only the folders before it.
 _LAYERS = [
     "tensor",
@@ -21,6 +28,7 @@ _LAYERS = [
     "redistribute",
     "dtensor",
     "checkpoint",
+    "nn",
     "cli",
     "testing",
     "examples",
@@ -35,16 +43,17 @@ def later_layers():
         for name in _LAYERS[_LAYERS.index(layer):]
     ]
 
-def dtensor_library(name, srcs = [], deps = [], copts = [], can_join = True, **kwargs):
+def dtensor_library(name, srcs = [], deps = [], copts = [], can_join = True, is_test = False, **kwargs):
     """A library whose headers are included as "dtensor/FOLDER/FILE.h".
 
     Args:
       name: the target's name.
-      srcs: its sources. The sanitizer builds compile them as one file, which is much quicker, so no
+      srcs: its sources. They are compiled as one file, since headers take most of the time, so no
         two may define the same private name.
       deps: what it uses, besides Abseil.
       copts: flags besides the project's.
       can_join: False if a source must be compiled alone.
+      is_test: whether it holds test cases or their helpers.
       **kwargs: as for cc_library.
     """
     if can_join and len(srcs) > 1:
@@ -56,30 +65,33 @@ def dtensor_library(name, srcs = [], deps = [], copts = [], can_join = True, **k
             cmd = "printf '#include \"%s\"  // NOLINT(bugprone-suspicious-include)\\n' $(SRCS) > $@",
             testonly = kwargs.get("testonly"),
         )
-        kwargs["textual_hdrs"] = select({"//tools:join_sources": srcs, "//conditions:default": []})
-        copts = copts + select({"//tools:join_sources": ["-Wno-subobject-linkage"], "//conditions:default": []})
-        srcs = select({"//tools:join_sources": [joined], "//conditions:default": srcs})
+        kwargs["textual_hdrs"] = srcs
+        copts = copts + ["-Wno-subobject-linkage"]
+        srcs = [joined]
+    common_copts, common_deps = _precompiled(is_test) if srcs else ([], [])
     cc_library(
         name = name,
         srcs = srcs,
-        copts = _COPTS + copts,
+        copts = common_copts + copts,
         include_prefix = ("dtensor/" + native.package_name()).rstrip("/"),
         strip_include_prefix = "/" + native.package_name(),
         linkstatic = True,
-        deps = deps + ["@conda//:abseil"],
+        deps = deps + common_deps + ["@conda//:abseil"],
         **kwargs
     )
 
-def dtensor_binary(name, copts = [], **kwargs):
-    cc_binary(name = name, copts = _COPTS + copts, **kwargs)
+def dtensor_binary(name, deps = [], copts = [], is_test = False, **kwargs):
+    common_copts, common_deps = _precompiled(is_test)
+    cc_binary(name = name, copts = common_copts + copts, deps = deps + common_deps, **kwargs)
 
 def dtensor_test(name, deps = [], **kwargs):
-    """A GoogleTest program. Its own code is barely optimised, which halves the time to build it."""
+    """A GoogleTest program."""
+    copts, common_deps = _precompiled(is_test = True)
     cc_test(
         name = name,
-        copts = _COPTS + ["-Og"],
+        copts = copts,
         linkstatic = True,
-        deps = deps + ["//testing:matchers"],
+        deps = deps + common_deps + ["//testing:matchers"],
         **kwargs
     )
 
@@ -88,7 +100,7 @@ def dtensor_suite(name, deps = [], **kwargs):
     dtensor_library(
         name = name,
         testonly = True,
-        copts = ["-Og"],
+        is_test = True,
         visibility = ["//:__subpackages__"],
         deps = deps + ["//testing:matchers"],
         alwayslink = True,
@@ -112,7 +124,7 @@ def mpi_test(name, ranks, deps, srcs = [], **kwargs):
         name = name + "_program",
         testonly = True,
         srcs = srcs,
-        copts = ["-Og"],
+        is_test = True,
         tags = ["manual"],
         deps = deps + ["//testing/backends:mpi"],
     )
