@@ -103,6 +103,7 @@ absl::Status LoadStateDictInto(World& world, const std::string& path, const Stat
   const Team team(&world);
   const absl::StatusOr<Contents> contents = Open(path, options, &state);
   DT_RETURN_IF_ERROR(team.Agree(contents.status()));
+  for (const auto& [name, tensor] : state) tensor.local().MarkWritten();
   return FillAll(team, *contents, state, options);
 }
 

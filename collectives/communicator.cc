@@ -107,6 +107,7 @@ int Communicator::rank() const { return transport_->rank(); }
 int Communicator::size() const { return transport_->size(); }
 Allocator& Communicator::allocator() const { return transport_->allocator(); }
 CommunicatorStats Communicator::stats() const { return transport_->stats(); }
+int Communicator::compute_threads() const { return transport_->compute_threads(); }
 int64_t Communicator::round_bytes() const { return transport_->round_bytes(); }
 absl::Status Communicator::status() const { return transport_->status(); }
 
@@ -137,6 +138,9 @@ absl::Status Communicator::PoisonIfThrown(std::string_view description, Work wor
 Handle Communicator::Start(std::shared_ptr<const PreparedExchange> exchange,
                            std::vector<Tensor> inputs, std::vector<Tensor> outputs) {
   if (!transport_->allows_background()) return Handle(Run(*exchange, inputs, outputs));
+  for (const Tensor& output : outputs) output.MarkWritten();
+  if (observer_ != nullptr)
+    observer_->Observe(exchange->exchange(), std::chrono::steady_clock::now());
   auto call = std::make_shared<QueuedCall>(std::move(inputs), std::move(outputs));
   const absl::Status issued =
       PoisonIfThrown(exchange->exchange().description, [&] { call->order.Issue(device_); });
@@ -149,6 +153,16 @@ Handle Communicator::Start(std::shared_ptr<const PreparedExchange> exchange,
 
 absl::Status Communicator::Run(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
                                absl::Span<const Tensor> outputs) {
+  for (const Tensor& output : outputs) output.MarkWritten();
+  if (observer_ == nullptr) return RunNow(exchange, inputs, outputs);
+  const auto began = std::chrono::steady_clock::now();
+  absl::Status status = RunNow(exchange, inputs, outputs);
+  observer_->Observe(exchange.exchange(), began);
+  return status;
+}
+
+absl::Status Communicator::RunNow(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
+                                  absl::Span<const Tensor> outputs) {
   queue_->WaitForAll();
   GpuOrder order;
   if (device_.is_cpu()) return Execute(exchange, inputs, outputs, order);

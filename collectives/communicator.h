@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <string_view>
@@ -71,6 +72,15 @@ class [[nodiscard]] Handle {
   absl::Status status_;
 };
 
+// Internal. Hears of each call, on the thread that makes it, once that thread may go on.
+class CallObserver {
+ public:
+  virtual void Observe(const Exchange& exchange, std::chrono::steady_clock::time_point began) = 0;
+
+ protected:
+  ~CallObserver() = default;
+};
+
 // Runs exchanges, in the order that they are issued. Any two ranks must issue the calls that they
 // share in the same order. A call completes only when every peer has finished reading its inputs.
 // An input that overlaps an output is copied aside first. Outputs must not overlap each other.
@@ -92,6 +102,10 @@ class Communicator {
   CommunicatorStats stats() const;
   // Internal. What a rank stages in one round, or 0 if the backend needs no staging.
   int64_t round_bytes() const;
+  // Internal. This rank's share of its host's cores.
+  int compute_threads() const;
+  // Internal. The one observer, or null.
+  CallObserver*& observer() { return observer_; }
 
   // Local. The result can be run any number of times, by this communicator.
   absl::StatusOr<std::shared_ptr<const PreparedExchange>> Prepare(Exchange exchange);
@@ -114,6 +128,8 @@ class Communicator {
   absl::Status status() const;
 
  private:
+  absl::Status RunNow(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
+                      absl::Span<const Tensor> outputs);
   absl::Status Execute(const PreparedExchange& prepared, absl::Span<const Tensor> inputs,
                        absl::Span<const Tensor> outputs, GpuOrder& order);
   template <typename Work>
@@ -124,6 +140,7 @@ class Communicator {
   // On a GPU it is kept, so that a repeated call allocates nothing.
   Storage kept_scratch_;
   const std::shared_ptr<CallQueue> queue_;
+  CallObserver* observer_ = nullptr;
 };
 
 }  // namespace dtensor

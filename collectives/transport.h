@@ -74,6 +74,7 @@ class Transport {
   virtual CudaStream stream() const { return nullptr; }
   // What a rank stages in one round, or 0 if it stages nothing.
   virtual int64_t round_bytes() const { return 0; }
+  virtual int compute_threads() const { return 1; }
   // Whether Execute may be called on another thread than the caller's, while that one goes on.
   virtual bool allows_background() const { return true; }
 

@@ -28,7 +28,8 @@ struct WorldOptions {
   // Freed memory that a rank keeps for reuse. If negative, the ranks of a host share a quarter of
   // its memory.
   int64_t idle_pool_bytes = -1;
-  // Threads per rank for large copies. If 0, the cores divided by the local ranks, at least one.
+  // Threads per rank for large copies and maths. If 0, the cores divided by the local ranks, at
+  // least one.
   int compute_threads = 0;
   // The buffer, per peer, through which tensors outside the arena are sent.
   int64_t pipe_bytes = int64_t{256} << 10;

@@ -12,12 +12,21 @@
 namespace dtensor {
 namespace {
 
+constexpr std::string_view kLocalAxis = "this_rank";
+
 absl::StatusOr<BoundLayout> Bind(const World& world, const Layout& layout, DimsView shape,
                                  DType dtype) {
   DT_RETURN_IF_ERROR(CheckRanksInWorld(layout, world));
   DT_ASSIGN_OR_RETURN(BoundLayout bound, BoundLayout::Create(layout, shape));
   DT_RETURN_IF_ERROR(CheckDType(bound, dtype));
   return bound;
+}
+
+// For a Partial whose value is known: the other ranks hold the value itself.
+bool HoldsIdentity(const Layout& layout, int rank) {
+  const std::optional<Reduction> reduction = layout.reduction();
+  return (reduction == Reduction::kSum || reduction == Reduction::kProd) &&
+         layout.mesh().Contains(rank) && layout.AddendOf(rank) != 0;
 }
 
 }  // namespace
@@ -78,6 +87,41 @@ absl::StatusOr<DTensor> DTensor::Distribute(World& world, const Tensor& whole, c
   return result;
 }
 
+absl::StatusOr<DTensor> DTensor::FromWhole(World& world, const Tensor& whole,
+                                           const Layout& layout) {
+  DT_ASSIGN_OR_RETURN(DTensor tensor, Empty(world, whole.shape(), whole.dtype(), layout));
+  try {
+    if (HoldsIdentity(layout, world.rank())) {
+      tensor.local_.Fill(IdentityOf(*layout.reduction(), whole.dtype()));
+    } else {
+      for (const Piece& piece : tensor.Pieces())
+        tensor.LocalView(piece).CopyFrom(whole.Slice(piece.box));
+    }
+  } catch (const Error& error) {
+    return world.Poison(error.status());
+  }
+  return tensor;
+}
+
+DTensor DTensor::Local(World& world, Tensor tensor) {
+  struct LocalLayout : std::optional<Layout> {};
+  auto& layout = world.Cache<LocalLayout>();
+  if (!layout) {
+    const DeviceMesh mesh =
+        OrThrow(DeviceMesh::Create({{std::string(kLocalAxis), 1}}, {world.rank()}));
+    layout.emplace(OrThrow(Layout::Create(mesh, {Replicate{}})));
+  }
+  if (!tensor.defined())
+    throw Error(Invalid("Local: the tensor is a placeholder, with no storage"));
+  BoundLayout bound = OrThrow(BoundLayout::Create(*layout, tensor.shape()));
+  return DTensor(world, std::move(bound), std::move(tensor));
+}
+
+bool DTensor::is_local() const {
+  const DeviceMesh& mesh = layout().mesh();
+  return mesh.size() == 1 && mesh.names()[0] == kLocalAxis;
+}
+
 absl::StatusOr<DTensor> DTensor::Empty(World& world, DimsView shape, DType dtype,
                                        const Layout& layout) {
   DT_ASSIGN_OR_RETURN(BoundLayout bound, Bind(world, layout, shape, dtype));
@@ -95,11 +139,9 @@ absl::StatusOr<DTensor> DTensor::Zeros(World& world, DimsView shape, DType dtype
 absl::StatusOr<DTensor> DTensor::Full(World& world, DimsView shape, Scalar value, DType dtype,
                                       const Layout& layout) {
   DT_ASSIGN_OR_RETURN(DTensor tensor, Empty(world, shape, dtype, layout));
-  const std::optional<Reduction> reduction = layout.reduction();
-  const bool holds_identity = (reduction == Reduction::kSum || reduction == Reduction::kProd) &&
-                              layout.AddendOf(world.rank()) != 0;
   try {
-    tensor.local_.Fill(holds_identity ? IdentityOf(*reduction, dtype) : value);
+    tensor.local_.Fill(HoldsIdentity(layout, world.rank()) ? IdentityOf(*layout.reduction(), dtype)
+                                                           : value);
   } catch (const Error& error) {
     return world.Poison(error.status());
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <iosfwd>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -13,6 +14,28 @@
 #include "dtensor/tensor/tensor.h"
 
 namespace dtensor {
+
+namespace autograd {
+struct Access;
+struct Node;
+// Internal. The output of the operator that made a tensor.
+struct Edge {
+  std::shared_ptr<Node> node;
+  int output = 0;
+};
+}  // namespace autograd
+
+// While it lives, nothing on this thread is recorded for Backward.
+class NoGradScope {
+ public:
+  NoGradScope();
+  NoGradScope(const NoGradScope&) = delete;
+  NoGradScope& operator=(const NoGradScope&) = delete;
+  ~NoGradScope();
+
+ private:
+  const bool was_recording_;
+};
 
 // The result of a call that may still be running. It waits when destroyed.
 template <typename T>
@@ -63,6 +86,13 @@ class DTensor {
   static absl::StatusOr<DTensor> Distribute(World& world, const Tensor& whole, const Layout& layout,
                                             std::optional<int> root = std::nullopt);
 
+  // Each rank copies its part of `whole`, which they all have. It doesn't communicate.
+  static absl::StatusOr<DTensor> FromWhole(World& world, const Tensor& whole, const Layout& layout);
+
+  // A local tensor: one that is this rank's alone, for operators, gradients and MeshGroup. It wraps
+  // `tensor` without copying it. Throws Error.
+  static DTensor Local(World& world, Tensor tensor);
+
   // These use the world's allocator, and don't communicate.
   static absl::StatusOr<DTensor> Empty(World& world, DimsView shape, DType dtype,
                                        const Layout& layout);
@@ -77,6 +107,16 @@ class DTensor {
   const Layout& layout() const { return bound_.layout(); }
   const BoundLayout& bound_layout() const { return bound_; }
   const Tensor& local() const { return local_; }
+  bool is_local() const;
+
+  // The same memory as a leaf: a tensor whose gradient Backward adds up. Throws Error.
+  DTensor RequireGrad() const;
+  // The same memory, which no gradient flows through.
+  DTensor Detach() const { return DTensor(*world_, bound_, local_); }
+  bool requires_grad() const { return edge_.node != nullptr; }
+  // A leaf's gradient so far, in its layout with Replicate for Partial. Copies of a leaf share it.
+  std::optional<DTensor> grad() const;
+  void SetGrad(const std::optional<DTensor>& gradient) const;
 
   // This rank's pieces, and a view of the local tensor's elements for any box inside one of them.
   std::vector<Piece> Pieces() const { return bound_.Pieces(world_->rank()); }
@@ -87,7 +127,8 @@ class DTensor {
   absl::StatusOr<Tensor> FullTensor() const;
 
   // Collective. The same values in another layout, which may be on other ranks. If that changes
-  // nothing, the result shares this local tensor. The plan is cached.
+  // nothing, the result shares this local tensor. The plan is cached. Gradients flow through
+  // every form that makes its own result.
   absl::StatusOr<DTensor> Redistribute(const Layout& to) const;
   // The same, on this tensor's mesh.
   absl::StatusOr<DTensor> Redistribute(const std::vector<Placement>& placements) const;
@@ -104,6 +145,7 @@ class DTensor {
 
  private:
   friend class RedistributeCall;
+  friend struct autograd::Access;
 
   DTensor(World& world, BoundLayout bound, Tensor local)
       : world_(&world), bound_(std::move(bound)), local_(std::move(local)) {}
@@ -111,6 +153,9 @@ class DTensor {
   World* world_;
   BoundLayout bound_;
   Tensor local_;
+  autograd::Edge edge_;
+  // If set, it was gathered from these, and an operator keeps them for Backward in its place.
+  std::shared_ptr<const DTensor> shards_;
 };
 
 // Collective. Redistributes a whole state dict as one batch, in which small tensors share their

@@ -4,7 +4,9 @@
 
 #include "dtensor/collectives/shared_error.h"
 #include "dtensor/collectives/transport.h"
+#include "dtensor/dtensor/cause.h"
 #include "dtensor/dtensor/distributed_tensor.h"
+#include "dtensor/dtensor/graph.h"
 #include "dtensor/redistribute/redistribution.h"
 #include "dtensor/tensor/status_util.h"
 
@@ -38,6 +40,10 @@ absl::StatusOr<std::shared_ptr<const Redistribution>> FindPlan(absl::Span<const 
     if (&tensors[i].world() != &world)
       return Invalid("the tensors of one call must be in one world");
     DT_RETURN_IF_ERROR(CheckTarget(tensors[i], targets[i]));
+    if (LayoutOf(&targets[i])->mesh().size() > 1 && tensors[i].is_local()) {
+      return Invalid(
+          "a local tensor has no layout to redistribute from; give it one with FromLocal");
+    }
     requests.push_back({&tensors[i].bound_layout(), LayoutOf(&targets[i]), tensors[i].dtype()});
   }
   return Redistribution::Find(world, requests, /*may_share=*/std::is_same_v<Target, Layout>);
@@ -69,12 +75,14 @@ class RedistributeCall {
   }
 
   absl::Status Run() {
+    const ScopedValue traced(Cause::Current().redistribution, plan_.get());
     return plan_ ? world_->communicator().Run(*plan_->exchange, inputs_, outputs_)
                  : absl::OkStatus();
   }
 
   Handle Start() {
     if (!plan_) return Handle();
+    const ScopedValue traced(Cause::Current().redistribution, plan_.get());
     return world_->communicator().Start(plan_->exchange, {inputs_.begin(), inputs_.end()},
                                         {outputs_.begin(), outputs_.end()});
   }
@@ -82,8 +90,11 @@ class RedistributeCall {
   // These take the outputs, so they come after Run or Start.
   DTensor TakeResult(const DTensor& source, size_t index) {
     const Redistribution::Item& item = plan_->items[index];
-    if (item.slot == Redistribution::kShared) return DTensor(*world_, item.to, source.local());
-    return DTensor(*world_, item.to, std::move(outputs_[item.slot]));
+    const bool is_shared = item.slot == Redistribution::kShared;
+    DTensor result(*world_, item.to,
+                   is_shared ? Tensor(source.local()) : std::move(outputs_[item.slot]));
+    if (source.requires_grad() && autograd::IsRecorded({&source, 1})) result.edge_ = source.edge_;
+    return result;
   }
 
   std::vector<DTensor> TakeResults(absl::Span<const DTensor> sources) {

@@ -21,14 +21,14 @@ struct Section {
     return may_repeat && units > 0 && units < parts && parts % units == 0;
   }
 
-  Range Part(Split split, int64_t parts, int64_t index) const {
+  Range Part(SplitRule split, int64_t parts, int64_t index) const {
     Range part;
     if (RepeatsOver(parts)) {
       part.begin = index / (parts / units);
       part.end = part.begin + 1;
-    } else if (split == Split::kEven) {
+    } else if (split == SplitRule::kEven) {
       part = EvenPart(units, parts, index);
-    } else if (split == Split::kNonEmpty && ChunkPart(units, parts, parts - 1).empty()) {
+    } else if (split == SplitRule::kNonEmpty && ChunkPart(units, parts, parts - 1).empty()) {
       part = {index * (units / parts), index + 1 == parts ? units : (index + 1) * (units / parts)};
     } else {
       part = ChunkPart(units, parts, index);
@@ -117,13 +117,13 @@ absl::Status Cut::CheckOptions() const {
 }
 
 bool Cut::is_picky() const {
-  return !shard->sizes.empty() || !shard->sections.empty() || shard->split == Split::kNonEmpty;
+  return !shard->sizes.empty() || !shard->sections.empty() || shard->split == SplitRule::kNonEmpty;
 }
 
 absl::Status Cut::CheckLength(int64_t length) const {
   DT_RETURN_IF_ERROR(CheckSum(shard->sizes, "sizes", length));
   DT_RETURN_IF_ERROR(CheckSum(shard->sections, "sections", length));
-  for (size_t index = 0; shard->split == Split::kNonEmpty && index < SectionCount(*shard);
+  for (size_t index = 0; shard->split == SplitRule::kNonEmpty && index < SectionCount(*shard);
        ++index) {
     const Section section(*shard, index, length);
     if (section.units < parts && !section.RepeatsOver(parts)) {

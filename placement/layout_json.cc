@@ -9,7 +9,7 @@
 namespace dtensor {
 namespace {
 
-// In the order of Split.
+// In the order of SplitRule.
 constexpr std::string_view kSplitNames[] = {"chunk", "even", "nonempty"};
 
 template <typename T>
@@ -28,10 +28,10 @@ absl::StatusOr<std::vector<T>> ReadOneOrList(const JsonValue& json,
   return std::vector<T>{value};
 }
 
-absl::StatusOr<Split> ReadSplit(const JsonValue& json) {
+absl::StatusOr<SplitRule> ReadSplit(const JsonValue& json) {
   DT_ASSIGN_OR_RETURN(const std::string name, json.AsString());
   for (size_t split = 0; split < std::size(kSplitNames); ++split) {
-    if (absl::EqualsIgnoreCase(name, kSplitNames[split])) return static_cast<Split>(split);
+    if (absl::EqualsIgnoreCase(name, kSplitNames[split])) return static_cast<SplitRule>(split);
   }
   return json.Fail("unknown split " + Quoted(name) + "; use chunk, even or nonempty");
 }
@@ -267,7 +267,7 @@ void WritePlacement(const Placement& placement, JsonWriter& json) {
     return;
   }
   json.BeginObject().Key("shard").Integer(shard->dim);
-  if (shard->split != Split::kChunk) {
+  if (shard->split != SplitRule::kChunk) {
     json.Key("split").String(kSplitNames[static_cast<int>(shard->split)]);
   }
   if (!shard->sizes.empty()) json.Key("sizes").Integers(shard->sizes);

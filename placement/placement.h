@@ -12,7 +12,7 @@
 namespace dtensor {
 
 // How a length is shared among ranks.
-enum class Split : uint8_t {
+enum class SplitRule : uint8_t {
   kChunk,     // Ceil-sized chunks, as PyTorch. 9 over 4: 3,3,3,0.
   kEven,      // Sizes differ by at most one, larger first. 10 over 4: 3,3,2,2.
   kNonEmpty,  // As kChunk unless the last would be empty; then floor-sized. 9 over 4: 2,2,2,3.
@@ -21,7 +21,7 @@ enum class Split : uint8_t {
 // The ranks along a mesh axis each hold a part of tensor dim `dim`, which may count from the end.
 struct Shard {
   int dim = 0;
-  Split split = Split::kChunk;
+  SplitRule split = SplitRule::kChunk;
   // Each rank's size. It replaces every other option.
   std::vector<int64_t> sizes = {};
   // For fused weights: each section is split, and a rank's parts are joined in order.

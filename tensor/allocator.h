@@ -32,6 +32,7 @@ class Allocator : public std::enable_shared_from_this<Allocator> {
     int64_t touched = 0;
     Device device;
     std::atomic<int64_t> references = 0;
+    std::atomic<uint32_t> version = 0;
     // A block in use has an allocator, or else is someone else's memory and may have `release`.
     std::shared_ptr<Allocator> allocator;
     std::function<void()> release;
@@ -90,6 +91,17 @@ class Storage {
   Device device() const { return block_ != nullptr ? block_->device : Device::Cpu(); }
   // Null for borrowed memory.
   Allocator* allocator() const { return block_ != nullptr ? block_->allocator.get() : nullptr; }
+  // Changes whenever MarkWritten is called.
+  uint32_t version() const {
+    return block_ != nullptr ? block_->version.load(std::memory_order_relaxed) : 0;
+  }
+  void MarkWritten() const {
+    if (block_ != nullptr) block_->version.store(version() + 1, std::memory_order_relaxed);
+  }
+  // Whether nothing else refers to it, nor can.
+  bool is_unique() const {
+    return allocator() != nullptr && block_->references.load(std::memory_order_acquire) == 1;
+  }
   // Internal.
   Allocator::Block* block() const { return block_; }
 

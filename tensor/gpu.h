@@ -8,6 +8,10 @@
 
 namespace dtensor {
 
+namespace math {
+struct Launch;
+}
+
 // What the rest of the library asks of one GPU. tensor/cuda implements it, and installs itself
 // where it is linked, so nothing else depends on CUDA. Thread-safe. Methods throw Error.
 class Gpu {
@@ -31,6 +35,11 @@ class Gpu {
   // the two don't overlap. A copy to the host waits; one from the host has read it on return.
   virtual void Copy(const Tensor& to, const Tensor& from) = 0;
   virtual void Fill(const Tensor& tensor, Scalar value) = 0;
+
+  // The maths of tensor/math, on the current stream too. `tensors` are those of the launch.
+  virtual void Run(const math::Launch& launch, absl::Span<const Tensor* const> tensors) = 0;
+  // For 3-D tensors that aren't empty, whose rows or columns are contiguous; in `out`, the rows.
+  virtual void Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) = 0;
 
   // Says that work enqueued on `stream` so far may use `storage`, which must not be freed under it.
   virtual void NoteUse(const Storage& storage, CudaStream stream) = 0;

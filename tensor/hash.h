@@ -5,15 +5,9 @@
 #include <type_traits>
 
 #include "absl/types/span.h"
+#include "dtensor/tensor/mix.h"
 
 namespace dtensor {
-
-// Scrambles all bits of `value`, one to one. The constants are SplitMix64's.
-constexpr uint64_t Mix(uint64_t value) {
-  value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9;
-  value = (value ^ (value >> 27)) * 0x94d049bb133111eb;
-  return value ^ (value >> 31);
-}
 
 // A hash of a sequence of values that is the same in every process, unlike absl::Hash.
 class Hasher {

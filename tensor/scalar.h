@@ -21,6 +21,7 @@ class Scalar {
   // into a narrower one. A float is truncated to an i64 (saturating, NaN as 0) and then wraps.
   void Store(DType dtype, void* element) const;
 
+  bool is_integer() const { return is_integer_; }
   double ToDouble() const { return is_integer_ ? static_cast<double>(integer_) : real_; }
   int64_t ToInteger() const;
   // Six significant digits for a float, and all of them for an integer.

@@ -1,6 +1,7 @@
 #include "dtensor/tensor/tensor.h"
 
 #include <cstdlib>
+#include <optional>
 #include <utility>
 
 #include "absl/strings/str_join.h"
@@ -25,6 +26,35 @@ absl::Status CheckStrides(DimsView shape, DimsView strides, DType dtype) {
   if (reach * static_cast<double>(SizeOf(dtype)) < 0x1p62) return absl::OkStatus();
   return Invalid("strides ", absl::StrJoin(strides, ","), " overflow on shape ",
                  ShapeToString(shape));
+}
+
+// The strides under which the elements of `tensor` have `shape`, if there are any.
+std::optional<Dims> StridesOfView(const Tensor& tensor, DimsView shape) {
+  if (tensor.is_contiguous()) return ContiguousStrides(shape);
+  Dims strides(shape.size());
+  int old_dim = tensor.ndim();
+  // The old dims from `old_dim` on still have `left` elements to give, `stride` apart.
+  int64_t left = 1;
+  int64_t stride = 1;
+  for (size_t dim = shape.size(); dim-- > 0;) {
+    while (left % shape[dim] != 0) {
+      if (tensor.shape()[--old_dim] == 1) continue;
+      if (left == 1) stride = tensor.strides()[old_dim];
+      if (tensor.strides()[old_dim] != stride * left) return std::nullopt;
+      left *= tensor.shape()[old_dim];
+    }
+    strides[dim] = stride;
+    stride *= shape[dim];
+    left /= shape[dim];
+  }
+  return strides;
+}
+
+void ExpectSameCount(const Tensor& tensor, DimsView shape) {
+  OrThrow(CheckShape(shape, tensor.dtype()));
+  if (NumElements(shape) == tensor.num_elements()) return;
+  throw Error(Invalid("can't reshape ", ShapeToString(tensor.shape()), " to ", ShapeToString(shape),
+                      ": their element counts differ"));
 }
 
 void ExpectWritable(const Tensor& tensor) {
@@ -148,17 +178,30 @@ Tensor Tensor::Expand(DimsView shape) const {
   return view;
 }
 
-Tensor Tensor::Reshape(DimsView shape) const {
-  OrThrow(CheckShape(shape, dtype_));
-  if (NumElements(shape) != num_elements()) {
-    throw Error(Invalid("can't reshape ", ShapeToString(shape_), " to ", ShapeToString(shape),
-                        ": their element counts differ"));
-  }
-  Tensor view = ndim() == 1 ? *this : Contiguous();
+Tensor Tensor::View(DimsView shape) const {
+  ExpectSameCount(*this, shape);
+  if (const auto strides = StridesOfView(*this, shape)) return WithStrides(shape, *strides);
+  throw Error(Invalid("the strides ", absl::StrJoin(strides_, ","), " of shape ",
+                      ShapeToString(shape_), " allow no view of shape ", ShapeToString(shape),
+                      "; use Reshape"));
+}
+
+Tensor Tensor::ViewOrCopy(DimsView shape) const {
+  ExpectSameCount(*this, shape);
+  if (const auto strides = StridesOfView(*this, shape)) return WithStrides(shape, *strides);
+  return Clone().View(shape);
+}
+
+Tensor Tensor::WithStrides(DimsView shape, DimsView strides) const {
+  Tensor view = *this;
   view.shape_.assign(shape.begin(), shape.end());
-  view.strides_ = ContiguousStrides(shape);
-  for (int64_t& stride : view.strides_) stride *= ndim() == 1 ? strides_[0] : 1;
+  view.strides_.assign(strides.begin(), strides.end());
   return view;
+}
+
+Tensor Tensor::Reshape(DimsView shape) const {
+  ExpectSameCount(*this, shape);
+  return (ndim() == 1 ? *this : Contiguous()).View(shape);
 }
 
 Tensor Tensor::Contiguous() const { return is_contiguous() ? *this : Clone(); }
@@ -189,6 +232,7 @@ void Tensor::CopyFrom(const Tensor& source) const {
   }
   source.ExpectDType(dtype_);
   ExpectWritable(*this);
+  MarkWritten();
   if (MayOverlap(*this, source)) return CopyFrom(source.Clone());
   if (const Device gpu = device().is_cpu() ? source.device() : device(); !gpu.is_cpu()) {
     return Gpu::Of(gpu).Copy(*this, source);
@@ -197,6 +241,7 @@ void Tensor::CopyFrom(const Tensor& source) const {
 }
 
 void Tensor::Fill(Scalar value) const {
+  MarkWritten();
   if (!device().is_cpu()) return Gpu::Of(device()).Fill(*this, value);
   std::byte element[8];
   value.Store(dtype_, element);

@@ -97,6 +97,12 @@ class Tensor {
   // Repeats dims of size 1, and adds leading dims, without copying.
   Tensor Expand(DimsView shape) const;
 
+  // The same elements in another shape. View throws unless strides can express it.
+  Tensor View(DimsView shape) const;
+  Tensor ViewOrCopy(DimsView shape) const;
+  // Internal. Not checked.
+  Tensor WithStrides(DimsView shape, DimsView strides) const;
+
   // A view if this tensor is contiguous or 1-D, and otherwise a copy.
   Tensor Reshape(DimsView shape) const;
   // These three return this tensor if there is nothing to change.
@@ -112,6 +118,10 @@ class Tensor {
   // `source` has this shape and dtype. It may overlap this tensor, or be on another device.
   void CopyFrom(const Tensor& source) const;
   void Fill(Scalar value) const;
+
+  // Says that the storage was written through data(), so that Backward refuses what it saved of it.
+  // The library's own writes say so themselves.
+  void MarkWritten() const { storage_.MarkWritten(); }
 
   Scalar At(DimsView index) const;
   // The elements in row-major order, converted to T.

@@ -1,4 +1,4 @@
-"""Checks the checkpoint commands against PyTorch and transformers, on real models too.
+"""Checks the checkpoint commands and the GPT-2 example against PyTorch and transformers.
 
 Run it with ./dev conformance. It downloads two small models, about 800 MB.
 """
@@ -22,6 +22,7 @@ from testing import jobs
 from testing.checkpoint_files import GOLDEN, CommandTest
 
 MODELS = {"gpt2": "openai-community/gpt2", "llama": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+GPT2 = str(Path("bazel-bin/examples/gpt2").absolute())
 TOKENS = torch.tensor([[5, 17, 3, 42, 8, 61, 29]])
 torch.set_grad_enabled(False)
 
@@ -195,6 +196,22 @@ class ConformanceTest(CommandTest):
             self.assertEqual(
                 *(AutoTokenizer.from_pretrained(path).encode("a b") for path in (preset, source))
             )
+
+    def test_the_gpt2_example_has_the_logits_and_tokens_of_transformers(self):
+        folder = download("gpt2")
+        text = "A device mesh and placements say who holds what, and the planner"
+        prompt = AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
+        model = load_model(folder)
+        expected = model(prompt).logits[0]
+        tokens = model.generate(prompt, max_new_tokens=30, do_sample=False)[0, prompt.shape[1] :]
+        for ranks in (1, 2, 4, 5):
+            words = [str(folder), "30", ",".join(map(str, prompt[0].tolist())), "out.safetensors"]
+            ran = jobs.run([*jobs.launch(ranks), GPT2, *words])
+            self.assertEqual(ran.returncode, 0, ran.stderr)
+            self.assertEqual(ran.stdout.split()[-1], ",".join(map(str, tokens.tolist())))
+            error = (load_file("out.safetensors")["logits"] - expected).abs().max().item()
+            print(f"tp={ranks}: logits within {error:.1e}", file=sys.stderr)
+            self.assertLess(error, 1e-3)
 
     def test_a_gpt2_block_from_rank_files(self):
         states = load_model(download("gpt2"))(TOKENS, output_hidden_states=True).hidden_states

@@ -16,15 +16,15 @@ Indices Count(int64_t first, int64_t count) {
 }
 
 // How many of `total` things each of `ranks` gets, by dealing them out.
-Indices Deal(int64_t total, int64_t ranks, Split split) {
+Indices Deal(int64_t total, int64_t ranks, SplitRule split) {
   Indices counts(ranks);
   for (int64_t thing = 0; thing < total; ++thing) ++counts[thing % ranks];
-  if (split == Split::kEven) return counts;
+  if (split == SplitRule::kEven) return counts;
   const int64_t most = counts.front();
   const int64_t least = counts.back();
   std::ranges::fill(counts, 0);
   for (int64_t thing = 0; thing < total; ++thing) ++counts[thing / most];
-  if (split == Split::kChunk || counts.back() > 0) return counts;
+  if (split == SplitRule::kChunk || counts.back() > 0) return counts;
   std::ranges::fill(counts, least);
   counts.back() += total - least * ranks;
   return counts;
@@ -115,7 +115,7 @@ DenseLayout::DenseLayout(const Layout& layout, DimsView shape) {
     }
   } else {
     const auto& flat = std::get<FlatSpec>(layout.spec());
-    Indices counts = Deal(num_elements, std::ssize(flat.ranks), Split::kChunk);
+    Indices counts = Deal(num_elements, std::ssize(flat.ranks), SplitRule::kChunk);
     for (size_t i = 0; i < flat.offsets.size(); ++i) {
       counts[i] =
           (i + 1 < flat.offsets.size() ? flat.offsets[i + 1] : num_elements) - flat.offsets[i];

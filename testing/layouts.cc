@@ -130,7 +130,7 @@ Shard Generator::RandomShard(int dim, int64_t length, int64_t ranks) {
   Shard shard{dim};
   if (OneIn(2)) return shard;
   if (OneIn(5)) return {.dim = dim, .sizes = RandomSizes(length, ranks)};
-  shard.split = static_cast<Split>(Below(3));
+  shard.split = static_cast<SplitRule>(Below(3));
   if (OneIn(2)) shard.sections = RandomSizes(length, 1 + Below(3));
   const auto count = [&] {
     return OneIn(2) ? size_t{1} : std::max<size_t>(shard.sections.size(), 1);

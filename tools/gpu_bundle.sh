@@ -12,6 +12,7 @@ mkdir -p "$bundle/bin" "$bundle/lib"
 
 install "$(dirname "${BASH_SOURCE[0]}")/gpu_bundle_run.sh" "$bundle/run"
 install "$@" "$bundle/bin"
+install -D -m 644 -t "$bundle/testing/golden" "$(dirname "${BASH_SOURCE[0]}")"/../testing/golden/*.safetensors
 ldd "$@" | awk -v prefix="$CONDA_PREFIX/" 'index($3, prefix) == 1 { print $3 }' | sort -u |
   xargs -d '\n' install -t "$bundle/lib"
 strip --strip-unneeded "$bundle"/bin/* "$bundle"/lib/*

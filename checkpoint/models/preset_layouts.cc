@@ -198,7 +198,7 @@ absl::StatusOr<std::vector<DeviceMesh>> PresetLayouts::MeshesOf(
     return std::vector{StageMesh({0, stages - 1}), StageMesh({0})};
   }
   if (stage != Stage::kLayer) return std::vector{StageMesh({0})};
-  const Shard by_layers{.split = Split::kNonEmpty};
+  const Shard by_layers{.split = SplitRule::kNonEmpty};
   const Cut cut(0, stages, by_layers);
   for (int64_t index = 0; index < stages; ++index) {
     if (*match.layer < cut.Apply(WholeDim(layers_), index).front().end) {

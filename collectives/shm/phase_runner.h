@@ -29,6 +29,7 @@ class PhaseRunner {
   // written in place.
   absl::Status Run(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream,
                    absl::Span<const std::byte* const> staged = {});
+  int threads() const { return threads_.size(); }
   // Of the last phase run.
   int64_t bytes_piped() const { return bytes_piped_; }
 

@@ -21,6 +21,7 @@ class ShmTransport : public Transport {
   int rank() const override { return seat_.world_rank(); }
   int size() const override { return seat_.world_size; }
   Allocator& allocator() override { return *arena_; }
+  int compute_threads() const override { return runner_.threads(); }
 
   std::shared_ptr<const PreparedExchange> Prepare(Exchange exchange) override;
   absl::Status Execute(const PreparedExchange& prepared, const BoundTensors& tensors) override;

@@ -2,7 +2,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "dtensor/tensor/cuda/batch.h"
+#include "dtensor/tensor/cuda/blas.h"
 #include "dtensor/tensor/cuda/kernels.h"
+#include "dtensor/tensor/cuda/math_kernels.h"
 #include "dtensor/tensor/cuda/runtime.h"
 
 namespace dtensor::cuda {
@@ -50,6 +52,7 @@ CudaGpu::CudaGpu(int index)
     : device_(Device::Cuda(index)), pool_(std::make_shared<StreamOrderedPool>(index)) {
   const DeviceScope scope(index);
   Check(LoadKernels(), "loading the kernels, which need compute capability 8.0");
+  Check(LoadMathKernels(), "loading the kernels");
 }
 
 void CudaGpu::Copy(const Tensor& to, const Tensor& from) {
@@ -94,6 +97,20 @@ void CudaGpu::Fill(const Tensor& tensor, Scalar value) {
   CudaStream stream = CurrentStream(device_);
   LaunchFill(tensor.dtype(), tensor.shape(), tensor.bytes(), tensor.strides(), value, stream);
   NoteUse(tensor.storage(), stream);
+}
+
+void CudaGpu::Run(const math::Launch& launch, absl::Span<const Tensor* const> tensors) {
+  const DeviceScope scope(device_.index);
+  CudaStream stream = CurrentStream(device_);
+  Check(LaunchMath(launch, stream), "launching a kernel");
+  for (const Tensor* tensor : tensors) NoteUse(tensor->storage(), stream);
+}
+
+void CudaGpu::Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) {
+  const DeviceScope scope(device_.index);
+  CudaStream stream = CurrentStream(device_);
+  MultiplyWithBlas(out, a, b, accumulates, stream);
+  for (const Tensor* tensor : {&out, &a, &b}) NoteUse(tensor->storage(), stream);
 }
 
 void CudaGpu::NoteUse(const Storage& storage, CudaStream stream) {

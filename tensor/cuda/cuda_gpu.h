@@ -21,6 +21,8 @@ class CudaGpu final : public Gpu {
   StreamOrderedPool& allocator() override { return *pool_; }
   void Copy(const Tensor& to, const Tensor& from) override;
   void Fill(const Tensor& tensor, Scalar value) override;
+  void Run(const math::Launch& launch, absl::Span<const Tensor* const> tensors) override;
+  void Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) override;
   void NoteUse(const Storage& storage, CudaStream stream) override;
   void OrderRelease(Allocator::Block& block) override;
 

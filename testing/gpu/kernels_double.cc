@@ -1,8 +1,12 @@
 // Runs the real kernel's body over its real grid, on the host.
 
+#include <bit>
 #include <span>
 
 #include "dtensor/tensor/cuda/kernels.h"
+#include "dtensor/tensor/cuda/math_body.h"
+#include "dtensor/tensor/cuda/math_kernels.h"
+#include "dtensor/tensor/dtype.h"
 #include "dtensor/testing/gpu/machine.h"
 
 namespace dtensor::cuda {
@@ -40,6 +44,24 @@ void Run(Machine& machine, int device, Grid grid, int base_count, int64_t blocks
       may_reduce ? worker.Run<true>() : worker.Run<false>();
     }
   }
+}
+
+// Turns an operand's address into the host's, after checking all that the launch may touch.
+bool ResolveOperand(Machine& machine, int device, const math::Launch& launch,
+                    math::Operand& operand) {
+  if (operand.element > math::Element::kBool || operand.depth == 0) return true;
+  int64_t begin = 0;
+  int64_t end = SizeOf(static_cast<DType>(operand.element));
+  const auto reach = [&](int64_t size, int64_t stride) {
+    (stride < 0 ? begin : end) += (size - 1) * stride;
+  };
+  if (launch.length == 0 && (operand.step != 0 || operand.address == 0)) return true;
+  reach(launch.length, operand.step);
+  reach(operand.depth, operand.depth_stride);
+  for (int dim = 0; dim < launch.outer_dims; ++dim) reach(launch.sizes[dim], operand.strides[dim]);
+  const auto* address = std::bit_cast<const void*>(operand.address);
+  operand.address = std::bit_cast<int64_t>(machine.Resolve(device, address, begin, end));
+  return operand.address != 0;
 }
 
 cudaError_t Launch(int64_t blocks, cudaStream_t handle, std::function<void(Machine&, int)> kernel) {
@@ -80,6 +102,19 @@ cudaError_t LaunchGrid(const Grid& grid, int base_count, int64_t blocks, bool ma
   });
 }
 
+cudaError_t LaunchMath(const math::Launch& launch, cudaStream_t stream) {
+  return Launch(launch.tasks, stream, [on_host = launch](Machine& machine, int device) mutable {
+    ++machine.counts(device).kernels_run;
+    for (math::Operand& operand : std::span(on_host.operands, on_host.operand_count)) {
+      if (!ResolveOperand(machine, device, on_host, operand)) return;
+    }
+    math::warp::WithBody(on_host.kernel, [&]<void (*kBody)(const math::Task&)> {
+      for (int64_t task = on_host.tasks - 1; task >= 0; --task) kBody(math::Task(on_host, task));
+    });
+  });
+}
+
 cudaError_t LoadKernels() { return cudaSuccess; }
+cudaError_t LoadMathKernels() { return cudaSuccess; }
 
 }  // namespace dtensor::cuda

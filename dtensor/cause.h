@@ -1,0 +1,59 @@
+#pragma once
+
+#include <string_view>
+#include <utility>
+
+#include "dtensor/tensor/status_util.h"
+
+// What this thread is doing, for traces and errors.
+namespace dtensor {
+
+struct Redistribution;
+
+struct Cause {
+  static Cause& Current() {
+    static thread_local Cause cause;
+    return cause;
+  }
+
+  std::string_view operation;
+  // The dotted name of the innermost module.
+  std::string_view module;
+  bool is_backward = false;
+  // Set while its exchange is issued.
+  const Redistribution* redistribution = nullptr;
+};
+
+// Puts the module's and the operator's names before a failure's message.
+inline absl::Status InOperation(const absl::Status& status) {
+  const Cause& cause = Cause::Current();
+  if (status.ok() || (cause.operation.empty() && cause.module.empty())) return status;
+  const bool has_both = !cause.operation.empty() && !cause.module.empty();
+  return WithContext(status, absl::StrCat(cause.module, has_both ? ": " : "", cause.operation,
+                                          cause.is_backward ? ", backward" : ""));
+}
+
+// Gives a variable a value while it lives.
+template <typename T>
+class ScopedValue {
+ public:
+  ScopedValue(T& variable, std::type_identity_t<T> value)
+      : variable_(variable), outer_(std::exchange(variable, std::move(value))) {}
+  ScopedValue(const ScopedValue&) = delete;
+  ScopedValue& operator=(const ScopedValue&) = delete;
+  ~ScopedValue() { variable_ = std::move(outer_); }
+
+ private:
+  T& variable_;
+  T outer_;
+};
+
+// Names the operator that is running, unless it is a part of another.
+class OperationScope : ScopedValue<std::string_view> {
+ public:
+  explicit OperationScope(std::string_view name)
+      : ScopedValue(Cause::Current().operation,
+                    Cause::Current().operation.empty() ? name : Cause::Current().operation) {}
+};
+
+}  // namespace dtensor

@@ -1,0 +1,99 @@
+#include "dtensor/dtensor/graph.h"
+
+#include <algorithm>
+
+#include "dtensor/dtensor/cause.h"
+#include "dtensor/tensor/status_util.h"
+
+namespace dtensor {
+namespace {
+
+thread_local bool is_recording = true;
+thread_local uint64_t last_sequence = 0;
+
+}  // namespace
+
+NoGradScope::NoGradScope() : was_recording_(std::exchange(is_recording, false)) {}
+NoGradScope::~NoGradScope() { is_recording = was_recording_; }
+
+DTensor DTensor::RequireGrad() const {
+  if (!IsFloating(dtype())) {
+    throw Error(
+        Invalid("only floats have gradients, and this tensor is ", dtensor::ToString(dtype())));
+  }
+  DTensor leaf = Detach();
+  leaf.edge_.node = std::make_shared<autograd::Node>();
+  leaf.edge_.node->world = world_;
+  leaf.edge_.node->outputs.push_back({autograd::WithoutPartials(bound_), dtype()});
+  return leaf;
+}
+
+std::optional<DTensor> DTensor::grad() const {
+  return requires_grad() ? edge_.node->gradient : std::nullopt;
+}
+
+void DTensor::SetGrad(const std::optional<DTensor>& gradient) const {
+  if (!requires_grad() || !edge_.node->is_leaf()) {
+    throw Error(Invalid("only a tensor made by RequireGrad keeps a gradient"));
+  }
+  if (!gradient) return edge_.node->gradient.reset();
+  const autograd::Node::Slot& slot = edge_.node->outputs[0];
+  if (gradient->bound_ != slot.layout || gradient->dtype() != slot.dtype) {
+    throw Error(Invalid("the gradient must be ", dtensor::ToString(slot.dtype), "[",
+                        ShapeToString(shape()), "] on ", slot.layout.layout().ToString()));
+  }
+  edge_.node->gradient = gradient->Detach();
+}
+
+namespace autograd {
+
+// A long chain would overflow the stack if each node destroyed the next.
+Node::~Node() {
+  std::vector<std::shared_ptr<Node>> orphans;
+  const auto adopt = [&](Node& node) {
+    for (Edge& edge : node.inputs) {
+      if (edge.node.use_count() == 1) orphans.push_back(std::move(edge.node));
+      edge.node.reset();
+    }
+  };
+  adopt(*this);
+  while (!orphans.empty()) {
+    const std::shared_ptr<Node> orphan = std::move(orphans.back());
+    orphans.pop_back();
+    adopt(*orphan);
+  }
+}
+
+bool IsRecorded(absl::Span<const DTensor> inputs) {
+  return std::ranges::any_of(inputs, &DTensor::requires_grad) && is_recording;
+}
+
+void Record(absl::Span<const DTensor> inputs, absl::Span<DTensor> outputs,
+            BackwardFunction backward, absl::Span<const BoundLayout> gradient_layouts) {
+  if (!IsRecorded(inputs)) return;
+  const auto node = std::make_shared<Node>();
+  node->world = &inputs[0].world();
+  node->operation = Cause::Current().operation;
+  if (node->world->communicator().observer() != nullptr) node->module = Cause::Current().module;
+  node->sequence = ++last_sequence;
+  node->backward = std::move(backward);
+  for (const DTensor& input : inputs) node->inputs.push_back(Access::EdgeOf(input));
+  for (int i = 0; i < std::ssize(outputs); ++i) {
+    node->outputs.push_back({gradient_layouts.empty() ? WithoutPartials(outputs[i].bound_layout())
+                                                      : gradient_layouts[i],
+                             outputs[i].dtype()});
+    if (IsFloating(outputs[i].dtype())) Access::EdgeOf(outputs[i]) = {node, i};
+  }
+}
+
+BoundLayout WithoutPartials(const BoundLayout& layout) {
+  if (!layout.layout().reduction()) return layout;
+  MeshSpec spec = *layout.layout().mesh_spec();
+  for (Placement& placement : spec.placements) {
+    if (std::holds_alternative<Partial>(placement)) placement = Replicate{};
+  }
+  return OrThrow(BoundLayout::Create(OrThrow(Layout::Create(std::move(spec))), layout.shape()));
+}
+
+}  // namespace autograd
+}  // namespace dtensor

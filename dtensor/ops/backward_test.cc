@@ -1,0 +1,127 @@
+#include "dtensor/dtensor/ops/backward.h"
+
+#include "dtensor/dtensor/ops/local.h"
+#include "dtensor/dtensor/ops/operator.h"
+#include "dtensor/dtensor/ops/ops.h"
+#include "dtensor/testing/layouts.h"
+#include "dtensor/testing/tensors.h"
+
+namespace dtensor::testing {
+namespace {
+
+TEST(Backward, GivesEachAddendTheWholeGradient) {
+  OnRanks(2, [](World& world) {
+    for (const bool rewraps : {false, true}) {
+      const DTensor terms =
+          LocalOf(world, {2}, world.rank() == 0 ? Floats{1, 2} : Floats{3, 4}).RequireGrad();
+      DTensor y = FromLocal(terms, L("tp=2:P"));
+      if (rewraps) y = FromLocal(ToLocal(y), L("tp=2:P"));
+      const DTensor loss = Sum(y * y);
+      EXPECT_EQ(Item(loss), 52);
+      Backward(loss);
+      EXPECT_EQ(ValuesOf(*terms.grad()), (Floats{8, 12}));
+    }
+  });
+}
+
+TEST(Backward, SharesAnAveragesGradientAndRefusesAMaximums) {
+  OnceOnRanks(2, [](World& world) {
+    const DTensor terms = LocalOf(world, {1}, {1}).RequireGrad();
+    Backward(FromLocal(ToLocal(FromLocal(terms, L("tp=2:P(avg)"))), L("tp=2:P(avg)")) * 6);
+    EXPECT_EQ(Item(*terms.grad()), 3);
+    EXPECT_TRUE(
+        ThrowsWith([&] { FromLocal(terms, L("tp=2:P(max)")); }, "Partial(max) has no gradient"));
+  });
+}
+
+TEST(Backward, GoesThroughRedistributeBetweenAnyLayouts) {
+  OnceOnRanks(4, [](World& world) {
+    Generator random(9);
+    for (int i = 0; i < 200 / SweepStride(); ++i) {
+      const Move move = random.RandomMove(4);
+      const Tensor values = Tensor::Iota(move.shape, DType::kF32);
+      const DTensor x = OrThrow(DTensor::FromWhole(world, values, move.from)).RequireGrad();
+      const DTensor y =
+          OrThrow(i % 2 == 0 ? (x * 1).Redistribute(move.to) : x.RedistributeAsync(move.to).Wait());
+      Backward(Sum(y * y) / 2);
+      EXPECT_TRUE(IsClose(*x.grad(), values, 1e-6)) << move.ToString();
+    }
+  });
+}
+
+TEST(Backward, TakesALocalGradientAsDeclared) {
+  OnceOnRanks(3, [](World& world) {
+    const DTensor x = Spread(world, "tp=3:R", {1}, {2}).RequireGrad();
+    Backward(ToLocal(x, {Partial{}}) * (world.rank() + 1));
+    EXPECT_EQ(Item(*x.grad()), 1 + 2 + 3);
+    EXPECT_TRUE(ThrowsWith([&] { ToLocal(x, {Shard{0}}); }, "isn't cut as the tensor"));
+    EXPECT_TRUE(FailsWith(ToLocal(x).Redistribute(x.layout()), "give it one with FromLocal"));
+  });
+}
+
+TEST(Backward, AccumulatesWithoutChangingWhatItWasGiven) {
+  OnceOnRanks(2, [](World& world) {
+    const DTensor a = Spread(world, "tp=2:S(0)", {3}, {1, 2, 3}).RequireGrad(),
+                  b = Clone(a).RequireGrad();
+    const DTensor given = Spread(world, "tp=2:S(0)", {3}, {1, 10, 100});
+    Backward(a + b + a, given);
+    Backward(a + b, OrThrow(given.Redistribute({Partial{Reduction::kMax}})));
+    EXPECT_EQ(ValuesOf(*a.grad()), (Floats{3, 30, 300}));
+    EXPECT_EQ(ValuesOf(*b.grad()), (Floats{2, 20, 200}));
+    EXPECT_EQ(ValuesOf(given), (Floats{1, 10, 100}));
+    a.SetGrad(std::nullopt);
+    Backward(Sum(Split(a * a.Detach(), 0, {1, 2})[1]));
+    EXPECT_EQ(ValuesOf(*a.grad()), (Floats{0, 2, 3}));
+    const NoGradScope no_grad;
+    EXPECT_FALSE((a * a).requires_grad() || OrThrow(a.Redistribute({Replicate{}})).requires_grad());
+    EXPECT_TRUE(ThrowsWith([&] { Backward(Sum(a)); }, "NoGradScope"));
+  });
+}
+
+TEST(Backward, FreesWhatWasSavedAsItGoes) {
+  OnceOnRanks(1, [](World& world) {
+    const DTensor x = LocalOf(world, {2}, {1, 2}).RequireGrad();
+    Tensor factor = Tensor::Full({2}, 3, DType::kF32, world.allocator());
+    const DTensor first =
+        Apply({.name = "First",
+               .rule = {"a->a"},
+               .forward = [](LocalForward& call) { call.SetOutput(0, call.input(0)); },
+               .backward =
+                   [&](LocalBackward& call) {
+                     EXPECT_TRUE(factor.storage().is_unique());
+                     call.SetGradient(0, call.output_gradient());
+                   }},
+              {x});
+    const DTensor loss = Sum(first * DTensor::Local(world, factor));
+    EXPECT_FALSE(factor.storage().is_unique());
+    Backward(loss);
+    EXPECT_EQ(ValuesOf(*x.grad()), (Floats{3, 3}));
+    EXPECT_TRUE(ThrowsWith([&] { Backward(loss); }, "freed what it saved"));
+  });
+}
+
+TEST(Backward, RefusesASavedTensorThatHasChanged) {
+  OnceOnRanks(2, [](World& world) {
+    const DTensor x = Spread(world, "tp=2:S(0)", {2}, {1, 2}).RequireGrad();
+    const DTensor loss = Sum(Exp(x));
+    OrThrow(Spread(world, "tp=2:R", {2}, {3, 4}).RedistributeInto(x));
+    EXPECT_TRUE(ThrowsWith([&] { Backward(loss); },
+                           "Exp, backward: a tensor that its gradient needs has been written to"));
+    EXPECT_TRUE(ThrowsWith([&] { Backward(x); }, "reduce it to one element"));
+  });
+}
+
+TEST(Backward, WalksAndFreesAVeryLongChain) {
+  const int length =
+      TestBackend::Current().backend == Backend::kShm ? 100'000 / SweepStride() : 100;
+  OnceOnRanks(1, [&](World& world) {
+    const DTensor x = LocalOf(world, {}, {0}).RequireGrad();
+    DTensor y = x;
+    for (int i = 0; i < length; ++i) y = y + x;
+    Backward(y);
+    EXPECT_EQ(Item(*x.grad()), length + 1);
+  });
+}
+
+}  // namespace
+}  // namespace dtensor::testing

@@ -1,0 +1,182 @@
+#include "dtensor/dtensor/ops/mesh_group.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "dtensor/collectives/collectives.h"
+#include "dtensor/collectives/shared_error.h"
+#include "dtensor/dtensor/cause.h"
+#include "dtensor/dtensor/graph.h"
+#include "dtensor/placement/cut.h"
+#include "dtensor/tensor/hash.h"
+#include "dtensor/tensor/math/math.h"
+#include "dtensor/tensor/status_util.h"
+
+namespace dtensor {
+namespace {
+
+Tensor Unchanged(const Tensor& x) { return x; }
+
+const Tensor& LocalOf(const DTensor& x) {
+  if (x.is_local()) return x.local();
+  throw Error(InOperation(Invalid("the tensor is distributed, on ", x.layout().ToString(),
+                                  "; pass ToLocal of it, or call Redistribute")));
+}
+
+int LocalDim(const DTensor& x, int dim) {
+  const absl::StatusOr<int> resolved = ResolveDim(dim, LocalOf(x).shape());
+  OrThrow(InOperation(resolved.status()));
+  return *resolved;
+}
+
+}  // namespace
+
+MeshGroup::MeshGroup(World& world, const DeviceMesh& mesh, const std::vector<std::string>& axes)
+    : world_(&world),
+      ranks_(axes.empty() ? std::vector{world.rank()} : OrThrow(mesh.Group(axes, world.rank()))),
+      index_(static_cast<int>(std::ranges::find(ranks_, world.rank()) - ranks_.begin())) {}
+
+MeshGroup::Sizes MeshGroup::SizesOf(int64_t length) const {
+  if (size() == 1) return {length};
+  const Shard shard{.split = SplitRule::kNonEmpty};
+  const Cut cut(0, size(), shard);
+  OrThrow(InOperation(cut.CheckLength(length)));
+  Sizes sizes(size());
+  for (int i = 0; i < size(); ++i) sizes[i] = TotalLength(cut.Apply(WholeDim(length), i));
+  return sizes;
+}
+
+void MeshGroup::CheckSizes(const Sizes& sizes) const {
+  if (std::ssize(sizes) != size()) {
+    throw Error(InOperation(Invalid("there are ", sizes.size(), " sizes for a group of ", size(),
+                                    "; give one per member")));
+  }
+  if (std::ranges::min(sizes) < 0) throw Error(InOperation(Invalid("a size is negative")));
+}
+
+MeshGroup::Sizes MeshGroup::SizesToCut(const DTensor& x, int dim, const Sizes& given) const {
+  const int64_t length = x.shape()[dim];
+  if (given.empty()) return SizesOf(length);
+  CheckSizes(given);
+  const Shard shard{.sizes = given};
+  OrThrow(InOperation(Cut(0, size(), shard).CheckLength(length)));
+  return given;
+}
+
+MeshGroup::LocalStep MeshGroup::Gathering(int dim, const Sizes& sizes) const {
+  return [=, *this](const Tensor& x) {
+    return OrThrow(dtensor::AllGather(*world_, ranks_, x, dim, sizes));
+  };
+}
+
+MeshGroup::LocalStep MeshGroup::Scattering(int dim, const Sizes& sizes) const {
+  return [=, *this](const Tensor& x) {
+    return OrThrow(dtensor::ReduceScatter(*world_, ranks_, x, Reduction::kSum, dim, sizes));
+  };
+}
+
+MeshGroup::LocalStep MeshGroup::Splitting(int dim, const Sizes& sizes) const {
+  const int64_t begin = std::accumulate(sizes.begin(), sizes.begin() + index_, int64_t{0});
+  return [=, end = begin + sizes[index_]](const Tensor& x) { return x.Slice(dim, begin, end); };
+}
+
+MeshGroup::LocalStep MeshGroup::Summing() const {
+  return [*this](const Tensor& x) { return OrThrow(dtensor::AllReduce(*world_, ranks_, x)); };
+}
+
+DTensor MeshGroup::Run(const DTensor& x, const LocalStep& forward, LocalStep backward) const {
+  DTensor result = DTensor::Local(*world_, forward(LocalOf(x)));
+  autograd::Record({&x, 1}, {&result, 1},
+                   [backward = std::move(backward), layout = x.bound_layout()](
+                       absl::Span<const DTensor> gradients) -> autograd::Gradients {
+                     return {autograd::Access::Make(gradients[0].world(), layout,
+                                                    backward(gradients[0].local()))};
+                   });
+  return result;
+}
+
+DTensor MeshGroup::AllGather(const DTensor& x, int dim, const Sizes& sizes,
+                             Gradient gradient) const {
+  const OperationScope scope("AllGather");
+  dim = LocalDim(x, dim);
+  const Sizes parts = sizes.empty() ? Sizes(size(), x.shape()[dim]) : sizes;
+  CheckSizes(parts);
+  return Run(x, Gathering(dim, parts),
+             gradient == Gradient::kSplit ? Splitting(dim, parts) : Scattering(dim, parts));
+}
+
+DTensor MeshGroup::ReduceScatter(const DTensor& x, int dim, const Sizes& sizes) const {
+  const OperationScope scope("ReduceScatter");
+  dim = LocalDim(x, dim);
+  const Sizes parts = SizesToCut(x, dim, sizes);
+  return Run(x, Scattering(dim, parts), Gathering(dim, parts));
+}
+
+DTensor MeshGroup::Split(const DTensor& x, int dim, const Sizes& sizes) const {
+  const OperationScope scope("Split");
+  dim = LocalDim(x, dim);
+  const Sizes parts = SizesToCut(x, dim, sizes);
+  return Run(x, Splitting(dim, parts), Gathering(dim, parts));
+}
+
+DTensor MeshGroup::AllReduceGradient(const DTensor& x) const {
+  const OperationScope scope("AllReduceGradient");
+  return Run(x, Unchanged, Summing());
+}
+
+DTensor MeshGroup::AllReduce(const DTensor& x) const {
+  const OperationScope scope("AllReduce");
+  return Run(x, Summing(), Unchanged);
+}
+
+void MeshGroup::ReduceInPlace(DTensor& x, Reduction reduction, int gradient_factor) const {
+  if (!LocalOf(x).is_contiguous()) {
+    throw Error(FailTogether(*world_, ranks_,
+                             InOperation(Invalid("the tensor is not contiguous; Clone it first"))));
+  }
+  const auto reduce = [&](const Tensor& local) {
+    OrThrow(dtensor::AllReduceInPlace(*world_, ranks_, local, reduction));
+    return local;
+  };
+  const DTensor reduced = Run(x, reduce, [=](const Tensor& gradient) {
+    return gradient_factor == 1 ? gradient
+                                : math::Mapped(math::Function::kMul, gradient, gradient_factor);
+  });
+  if (reduced.requires_grad()) x = reduced;
+}
+
+void MeshGroup::AllReduceMeanInPlace(DTensor& x) const {
+  const OperationScope scope("AllReduceMeanInPlace");
+  ReduceInPlace(x, Reduction::kAvg, 1);
+}
+
+void MeshGroup::AllReduceSumInPlace(DTensor& x) const {
+  const OperationScope scope("AllReduceSumInPlace");
+  ReduceInPlace(x, Reduction::kSum, size());
+}
+
+// A reduce-scatter gives the rows of an all-reduce, with half the bytes.
+DTensor MeshGroup::ConcatRows(const DTensor& x, const Sizes& sizes) const {
+  const OperationScope scope("ConcatRows");
+  return AllGather(x, 0, sizes);
+}
+
+DTensor MeshGroup::ConcatUnevenRows(const DTensor& x) const {
+  const OperationScope scope("ConcatUnevenRows");
+  const Tensor length = Tensor::Full({1}, x.shape()[LocalDim(x, 0)], DType::kI64);
+  return AllGather(x.Detach(), 0, Gathering(0, {})(length).ToVector<int64_t>());
+}
+
+bool MeshGroup::IsEqualOnAllRanks(const DTensor& x) const {
+  const OperationScope scope("IsEqualOnAllRanks");
+  const Tensor values = LocalOf(x).To(Device::Cpu()).Contiguous();
+  Hasher hasher;
+  hasher.Add(x.dtype()).Add(x.shape());
+  hasher.AddBytes(
+      {reinterpret_cast<const char*>(values.bytes()), static_cast<size_t>(values.num_bytes())});
+  const auto all =
+      Gathering(0, {})(Tensor::Full({1}, hasher.value(), DType::kI64)).ToVector<int64_t>();
+  return std::ranges::count(all, all[0]) == size();
+}
+
+}  // namespace dtensor

@@ -1,0 +1,217 @@
+#include "dtensor/dtensor/ops/operator.h"
+
+#include "dtensor/collectives/shared_error.h"
+#include "dtensor/dtensor/cause.h"
+#include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/ops/rank_threads.h"
+#include "dtensor/dtensor/ops/sharding.h"
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor {
+namespace {
+
+thread_local StrictScope::Allow allowed_changes = StrictScope::Allow::kEverything;
+
+}  // namespace
+
+StrictScope::StrictScope(Allow allow) : outer_(std::exchange(allowed_changes, allow)) {}
+StrictScope::~StrictScope() { allowed_changes = outer_; }
+
+namespace ops {
+
+using autograd::Access;
+
+// One call of an operator, from its inputs to its node in the graph.
+class Application {
+ public:
+  using Outputs = absl::InlinedVector<DTensor, 1>;
+
+  static Outputs Run(const Operator& op, absl::Span<const DTensor> inputs) {
+    const OperationScope scope(op.name);
+    const std::shared_ptr<const Sharding> sharding = Decide(op, inputs);
+    World& world = inputs[0].world();
+    absl::InlinedVector<DTensor, 3> moved;
+    if (std::ranges::any_of(sharding->changes,
+                            [](auto change) { return change != Sharding::Change::kNone; })) {
+      for (size_t i = 0; i < inputs.size(); ++i) moved.push_back(Prepared(inputs[i], *sharding, i));
+      inputs = moved;
+    }
+    const bool is_recorded = autograd::IsRecorded(inputs);
+    LocalForward call(world, *sharding);
+    call.dtypes_ = op.dtypes;
+    call.dtypes_.resize(sharding->outputs.size(), inputs[0].dtype());
+    call.results_.resize(sharding->outputs.size());
+    RunLocally(call, [&] {
+      for (const DTensor& input : inputs) {
+        call.slots_.push_back({input.local().To(world.device()), input.dtype(),
+                               is_recorded && input.requires_grad()});
+      }
+      if (sharding->is_member) op.forward(call);
+      for (int i = 0; i < std::ssize(call.results_); ++i) {
+        if (!sharding->is_member) call.NewOutput(i);
+        CheckResult("output ", i, call.results_[i], sharding->outputs[i], call.dtypes_[i]);
+      }
+    });
+    Outputs outputs;
+    for (size_t i = 0; i < call.results_.size(); ++i) {
+      outputs.push_back(
+          Access::Make(world, sharding->outputs[i].layout, std::move(call.results_[i])));
+    }
+    if (is_recorded) Remember(op, sharding, inputs, call, absl::MakeSpan(outputs));
+    return outputs;
+  }
+
+ private:
+  // What a call leaves for Backward.
+  struct Memory {
+    autograd::Gradients operator()(absl::Span<const DTensor> output_gradients) {
+      LocalBackward call(*world, *sharding);
+      call.slots_ = std::move(slots);
+      call.saved_ = std::move(saved);
+      call.output_gradients_ = output_gradients;
+      call.results_.resize(call.slots_.size());
+      for (const auto& [input, shards] : regathered) {
+        call.slots_[input].tensor =
+            OrThrow(shards->Redistribute(sharding->inputs[input].layout.layout())).local();
+      }
+      autograd::Gradients gradients(call.slots_.size());
+      RunLocally(call, [&] {
+        for (const auto& [storage, version] : versions) {
+          if (storage.version() == version) continue;
+          throw Error(
+              Invalid("a tensor that its gradient needs has been written to since; Clone it before "
+                      "the write"));
+        }
+        versions.clear();
+        if (sharding->is_member) backward(call);
+        for (int i = 0; i < std::ssize(gradients); ++i) {
+          if (!call.needs_gradient(i)) continue;
+          if (!sharding->is_member) call.NewGradient(i);
+          CheckResult("the gradient of input ", i, call.results_[i], sharding->inputs[i],
+                      call.input_dtype(i));
+          gradients[i] = Access::Make(*world, sharding->inputs[i].gradient_layout,
+                                      std::move(call.results_[i]));
+        }
+      });
+      return gradients;
+    }
+
+    void Watch(const Tensor& tensor) {
+      versions.emplace_back(tensor.storage(), tensor.storage().version());
+    }
+
+    World* world;
+    std::shared_ptr<const Sharding> sharding;
+    std::function<void(LocalBackward&)> backward;
+    absl::InlinedVector<LocalCall::Slot, 3> slots = {};
+    std::vector<Tensor> saved = {};
+    // Inputs that are kept as the shards that they were gathered from.
+    std::vector<std::pair<int, std::shared_ptr<const DTensor>>> regathered = {};
+    absl::InlinedVector<std::pair<Storage, uint32_t>, 3> versions = {};
+  };
+
+  // Every rank finds these errors alike, before any communication.
+  static std::shared_ptr<const Sharding> Decide(const Operator& op,
+                                                absl::Span<const DTensor> inputs) try {
+    if (inputs.empty()) throw Error(Invalid("an operator needs an input"));
+    for (const DTensor& input : inputs.subspan(1)) {
+      if (&input.world() != &inputs[0].world())
+        throw Error(Invalid("the inputs must be in one world"));
+      if (input.is_local() != inputs[0].is_local()) {
+        throw Error(
+            Invalid("one input is local and another is distributed; give the local one a layout "
+                    "with FromLocal"));
+      }
+    }
+    std::shared_ptr<const Sharding> sharding = FindSharding(op.rule, op.output_layouts, inputs);
+    if (allowed_changes == StrictScope::Allow::kEverything) return sharding;
+    const auto least = allowed_changes == StrictScope::Allow::kNothing
+                           ? Sharding::Change::kLocal
+                           : Sharding::Change::kCommunicate;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (sharding->changes[i] < least) continue;
+      throw Error(absl::FailedPreconditionError(absl::StrCat(
+          "strict mode forbids redistributing input ", i, " from ", inputs[i].layout().ToString(),
+          " to ", sharding->inputs[i].layout.layout().ToString(), "; redistribute it yourself")));
+    }
+    return sharding;
+  } catch (const Error& error) {
+    throw Error(InOperation(error.status()));
+  }
+
+  static DTensor Prepared(const DTensor& input, const Sharding& sharding, size_t index) {
+    const BoundLayout& layout = sharding.inputs[index].layout;
+    if (sharding.changes[index] <= Sharding::Change::kRelabel)
+      return Access::Relabelled(input, layout);
+    return OrThrow(input.Redistribute(layout.layout()));
+  }
+
+  // The other ranks may not share a failure of a local function, and must not wait for this one.
+  template <typename Work>
+  static void RunLocally(const LocalCall& call, Work work) {
+    World& world = call.world_;
+    const std::vector<int>& ranks = call.sharding_.inputs[0].layout.layout().ranks();
+    try {
+      const RankThreads threads(world);
+      work();
+    } catch (const Error& error) {
+      const absl::Status status = InOperation(error.status());
+      throw Error(absl::IsInvalidArgument(status) ? FailTogether(world, ranks, status)
+                                                  : world.Poison(status));
+    } catch (const std::exception& error) {
+      throw Error(world.Poison(InOperation(absl::UnknownError(error.what()))));
+    }
+  }
+
+  static void CheckResult(std::string_view what, int index, const Tensor& result,
+                          const Sharding::Operand& operand, DType dtype) {
+    if (!result.defined()) throw Error(Invalid(what, index, " was not set"));
+    if (result.shape() == operand.local_shape && result.dtype() == dtype) return;
+    throw Error(Invalid(what, index, " is ", ToString(result.dtype()), "[",
+                        ShapeToString(result.shape()), "], and must be ", ToString(dtype), "[",
+                        ShapeToString(operand.local_shape), "]"));
+  }
+
+  static void Remember(const Operator& op, const std::shared_ptr<const Sharding>& sharding,
+                       absl::Span<const DTensor> inputs, LocalForward& call,
+                       absl::Span<DTensor> outputs) {
+    if (!op.backward) {
+      return autograd::Record(
+          inputs, outputs, [](absl::Span<const DTensor>) -> autograd::Gradients {
+            throw Error(
+                InOperation(Invalid("it has no backward function; add one, or Detach its inputs")));
+          });
+    }
+    Memory memory{&call.world_, sharding, op.backward};
+    for (int i = 0; i < std::ssize(inputs); ++i) {
+      LocalCall::Slot& slot = memory.slots.emplace_back(std::move(call.slots_[i]));
+      const std::shared_ptr<const DTensor>& shards = Access::ShardsOf(inputs[i]);
+      const bool is_kept = std::ranges::count(call.kept_, i) > 0;
+      if (is_kept) memory.Watch(shards != nullptr ? shards->local() : slot.tensor);
+      if (is_kept && shards != nullptr) memory.regathered.emplace_back(i, shards);
+      if (!is_kept || shards != nullptr) slot.tensor = {};
+    }
+    memory.saved = std::move(call.saved_);
+    for (const Tensor& tensor : memory.saved) memory.Watch(tensor);
+    absl::InlinedVector<BoundLayout, 1> layouts;
+    for (const Sharding::Operand& output : sharding->outputs)
+      layouts.push_back(output.gradient_layout);
+    autograd::Record(inputs, outputs, std::move(memory), layouts);
+  }
+};
+
+}  // namespace ops
+
+DTensor Apply(const Operator& op, absl::Span<const DTensor> inputs) {
+  ops::Application::Outputs outputs = ops::Application::Run(op, inputs);
+  if (outputs.size() == 1) return std::move(outputs[0]);
+  throw Error(Invalid(op.name, " has ", outputs.size(), " outputs; call ApplyForAllOutputs"));
+}
+
+std::vector<DTensor> ApplyForAllOutputs(const Operator& op, absl::Span<const DTensor> inputs) {
+  const ops::Application::Outputs outputs = ops::Application::Run(op, inputs);
+  return {outputs.begin(), outputs.end()};
+}
+
+}  // namespace dtensor

@@ -1,0 +1,101 @@
+#include <cmath>
+#include <map>
+
+#include "dtensor/dtensor/ops/support.h"
+
+namespace dtensor {
+namespace ops {
+namespace {
+
+// By their frequencies: the cosines and then the sines of `first` and later positions.
+struct RotaryTable {
+  int64_t first = 0;
+  Tensor values;
+};
+using RotaryTables = std::map<std::vector<float>, RotaryTable>;
+
+constexpr size_t kMostRotaryTables = 16;
+// A model that generates asks for one position after another.
+constexpr int64_t kPositionsAhead = 256;
+
+// Angles are rounded to f32, as the models were trained with.
+Tensor TurnsOf(World& world, const std::vector<float>& frequencies, Range positions) {
+  auto& tables = world.Cache<RotaryTables>();
+  if (tables.size() > kMostRotaryTables) tables.clear();
+  RotaryTable& table = tables[frequencies];
+  if (!table.values.defined() || positions.begin < table.first ||
+      positions.end > table.first + table.values.size(1)) {
+    const int64_t count = positions.size() + kPositionsAhead, pairs = std::ssize(frequencies);
+    const Tensor values = Tensor::Empty({2, count, pairs}, DType::kF32);
+    for (int64_t i = 0; i < count * pairs; ++i) {
+      const int64_t position = positions.begin + i / pairs;
+      const float angle = static_cast<float>(position) * frequencies[i % pairs];
+      values.data<float>()[i] = std::cos(angle);
+      values.data<float>()[count * pairs + i] = std::sin(angle);
+    }
+    table = {positions.begin, values.To(world.device())};
+  }
+  return table.values.Slice(1, positions.begin - table.first, positions.end - table.first);
+}
+
+// The first or the second element of each pair.
+Tensor SideOfPairs(const Tensor& x, bool is_interleaved, int64_t side) {
+  const int64_t pairs = x.size(-1) / 2;
+  if (!is_interleaved) return x.Slice(-1, side * pairs, (side + 1) * pairs);
+  Shape shape = x.shape();
+  Dims strides = x.strides();
+  shape.back() = pairs;
+  strides.back() *= 2;
+  return x.Slice(-1, side, x.size(-1)).WithStrides(shape, strides);
+}
+
+void Turn(const Tensor& out, const Tensor& x, const Tensor& turns, bool is_interleaved,
+          double direction) {
+  if (out.num_elements() == 0) return;
+  const Tensor first = SideOfPairs(out, is_interleaved, 0);
+  const Shape shape = {turns.size(1), turns.size(2)};
+  math::Launcher(math::Kernel::kRotate, first.shape())
+      .Add({first, SideOfPairs(out, is_interleaved, 1), SideOfPairs(x, is_interleaved, 0),
+            SideOfPairs(x, is_interleaved, 1), turns.Slice(0, 0, 1).View(shape),
+            turns.Slice(0, 1, 2).View(shape)})
+      .WithReals({direction})
+      .Run();
+}
+
+}  // namespace
+}  // namespace ops
+
+DTensor Rotary(const DTensor& x, const RotaryOptions& options) {
+  const OperationScope scope("Rotary");
+  ops::ExpectFloat(x);
+  const int64_t width = x.shape()[ops::DimOf(x, -1)];
+  if (width % 2 != 0) ops::Fail("the last dim is ", width, ", which has no pairs to rotate");
+  if (!(options.theta > 0)) ops::Fail("theta is ", options.theta, "; give a positive one");
+  std::vector<float> frequencies = options.frequencies;
+  for (int64_t i = 0; options.frequencies.empty() && i < width; i += 2) {
+    frequencies.push_back(1 / std::pow(static_cast<float>(options.theta),
+                                       static_cast<float>(i) / static_cast<float>(width)));
+  }
+  if (2 * std::ssize(frequencies) != width)
+    ops::Fail("there are ", frequencies.size(), " frequencies for ", width / 2, " pairs");
+  const bool is_interleaved = options.interleaved;
+  const auto forward = [&](LocalForward& call) {
+    const int64_t first = options.first_position + call.Offset(0, -2);
+    const Tensor turns =
+        ops::TurnsOf(call.world(), frequencies, {first, first + call.input(0).size(-2)});
+    ops::Turn(call.NewOutput(), call.input(0), turns, is_interleaved, 1);
+    call.Save(turns);
+  };
+  return Apply(
+      {.name = "Rotary",
+       .rule = {.dims = "...td->...td", .whole = "d", .contiguous = "t", .linear_in = {{0}}},
+       .forward = forward,
+       .backward =
+           [=](LocalBackward& call) {
+             ops::Turn(call.NewGradient(0), call.output_gradient(), call.saved(0), is_interleaved,
+                       -1);
+           }},
+      {&x, 1});
+}
+
+}  // namespace dtensor

@@ -1,0 +1,137 @@
+// Embedding and CrossEntropy, in which each rank may hold one range of the vocabulary.
+
+#include "dtensor/collectives/collectives.h"
+#include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/ops/support.h"
+
+namespace dtensor {
+namespace ops {
+namespace {
+
+using math::Function;
+using math::Kernel;
+using math::Launcher;
+
+void ExpectIds(const DTensor& ids) {
+  if (IsFloating(ids.dtype()) || ids.dtype() == DType::kBool)
+    Fail("ids are integers, not ", ToString(ids.dtype()));
+}
+
+// No rank could tell a wrong id from another rank's, so it would silently count as zeros. On a GPU
+// this waits for the stream.
+void CheckIds(const Tensor& ids, int64_t limit, std::optional<int64_t> ignored = std::nullopt) {
+  for (const int64_t id : math::Cast(ids, DType::kI64).ToVector<int64_t>()) {
+    if ((id >= 0 && id < limit) || id == ignored) continue;
+    throw Error(Invalid("the id ", id, " is outside the vocabulary of ", limit));
+  }
+}
+
+Tensor AsColumn(const Tensor& x) { return x.ViewOrCopy({x.num_elements(), 1}); }
+
+void EmbeddingForward(LocalForward& call) {
+  CheckIds(call.input(0), call.global_shape(1)[0]);
+  const Tensor rows = AsRows(call.NewOutput());
+  Launcher(Kernel::kGatherRows, rows.shape())
+      .Add({rows, AsColumn(call.input(0))})
+      .AddStack(call.input(1))
+      .WithInteger(call.Offset(1, 0))
+      .Run();
+  call.KeepInput(0);
+}
+
+void EmbeddingBackward(LocalBackward& call) {
+  const Tensor total = Tensor::Zeros(call.input_shape(1), DType::kF32, call.world().allocator());
+  Launcher(Kernel::kScatterRows, {total.size(1)})
+      .AddStack(total)
+      .AddStack(AsColumn(call.input(0)))
+      .AddStack(AsRows(call.output_gradient()))
+      .WithInteger(call.Offset(1, 0))
+      .Run();
+  call.SetGradient(1, math::Cast(total, call.input_dtype(1)));
+}
+
+// The ranks exchange three numbers for each row.
+void CrossEntropyForward(LocalForward& call, int64_t ignore_index) {
+  World& world = call.world();
+  CheckIds(call.input(1), call.global_shape(0).back(), ignore_index);
+  const Tensor logits = AsRows(call.input(0)), targets = AsColumn(call.input(1));
+  const Tensor both = Tensor::Empty({2 * logits.size(0), 1}, DType::kF32, world.allocator());
+  const Tensor sum = both.Slice(0, 0, logits.size(0)),
+               picked = both.Slice(0, logits.size(0), both.size(0));
+  Tensor largest = Tensor::Empty(sum.shape(), DType::kF32, world.allocator());
+  Launcher(Kernel::kCrossEntropy, logits.shape())
+      .Add({largest, sum, picked, logits, targets})
+      .WithInteger(call.Offset(0, -1))
+      .Run();
+  if (const std::vector<int> group = call.Group(0, {-1}); group.size() > 1) {
+    const Tensor own =
+        std::exchange(largest, OrThrow(AllReduce(world, group, largest, Reduction::kMax)));
+    math::Map(own, Function::kSub, own, largest);
+    math::Map(sum, Function::kMul, sum, math::Mapped(Function::kExp, own));
+    OrThrow(AllReduceInPlace(world, group, both));
+  }
+  const Tensor is_counted = Tensor::Empty(targets.shape(), DType::kBool, world.allocator());
+  math::Map(is_counted, Function::kNotEqual, targets, ignore_index);
+  math::Map(picked, Function::kSub, largest, picked);
+  math::Map(picked, Function::kAdd, picked, math::Mapped(Function::kLog, sum));
+  math::Map(AsColumn(call.NewOutput()), Function::kWhere, is_counted, picked, 0);
+  call.KeepInput(0);
+  call.KeepInput(1);
+  call.Save(largest);
+  call.Save(sum);
+  call.Save(is_counted);
+}
+
+void CrossEntropyBackward(LocalBackward& call) {
+  const Tensor gradient =
+      Tensor::Empty(call.saved(0).shape(), DType::kF32, call.world().allocator());
+  math::Map(gradient, Function::kWhere, call.saved(2), AsColumn(call.output_gradient()), 0);
+  const Tensor rows = AsRows(call.NewGradient(0));
+  Launcher(Kernel::kCrossEntropyGradient, rows.shape())
+      .Add({rows, AsRows(call.input(0)), AsColumn(call.input(1)), call.saved(0), call.saved(1),
+            gradient})
+      .WithInteger(call.Offset(0, -1))
+      .Run();
+}
+
+}  // namespace
+}  // namespace ops
+
+DTensor Embedding(const DTensor& ids, const DTensor& table) {
+  const OperationScope scope("Embedding");
+  ops::ExpectIds(ids);
+  ops::ExpectFloat(table);
+  return Apply({.name = "Embedding",
+                .rule = {.dims = "...,vd->...d", .contiguous = "v", .linear_in = {{1}}},
+                .dtypes = {table.dtype()},
+                .forward = ops::EmbeddingForward,
+                .backward = ops::EmbeddingBackward},
+               {ids, table});
+}
+
+DTensor CrossEntropy(const DTensor& logits, const DTensor& targets,
+                     const CrossEntropyOptions& options) {
+  const OperationScope scope("CrossEntropy");
+  ops::ExpectFloat(logits);
+  ops::ExpectIds(targets);
+  if (DimsView(logits.shape()).first(ops::DimOf(logits, -1)) != DimsView(targets.shape())) {
+    ops::Fail("logits of shape ", ShapeToString(logits.shape()),
+              " need a target for each row, not shape ", ShapeToString(targets.shape()));
+  }
+  DTensor losses = Apply(
+      {.name = "CrossEntropy",
+       .rule = {.dims = "...v,...->...", .contiguous = "v", .reduces_itself = true},
+       .dtypes = {DType::kF32},
+       .forward = [&](LocalForward& call) { ops::CrossEntropyForward(call, options.ignore_index); },
+       .backward = ops::CrossEntropyBackward},
+      {logits, targets});
+  if (options.result == CrossEntropyOptions::Result::kEach) return losses;
+  if (options.result == CrossEntropyOptions::Result::kSum) return Sum(losses);
+  // The count goes where the losses are, which may be another mesh than the targets'.
+  const DTensor total = Sum(losses);
+  const DTensor count = Sum(NotEqual(targets, options.ignore_index));
+  return total /
+         OrThrow(count.Redistribute(autograd::WithoutPartials(total.bound_layout()).layout()));
+}
+
+}  // namespace dtensor

@@ -1,0 +1,55 @@
+"""Runs the training example as its comment says to."""
+
+import json
+import re
+from pathlib import Path
+
+from testing import jobs
+from testing.checkpoint_files import CommandTest
+
+TRAIN = str(Path("examples/train").absolute())
+TEXT = str(Path("README.md").absolute())
+
+
+class TrainTest(CommandTest):
+    def train(self, ranks, *words):
+        ran = jobs.run([*jobs.launch(ranks), TRAIN, TEXT, *map(str, words)])
+        self.assertEqual(ran.returncode, 0, ran.stderr)
+        self.output = ran.stdout
+        return {
+            int(step): float(loss)
+            for step, loss in re.findall(r"step (\d+) loss (\S+)", ran.stdout)
+        }
+
+    def assert_close(self, curve, expected, steps, tolerance):
+        self.assertEqual(list(curve), list(steps))
+        for step in steps:
+            self.assertAlmostEqual(curve[step] / expected[step], 1, delta=tolerance, msg=step)
+
+    def test_every_mesh_gives_one_curve_and_resumes_on_another(self):
+        alone = self.train(1)
+        self.assertLess(alone[20], 0.7 * alone[1])
+        all_steps = range(1, 21)
+        self.assert_close(self.train(2, "--sequence-parallel"), alone, all_steps, 1e-4)
+        self.assert_close(self.train(4, "--mesh", "fsdp=2,tp=2"), alone, all_steps, 1e-4)
+        self.train(4, "--mesh", "fsdp=2,tp=2", "--steps", 10, "--save", "run")
+        resumed = self.train(6, "--mesh", "dp=2,tp=3", "--sequence-parallel", "--resume", "run")
+        self.assert_close(resumed, alone, range(11, 21), 1e-4)
+        # bf16 has 8 bits.
+        self.assert_close(self.train(2, "--bf16"), alone, all_steps, 2**-7)
+
+    def test_the_trace_has_a_track_for_each_rank(self):
+        self.train(2, "--steps", 1, "--trace", "trace.json")
+        self.assertRegex(
+            self.output,
+            r"layers.1.mlp.down_proj: RowwiseParallel +all_reduce +f32\[8x64x128\] +tp=2:P +tp=2:R +1 +256 KiB",
+        )
+        events = json.loads(Path("trace.json").read_text())["traceEvents"]
+        self.assertEqual(
+            [e["args"]["name"] for e in events if e["ph"] == "M"], ["rank 0", "rank 1"]
+        )
+        tracks = [
+            [e["name"] for e in events if e["ph"] == "X" and e["pid"] == pid] for pid in (1, 2)
+        ]
+        self.assertEqual(tracks[0], tracks[1])
+        self.assertIn("all_reduce", tracks[0])

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "dtensor/nn/module.h"
+
+// For models sharded by hand, whose parameters are local tensors, marked with the mesh axes that
+// share them (see Parameter). Parameters with a layout are skipped. These are collective, and throw
+// Error.
+namespace dtensor::nn {
+
+struct ManualSharding {
+  // The axes that share `parameter`.
+  const std::vector<std::string>& AxesSharing(const Parameter& parameter) const {
+    return parameter.shared_over ? *parameter.shared_over : model_axes;
+  }
+
+  DeviceMesh mesh;
+  // Those that divide the model, and not the data.
+  std::vector<std::string> model_axes;
+};
+
+// Overwrites each parameter with that of the first rank among those that share it.
+void SyncSharedParameters(Module& module, const ManualSharding& sharding);
+
+// Sums each gradient over its parameter's gradient_summed_over. Call it once before each step.
+void SumSharedGradients(Module& module, const DeviceMesh& mesh);
+
+}  // namespace dtensor::nn

@@ -1,0 +1,149 @@
+#include "dtensor/nn/module.h"
+
+#include <cxxabi.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "dtensor/dtensor/ops/support.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::nn {
+namespace {
+
+std::string Dotted(std::string_view outer, std::string_view inner) {
+  return absl::StrCat(outer, outer.empty() || inner.empty() ? "" : ".", inner);
+}
+
+}  // namespace
+
+const DTensor& Values::operator[](int index) const {
+  if (index < 0 || index >= std::ssize(positional)) {
+    ops::Fail("there is no positional tensor ", index, ", as there are ", positional.size());
+  }
+  return positional[index];
+}
+
+const DTensor& Values::operator[](std::string_view name) const {
+  const auto found = named.find(name);
+  if (found == named.end()) ops::Fail("there is no tensor named ", Quoted(name));
+  return found->second;
+}
+
+Values Module::Call(Values inputs) {
+  const ScopedValue inside(Cause::Current().module, name_);
+  for (const Hook& hook : input_hooks_) hook(inputs);
+  Values outputs = Forward(inputs);
+  for (const Hook& hook : output_hooks_) hook(outputs);
+  return outputs;
+}
+
+std::string Module::type_name() const {
+  const char* mangled = typeid(*this).name();
+  const std::unique_ptr<char, void (*)(void*)> readable(
+      abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr), std::free);
+  const std::string_view full = readable != nullptr ? readable.get() : mangled;
+  return std::string(full.substr(full.rfind(':', full.find('<')) + 1));
+}
+
+std::vector<std::pair<std::string, Module*>> Module::Modules() {
+  std::vector<std::pair<std::string, Module*>> modules = {{"", this}};
+  for (const auto& [name, child] : children_) {
+    for (const auto& [inner, module] : child->Modules())
+      modules.emplace_back(Dotted(name, inner), module);
+  }
+  return modules;
+}
+
+Module& Module::FindModule(std::string_view name) {
+  for (const auto& [path, module] : Modules()) {
+    if (path == name) return *module;
+  }
+  throw Error(Invalid(type_name(), " has no module named ", Quoted(name)));
+}
+
+std::vector<NamedParameter> Module::Parameters() {
+  std::vector<NamedParameter> all;
+  std::set<const Parameter*> seen;
+  for (const auto& [path, module] : Modules()) {
+    for (const auto& [name, parameter] : module->parameters_) {
+      if (seen.insert(parameter.get()).second) all.push_back({Dotted(path, name), parameter});
+    }
+  }
+  return all;
+}
+
+std::shared_ptr<Parameter>& Module::SlotOf(std::string_view name) {
+  for (const auto& [path, module] : Modules()) {
+    for (auto& [own, parameter] : module->parameters_) {
+      if (Dotted(path, own) == name) return parameter;
+    }
+  }
+  throw Error(Invalid(type_name(), " has no parameter named ", Quoted(name)));
+}
+
+void Module::Tie(std::string_view name, Parameter& other) {
+  std::shared_ptr<Parameter>& slot = SlotOf(name);
+  if (slot->shape() != other.shape()) {
+    throw Error(Invalid("can't tie ", Quoted(name), ", of shape ", ShapeToString(slot->shape()),
+                        ", to shape ", ShapeToString(other.shape())));
+  }
+  slot = other.shared_from_this();
+}
+
+StateDict Module::State() {
+  StateDict state;
+  for (const auto& [name, parameter] : Parameters())
+    state.emplace(name, parameter->value().Detach());
+  return state;
+}
+
+void Module::Load(const std::string& path, const LoadOptions& options) {
+  const std::vector<NamedParameter> parameters = Parameters();
+  StateDict state;
+  for (const auto& [name, parameter] : parameters) {
+    state.emplace(name, parameter->exists() ? parameter->value().Detach() : parameter->Allocate());
+  }
+  OrThrow(LoadStateDictInto(world_, path, state, options));
+  for (const auto& [name, parameter] : parameters) {
+    if (!parameter->exists()) parameter->Adopt(state.at(name));
+  }
+}
+
+void Module::SetDType(DType dtype) {
+  for (const auto& [name, parameter] : Parameters()) parameter->SetDType(dtype);
+}
+
+void Module::SetTraining(bool is_training) {
+  for (const auto& [name, module] : Modules()) module->is_training_ = is_training;
+}
+
+void Module::ZeroGrad() {
+  for (const auto& [name, parameter] : Parameters()) parameter->ZeroGrad();
+}
+
+void Module::CheckNewName(const std::string& name) const {
+  const auto is_taken = [&](const auto& slot) { return slot.first == name; };
+  if (std::ranges::any_of(children_, is_taken) || std::ranges::any_of(parameters_, is_taken)) {
+    throw Error(Invalid(type_name(), " has a member named ", Quoted(name), " already"));
+  }
+  if (absl::StrContains("." + name + ".", ".."))
+    throw Error(Invalid("the name ", Quoted(name), " has an empty part"));
+}
+
+const std::shared_ptr<Module>& Module::Adopt(std::string name, std::shared_ptr<Module> child) {
+  CheckNewName(name);
+  for (const auto& [inner, module] : child->Modules())
+    module->name_ = Dotted(Dotted(name_, name), inner);
+  return children_.emplace_back(std::move(name), std::move(child)).second;
+}
+
+Member<Parameter> Module::AddParameter(std::string name, DimsView shape, Initializer initializer) {
+  CheckNewName(name);
+  const auto parameter = std::make_shared<Parameter>(world_, shape, std::move(initializer));
+  return Member<Parameter>(parameters_.emplace_back(std::move(name), parameter).second);
+}
+
+}  // namespace dtensor::nn

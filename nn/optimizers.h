@@ -1,0 +1,110 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dtensor/checkpoint/state_dict.h"
+#include "dtensor/nn/manual_sharding.h"
+#include "dtensor/nn/parameter.h"
+
+// The arithmetic is PyTorch's. Methods throw Error.
+namespace dtensor::nn {
+
+// Each rank updates its own shards, with no communication. State is f32, in its parameter's layout.
+// A 16-bit parameter has an f32 master copy, so that small steps aren't rounded away.
+class Optimizer {
+ public:
+  Optimizer(const Optimizer&) = delete;
+  Optimizer& operator=(const Optimizer&) = delete;
+  virtual ~Optimizer() = default;
+
+  // Skips parameters that have no gradient.
+  void Step();
+  void ZeroGrad();
+  // Its own memory, for SaveStateDict and LoadStateDictInto, as "optimizer.state.NAME.exp_avg" and
+  // so on.
+  StateDict State();
+
+ protected:
+  // This rank's tensors for one parameter.
+  struct Update {
+    Tensor weight;
+    // The weight itself, if that is f32.
+    Tensor master;
+    Tensor gradient;
+    // In the order of their names. They start as zeros.
+    std::vector<Tensor> moments;
+    // From 1.
+    int64_t step;
+  };
+
+  Optimizer(const std::vector<NamedParameter>& parameters, std::vector<std::string> moment_names);
+  // Writes the master and the weight.
+  virtual void Apply(const Update& update) = 0;
+
+ private:
+  struct Entry {
+    NamedParameter named;
+    std::map<std::string, DTensor> state = {};
+    // Of the weight, when the master was last known to round to it.
+    std::optional<std::pair<Storage, uint32_t>> version = std::nullopt;
+  };
+
+  void EnsureState(Entry& entry) const;
+
+  const std::vector<std::string> moment_names_;
+  std::vector<Entry> entries_;
+};
+
+struct SgdOptions {
+  double learning_rate = 1e-3;
+  double momentum = 0;
+  double weight_decay = 0;
+};
+
+class Sgd final : public Optimizer {
+ public:
+  explicit Sgd(const std::vector<NamedParameter>& parameters, const SgdOptions& options = {});
+  void SetLearningRate(double rate);
+
+ private:
+  void Apply(const Update& update) override;
+
+  SgdOptions options_;
+};
+
+struct AdamWOptions {
+  double learning_rate = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  double weight_decay = 0.01;
+};
+
+class AdamW final : public Optimizer {
+ public:
+  explicit AdamW(const std::vector<NamedParameter>& parameters, const AdamWOptions& options = {});
+  void SetLearningRate(double rate);
+
+ private:
+  void Apply(const Update& update) override;
+
+  AdamWOptions options_;
+};
+
+struct ClipOptions {
+  // The ranks that make the call. By default, those of the parameters' layouts.
+  std::vector<int> ranks = {};
+  // Counts each local parameter once over the model-parallel axes. Without it they are counted on
+  // this rank alone.
+  std::optional<ManualSharding> manual = std::nullopt;
+};
+
+// Collective, with one all-reduce of one number. Scales the gradients down so that together they
+// have a 2-norm of at most `max_norm`, and returns the norm that they had.
+double ClipGradientNorm(const std::vector<NamedParameter>& parameters, double max_norm,
+                        const ClipOptions& options = {});
+
+}  // namespace dtensor::nn

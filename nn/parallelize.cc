@@ -1,0 +1,201 @@
+#include "dtensor/nn/parallelize.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "dtensor/dtensor/ops/local.h"
+#include "dtensor/dtensor/ops/support.h"
+#include "dtensor/redistribute/redistribution.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::nn {
+namespace {
+
+struct AxisRoles {
+  AxisRoles(const DeviceMesh& mesh, const ParallelOptions& options) {
+    if (!options.tensor_axis.empty()) tensor = OrThrow(mesh.FindAxis(options.tensor_axis));
+    for (const std::string& name : options.fully_sharded_axes)
+      fully_sharded.push_back(OrThrow(mesh.FindAxis(name)));
+    if (tensor && std::ranges::count(fully_sharded, *tensor) > 0) {
+      throw Error(Invalid("axis ", Quoted(options.tensor_axis),
+                          " can't be the tensor axis and fully sharded too"));
+    }
+    if (tensor || !fully_sharded.empty()) return;
+    for (int axis = 0; axis < mesh.ndim(); ++axis) {
+      const std::string name = absl::AsciiStrToLower(mesh.names()[axis]);
+      if (name == "dp" || name == "replica") continue;
+      if (name == "fsdp") {
+        fully_sharded.push_back(axis);
+      } else if (name == "tp" || mesh.ndim() == 1) {
+        tensor = axis;
+      } else {
+        throw Error(
+            Invalid("axis ", Quoted(mesh.names()[axis]),
+                    " is not tp, fsdp, dp or replica; say what the axes do in ParallelOptions"));
+      }
+    }
+  }
+
+  std::optional<int> tensor;
+  std::vector<int> fully_sharded;
+};
+
+using Parts = absl::Span<const std::string>;
+
+bool PartsMatch(Parts pattern, Parts name) {
+  if (pattern.empty()) return name.empty();
+  if (pattern[0] == "**")
+    return PartsMatch(pattern.subspan(1), name) ||
+           (!name.empty() && PartsMatch(pattern, name.subspan(1)));
+  return !name.empty() && fnmatch(pattern[0].c_str(), name[0].c_str(), 0) == 0 &&
+         PartsMatch(pattern.subspan(1), name.subspan(1));
+}
+
+std::vector<std::string> PartsOf(std::string_view dotted) {
+  if (dotted.empty()) return {};
+  return absl::StrSplit(dotted, '.');
+}
+
+std::string NameOf(std::string_view path) {
+  return path.empty() ? "the module itself" : Quoted(path);
+}
+
+using Effects = std::vector<std::pair<Module*, StyleEffects>>;
+
+Effects EffectsOf(Module& root, const ParallelPlan& plan, const TensorAxis& axis) {
+  const auto modules = root.Modules();
+  Effects effects;
+  for (const auto& [pattern, style] : plan) {
+    const size_t before = effects.size();
+    for (const auto& [path, module] : modules) {
+      if (!PartsMatch(PartsOf(pattern), PartsOf(path))) continue;
+      try {
+        effects.emplace_back(module, style(*module, axis));
+      } catch (const Error& error) {
+        throw Error(WithContext(error.status(), NameOf(path)));
+      }
+    }
+    if (effects.size() > before) continue;
+    std::vector<std::string> names;
+    for (const auto& [path, module] : absl::MakeSpan(modules).subspan(1, 8)) names.push_back(path);
+    throw Error(
+        Invalid("the pattern ", Quoted(pattern),
+                " matches no module; * stays within one part of a name, and ** doesn't. Modules: ",
+                absl::StrJoin(names, ", "), modules.size() > 9 ? ", ..." : ""));
+  }
+  return effects;
+}
+
+Placement PlacementOf(const Parameter& parameter,
+                      const std::multimap<const Parameter*, Placement>& asked) {
+  const auto [first, end] = asked.equal_range(&parameter);
+  for (auto other = first; other != end; ++other) {
+    if (other->second == first->second) continue;
+    throw Error(Invalid("one style places it as ", ToString(first->second), " and another as ",
+                        ToString(other->second)));
+  }
+  return first == end ? Replicate{} : first->second;
+}
+
+// As it is stored, and as it is used.
+std::pair<Layout, Layout> LayoutsOf(const Parameter& parameter, const Placement& placement,
+                                    const DeviceMesh& mesh, const AxisRoles& roles) {
+  std::vector<Placement> placements(mesh.ndim(), Replicate{});
+  if (roles.tensor) placements[*roles.tensor] = placement;
+  const Layout used = OrThrow(Layout::Create(mesh, placements));
+  OrThrow(BoundLayout::Create(used, parameter.shape()).status());
+  if (roles.fully_sharded.empty() || parameter.shape().empty()) return {used, used};
+  MeshSpec stored = *used.mesh_spec();
+  for (const int axis : roles.fully_sharded) stored.placements[axis] = Shard{0};
+  if (const auto* shard = std::get_if<Shard>(&placement);
+      shard != nullptr && OrThrow(ResolveDim(shard->dim, parameter.shape())) == 0) {
+    std::ranges::stable_partition(stored.order, [&](int axis) { return axis == roles.tensor; });
+  }
+  return {OrThrow(Layout::Create(std::move(stored))), used};
+}
+
+}  // namespace
+
+std::vector<Placement> TensorAxis::OfBatch(const DTensor& x) const {
+  return std::vector<Placement>(mesh_.ndim(),
+                                x.shape().empty() ? Placement(Replicate{}) : Shard{0});
+}
+
+DTensor TensorAxis::Wrap(const DTensor& x, const Placement& placement,
+                         std::optional<int64_t> last_size) const {
+  if (!x.is_local()) return x;
+  std::vector<Placement> placements = OfBatch(x);
+  if (axis_) placements[*axis_] = placement;
+  const Layout layout = OrThrow(Layout::Create(mesh_, placements));
+  const auto* shard = axis_ ? std::get_if<Shard>(&placement) : nullptr;
+  const bool cuts_last = shard != nullptr && ops::DimOf(x, shard->dim) == ops::DimOf(x, -1);
+  if (mesh_.size() > size() || !cuts_last || !last_size) return FromLocal(x, layout);
+  Shape shape = x.shape();
+  shape.back() = *last_size;
+  return FromLocal(x, layout, shape);
+}
+
+Layout TensorAxis::LayoutFor(const DTensor& x, Placement placement) const {
+  const MeshSpec* own = x.layout().mesh_spec();
+  const Layout start = own != nullptr && own->mesh == mesh_
+                           ? x.layout()
+                           : OrThrow(Layout::Create(mesh_, OfBatch(x)));
+  if (auto* shard = std::get_if<Shard>(&placement)) shard->dim = ops::DimOf(x, shard->dim);
+  if (!axis_ || start.mesh_spec()->placements[*axis_] == placement) return start;
+  MeshSpec spec = *start.mesh_spec();
+  spec.placements[*axis_] = std::move(placement);
+  return OrThrow(Layout::Create(std::move(spec)));
+}
+
+DTensor TensorAxis::Move(const DTensor& x, const Placement& placement) const {
+  const Layout layout = LayoutFor(x, placement);
+  if (layout == x.layout()) return x;
+  absl::StatusOr<DTensor> moved = x.Redistribute(layout);
+  OrThrow(InOperation(moved.status()));
+  return *std::move(moved);
+}
+
+void Parallelize(Module& module, const DeviceMesh& mesh, const ParallelPlan& plan,
+                 const ParallelOptions& options) try {
+  OrThrow(CheckRanksInWorld(BatchLayout(mesh, options), module.world()));
+  const AxisRoles roles(mesh, options);
+  Effects effects = EffectsOf(module, plan, TensorAxis(mesh, roles.tensor));
+  std::multimap<const Parameter*, Placement> asked;
+  for (const auto& [styled, effect] : effects)
+    asked.insert(effect.placements.begin(), effect.placements.end());
+
+  const std::vector<NamedParameter> parameters = module.Parameters();
+  std::vector<std::pair<Layout, Layout>> layouts;
+  for (const auto& [name, parameter] : parameters) {
+    try {
+      if (parameter->layout())
+        throw Error(Invalid("it has a layout already; give one call the whole mesh and plan"));
+      layouts.push_back(LayoutsOf(*parameter, PlacementOf(*parameter, asked), mesh, roles));
+    } catch (const Error& error) {
+      throw Error(WithContext(error.status(), Quoted(name)));
+    }
+  }
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    parameters[i].parameter->SetLayout(layouts[i].first, layouts[i].second,
+                                       options.reshard_after_forward);
+  }
+  for (auto& [styled, effect] : effects) {
+    if (effect.on_inputs) styled->AddInputHook(std::move(effect.on_inputs));
+    if (effect.on_outputs) styled->AddOutputHook(std::move(effect.on_outputs));
+  }
+} catch (const Error& error) {
+  throw Error(WithContext(error.status(), "Parallelize"));
+}
+
+Layout BatchLayout(const DeviceMesh& mesh, const ParallelOptions& options) {
+  std::vector<Placement> placements(mesh.ndim(), Shard{0});
+  if (const std::optional<int> axis = AxisRoles(mesh, options).tensor)
+    placements[*axis] = Replicate{};
+  return OrThrow(Layout::Create(mesh, placements));
+}
+
+}  // namespace dtensor::nn

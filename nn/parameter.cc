@@ -1,0 +1,95 @@
+#include "dtensor/nn/parameter.h"
+
+#include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/ops/support.h"
+#include "dtensor/tensor/hash.h"
+
+namespace dtensor::nn {
+
+Initializer Constant(double value) {
+  return [=](const DTensor& tensor, RandomStream&) { tensor.local().Fill(value); };
+}
+
+Initializer Uniform(double bound) {
+  return [=](const DTensor& tensor, RandomStream& stream) {
+    FillUniform(tensor, -bound, bound, &stream);
+  };
+}
+
+Initializer Normal(double deviation) {
+  return [=](const DTensor& tensor, RandomStream& stream) {
+    FillNormal(tensor, 0, deviation, &stream);
+  };
+}
+
+Parameter::Parameter(World& world, DimsView shape, Initializer initializer)
+    : world_(world),
+      shape_(shape.begin(), shape.end()),
+      initializer_(std::move(initializer)),
+      // A stream of its own, since an initialiser may draw more than once.
+      stream_{Hasher()
+                  .Add(DefaultRandomStream(world).seed)
+                  .Add(DefaultRandomStream(world).draws++)
+                  .value()} {
+  OrThrow(CheckShape(shape, dtype_));
+}
+
+DTensor Parameter::Allocate() const {
+  if (layout_) return OrThrow(DTensor::Empty(world_, shape_, dtype_, *layout_));
+  return DTensor::Local(world_, Tensor::Empty(shape_, dtype_, world_.allocator()));
+}
+
+const DTensor& Parameter::value() {
+  if (!value_) {
+    const DTensor tensor = Allocate();
+    RandomStream stream = stream_;
+    initializer_(tensor, stream);
+    Adopt(tensor);
+  }
+  return *value_;
+}
+
+DTensor Parameter::Use() {
+  if (!used_layout_) return value();
+  const OperationScope scope("gathering a parameter");
+  DTensor gathered = OrThrow(value().Redistribute(*used_layout_));
+  if (regathers_)
+    autograd::Access::ShardsOf(gathered) = std::make_shared<const DTensor>(value_->Detach());
+  return gathered;
+}
+
+void Parameter::ZeroGrad() {
+  if (value_ && is_trainable_) value_->SetGrad(std::nullopt);
+}
+
+void Parameter::SetDType(DType dtype) {
+  if (dtype != DType::kF32 && dtype != DType::kBF16 && dtype != DType::kF16) {
+    throw Error(Invalid("a parameter is f32, bf16 or f16, not ", ToString(dtype)));
+  }
+  dtype_ = dtype;
+  if (value_)
+    Adopt(
+        autograd::Access::Make(world_, value_->bound_layout(), math::Cast(value_->local(), dtype)));
+}
+
+void Parameter::SetTrainable(bool is_trainable) {
+  is_trainable_ = is_trainable;
+  if (value_) Adopt(*value_);
+}
+
+void Parameter::SetLayout(const Layout& stored, const std::optional<Layout>& used, bool regathers) {
+  for (const Layout& layout : {stored, used.value_or(stored)}) {
+    OrThrow(BoundLayout::Create(layout, shape_).status());
+    if (layout.reduction())
+      throw Error(Invalid("a parameter can't be Partial, as in ", layout.ToString()));
+  }
+  if (value_) {
+    Adopt(OrThrow(value_->is_local() ? DTensor::Distribute(world_, value_->local(), stored)
+                                     : value_->Redistribute(stored)));
+  }
+  layout_ = stored;
+  used_layout_ = used == stored ? std::nullopt : used;
+  regathers_ = regathers;
+}
+
+}  // namespace dtensor::nn

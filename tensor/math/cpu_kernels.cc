@@ -1,0 +1,58 @@
+#include "dtensor/tensor/math/cpu_kernels.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "dtensor/tensor/math/row.h"
+#include "dtensor/tensor/mix.h"
+
+#define HWY_DISABLED_TARGETS \
+  (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2)
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "dtensor/tensor/math/cpu_kernels.cc"
+#include <hwy/foreach_target.h>  // Includes this file once per target.
+
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+#define DT_KERNEL HWY_INLINE
+
+HWY_BEFORE_NAMESPACE();
+namespace dtensor::math::HWY_NAMESPACE {
+namespace {
+
+#include "dtensor/tensor/math/cpu_lanes-inl.h"
+// The lanes come first.
+#include "dtensor/tensor/math/bodies-inl.h"
+
+struct TaskRange {
+  template <void (*kBody)(const Task&)>
+  HWY_NOINLINE void operator()() const {
+    for (int64_t number = first; number < end; ++number) kBody(Task(launch, number));
+  }
+
+  const Launch& launch;
+  int64_t first;
+  int64_t end;
+};
+
+void RunTasks(const Launch& launch, int64_t first, int64_t end) {
+  WithBody(launch.kernel, TaskRange{launch, first, end});
+}
+
+}  // namespace
+}  // namespace dtensor::math::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace dtensor::math {
+
+HWY_EXPORT(RunTasks);
+
+void RunOnCpu(const Launch& launch, int64_t first, int64_t end) {
+  HWY_DYNAMIC_DISPATCH(RunTasks)(launch, first, end);
+}
+
+}  // namespace dtensor::math
+#endif

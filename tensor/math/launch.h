@@ -1,0 +1,122 @@
+#pragma once
+
+#include <cstdint>
+
+// One run of a maths kernel, as plain data for a CPU or a GPU. Every kernel works on rows: a team
+// of lanes takes one row of each operand. nvcc reads this file, so it includes nothing heavy.
+namespace dtensor::math {
+
+inline constexpr int kOuterDims = 4;
+inline constexpr int kMostOperands = 7;
+
+// The dtypes in the order of DType, and two kinds of operand that have no memory.
+enum class Element : uint8_t {
+  kF64,
+  kF32,
+  kF16,
+  kBF16,
+  kE4M3,
+  kE5M2,
+  kI64,
+  kI32,
+  kI16,
+  kI8,
+  kU8,
+  kBool,
+  // An element's address is its value: an index, or with no strides a constant.
+  kCounter,
+  // The address holds the bits of a double.
+  kReal,
+};
+
+// Functions of up to three elements, a, b and c.
+enum class Function : uint8_t {
+  kCopy,
+  kNeg,
+  kAbs,
+  kExp,
+  kLog,
+  kSqrt,
+  kRsqrt,
+  kSin,
+  kCos,
+  kTanh,
+  kSigmoid,
+  kGelu,
+  kGeluTanh,
+  kSilu,
+  kRelu,
+  kAdd,
+  kSub,
+  kMul,
+  kDiv,
+  kPow,
+  kMaximum,
+  kMinimum,
+  kEqual,
+  kNotEqual,
+  kLess,
+  kLessEqual,
+  kGatedSilu,   // Silu(a) * b.
+  kDivOrZero,   // 0 where b is.
+  kWhere,       // a ? b : c.
+  kMulAdd,      // a * b + c.
+  kScaleWhere,  // a ? b * c : 0.
+  kNormal,      // A normal value of deviation c, from the uniform values a and b.
+};
+
+enum class Fold : uint8_t { kSum, kSumOfSquares, kMax, kMin };
+
+// bodies-inl.h gives the operands of each.
+enum class Kernel : uint8_t {
+  kMap,
+  kMapIntegers,
+  kMapGradient,
+  kFoldRow,
+  kFoldStack,
+  kFoldIntegers,
+  kFirstMatch,
+  kSoftmax,
+  kSoftmaxGradient,
+  kNormalize,
+  kNormalizeGradient,
+  kCrossEntropy,
+  kCrossEntropyGradient,
+  kRotate,
+  kGatherRows,
+  kScatterRows,
+  kUniform,
+  kAdamW,
+  kLast = kAdamW,
+};
+
+// Strides are in bytes.
+struct Operand {
+  int64_t address;
+  int64_t step;
+  int64_t strides[kOuterDims];
+  // A stack has this many rows where other operands have one.
+  int64_t depth;
+  int64_t depth_stride;
+  Element element;
+};
+
+struct Launch {
+  Kernel kernel;
+  Function function;
+  Fold fold;
+  int32_t operand_count;
+  int32_t outer_dims;
+  // Innermost first.
+  int64_t sizes[kOuterDims];
+  int64_t length;
+  // Where a row's elements don't depend on each other, a task takes only this many of them.
+  int64_t task_length;
+  int64_t tasks_per_row;
+  int64_t tasks;
+  int64_t integer;
+  float reals[6];
+  Operand operands[kMostOperands];
+};
+
+}  // namespace dtensor::math

@@ -1,0 +1,53 @@
+#include "dtensor/tensor/gpu.h"
+#include "dtensor/tensor/math/math.h"
+#include "dtensor/tensor/math/onednn.h"
+
+namespace dtensor::math {
+namespace {
+
+// As a batch of matrices whose rows or columns are contiguous and don't overlap, with the strides
+// of dims of size 1 made up to match. That is what both libraries take.
+Tensor AsBatch(const Tensor& x) {
+  const int64_t count = x.ndim() == 3 ? x.size(0) : 1, rows = x.size(-2), columns = x.size(-1);
+  int64_t row_stride = x.strides()[x.ndim() - 2], column_stride = x.strides()[x.ndim() - 1];
+  if ((columns == 1 || column_stride == 1) && (rows == 1 || row_stride >= columns)) {
+    column_stride = 1;
+    if (rows == 1) row_stride = columns;
+  } else if ((rows == 1 || row_stride == 1) && (columns == 1 || column_stride >= rows)) {
+    row_stride = 1;
+  } else {
+    return AsBatch(x.Clone());
+  }
+  const int64_t span = column_stride == 1 ? rows * row_stride : columns * column_stride;
+  if (count > 1 && x.strides()[0] < span) return AsBatch(x.Clone());
+  return x.WithStrides({count, rows, columns},
+                       {count > 1 ? x.strides()[0] : span, row_stride, column_stride});
+}
+
+}  // namespace
+
+void MatMul(const Tensor& out, const Tensor& a, const Tensor& b, const ProductOptions& options) {
+  if (out.num_elements() == 0) return;
+  const Tensor& bias = options.bias;
+  const bool is_cpu = out.device().is_cpu();
+  if (a.size(-1) == 0 || (!is_cpu && bias.defined())) {
+    Map(out, Function::kAdd, options.accumulates ? Input(out) : 0,
+        bias.defined() ? Input(bias) : 0);
+    if (a.size(-1) != 0) MatMul(out, a, b, {.accumulates = true});
+    return;
+  }
+  if (!is_cpu)
+    return Gpu::Of(out.device())
+        .Multiply(AsBatch(out), AsBatch(a), AsBatch(b), options.accumulates);
+  if (MultiplyWithOneDnn(AsBatch(out), AsBatch(a), AsBatch(b), bias.Contiguous(),
+                         options.accumulates))
+    return;
+  // This CPU has no arithmetic of that dtype.
+  const Tensor wide =
+      options.accumulates ? Cast(out, DType::kF32) : Tensor::Empty(out.shape(), DType::kF32);
+  MatMul(wide, Cast(a, DType::kF32), Cast(b, DType::kF32),
+         {bias.defined() ? Cast(bias, DType::kF32) : bias, options.accumulates});
+  Map(out, Function::kCopy, wide);
+}
+
+}  // namespace dtensor::math

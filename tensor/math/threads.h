@@ -1,0 +1,26 @@
+#pragma once
+
+#include <utility>
+
+#include "dtensor/tensor/cpu/thread_pool.h"
+
+namespace dtensor::math {
+
+// While it lives, this thread's CPU maths is shared among `pool`.
+class ThreadScope {
+ public:
+  explicit ThreadScope(cpu::ThreadPool& pool)
+      : outer_(std::exchange(current_, pool.size() > 1 ? &pool : nullptr)) {}
+  ThreadScope(const ThreadScope&) = delete;
+  ThreadScope& operator=(const ThreadScope&) = delete;
+  ~ThreadScope() { current_ = outer_; }
+
+  // Null if this thread works alone.
+  static cpu::ThreadPool* Current() { return current_; }
+
+ private:
+  static inline thread_local cpu::ThreadPool* current_ = nullptr;
+  cpu::ThreadPool* const outer_;
+};
+
+}  // namespace dtensor::math

@@ -1,0 +1,203 @@
+// The part of cuBLASLt that matmuls use, with its rules for shapes, types and alignment.
+
+#include <cublasLt.h>
+
+#include <map>
+#include <string>
+
+#include "dtensor/tensor/cuda/blas_library.h"
+#include "dtensor/tensor/math/row.h"
+#include "dtensor/testing/gpu/machine.h"
+
+namespace dtensor::cuda {
+namespace {
+
+using testing::gpu::Machine;
+
+constexpr size_t kWorkspaceWanted = 1024;
+
+// Every kind of descriptor is its attributes.
+using Attributes = std::map<int, int64_t>;
+
+template <typename Opaque>
+Attributes& AttributesOf(Opaque* handle) {
+  return *reinterpret_cast<Attributes*>(handle);
+}
+
+template <typename Opaque>
+cublasStatus_t Describe(Opaque** handle, Attributes defaults) {
+  *handle = reinterpret_cast<Opaque*>(new Attributes(std::move(defaults)));
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+template <typename Opaque>
+cublasStatus_t Forget(Opaque* handle) {
+  delete &AttributesOf(handle);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+template <typename Opaque, typename Attribute, Attribute... kWide>
+cublasStatus_t Set(Opaque* handle, Attribute attribute, const void* value, size_t bytes) {
+  const bool is_wide = (false || ... || (attribute == kWide));
+  if (bytes != (is_wide ? 8 : 4) || !AttributesOf(handle).contains(attribute))
+    return CUBLAS_STATUS_INVALID_VALUE;
+  AttributesOf(handle)[attribute] =
+      is_wide ? *static_cast<const int64_t*>(value) : *static_cast<const int32_t*>(value);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+// A batch of column-major matrices, after its operation.
+struct Matrices {
+  Matrices(cublasLtMatrixLayout_t layout, int64_t operation, const void* address) : data(address) {
+    const Attributes& given = AttributesOf(layout);
+    type = given.at(CUBLASLT_MATRIX_LAYOUT_TYPE);
+    count = given.at(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT);
+    stride = given.at(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET);
+    rows = given.at(CUBLASLT_MATRIX_LAYOUT_ROWS);
+    columns = given.at(CUBLASLT_MATRIX_LAYOUT_COLS);
+    column_step = given.at(CUBLASLT_MATRIX_LAYOUT_LD);
+    is_valid = rows > 0 && columns > 0 && count > 0 && column_step >= rows;
+    if (operation != CUBLAS_OP_T) return;
+    std::swap(rows, columns);
+    std::swap(row_step, column_step);
+  }
+
+  int64_t IndexOf(int64_t matrix, int64_t row, int64_t column) const {
+    return matrix * stride + row * row_step + column * column_step;
+  }
+  // Its address is 0 if it isn't all in live memory.
+  math::Row Resolve(Machine& machine, int device) const {
+    const int64_t size = type == CUDA_R_32F ? 4 : 2;
+    const int64_t end = (IndexOf(count - 1, rows - 1, columns - 1) + 1) * size;
+    return {reinterpret_cast<int64_t>(machine.Resolve(device, data, 0, end)), size,
+            type == CUDA_R_32F    ? math::Element::kF32
+            : type == CUDA_R_16BF ? math::Element::kBF16
+                                  : math::Element::kF16};
+  }
+
+  const void* data;
+  int64_t type, count, stride, rows, columns, column_step, row_step = 1;
+  bool is_valid;
+};
+
+// The algorithm remembers the alignments that it was promised.
+cublasStatus_t Choose(cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t,
+                      cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+                      cublasLtMatmulPreference_t preference, int /*wanted*/,
+                      cublasLtMatmulHeuristicResult_t* chosen, int* found) {
+  const Attributes& wishes = AttributesOf(preference);
+  for (int i = 0; i < 4; ++i)
+    chosen->algo.data[i] = wishes.at(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + i);
+  chosen->workspaceSize =
+      std::min<size_t>(kWorkspaceWanted, wishes.at(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES));
+  *found = 1;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t Multiply(cublasLtHandle_t handle, cublasLtMatmulDesc_t product, const void* alpha,
+                        const void* a_data, cublasLtMatrixLayout_t a_layout, const void* b_data,
+                        cublasLtMatrixLayout_t b_layout, const void* beta, const void* c_data,
+                        cublasLtMatrixLayout_t c_layout, void* d_data,
+                        cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algorithm,
+                        void* workspace, size_t workspace_bytes, cudaStream_t stream_handle) {
+  const Matrices a(a_layout, AttributesOf(product).at(CUBLASLT_MATMUL_DESC_TRANSA), a_data);
+  const Matrices b(b_layout, AttributesOf(product).at(CUBLASLT_MATMUL_DESC_TRANSB), b_data);
+  const Matrices d(d_layout, CUBLAS_OP_N, d_data);
+  if (!a.is_valid || !b.is_valid || !d.is_valid || a.columns != b.rows || a.rows != d.rows ||
+      b.columns != d.columns || a.count != d.count || b.count != d.count || c_data != d_data ||
+      c_layout != d_layout) {
+    return CUBLAS_STATUS_INVALID_VALUE;
+  }
+  if (a.type != b.type || (d.type != a.type && d.type != CUDA_R_32F))
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+
+  const Machine::Access machine;
+  const int device = *reinterpret_cast<const int*>(handle);
+  CUstream_st* stream = machine->StreamOf(stream_handle, Machine::CurrentDevice());
+  if (stream == nullptr || stream->device != device) return CUBLAS_STATUS_EXECUTION_FAILED;
+  const void* const addresses[] = {a_data, b_data, c_data, d_data};
+  for (int i = 0; i < 4; ++i) {
+    if (reinterpret_cast<uintptr_t>(addresses[i]) % algorithm->data[i] != 0) {
+      machine->Violate("a matrix is less aligned than cuBLASLt was told");
+    }
+  }
+  const float scale = *static_cast<const float*>(alpha), kept = *static_cast<const float*>(beta);
+  machine->Enqueue(stream, [=, self = &*machine] {
+    const math::Row left = a.Resolve(*self, device), right = b.Resolve(*self, device),
+                    out = d.Resolve(*self, device);
+    self->Resolve(device, workspace, 0, static_cast<int64_t>(workspace_bytes));
+    if (left.address == 0 || right.address == 0 || out.address == 0) return;
+    for (int64_t i = 0; i < d.count * d.rows * d.columns; ++i) {
+      const int64_t matrix = i / d.columns / d.rows, row = i / d.columns % d.rows,
+                    column = i % d.columns;
+      float sum = 0;
+      for (int64_t k = 0; k < a.columns; ++k) {
+        sum += left.Real(a.IndexOf(matrix, row, k)) * right.Real(b.IndexOf(matrix, k, column));
+      }
+      const int64_t at = d.IndexOf(matrix, row, column);
+      out.SetReal(at, scale * sum + (kept != 0 ? kept * out.Real(at) : 0));
+    }
+  });
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+template <typename Function>
+void* Checked(std::type_identity_t<Function> function) {
+  return reinterpret_cast<void*>(function);
+}
+
+}  // namespace
+
+#define DT_DOUBLE(name, ...) {"cublasLt" #name, Checked<decltype(&cublasLt##name)>(__VA_ARGS__)}
+
+void* FindBlasFunction(const char* name) {
+  static const std::map<std::string, void*> functions = {
+      DT_DOUBLE(Create,
+                [](cublasLtHandle_t* handle) {
+                  *handle = reinterpret_cast<cublasLtHandle_t>(new int(Machine::CurrentDevice()));
+                  return CUBLAS_STATUS_SUCCESS;
+                }),
+      DT_DOUBLE(GetStatusString,
+                [](cublasStatus_t) -> const char* { return "the double refused it"; }),
+      DT_DOUBLE(MatmulDescCreate,
+                [](cublasLtMatmulDesc_t* made, cublasComputeType_t, cudaDataType_t) {
+                  return Describe(made, {{CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_N},
+                                         {CUBLASLT_MATMUL_DESC_TRANSB, CUBLAS_OP_N}});
+                }),
+      DT_DOUBLE(MatrixLayoutCreate,
+                [](cublasLtMatrixLayout_t* made, cudaDataType type, uint64_t rows, uint64_t columns,
+                   int64_t step) {
+                  return Describe(made, {{CUBLASLT_MATRIX_LAYOUT_TYPE, type},
+                                         {CUBLASLT_MATRIX_LAYOUT_ROWS, rows},
+                                         {CUBLASLT_MATRIX_LAYOUT_COLS, columns},
+                                         {CUBLASLT_MATRIX_LAYOUT_LD, step},
+                                         {CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, 1},
+                                         {CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, 0}});
+                }),
+      DT_DOUBLE(MatmulPreferenceCreate,
+                [](cublasLtMatmulPreference_t* made) {
+                  Attributes defaults = {
+                      {CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, 0},
+                      {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_MASK}};
+                  for (int i = 0; i < 4; ++i)
+                    defaults[CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + i] = 256;
+                  return Describe(made, defaults);
+                }),
+      DT_DOUBLE(MatmulDescSetAttribute,
+                Set<cublasLtMatmulDescOpaque_t, cublasLtMatmulDescAttributes_t>),
+      DT_DOUBLE(MatrixLayoutSetAttribute,
+                Set<cublasLtMatrixLayoutOpaque_t, cublasLtMatrixLayoutAttribute_t,
+                    CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET>),
+      DT_DOUBLE(MatmulPreferenceSetAttribute,
+                Set<cublasLtMatmulPreferenceOpaque_t, cublasLtMatmulPreferenceAttributes_t,
+                    CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES>),
+      DT_DOUBLE(MatmulDescDestroy, Forget),
+      DT_DOUBLE(MatrixLayoutDestroy, Forget),
+      DT_DOUBLE(MatmulPreferenceDestroy, Forget),
+      DT_DOUBLE(MatmulAlgoGetHeuristic, Choose),
+      DT_DOUBLE(Matmul, Multiply),
+  };
+  return functions.at(name);
+}
+
+}  // namespace dtensor::cuda
