@@ -7,3 +7,4 @@ dependencies:
   - transformers=5.9.0
   - safetensors
   - numpy
+  - pip

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "dtensor/checkpoint/float8_state.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/checkpoint/models/layout_chooser.h"
 #include "dtensor/checkpoint/models/transforms.h"
@@ -101,10 +102,13 @@ absl::StatusOr<StateDict> MakeTensors(World& world, Contents& contents, const st
 absl::Status LoadStateDictInto(World& world, const std::string& path, const StateDict& state,
                                const LoadOptions& options) {
   const Team team(&world);
-  const absl::StatusOr<Contents> contents = Open(path, options, &state);
+  const absl::StatusOr<StateDict> stored = AsStored(state);
+  const absl::StatusOr<Contents> contents =
+      stored.ok() ? Open(path, options, &*stored) : stored.status();
   DT_RETURN_IF_ERROR(team.Agree(contents.status()));
   for (const auto& [name, tensor] : state) tensor.local().MarkWritten();
-  return FillAll(team, *contents, state, options);
+  DT_RETURN_IF_ERROR(FillAll(team, *contents, *stored, options));
+  return team.Agree(TakeLoadedScales(state, *stored));
 }
 
 absl::StatusOr<StateDict> LoadStateDict(World& world, const std::string& path,

@@ -3,6 +3,7 @@
 #include <optional>
 #include <thread>
 
+#include "dtensor/checkpoint/float8_state.h"
 #include "dtensor/checkpoint/output_job.h"
 #include "dtensor/checkpoint/state_dict.h"
 #include "dtensor/checkpoint/storage/streamer.h"
@@ -86,7 +87,9 @@ class PendingSave::Job {
   Job(World& world, const std::string& path, const StateDict& state, SaveOptions options,
       bool in_background)
       : world_(world), team_(&world), options_(std::move(options)) {
-    const absl::Status begun = Begin(path, state, in_background);
+    const absl::StatusOr<StateDict> stored = AsStored(state);
+    absl::Status begun = team_.Agree(stored.status());
+    if (begun.ok()) begun = Begin(path, *stored, in_background);
     if (!begun.ok()) {
       output_.reset();
       result_ = begun;

@@ -155,14 +155,17 @@ Tensor DTensor::LocalView(const Piece& piece, const Box& box) const {
   Box inside = box;
   for (int dim = 0; dim < box.ndim(); ++dim) inside.offsets[dim] -= piece.box.offsets[dim];
   if (local_.ndim() == box.ndim()) {
-    return local_.Slice({piece.local_offsets, piece.box.sizes}).Slice(inside);
+    return local().Slice({piece.local_offsets, piece.box.sizes}).Slice(inside);
   }
-  return local_.Slice({piece.local_offsets, {piece.box.volume()}})
+  return local()
+      .Slice({piece.local_offsets, {piece.box.volume()}})
       .Reshape(piece.box.sizes)
       .Slice(inside);
 }
 
 absl::StatusOr<Tensor> DTensor::FullTensor() const {
+  if (has_scale())
+    return Invalid("a Tensor can't hold a float8 scale; gather FromFloat8(x), or x.payload()");
   const DeviceMesh& mesh = layout().mesh();
   DT_ASSIGN_OR_RETURN(const DTensor whole,
                       Redistribute(std::vector<Placement>(mesh.ndim(), Replicate{})));
@@ -181,7 +184,8 @@ std::string DTensor::ToString() const {
   absl::StrAppend(&text, absl::StrJoin(pieces, " and ", [](std::string* out, const Piece& piece) {
     *out += piece.box.ToString();
   }));
-  return absl::StrCat(text, "\n", local_.ValuesToString());
+  return absl::StrCat(text, "\n", local().ValuesToString(),
+                      has_scale() ? "\nover the scale " + scale().local().ValuesToString() : "");
 }
 
 std::ostream& operator<<(std::ostream& out, const DTensor& tensor) {

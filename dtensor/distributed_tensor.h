@@ -15,6 +15,8 @@
 
 namespace dtensor {
 
+struct Float8Scale;
+
 namespace autograd {
 struct Access;
 struct Node;
@@ -52,6 +54,8 @@ class [[nodiscard]] Pending {
   }
 
  private:
+  friend struct autograd::Access;
+
   std::optional<T> result_;
   Handle handle_;
 };
@@ -106,15 +110,34 @@ class DTensor {
   DType dtype() const { return local_.dtype(); }
   const Layout& layout() const { return bound_.layout(); }
   const BoundLayout& bound_layout() const { return bound_; }
-  const Tensor& local() const { return local_; }
+  const Tensor& local() const {
+    if (float8_ != nullptr) AwaitArrival();
+    return local_;
+  }
   bool is_local() const;
 
-  // The same memory as a leaf: a tensor whose gradient Backward adds up. Throws Error.
-  DTensor RequireGrad() const;
+  // For a float8 tensor of ops/float8.h, whose value is its payload over its scale. dtype() and
+  // local() are the payload's.
+  bool has_scale() const { return float8_ != nullptr; }
+  // f32: a scalar, or with the tensor's dims and one element per row or block. Throws Error.
+  const DTensor& scale() const;
+  // The same memory, with no scale and no gradient.
+  DTensor payload() const { return DTensor(*world_, bound_, local()); }
+  // That of its gradient too. Without a scale, dtype().
+  DType original_dtype() const;
+
+  // The same memory as a leaf: a tensor whose gradient Backward adds up. One that requires a
+  // gradient already is returned as it is. Throws Error.
+  [[nodiscard]] DTensor RequireGrad() const;
   // The same memory, which no gradient flows through.
-  DTensor Detach() const { return DTensor(*world_, bound_, local_); }
+  [[nodiscard]] DTensor Detach() const {
+    DTensor detached(*world_, bound_, local_);
+    detached.float8_ = float8_;
+    return detached;
+  }
   bool requires_grad() const { return edge_.node != nullptr; }
-  // A leaf's gradient so far, in its layout with Replicate for Partial. Copies of a leaf share it.
+  // A leaf's gradient so far, in its layout with Replicate for Partial. Copies of a leaf share it,
+  // and so do its redistributions.
   std::optional<DTensor> grad() const;
   void SetGrad(const std::optional<DTensor>& gradient) const;
 
@@ -150,10 +173,13 @@ class DTensor {
   DTensor(World& world, BoundLayout bound, Tensor local)
       : world_(&world), bound_(std::move(bound)), local_(std::move(local)) {}
 
+  void AwaitArrival() const;
+
   World* world_;
   BoundLayout bound_;
   Tensor local_;
   autograd::Edge edge_;
+  std::shared_ptr<const Float8Scale> float8_;
   // If set, it was gathered from these, and an operator keeps them for Backward in its place.
   std::shared_ptr<const DTensor> shards_;
 };

@@ -1,6 +1,7 @@
 #include "dtensor/dtensor/graph.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "dtensor/dtensor/cause.h"
 #include "dtensor/tensor/status_util.h"
@@ -9,7 +10,8 @@ namespace dtensor {
 namespace {
 
 thread_local bool is_recording = true;
-thread_local uint64_t last_sequence = 0;
+// For the whole process, since a graph may be built on several threads in turn.
+std::atomic<uint64_t> last_sequence = 0;
 
 }  // namespace
 
@@ -17,10 +19,12 @@ NoGradScope::NoGradScope() : was_recording_(std::exchange(is_recording, false)) 
 NoGradScope::~NoGradScope() { is_recording = was_recording_; }
 
 DTensor DTensor::RequireGrad() const {
+  if (requires_grad()) return *this;
   if (!IsFloating(dtype())) {
     throw Error(
         Invalid("only floats have gradients, and this tensor is ", dtensor::ToString(dtype())));
   }
+  if (has_scale()) throw Error(Invalid("a float8 tensor can't be a leaf; cast one that is"));
   DTensor leaf = Detach();
   leaf.edge_.node = std::make_shared<autograd::Node>();
   leaf.edge_.node->world = world_;
@@ -81,9 +85,14 @@ void Record(absl::Span<const DTensor> inputs, absl::Span<DTensor> outputs,
   for (int i = 0; i < std::ssize(outputs); ++i) {
     node->outputs.push_back({gradient_layouts.empty() ? WithoutPartials(outputs[i].bound_layout())
                                                       : gradient_layouts[i],
-                             outputs[i].dtype()});
+                             outputs[i].original_dtype()});
     if (IsFloating(outputs[i].dtype())) Access::EdgeOf(outputs[i]) = {node, i};
   }
+}
+
+void TakeFloat8Gradient(const DTensor& output) {
+  if (const Edge& edge = Access::EdgeOf(output); edge.node != nullptr)
+    edge.node->outputs[edge.output].takes_float8 = true;
 }
 
 BoundLayout WithoutPartials(const BoundLayout& layout) {

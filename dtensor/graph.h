@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/container/inlined_vector.h"
-#include "dtensor/dtensor/distributed_tensor.h"
+#include "dtensor/dtensor/float8_scale.h"
 
 // The record that Backward walks. A gradient is a DTensor of its tensor's global shape and true
 // value, in whichever layout is cheapest. So Redistribute needs no node: its result shares its
@@ -21,6 +21,8 @@ struct Node {
   struct Slot {
     BoundLayout layout;
     DType dtype;
+    // Otherwise a gradient that was cast to float8 is cast back first.
+    bool takes_float8 = false;
   };
 
   Node() = default;
@@ -51,6 +53,12 @@ bool IsRecorded(absl::Span<const DTensor> inputs);
 void Record(absl::Span<const DTensor> inputs, absl::Span<DTensor> outputs,
             BackwardFunction backward, absl::Span<const BoundLayout> gradient_layouts = {});
 
+// For an output that was just recorded.
+void TakeFloat8Gradient(const DTensor& output);
+
+inline constexpr std::string_view kSavedTensorHasChanged =
+    "a tensor that its gradient needs has been written to since; Clone it before the write";
+
 // With Replicate for each Partial.
 BoundLayout WithoutPartials(const BoundLayout& layout);
 
@@ -62,6 +70,13 @@ struct Access {
   static DTensor Relabelled(DTensor tensor, BoundLayout layout) {
     tensor.bound_ = std::move(layout);
     return tensor;
+  }
+  static const Float8Scale& ScaleOf(const DTensor& tensor) { return *tensor.float8_; }
+  static void SetScale(DTensor& tensor, Float8Scale scale) {
+    tensor.float8_ = std::make_shared<const Float8Scale>(std::move(scale));
+  }
+  static std::pair<Handle, std::optional<DTensor>> Unpacked(Pending<DTensor> pending) {
+    return {std::move(pending.handle_), std::move(pending.result_)};
   }
   static const Edge& EdgeOf(const DTensor& tensor) { return tensor.edge_; }
   static Edge& EdgeOf(DTensor& tensor) { return tensor.edge_; }

@@ -1,5 +1,6 @@
 // Every form of Redistribute: one tensor or many, into new tensors or given ones, now or later.
 
+#include <algorithm>
 #include <set>
 
 #include "dtensor/collectives/shared_error.h"
@@ -16,10 +17,14 @@ namespace {
 const Layout* LayoutOf(const Layout* target) { return target; }
 const Layout* LayoutOf(const DTensor* target) { return &target->layout(); }
 
-absl::Status CheckTarget(const DTensor& /*tensor*/, const Layout& /*target*/) {
+absl::Status CheckTarget(const DTensor& tensor, const Layout& target) {
+  if (tensor.has_scale() && target.reduction())
+    return Invalid("float8 is never summed, so it can't be made Partial; use FromFloat8 first");
   return absl::OkStatus();
 }
 absl::Status CheckTarget(const DTensor& tensor, const DTensor& output) {
+  if (tensor.has_scale() || output.has_scale())
+    return Invalid("RedistributeInto can't write a float8 scale; use Redistribute");
   if (output.shape() == tensor.shape() && output.dtype() == tensor.dtype()) return absl::OkStatus();
   return Invalid("can't redistribute ", ToString(tensor.dtype()), "[",
                  ShapeToString(tensor.shape()), "] into ", ToString(output.dtype()), "[",
@@ -40,7 +45,7 @@ absl::StatusOr<std::shared_ptr<const Redistribution>> FindPlan(absl::Span<const 
     if (&tensors[i].world() != &world)
       return Invalid("the tensors of one call must be in one world");
     DT_RETURN_IF_ERROR(CheckTarget(tensors[i], targets[i]));
-    if (LayoutOf(&targets[i])->mesh().size() > 1 && tensors[i].is_local()) {
+    if (tensors[i].is_local() && *LayoutOf(&targets[i]) != tensors[i].layout()) {
       return Invalid(
           "a local tensor has no layout to redistribute from; give it one with FromLocal");
     }
@@ -56,21 +61,26 @@ absl::StatusOr<std::shared_ptr<const Redistribution>> FindPlan(absl::Span<const 
 class RedistributeCall {
  public:
   absl::Status ToLayouts(absl::Span<const DTensor> tensors, absl::Span<const Layout> to) {
+    if (std::ranges::any_of(tensors, &DTensor::has_scale)) {
+      DT_RETURN_IF_ERROR(AppendScales(tensors, to));
+      tensors = with_scales_;
+      to = layouts_with_scales_;
+    }
     DT_RETURN_IF_ERROR(Find(tensors, to));
     for (size_t i = 0; i < tensors.size(); ++i) {
       if (plan_->items[i].slot == Redistribution::kShared) continue;
       const Exchange::Slot& slot = plan_->exchange->exchange().outputs[outputs_.size()];
       absl::StatusOr<Tensor> output = Tensor::Allocate(slot.shape, slot.dtype, world_->allocator());
       if (!output.ok()) return world_->Poison(output.status());
-      inputs_.push_back(tensors[i].local());
+      inputs_.push_back(tensors[i].local_);
       outputs_.push_back(*std::move(output));
     }
     return absl::OkStatus();
   }
 
   absl::Status ToOutputs(absl::Span<const DTensor> tensors, absl::Span<const DTensor> outputs) {
-    for (const DTensor& tensor : tensors) inputs_.push_back(tensor.local());
-    for (const DTensor& output : outputs) outputs_.push_back(output.local());
+    for (const DTensor& tensor : tensors) inputs_.push_back(tensor.local_);
+    for (const DTensor& output : outputs) outputs_.push_back(output.local_);
     return Find(tensors, outputs);
   }
 
@@ -87,13 +97,18 @@ class RedistributeCall {
                                         {outputs_.begin(), outputs_.end()});
   }
 
-  // These take the outputs, so they come after Run or Start.
+  // These take the outputs, in order, so they come after Run or Start.
   DTensor TakeResult(const DTensor& source, size_t index) {
     const Redistribution::Item& item = plan_->items[index];
     const bool is_shared = item.slot == Redistribution::kShared;
     DTensor result(*world_, item.to,
-                   is_shared ? Tensor(source.local()) : std::move(outputs_[item.slot]));
+                   is_shared ? Tensor(source.local_) : std::move(outputs_[item.slot]));
     if (source.requires_grad() && autograd::IsRecorded({&source, 1})) result.edge_ = source.edge_;
+    if (source.has_scale()) {
+      const size_t own = next_scale_++;
+      autograd::Access::SetScale(result, {TakeResult(with_scales_[own], own), source.float8_->block,
+                                          source.original_dtype()});
+    }
     return result;
   }
 
@@ -105,6 +120,24 @@ class RedistributeCall {
   }
 
  private:
+  // Scales travel in the same batch, after the tensors. Find reports a target that doesn't fit.
+  absl::Status AppendScales(absl::Span<const DTensor> tensors, absl::Span<const Layout> to) try {
+    with_scales_.assign(tensors.begin(), tensors.end());
+    layouts_with_scales_.assign(to.begin(), to.end());
+    next_scale_ = tensors.size();
+    for (size_t i = 0; i < tensors.size() && tensors.size() == to.size(); ++i) {
+      if (!tensors[i].has_scale()) continue;
+      with_scales_.push_back(tensors[i].scale());
+      const absl::StatusOr<BoundLayout> target = BoundLayout::Create(to[i], tensors[i].shape());
+      layouts_with_scales_.push_back(
+          target.ok() ? ScaleLayout(tensors[i].world(), *target, tensors[i].float8_->block).layout()
+                      : to[i]);
+    }
+    return absl::OkStatus();
+  } catch (const Error& error) {
+    return error.status();
+  }
+
   template <typename Target>
   absl::Status Find(absl::Span<const DTensor> tensors, absl::Span<const Target> targets) {
     auto found = FindPlan(tensors, targets);
@@ -127,6 +160,9 @@ class RedistributeCall {
   std::shared_ptr<const Redistribution> plan_;
   absl::InlinedVector<Tensor, 1> inputs_;
   absl::InlinedVector<Tensor, 1> outputs_;
+  std::vector<DTensor> with_scales_;
+  std::vector<Layout> layouts_with_scales_;
+  size_t next_scale_ = 0;
 };
 
 absl::StatusOr<DTensor> DTensor::Redistribute(const Layout& to) const {

@@ -67,28 +67,40 @@ class Model : public nn::Module {
   nn::Member<nn::Linear> head_;
 };
 
-// With sequence parallel, each rank holds only its positions between attention and the MLP.
-inline nn::ParallelPlan BlockPlan(bool is_sequence_parallel) {
-  const nn::RowwiseParallel rowwise{.output =
-                                        is_sequence_parallel ? Placement(Shard{1}) : Replicate{}};
-  nn::ParallelPlan plan = {{"**.[qkv]_proj", nn::ColwiseParallel()},
-                           {"**.o_proj", rowwise},
-                           {"**.gate_proj", nn::ColwiseParallel()},
-                           {"**.up_proj", nn::ColwiseParallel()},
+struct Parallelism {
+  // Each rank holds only its positions between attention and the MLP.
+  bool is_sequence_parallel = false;
+  // The blocks' layers are Float8Linear.
+  bool is_float8 = false;
+
+  Placement between_layers() const {
+    return is_sequence_parallel ? Placement(Shard{1}) : Replicate{};
+  }
+};
+
+template <typename Colwise, typename Rowwise, typename Prepare>
+nn::ParallelPlan BlockPlanWith(const Parallelism& options) {
+  const Rowwise rowwise{.output = options.between_layers()};
+  const Prepare gather_once{.positional = {{.desired = Replicate{}}}};
+  nn::ParallelPlan plan = {{"**.self_attn", gather_once}, {"**.[qkv]_proj", Colwise()},
+                           {"**.o_proj", rowwise},        {"**.mlp", gather_once},
+                           {"**.gate_proj", Colwise()},   {"**.up_proj", Colwise()},
                            {"**.down_proj", rowwise}};
-  if (!is_sequence_parallel) return plan;
-  const nn::PrepareInput gather_once{.positional = {{.desired = Replicate{}}}};
-  plan.insert(plan.end(), {{"**.*norm", nn::SequenceParallel()},
-                           {"**.self_attn", gather_once},
-                           {"**.mlp", gather_once}});
+  if (options.is_sequence_parallel) plan.emplace_back("**.*norm", nn::SequenceParallel());
   return plan;
 }
 
-inline nn::ParallelPlan ModelPlan(bool is_sequence_parallel) {
-  nn::ParallelPlan plan = BlockPlan(is_sequence_parallel);
-  plan.emplace_back(
-      "model.embed_tokens",
-      nn::RowwiseParallel{.output = is_sequence_parallel ? Placement(Shard{1}) : Replicate{}});
+inline nn::ParallelPlan BlockPlan(const Parallelism& options) {
+  using namespace nn;
+  return options.is_float8
+             ? BlockPlanWith<Float8ColwiseParallel, Float8RowwiseParallel, Float8PrepareInput>(
+                   options)
+             : BlockPlanWith<ColwiseParallel, RowwiseParallel, PrepareInput>(options);
+}
+
+inline nn::ParallelPlan ModelPlan(const Parallelism& options) {
+  nn::ParallelPlan plan = BlockPlan(options);
+  plan.emplace_back("model.embed_tokens", nn::RowwiseParallel{.output = options.between_layers()});
   plan.emplace_back("lm_head", nn::ColwiseParallel());
   return plan;
 }

@@ -22,7 +22,7 @@ struct Flags {
   std::string text;
   std::string mesh;
   int64_t steps = 20;
-  bool is_sequence_parallel = false;
+  llama::Parallelism parallelism;
   bool is_bf16 = false;
   std::string save;
   std::string resume;
@@ -53,8 +53,13 @@ void Train(World& world, const Flags& flags) {
   }
 
   llama::Model model(world, {});
-  model.SetDType(flags.is_bf16 ? DType::kBF16 : DType::kF32);
-  nn::Parallelize(model, mesh, llama::ModelPlan(flags.is_sequence_parallel));
+  model.SetDType(flags.is_bf16 || flags.parallelism.is_float8 ? DType::kBF16 : DType::kF32);
+  if (flags.parallelism.is_float8) {
+    nn::ConvertToFloat8(
+        model, {.gather_weight_as_float8 = true},
+        [](const std::string& name, const nn::Linear&) { return name != "lm_head"; });
+  }
+  nn::Parallelize(model, mesh, llama::ModelPlan(flags.parallelism));
   nn::AdamW optimizer(model.Parameters(), {.learning_rate = 3e-3});
 
   const DTensor steps_done =
@@ -94,9 +99,11 @@ int main(int argc, char** argv) try {
   app.add_option("--mesh", flags.mesh,
                  "Of the axes tp, fsdp and dp; by default, tp over all ranks");
   app.add_option("--steps", flags.steps, "The step to stop after")->capture_default_str();
-  app.add_flag("--sequence-parallel", flags.is_sequence_parallel,
+  app.add_flag("--sequence-parallel", flags.parallelism.is_sequence_parallel,
                "Cuts the positions around the norms");
   app.add_flag("--bf16", flags.is_bf16, "In place of f32");
+  app.add_flag("--float8", flags.parallelism.is_float8,
+               "bf16, with the blocks' matmuls and gathers in float8");
   app.add_option("--save", flags.save, "A new folder for the model and the optimiser");
   app.add_option("--resume", flags.resume, "Such a folder, from any mesh");
   app.add_option("--trace", flags.trace,

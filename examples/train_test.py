@@ -1,7 +1,9 @@
 """Runs the training example as its comment says to."""
 
 import json
+import random
 import re
+import string
 from pathlib import Path
 
 from testing import jobs
@@ -12,8 +14,8 @@ TEXT = str(Path("README.md").absolute())
 
 
 class TrainTest(CommandTest):
-    def train(self, ranks, *words):
-        ran = jobs.run([*jobs.launch(ranks), TRAIN, TEXT, *map(str, words)])
+    def train(self, ranks, *words, text=TEXT):
+        ran = jobs.run([*jobs.launch(ranks), TRAIN, text, *map(str, words)])
         self.assertEqual(ran.returncode, 0, ran.stderr)
         self.output = ran.stdout
         return {
@@ -37,6 +39,18 @@ class TrainTest(CommandTest):
         self.assert_close(resumed, alone, range(11, 21), 1e-4)
         # bf16 has 8 bits.
         self.assert_close(self.train(2, "--bf16"), alone, all_steps, 2**-7)
+
+    def test_float8_ends_within_two_percent_of_bf16(self):
+        draw = random.Random(0)
+        words = ["".join(draw.choices(string.ascii_lowercase, k=5)) for _ in range(100)]
+        Path("words.txt").write_text(" ".join(draw.choices(words, k=20_000)))
+        bf16, float8 = (
+            self.train(2, flag, "--sequence-parallel", "--steps", 200, text="words.txt")
+            for flag in ("--bf16", "--float8")
+        )
+        self.assertLess(bf16[200], 0.3 * bf16[1])
+        self.assertNotEqual(float8, bf16)
+        self.assertAlmostEqual(float8[200] / bf16[200], 1, delta=0.02)
 
     def test_the_trace_has_a_track_for_each_rank(self):
         self.train(2, "--steps", 1, "--trace", "trace.json")

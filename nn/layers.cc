@@ -25,6 +25,15 @@ Linear::Linear(World& world, int64_t in_features, int64_t out_features,
   if (options.bias) bias_ = AddParameter("bias", {out_features}, usual);
 }
 
+Linear::Linear(SharingParameters, const Linear& other)
+    : Module(other.world()),
+      in_features_(other.in_features_),
+      out_features_(other.out_features_),
+      options_(other.options_),
+      weight_(AddParameter("weight", other.weight())) {
+  if (other.bias_) bias_ = AddParameter("bias", *other.bias_);
+}
+
 Values Linear::Forward(const Values& inputs) {
   const DTensor weight = weight_->Use();
   return dtensor::Linear(inputs[0], weight, UseIfPresent(bias_), options_.order);

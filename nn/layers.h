@@ -35,6 +35,9 @@ class Linear : public Module {
   Parameter* bias() const { return bias_ ? &*bias_ : nullptr; }
 
  protected:
+  struct SharingParameters {};
+  Linear(SharingParameters, const Linear& other);
+
   Values Forward(const Values& inputs) override;
 
  private:

@@ -39,7 +39,7 @@ struct TinyLlama {
         model(world, kTinyLlama),
         tokens(OrThrow(DTensor::FromWhole(world, Fixtures("llama").at("tokens"),
                                           nn::BatchLayout(mesh, parallelism.options)))) {
-    nn::Parallelize(model, mesh, llama::ModelPlan(parallelism.is_sequence_parallel),
+    nn::Parallelize(model, mesh, llama::ModelPlan({parallelism.is_sequence_parallel}),
                     parallelism.options);
     model.Load(FixturePath("llama"));
     model.SetDType(dtype);
@@ -130,7 +130,7 @@ std::string CollectivesOfABlock(World& world, std::string_view input_layout,
   const Layout layout = L(input_layout);
   llama::Block block(world,
                      {.width = 8, .hidden_width = 12, .attention = {.heads = 4, .key_heads = 2}});
-  nn::Parallelize(block, layout.mesh(), llama::BlockPlan(is_sequence_parallel));
+  nn::Parallelize(block, layout.mesh(), llama::BlockPlan({is_sequence_parallel}));
   const DTensor x = OrThrow(DTensor::Full(world, {2, 4, 8}, 1, DType::kF32, layout)).RequireGrad();
   const Trace trace(world);
   Backward(block(x), x);

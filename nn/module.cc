@@ -64,6 +64,19 @@ Module& Module::FindModule(std::string_view name) {
   throw Error(Invalid(type_name(), " has no module named ", Quoted(name)));
 }
 
+void Module::Replace(std::string_view name, std::shared_ptr<Module> child) {
+  Module& old = FindModule(name);
+  child->name_ = old.name_;
+  child->is_training_ = old.is_training_;
+  child->input_hooks_ = old.input_hooks_;
+  child->output_hooks_ = old.output_hooks_;
+  for (const auto& [path, module] : Modules()) {
+    for (auto& [own, slot] : module->children_) {
+      if (slot.get() == &old) return slot.swap(child);
+    }
+  }
+}
+
 std::vector<NamedParameter> Module::Parameters() {
   std::vector<NamedParameter> all;
   std::set<const Parameter*> seen;
@@ -141,9 +154,14 @@ const std::shared_ptr<Module>& Module::Adopt(std::string name, std::shared_ptr<M
 }
 
 Member<Parameter> Module::AddParameter(std::string name, DimsView shape, Initializer initializer) {
+  return AddParameter(std::move(name),
+                      *std::make_shared<Parameter>(world_, shape, std::move(initializer)));
+}
+
+Member<Parameter> Module::AddParameter(std::string name, Parameter& shared) {
   CheckNewName(name);
-  const auto parameter = std::make_shared<Parameter>(world_, shape, std::move(initializer));
-  return Member<Parameter>(parameters_.emplace_back(std::move(name), parameter).second);
+  return Member<Parameter>(
+      parameters_.emplace_back(std::move(name), shared.shared_from_this()).second);
 }
 
 }  // namespace dtensor::nn

@@ -78,6 +78,9 @@ class Module {
   // Itself first, named "".
   std::vector<std::pair<std::string, Module*>> Modules();
   Module& FindModule(std::string_view name);
+  // Internal. Puts `child`, which is of a subclass of the old one's type, in its place, with its
+  // hooks.
+  void Replace(std::string_view name, std::shared_ptr<Module> child);
   // A tied one is listed once, by its first name.
   std::vector<NamedParameter> Parameters();
   Parameter& FindParameter(std::string_view name) { return *SlotOf(name); }
@@ -106,6 +109,8 @@ class Module {
         Adopt(std::move(name), std::make_shared<T>(world_, std::forward<Arguments>(arguments)...)));
   }
   Member<Parameter> AddParameter(std::string name, DimsView shape, Initializer initializer);
+  // One that another module has too.
+  Member<Parameter> AddParameter(std::string name, Parameter& shared);
 
  private:
   template <typename T>

@@ -126,6 +126,11 @@ TEST(Styles, TakeAndGiveLocalTensorsOnEveryMesh) {
       Backward(Sum(y * y));
       ExpectSameGradients(*spread, *alone);
       EXPECT_TRUE(IsClose(*x.grad(), whole.grad()->local(), 1e-5));
+      if (mesh.names()[0] == "tp") continue;
+      const DTensor replicated =
+          OrThrow(x.Redistribute(std::vector<Placement>(mesh.ndim(), Replicate{})));
+      EXPECT_TRUE(
+          ThrowsWith([&] { (*spread)(replicated); }, "a local tensor must be S(0) on axis"));
     }
   });
 }

@@ -139,6 +139,19 @@ DTensor TensorAxis::Wrap(const DTensor& x, const Placement& placement,
   return FromLocal(x, layout, shape);
 }
 
+DTensor TensorAxis::Unwrap(const DTensor& x) const {
+  const MeshSpec* spec = x.layout().mesh_spec();
+  const std::vector<Placement> assumed = OfBatch(x);
+  for (int axis = 0; spec != nullptr && spec->mesh == mesh_ && axis < mesh_.ndim(); ++axis) {
+    if (axis == axis_ || mesh_.shape()[axis] == 1 || spec->placements[axis] == assumed[axis])
+      continue;
+    ops::Fail("a local tensor must be ", ToString(assumed[axis]), " on axis ",
+              Quoted(mesh_.names()[axis]), ", and this one is ", ToString(spec->placements[axis]),
+              "; use BatchLayout, or leave use_local_output off");
+  }
+  return ToLocal(x);
+}
+
 Layout TensorAxis::LayoutFor(const DTensor& x, Placement placement) const {
   const MeshSpec* own = x.layout().mesh_spec();
   const Layout start = own != nullptr && own->mesh == mesh_

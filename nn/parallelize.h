@@ -25,6 +25,8 @@ class TensorAxis {
   // sizes if a dim is cut, unless that is the last one and its global size is given.
   DTensor Wrap(const DTensor& x, const Placement& placement,
                std::optional<int64_t> last_size = std::nullopt) const;
+  // The reverse. It refuses a tensor that Wrap would get wrong: one not cut as a batch is.
+  DTensor Unwrap(const DTensor& x) const;
   // The layout of `x` with `placement` on this axis.
   Layout LayoutFor(const DTensor& x, Placement placement) const;
   DTensor Move(const DTensor& x, const Placement& placement) const;

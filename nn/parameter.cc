@@ -49,12 +49,12 @@ const DTensor& Parameter::value() {
   return *value_;
 }
 
-DTensor Parameter::Use() {
-  if (!used_layout_) return value();
+DTensor Parameter::Use(const DTensor& stored) const {
+  if (!used_layout_) return stored;
   const OperationScope scope("gathering a parameter");
-  DTensor gathered = OrThrow(value().Redistribute(*used_layout_));
+  DTensor gathered = OrThrow(stored.Redistribute(*used_layout_));
   if (regathers_)
-    autograd::Access::ShardsOf(gathered) = std::make_shared<const DTensor>(value_->Detach());
+    autograd::Access::ShardsOf(gathered) = std::make_shared<const DTensor>(stored.Detach());
   return gathered;
 }
 

@@ -37,7 +37,10 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // As it is stored.
   const DTensor& value();
   // As a module computes with it. Collective for a fully sharded one, which is gathered.
-  DTensor Use();
+  DTensor Use() { return Use(value()); }
+  // The same for a tensor that stands in for value(), such as its cast.
+  DTensor Use(const DTensor& stored) const;
+  bool is_gathered() const { return used_layout_.has_value(); }
   std::optional<DTensor> grad() const { return value_ ? value_->grad() : std::nullopt; }
   void ZeroGrad();
 
@@ -60,7 +63,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 
   DTensor Allocate() const;
   void Adopt(const DTensor& tensor) {
-    value_ = is_trainable_ ? tensor.RequireGrad() : tensor.Detach();
+    value_ = is_trainable_ ? tensor.Detach().RequireGrad() : tensor.Detach();
   }
 
   World& world_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "dtensor/dtensor/ops/local.h"
 #include "dtensor/dtensor/ops/support.h"
 #include "dtensor/nn/style_parts.h"
 #include "dtensor/tensor/text.h"
@@ -42,7 +41,7 @@ StyleEffects EffectsOfCut(std::string_view style, const LayerCut& cut, const Ten
               [=](Values& outputs) {
                 const OperationScope scope(style);
                 const DTensor moved = axis.Move(outputs[0], cut.output);
-                outputs.positional[0] = use_local_output ? ToLocal(moved) : moved;
+                outputs.positional[0] = use_local_output ? axis.Unwrap(moved) : moved;
               }};
 }
 
@@ -60,7 +59,7 @@ Module::Hook Preparing(std::string_view name, const PrepareStyle& style, const T
                 [&](const DTensor& x, const Preparation& preparation) {
                   const DTensor moved =
                       preparation.desired ? axis.Move(x, *preparation.desired) : x;
-                  return style.use_local_output ? ToLocal(moved) : moved;
+                  return style.use_local_output ? axis.Unwrap(moved) : moved;
                 });
   };
 }
@@ -140,9 +139,10 @@ StyleEffects SequenceParallel::operator()(Module& /*module*/, const TensorAxis& 
                 const OperationScope scope("SequenceParallel");
                 inputs.positional[0] = axis.Move(axis.Wrap(inputs[0], Shard{dim}), Shard{dim});
               },
-          .on_outputs = use_local_output
-                            ? [](Values& outputs) { outputs.positional[0] = ToLocal(outputs[0]); }
-                            : Module::Hook()};
+          .on_outputs =
+              use_local_output
+                  ? [axis](Values& outputs) { outputs.positional[0] = axis.Unwrap(outputs[0]); }
+                  : Module::Hook()};
 }
 
 StyleEffects PrepareInput::operator()(Module& /*module*/, const TensorAxis& axis) const {

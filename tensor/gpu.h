@@ -41,6 +41,17 @@ class Gpu {
   // For 3-D tensors that aren't empty, whose rows or columns are contiguous; in `out`, the rows.
   virtual void Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) = 0;
 
+  struct Float8Product {
+    // One each, or undefined.
+    Tensor inverse_scale_a = {};
+    Tensor inverse_scale_b = {};
+    bool fast_accumulation = false;
+  };
+  // For matrices whose dims are multiples of 16, and that are contiguous along the summed one.
+  // Returns false, having done nothing, if this GPU has no such product.
+  virtual bool MultiplyFloat8(const Tensor& out, const Tensor& a, const Tensor& b,
+                              const Float8Product& options) = 0;
+
   // Says that work enqueued on `stream` so far may use `storage`, which must not be freed under it.
   virtual void NoteUse(const Storage& storage, CudaStream stream) = 0;
   // Orders the owner's reuse of `block` after the uses noted. Never throws.

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Creates the conda-forge environments of environment.yml and peers.yml on first use.
+# Creates the conda-forge environments of the .yml files on first use.
 
 specs_of() {
   sed -n '/^dependencies:/,$s/^ *- *//p' "$1"

@@ -5,7 +5,9 @@
 
 #include "dtensor/dtensor/cause.h"
 #include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/ops/operator.h"
 #include "dtensor/dtensor/ops/rank_threads.h"
+#include "dtensor/dtensor/ops/scaling.h"
 #include "dtensor/tensor/math/math.h"
 #include "dtensor/tensor/status_util.h"
 
@@ -34,6 +36,11 @@ void Accumulate(DTensor& total, const DTensor& addend) {
 DTensor Moved(DTensor tensor, const BoundLayout& layout) {
   if (tensor.bound_layout() == layout) return tensor;
   return OrThrow(tensor.Redistribute(layout.layout()));
+}
+
+DTensor InHighPrecision(DTensor gradient) {
+  return gradient.has_scale() ? ops::Dequantized(gradient, gradient.original_dtype())
+                              : std::move(gradient);
 }
 
 Cause BackwardOf(const Node& node) { return {node.operation, node.module, /*is_backward=*/true}; }
@@ -87,8 +94,8 @@ class Walk {
         gradient = Moved(*gradient, edge.node->outputs[edge.output].layout);
       }
       const auto alike = std::ranges::find_if(inbox.addends, [&](const Addend& addend) {
-        return addend.output == edge.output &&
-               addend.gradient.bound_layout() == gradient->bound_layout();
+        return addend.output == edge.output && !addend.gradient.has_scale() &&
+               !gradient->has_scale() && addend.gradient.bound_layout() == gradient->bound_layout();
       });
       if (alike != inbox.addends.end()) {
         Accumulate(alike->gradient, *gradient);
@@ -120,6 +127,8 @@ class Walk {
         if (addend.output != output) continue;
         const ScopedValue cause(Cause::Current(), BackwardOf(*addend.source));
         DTensor moved = Moved(std::move(addend.gradient), slot.layout);
+        if (moved.has_scale() && (!slot.takes_float8 || addends.size() > 1))
+          moved = InHighPrecision(std::move(moved));
         std::ssize(totals) > output ? Accumulate(totals.back(), moved)
                                     : totals.push_back(std::move(moved));
       }
@@ -161,6 +170,7 @@ class Walk {
 
   // A leaf owns its gradient, which clipping and the like change in place.
   static void AddToLeaf(Node& leaf, DTensor gradient) {
+    gradient = InHighPrecision(std::move(gradient));
     if (leaf.gradient) return Accumulate(*leaf.gradient, gradient);
     if (!MayOverwrite(gradient.local())) {
       gradient = Access::Make(*leaf.world, gradient.bound_layout(),
@@ -195,19 +205,22 @@ void Backward(const DTensor& loss) {
   }
   const autograd::Edge& root = autograd::RootOf(loss);
   const Layout& layout = root.node->outputs[root.output].layout.layout();
-  Backward(loss, OrThrow(DTensor::Full(loss.world(), loss.shape(), 1, loss.dtype(), layout)));
+  Backward(loss,
+           OrThrow(DTensor::Full(loss.world(), loss.shape(), 1, loss.original_dtype(), layout)));
 }
 
 void Backward(const DTensor& output, const DTensor& gradient) {
   const autograd::Edge& root = autograd::RootOf(output);
-  if (gradient.shape() != output.shape() || gradient.dtype() != output.dtype() ||
+  if (gradient.shape() != output.shape() || gradient.dtype() != output.original_dtype() ||
       gradient.is_local() != output.is_local()) {
     throw Error(Invalid("Backward: the gradient must be ",
-                        output.is_local() ? "a local " : "a distributed ", ToString(output.dtype()),
-                        "[", ShapeToString(output.shape()), "], as the output is"));
+                        output.is_local() ? "a local " : "a distributed ",
+                        ToString(output.original_dtype()), "[", ShapeToString(output.shape()),
+                        "], as the output is"));
   }
   World& world = output.world();
   const NoGradScope no_grad;
+  const StrictScope lenient(StrictScope::Allow::kEverything);
   const ops::RankThreads threads(world);
   autograd::Walk().Run(root, autograd::Access::Make(world, gradient.bound_layout(),
                                                     gradient.local().To(world.device())));

@@ -1,5 +1,7 @@
 #include "dtensor/dtensor/ops/backward.h"
 
+#include <thread>
+
 #include "dtensor/dtensor/ops/local.h"
 #include "dtensor/dtensor/ops/operator.h"
 #include "dtensor/dtensor/ops/ops.h"
@@ -62,7 +64,7 @@ TEST(Backward, TakesALocalGradientAsDeclared) {
 TEST(Backward, AccumulatesWithoutChangingWhatItWasGiven) {
   OnceOnRanks(2, [](World& world) {
     const DTensor a = Spread(world, "tp=2:S(0)", {3}, {1, 2, 3}).RequireGrad(),
-                  b = Clone(a).RequireGrad();
+                  b = Clone(a).Detach().RequireGrad();
     const DTensor given = Spread(world, "tp=2:S(0)", {3}, {1, 10, 100});
     Backward(a + b + a, given);
     Backward(a + b, OrThrow(given.Redistribute({Partial{Reduction::kMax}})));
@@ -75,6 +77,32 @@ TEST(Backward, AccumulatesWithoutChangingWhatItWasGiven) {
     const NoGradScope no_grad;
     EXPECT_FALSE((a * a).requires_grad() || OrThrow(a.Redistribute({Replicate{}})).requires_grad());
     EXPECT_TRUE(ThrowsWith([&] { Backward(Sum(a)); }, "NoGradScope"));
+  });
+}
+
+TEST(Backward, WalksAGraphThatTwoThreadsBuilt) {
+  OnceOnRanks(1, [](World& world) {
+    const DTensor x = LocalOf(world, {}, {1}).RequireGrad();
+    DTensor y = x * 2 * 3;
+    std::thread([&] { y = y * 5; }).join();
+    Backward(y.RequireGrad());
+    EXPECT_EQ(Item(*x.grad()), 30);
+  });
+}
+
+TEST(Backward, IsRefusedWhereLocalPartsWouldGiveAWrongGradient) {
+  OnceOnRanks(4, [](World& world) {
+    const DTensor x = Spread(world, "tp=4:R", {2}, {1, 2}).RequireGrad();
+    const Layout repeated =
+        OrThrow(Layout::Create(x.layout().mesh(), {Shard{.dim = 0, .repeat = {true}}}));
+    const auto same = [](const std::vector<DTensor>& locals) { return locals; };
+    EXPECT_TRUE(ThrowsWith(
+        [&] {
+          LocalMap(same, {x}, {.inputs = {repeated}, .outputs = {repeated}, .shapes = {{2}}});
+        },
+        "repeats shards"));
+    EXPECT_TRUE(FailsWith(ToLocal(x).Redistribute(OrThrow(Layout::Replicated({world.rank()}))),
+                          "FromLocal"));
   });
 }
 

@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <cmath>
 
+#include "dtensor/dtensor/ops/scaling.h"
 #include "dtensor/dtensor/ops/support.h"
 
 namespace dtensor {
@@ -154,9 +156,13 @@ DTensor Elementwise(std::string_view name, Function function,
   ElementwiseCall call{function};
   absl::InlinedVector<DTensor, 3> inputs;
   unsigned may_be_partial = 0;
+  // Addends of both signs, or of zero, would then add up to NaN.
+  bool has_infinite_factor = false;
   for (int i = 0; i < std::ssize(operands); ++i) {
     const TensorOrScalar& operand = operands.begin()[i];
     if (operand.tensor() == nullptr) {
+      const auto value = static_cast<float>(operand.scalar().ToDouble());
+      has_infinite_factor |= function == Function::kDiv ? value == 0 : std::isinf(value);
       call.constants[i] = IsComparison(function) && IsFloating(common)
                               ? RoundedTo(common, operand.scalar())
                               : operand.scalar();
@@ -174,7 +180,7 @@ DTensor Elementwise(std::string_view name, Function function,
               .forward = std::ref(call)};
   if (std::ranges::any_of(inputs, &DTensor::requires_grad)) op.backward = call;
   for (const unsigned linear : LinearOperands(function)) {
-    if ((linear & may_be_partial) != linear) continue;
+    if ((linear & may_be_partial) != linear || has_infinite_factor) continue;
     ShardingRule::Inputs& set = op.rule.linear_in.emplace_back();
     for (int i = 0; i < 3; ++i) {
       if ((linear >> i & 1) != 0) set.push_back(call.inputs[i]);
@@ -254,8 +260,13 @@ DTensor Where(const DTensor& condition, TensorOrScalar a, TensorOrScalar b) {
 }
 
 DTensor Cast(const DTensor& x, DType dtype) {
-  return dtype == x.dtype() ? x : ops::Copied("Cast", x, dtype);
+  if (dtype == x.dtype()) return x;
+  if (!x.has_scale()) return ops::Copied("Cast", x, dtype);
+  const OperationScope scope("Cast");
+  const bool is_direct = dtype == DType::kBF16 || dtype == DType::kF16;
+  return Cast(ops::Dequantized(x, is_direct ? dtype : DType::kF32), dtype);
 }
+
 DTensor Clone(const DTensor& x) { return ops::Copied("Clone", x, x.dtype()); }
 
 }  // namespace dtensor

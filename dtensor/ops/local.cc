@@ -4,6 +4,7 @@
 
 #include "dtensor/dtensor/cause.h"
 #include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/ops/scaling.h"
 #include "dtensor/dtensor/ops/sharding.h"
 #include "dtensor/tensor/math/math.h"
 #include "dtensor/tensor/status_util.h"
@@ -31,6 +32,12 @@ void ExpectLocal(const DTensor& local) {
 }
 
 DTensor Wrapped(const DTensor& local, DTensor whole) {
+  if (local.has_scale()) {
+    if (whole.layout().reduction())
+      throw Error(InOperation(Invalid("float8 is never summed, so it can't be Partial")));
+    ops::ExpectEqualScales(local, whole.layout().ranks());
+    whole = ops::WithScaleOf(whole, local);
+  }
   if (!autograd::IsRecorded({&local, 1})) return whole;
   autograd::Record({&local, 1}, {&whole, 1},
                    [layout = local.bound_layout(), weight = WeightOfAddend(whole.layout())](
@@ -76,6 +83,20 @@ std::vector<Placement> GradientPlacements(size_t index, const std::vector<DTenso
   return placements;
 }
 
+// No placement can say how the gradients of such copies add up.
+void ExpectNoRepeats(const DTensor& x) {
+  const Layout& layout = x.layout();
+  int64_t held = 0, copies = 1;
+  for (const int rank : layout.ranks()) held += NumElements(x.bound_layout().LocalShape(rank));
+  for (int axis = 0; layout.mesh_spec() != nullptr && axis < layout.mesh().ndim(); ++axis) {
+    if (!std::holds_alternative<Shard>(layout.mesh_spec()->placements[axis]))
+      copies *= layout.mesh().shape()[axis];
+  }
+  if (held <= copies * NumElements(x.shape())) return;
+  throw Error(InOperation(Invalid("it has no gradient with ", layout.ToString(),
+                                  ", which repeats shards; use Replicate")));
+}
+
 template <typename T>
 void ExpectNoneOrOneEach(const std::vector<T>& given, std::string_view name, size_t count,
                          std::string_view of) {
@@ -87,7 +108,8 @@ void ExpectNoneOrOneEach(const std::vector<T>& given, std::string_view name, siz
 
 DTensor ToLocal(const DTensor& x, const std::vector<Placement>& gradient_placements) {
   const OperationScope scope("ToLocal");
-  DTensor local = DTensor::Local(x.world(), x.local());
+  ops::ExpectOneScale(x);
+  DTensor local = ops::WithScaleOf(DTensor::Local(x.world(), x.local()), x);
   if (!autograd::IsRecorded({&x, 1})) return local;
   BoundLayout layout = autograd::WithoutPartials(x.bound_layout());
   if (!gradient_placements.empty()) {
@@ -154,6 +176,7 @@ std::vector<DTensor> LocalMap(const LocalFunction& function, const std::vector<D
     for (size_t i = 0; i < inputs.size(); ++i)
       moved.push_back(OrThrow(inputs[i].Redistribute(all[layouts.outputs.size() + i])));
     for (size_t i = 0; i < inputs.size(); ++i) {
+      if (autograd::IsRecorded(inputs)) ExpectNoRepeats(moved[i]);
       const bool is_given =
           !layouts.gradient_placements.empty() && !layouts.gradient_placements[i].empty();
       tensors[i] = ToLocal(moved[i], is_given ? layouts.gradient_placements[i]
@@ -170,6 +193,7 @@ std::vector<DTensor> LocalMap(const LocalFunction& function, const std::vector<D
     tensors[i] = layouts.shapes.empty()
                      ? FromLocal(tensors[i], layouts.outputs[i])
                      : FromLocal(tensors[i], layouts.outputs[i], layouts.shapes[i]);
+    if (autograd::IsRecorded(inputs)) ExpectNoRepeats(tensors[i]);
   }
   return tensors;
 }

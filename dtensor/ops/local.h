@@ -13,7 +13,8 @@ namespace dtensor {
 
 // This rank's part. The local gradients that come back are taken to have `gradient_placements`: by
 // default those of `x`, with Replicate for Partial. So where ranks do different work with a
-// replicated tensor, say Partial for that axis.
+// replicated tensor, say Partial for that axis. Ranks that repeat a shard must find equal
+// gradients.
 DTensor ToLocal(const DTensor& x, const std::vector<Placement>& gradient_placements = {});
 
 // The tensor of which `local` is this rank's part.

@@ -1,12 +1,14 @@
 #include "dtensor/dtensor/ops/mesh_group.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/collectives/shared_error.h"
 #include "dtensor/dtensor/cause.h"
 #include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/ops/scaling.h"
 #include "dtensor/placement/cut.h"
 #include "dtensor/tensor/hash.h"
 #include "dtensor/tensor/math/math.h"
@@ -14,8 +16,6 @@
 
 namespace dtensor {
 namespace {
-
-Tensor Unchanged(const Tensor& x) { return x; }
 
 const Tensor& LocalOf(const DTensor& x) {
   if (x.is_local()) return x.local();
@@ -63,35 +63,48 @@ MeshGroup::Sizes MeshGroup::SizesToCut(const DTensor& x, int dim, const Sizes& g
   return given;
 }
 
+MeshGroup::LocalStep MeshGroup::Unchanged() {
+  return {LocalStep::kKeeps, [](const Tensor& x) { return x; }};
+}
+
 MeshGroup::LocalStep MeshGroup::Gathering(int dim, const Sizes& sizes) const {
-  return [=, *this](const Tensor& x) {
-    return OrThrow(dtensor::AllGather(*world_, ranks_, x, dim, sizes));
-  };
+  return {LocalStep::kJoins, [=, *this](const Tensor& x) {
+            return OrThrow(dtensor::AllGather(*world_, ranks_, x, dim, sizes));
+          }};
 }
 
 MeshGroup::LocalStep MeshGroup::Scattering(int dim, const Sizes& sizes) const {
-  return [=, *this](const Tensor& x) {
-    return OrThrow(dtensor::ReduceScatter(*world_, ranks_, x, Reduction::kSum, dim, sizes));
-  };
+  return {LocalStep::kComputes, [=, *this](const Tensor& x) {
+            return OrThrow(dtensor::ReduceScatter(*world_, ranks_, x, Reduction::kSum, dim, sizes));
+          }};
 }
 
 MeshGroup::LocalStep MeshGroup::Splitting(int dim, const Sizes& sizes) const {
   const int64_t begin = std::accumulate(sizes.begin(), sizes.begin() + index_, int64_t{0});
-  return [=, end = begin + sizes[index_]](const Tensor& x) { return x.Slice(dim, begin, end); };
+  return {LocalStep::kKeeps,
+          [=, end = begin + sizes[index_]](const Tensor& x) { return x.Slice(dim, begin, end); }};
 }
 
 MeshGroup::LocalStep MeshGroup::Summing() const {
-  return [*this](const Tensor& x) { return OrThrow(dtensor::AllReduce(*world_, ranks_, x)); };
+  return {LocalStep::kComputes,
+          [*this](const Tensor& x) { return OrThrow(dtensor::AllReduce(*world_, ranks_, x)); }};
+}
+
+DTensor MeshGroup::Take(const LocalStep& step, const DTensor& x) const {
+  const Tensor& local = LocalOf(x);
+  if (x.has_scale() && step.kind == LocalStep::kComputes)
+    throw Error(InOperation(Invalid("float8 is never summed; use FromFloat8 first")));
+  step.kind == LocalStep::kJoins ? ops::ExpectEqualScales(x, ranks_) : ops::ExpectOneScale(x);
+  return ops::WithScaleOf(DTensor::Local(*world_, step.run(local)), x);
 }
 
 DTensor MeshGroup::Run(const DTensor& x, const LocalStep& forward, LocalStep backward) const {
-  DTensor result = DTensor::Local(*world_, forward(LocalOf(x)));
+  DTensor result = Take(forward, x);
+  const bool takes_float8 = backward.kind != LocalStep::kComputes;
   autograd::Record({&x, 1}, {&result, 1},
-                   [backward = std::move(backward), layout = x.bound_layout()](
-                       absl::Span<const DTensor> gradients) -> autograd::Gradients {
-                     return {autograd::Access::Make(gradients[0].world(), layout,
-                                                    backward(gradients[0].local()))};
-                   });
+                   [*this, backward = std::move(backward)](absl::Span<const DTensor> gradients)
+                       -> autograd::Gradients { return {Take(backward, gradients[0])}; });
+  if (takes_float8) autograd::TakeFloat8Gradient(result);
   return result;
 }
 
@@ -121,12 +134,12 @@ DTensor MeshGroup::Split(const DTensor& x, int dim, const Sizes& sizes) const {
 
 DTensor MeshGroup::AllReduceGradient(const DTensor& x) const {
   const OperationScope scope("AllReduceGradient");
-  return Run(x, Unchanged, Summing());
+  return Run(x, Unchanged(), Summing());
 }
 
 DTensor MeshGroup::AllReduce(const DTensor& x) const {
   const OperationScope scope("AllReduce");
-  return Run(x, Summing(), Unchanged);
+  return Run(x, Summing(), Unchanged());
 }
 
 void MeshGroup::ReduceInPlace(DTensor& x, Reduction reduction, int gradient_factor) const {
@@ -134,14 +147,22 @@ void MeshGroup::ReduceInPlace(DTensor& x, Reduction reduction, int gradient_fact
     throw Error(FailTogether(*world_, ranks_,
                              InOperation(Invalid("the tensor is not contiguous; Clone it first"))));
   }
+  if (autograd::IsRecorded({&x, 1}) && autograd::Access::EdgeOf(x).node->is_leaf()) {
+    throw Error(FailTogether(
+        *world_, ranks_,
+        InOperation(Invalid("it would overwrite a leaf; Clone it first, or use a NoGradScope"))));
+  }
   const auto reduce = [&](const Tensor& local) {
     OrThrow(dtensor::AllReduceInPlace(*world_, ranks_, local, reduction));
     return local;
   };
-  const DTensor reduced = Run(x, reduce, [=](const Tensor& gradient) {
-    return gradient_factor == 1 ? gradient
-                                : math::Mapped(math::Function::kMul, gradient, gradient_factor);
-  });
+  const DTensor reduced =
+      Run(x, {LocalStep::kComputes, reduce},
+          {LocalStep::kComputes, [=](const Tensor& gradient) {
+             return gradient_factor == 1
+                        ? gradient
+                        : math::Mapped(math::Function::kMul, gradient, gradient_factor);
+           }});
   if (reduced.requires_grad()) x = reduced;
 }
 
@@ -164,7 +185,7 @@ DTensor MeshGroup::ConcatRows(const DTensor& x, const Sizes& sizes) const {
 DTensor MeshGroup::ConcatUnevenRows(const DTensor& x) const {
   const OperationScope scope("ConcatUnevenRows");
   const Tensor length = Tensor::Full({1}, x.shape()[LocalDim(x, 0)], DType::kI64);
-  return AllGather(x.Detach(), 0, Gathering(0, {})(length).ToVector<int64_t>());
+  return AllGather(x.Detach(), 0, Gathering(0, {}).run(length).ToVector<int64_t>());
 }
 
 bool MeshGroup::IsEqualOnAllRanks(const DTensor& x) const {
@@ -174,8 +195,12 @@ bool MeshGroup::IsEqualOnAllRanks(const DTensor& x) const {
   hasher.Add(x.dtype()).Add(x.shape());
   hasher.AddBytes(
       {reinterpret_cast<const char*>(values.bytes()), static_cast<size_t>(values.num_bytes())});
+  if (x.has_scale()) {
+    for (const float scale : x.scale().local().ToVector<float>())
+      hasher.Add(std::bit_cast<uint32_t>(scale));
+  }
   const auto all =
-      Gathering(0, {})(Tensor::Full({1}, hasher.value(), DType::kI64)).ToVector<int64_t>();
+      Gathering(0, {}).run(Tensor::Full({1}, hasher.value(), DType::kI64)).ToVector<int64_t>();
   return std::ranges::count(all, all[0]) == size();
 }
 

@@ -13,6 +13,9 @@ namespace dtensor {
 //
 // `sizes` has each member's length along the dim. Without it, a cut follows the split rule
 // nonempty, and a gather needs equal lengths. Methods throw Error.
+//
+// Gathers and splits move float8 tensors and gradients as they are, and a gather fails if the
+// members' scales differ. Sums refuse a float8 tensor, and cast a float8 gradient back first.
 class MeshGroup {
  public:
   using Sizes = std::vector<int64_t>;
@@ -45,8 +48,9 @@ class MeshGroup {
   // The sum. The gradient passes unchanged.
   DTensor AllReduce(const DTensor& x) const;
 
-  // These two overwrite `x`, which must be contiguous. The mean's gradient passes unchanged. The
-  // sum is for a loss that is averaged over ranks later, and its gradient is multiplied by size().
+  // These two overwrite `x`, which must be contiguous and not a leaf. Other copies of it see the
+  // new values with the old gradient, so drop them. The mean's gradient passes unchanged. The sum
+  // is for a loss that is averaged over ranks later, and its gradient is multiplied by size().
   void AllReduceMeanInPlace(DTensor& x) const;
   void AllReduceSumInPlace(DTensor& x) const;
 
@@ -59,7 +63,16 @@ class MeshGroup {
   bool IsEqualOnAllRanks(const DTensor& x) const;
 
  private:
-  using LocalStep = std::function<Tensor(const Tensor&)>;
+  struct LocalStep {
+    // What it does with the members' values, which decides whether it takes float8.
+    enum Kind : uint8_t { kKeeps, kJoins, kComputes };
+
+    Kind kind;
+    std::function<Tensor(const Tensor&)> run;
+  };
+
+  static LocalStep Unchanged();
+  DTensor Take(const LocalStep& step, const DTensor& x) const;
 
   DTensor Run(const DTensor& x, const LocalStep& forward, LocalStep backward) const;
   void ReduceInPlace(DTensor& x, Reduction reduction, int gradient_factor) const;

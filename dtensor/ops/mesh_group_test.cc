@@ -110,6 +110,8 @@ TEST(MeshGroup, RefusesBadArgumentsInAGroupOfOneToo) {
       DTensor columns = Transpose(x, 0, 1);
       EXPECT_TRUE(ThrowsWith([&] { group.AllReduceMeanInPlace(columns); }, "not contiguous"));
       EXPECT_TRUE(ThrowsWith([&] { group.AllReduceSumInPlace(columns); }, "not contiguous"));
+      DTensor leaf = x.RequireGrad();
+      EXPECT_TRUE(ThrowsWith([&] { group.AllReduceSumInPlace(leaf); }, "overwrite a leaf"));
       EXPECT_TRUE(ThrowsWith([&] { group.AllGather(x, 2); }, "AllGather: "));
       EXPECT_TRUE(ThrowsWith([&] { group.Split(x, -3); }, "Split: "));
       EXPECT_TRUE(ThrowsWith([&] { group.AllGather(x, 0, {2, 2, 2}); }, "there are 3 sizes"));

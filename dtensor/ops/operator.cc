@@ -4,6 +4,7 @@
 #include "dtensor/dtensor/cause.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/rank_threads.h"
+#include "dtensor/dtensor/ops/scaling.h"
 #include "dtensor/dtensor/ops/sharding.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
@@ -44,8 +45,9 @@ class Application {
     call.results_.resize(sharding->outputs.size());
     RunLocally(call, [&] {
       for (const DTensor& input : inputs) {
-        call.slots_.push_back({input.local().To(world.device()), input.dtype(),
+        call.slots_.push_back({input.local().To(world.device()), input.original_dtype(),
                                is_recorded && input.requires_grad()});
+        if (input.has_scale()) call.slots_.back().scale = input.scale().local().To(world.device());
       }
       if (sharding->is_member) op.forward(call);
       for (int i = 0; i < std::ssize(call.results_); ++i) {
@@ -57,6 +59,8 @@ class Application {
     for (size_t i = 0; i < call.results_.size(); ++i) {
       outputs.push_back(
           Access::Make(world, sharding->outputs[i].layout, std::move(call.results_[i])));
+      if (op.scales == Operator::Scales::kPassOn && inputs[0].has_scale())
+        outputs[i] = WithScaleOf(outputs[i], inputs[0]);
     }
     if (is_recorded) Remember(op, sharding, inputs, call, absl::MakeSpan(outputs));
     return outputs;
@@ -79,9 +83,7 @@ class Application {
       RunLocally(call, [&] {
         for (const auto& [storage, version] : versions) {
           if (storage.version() == version) continue;
-          throw Error(
-              Invalid("a tensor that its gradient needs has been written to since; Clone it before "
-                      "the write"));
+          throw Error(Invalid(autograd::kSavedTensorHasChanged));
         }
         versions.clear();
         if (sharding->is_member) backward(call);
@@ -115,7 +117,12 @@ class Application {
   static std::shared_ptr<const Sharding> Decide(const Operator& op,
                                                 absl::Span<const DTensor> inputs) try {
     if (inputs.empty()) throw Error(Invalid("an operator needs an input"));
-    for (const DTensor& input : inputs.subspan(1)) {
+    for (const DTensor& input : inputs) {
+      if (input.has_scale() && op.scales == Operator::Scales::kRefuse)
+        throw Error(Invalid("it doesn't take float8; use FromFloat8"));
+      if (input.has_scale() && op.scales == Operator::Scales::kPassOn &&
+          !Access::ScaleOf(input).is_per_tensor())
+        throw Error(Invalid(kNeedsOneScale));
       if (&input.world() != &inputs[0].world())
         throw Error(Invalid("the inputs must be in one world"));
       if (input.is_local() != inputs[0].is_local()) {
@@ -142,7 +149,10 @@ class Application {
 
   static DTensor Prepared(const DTensor& input, const Sharding& sharding, size_t index) {
     const BoundLayout& layout = sharding.inputs[index].layout;
-    if (sharding.changes[index] <= Sharding::Change::kRelabel)
+    const Sharding::Change change = sharding.changes[index];
+    // Its scales may need another layout even if it doesn't.
+    if (change == Sharding::Change::kNone ||
+        (change == Sharding::Change::kRelabel && !input.has_scale()))
       return Access::Relabelled(input, layout);
     return OrThrow(input.Redistribute(layout.layout()));
   }

@@ -24,6 +24,8 @@ class LocalCall {
   World& world() const { return world_; }
   // The local tensor, on the world's device, with any strides. Don't write to it.
   const Tensor& input(int index) const;
+  // Internal. Undefined unless the input is float8.
+  const Tensor& input_scale(int index) const { return slots_[index].scale; }
   const Shape& input_shape(int index) const;
   const Shape& global_shape(int input) const;
   // The global index of the local tensor's first element.
@@ -39,6 +41,7 @@ class LocalCall {
     Tensor tensor;
     DType dtype;
     bool needs_gradient;
+    Tensor scale = {};
   };
 
   LocalCall(World& world, const ops::Sharding& sharding) : world_(world), sharding_(sharding) {}
@@ -92,6 +95,8 @@ class LocalBackward : public LocalCall {
 };
 
 struct Operator {
+  // What it does with a float8 input's scales.
+  enum class Scales : uint8_t { kRefuse, kPassOn, kRead };
   // For errors and traces.
   std::string_view name;
   ShardingRule rule;
@@ -102,6 +107,8 @@ struct Operator {
   std::function<void(LocalBackward&)> backward = nullptr;
   // Internal. With these the inputs stay as they are, and the rule gives only shapes.
   std::vector<Layout> output_layouts = {};
+  // Internal.
+  Scales scales = Scales::kRefuse;
 };
 
 // Collective. Brings the inputs into the cheapest layouts that the rule allows, and runs the

@@ -6,9 +6,9 @@
 
 #include "dtensor/dtensor/distributed_tensor.h"
 
-// Operators, named and defined as in PyTorch. Each is collective, takes inputs in any layouts, and
-// has a gradient. Floats are f32, bf16 or f16, and are worked in f32. Dims may count from the end.
-// A result may share its input's memory. They throw Error.
+// Operators, after PyTorch's; docs/operators.md lists the differences. Each is collective, takes
+// inputs in any layouts, and has a gradient. Floats are f32, bf16 or f16, and are worked in f32.
+// Dims may count from the end. A result may share its input's memory. They throw Error.
 namespace dtensor {
 
 // A parameter type: it refers to its tensor.
@@ -67,7 +67,7 @@ DTensor LessEqual(TensorOrScalar a, TensorOrScalar b);
 DTensor Greater(TensorOrScalar a, TensorOrScalar b);
 DTensor GreaterEqual(TensorOrScalar a, TensorOrScalar b);
 DTensor Where(const DTensor& condition, TensorOrScalar a, TensorOrScalar b);
-// Between any dtypes, as Tensor::To.
+// Between any dtypes, as Tensor::To. It applies a float8 scale, but makes none: see ToFloat8.
 DTensor Cast(const DTensor& x, DType dtype);
 // A contiguous copy.
 DTensor Clone(const DTensor& x);
@@ -83,6 +83,10 @@ DTensor Linear(const DTensor& x, const DTensor& weight,
 struct DimList {
   DimList() = default;
   DimList(int dim) : dims{dim} {}
+  // Sum(x, true) must not mean dim 1.
+  template <typename T>
+    requires(std::is_same_v<T, bool> || std::is_floating_point_v<T>)
+  DimList(T) = delete;
   DimList(std::initializer_list<int> list) : dims(list) {}
   DimList(std::vector<int> list) : dims(std::move(list)) {}
 

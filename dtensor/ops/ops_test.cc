@@ -51,8 +51,23 @@ TEST(Operators, ReduceAPartialBeforeWhatIsNotLinearInIt) {
     EXPECT_EQ(Item(x + Spread(world, "tp=2:R", {}, {10})), 8);
     EXPECT_EQ(Item(Relu(x)), 0);
     EXPECT_EQ(Item(x * x), 4);
+    EXPECT_EQ(Item(x / 0), -INFINITY);
+    EXPECT_EQ(Item(-INFINITY * x), INFINITY);
     EXPECT_EQ((x * 2 - x).layout(), L("tp=2:P"));
   });
+}
+
+TEST(Operators, EndEveryRankAfterABadIdThatOneRankSees) {
+  const auto body = [](World& world) {
+    const DTensor ids = Cast(Spread(world, "dp=2:S(0)", {2}, {0, 3}), DType::kI64);
+    try {
+      Item(Sum(Embedding(ids, Spread(world, "dp=2:R", {3, 1}, {1, 2, 3}))));
+      ADD_FAILURE();
+    } catch (const Error& error) {
+      EXPECT_TRUE(FailsWith(error.status(), "the id 3"));
+    }
+  };
+  EXPECT_TRUE(FailsWith(TryOnRanks(2, body, EveryWay().back()), "the id 3"));
 }
 
 // Each value sits at every place of a vector, and in a remainder.

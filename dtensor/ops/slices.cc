@@ -66,7 +66,8 @@ std::string DimsAround(const DTensor& like, int dim, size_t inputs, size_t outpu
 // The ranges follow each other.
 std::vector<DTensor> TakeRanges(const DTensor& x, int dim, const std::vector<Range>& ranges) {
   Operator op{.name = "Slice",
-              .rule = {.dims = DimsAround(x, dim, 1, ranges.size()), .linear_in = {{0}}}};
+              .rule = {.dims = DimsAround(x, dim, 1, ranges.size()), .linear_in = {{0}}},
+              .scales = Operator::Scales::kPassOn};
   const int64_t length = x.shape()[dim];
   const int axis = LoneAxis(x.layout(), dim);
   for (const Range& range : ranges) {

@@ -45,7 +45,9 @@ double Item(const DTensor& x) {
     ops::Fail("the tensor has shape ", ShapeToString(x.shape()), ", not one element");
   if (!x.layout().mesh().Contains(x.world().rank()))
     ops::Fail("rank ", x.world().rank(), " is outside the layout");
-  return OrThrow(x.FullTensor()).At(Dims(x.shape().size(), 0)).ToDouble();
+  return OrThrow((x.has_scale() ? Cast(x, DType::kF32) : x).FullTensor())
+      .At(Dims(x.shape().size(), 0))
+      .ToDouble();
 }
 
 }  // namespace dtensor

@@ -57,7 +57,8 @@ DTensor Reshape(const DTensor& x, DimsView shape) {
                 .backward =
                     [](LocalBackward& call) {
                       call.SetGradient(0, call.output_gradient().ViewOrCopy(call.input_shape(0)));
-                    }},
+                    },
+                .scales = Operator::Scales::kPassOn},
                {&x, 1});
 }
 
@@ -74,7 +75,8 @@ DTensor Transpose(const DTensor& x, int dim_a, int dim_b) {
        .backward =
            [=](LocalBackward& call) {
              call.SetGradient(0, call.output_gradient().Transpose(dim_a, dim_b));
-           }},
+           },
+       .scales = Operator::Scales::kPassOn},
       {&x, 1});
 }
 

@@ -1,6 +1,9 @@
 // Embedding and CrossEntropy, in which each rank may hold one range of the vocabulary.
 
+#include <algorithm>
+
 #include "dtensor/collectives/collectives.h"
+#include "dtensor/collectives/shared_error.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/support.h"
 
@@ -19,17 +22,25 @@ void ExpectIds(const DTensor& ids) {
 
 // No rank could tell a wrong id from another rank's, so it would silently count as zeros. On a GPU
 // this waits for the stream.
-void CheckIds(const Tensor& ids, int64_t limit, std::optional<int64_t> ignored = std::nullopt) {
-  for (const int64_t id : math::Cast(ids, DType::kI64).ToVector<int64_t>()) {
+void CheckIds(const DTensor& ids, const DTensor& other, int64_t limit,
+              std::optional<int64_t> ignored = std::nullopt) {
+  for (const int64_t id : math::Cast(Reduced(ids).local(), DType::kI64).ToVector<int64_t>()) {
     if ((id >= 0 && id < limit) || id == ignored) continue;
-    throw Error(Invalid("the id ", id, " is outside the vocabulary of ", limit));
+    const absl::Status error =
+        InOperation(Invalid("the id ", id, " is outside the vocabulary of ", limit));
+    const std::vector<int>& ranks = other.layout().ranks();
+    const bool is_seen_by_all =
+        ranks == ids.layout().ranks() && std::ranges::all_of(ranks, [&](int rank) {
+          return ids.bound_layout().LocalShape(rank) == ids.shape();
+        });
+    throw Error(is_seen_by_all ? FailTogether(ids.world(), ranks, error)
+                               : ids.world().Poison(error));
   }
 }
 
 Tensor AsColumn(const Tensor& x) { return x.ViewOrCopy({x.num_elements(), 1}); }
 
 void EmbeddingForward(LocalForward& call) {
-  CheckIds(call.input(0), call.global_shape(1)[0]);
   const Tensor rows = AsRows(call.NewOutput());
   Launcher(Kernel::kGatherRows, rows.shape())
       .Add({rows, AsColumn(call.input(0))})
@@ -53,7 +64,7 @@ void EmbeddingBackward(LocalBackward& call) {
 // The ranks exchange three numbers for each row.
 void CrossEntropyForward(LocalForward& call, int64_t ignore_index) {
   World& world = call.world();
-  CheckIds(call.input(1), call.global_shape(0).back(), ignore_index);
+
   const Tensor logits = AsRows(call.input(0)), targets = AsColumn(call.input(1));
   const Tensor both = Tensor::Empty({2 * logits.size(0), 1}, DType::kF32, world.allocator());
   const Tensor sum = both.Slice(0, 0, logits.size(0)),
@@ -101,6 +112,7 @@ DTensor Embedding(const DTensor& ids, const DTensor& table) {
   const OperationScope scope("Embedding");
   ops::ExpectIds(ids);
   ops::ExpectFloat(table);
+  if (table.shape().size() == 2) ops::CheckIds(ids, table, table.shape()[0]);
   return Apply({.name = "Embedding",
                 .rule = {.dims = "...,vd->...d", .contiguous = "v", .linear_in = {{1}}},
                 .dtypes = {table.dtype()},
@@ -118,6 +130,7 @@ DTensor CrossEntropy(const DTensor& logits, const DTensor& targets,
     ops::Fail("logits of shape ", ShapeToString(logits.shape()),
               " need a target for each row, not shape ", ShapeToString(targets.shape()));
   }
+  ops::CheckIds(targets, logits, logits.shape().back(), options.ignore_index);
   DTensor losses = Apply(
       {.name = "CrossEntropy",
        .rule = {.dims = "...v,...->...", .contiguous = "v", .reduces_itself = true},

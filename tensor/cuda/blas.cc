@@ -55,9 +55,10 @@ cublasLtHandle_t HandleOf(Device device) {
 bool IsRowMajor(const Tensor& x) { return x.strides()[2] == 1; }
 
 BlasObject<cublasLtMatrixLayoutOpaque_t> LayoutOf(const Tensor& x) {
-  const cudaDataType type = x.dtype() == DType::kF32    ? CUDA_R_32F
-                            : x.dtype() == DType::kBF16 ? CUDA_R_16BF
-                                                        : CUDA_R_16F;
+  // From f32 to e5m2, in the order of DType.
+  constexpr cudaDataType kTypes[] = {CUDA_R_32F, CUDA_R_16F, CUDA_R_16BF, CUDA_R_8F_E4M3,
+                                     CUDA_R_8F_E5M2};
+  const cudaDataType type = kTypes[static_cast<int>(x.dtype()) - 1];
   const int inner = IsRowMajor(x) ? 2 : 1, outer = 3 - inner;
   auto layout = MakeObject(DT_BLAS(MatrixLayoutDestroy), DT_BLAS(MatrixLayoutCreate), type,
                            x.size(inner), x.size(outer), x.strides()[outer]);
@@ -74,12 +75,14 @@ uint32_t AlignmentOf(const Tensor& x) {
   return static_cast<uint32_t>(bits & -bits);
 }
 
-}  // namespace
+BlasObject<cublasLtMatmulDescOpaque_t> NewProduct() {
+  return MakeObject(DT_BLAS(MatmulDescDestroy), DT_BLAS(MatmulDescCreate), CUBLAS_COMPUTE_32F,
+                    CUDA_R_32F);
+}
 
-void MultiplyWithBlas(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates,
-                      CudaStream stream) {
-  const auto product = MakeObject(DT_BLAS(MatmulDescDestroy), DT_BLAS(MatmulDescCreate),
-                                  CUBLAS_COMPUTE_32F, CUDA_R_32F);
+// Returns false if cuBLASLt has no algorithm for it.
+bool Enqueue(const BlasObject<cublasLtMatmulDescOpaque_t>& product, const Tensor& out,
+             const Tensor& a, const Tensor& b, bool accumulates, CudaStream stream) {
   const auto operation = [](const Tensor& x) -> int32_t {
     return IsRowMajor(x) ? CUBLAS_OP_N : CUBLAS_OP_T;
   };
@@ -100,10 +103,13 @@ void MultiplyWithBlas(const Tensor& out, const Tensor& a, const Tensor& b, bool 
   cublasLtHandle_t handle = HandleOf(out.device());
   cublasLtMatmulHeuristicResult_t chosen = {};
   int found = 0;
-  CheckBlas(DT_BLAS(MatmulAlgoGetHeuristic)(handle, product.get(), first.get(), second.get(),
-                                            result.get(), result.get(), wishes.get(), 1, &chosen,
-                                            &found));
-  if (found == 0) CheckBlas(CUBLAS_STATUS_NOT_SUPPORTED);
+  const cublasStatus_t searched =
+      DT_BLAS(MatmulAlgoGetHeuristic)(handle, product.get(), first.get(), second.get(),
+                                      result.get(), result.get(), wishes.get(), 1, &chosen, &found);
+  if (searched == CUBLAS_STATUS_NOT_SUPPORTED || searched == CUBLAS_STATUS_ARCH_MISMATCH)
+    return false;
+  CheckBlas(searched);
+  if (found == 0) return false;
   const Storage workspace =
       OrThrow(AllocatorOf(out.device()).Allocate(static_cast<int64_t>(chosen.workspaceSize)));
   const float one = 1, kept = accumulates ? 1 : 0;
@@ -111,6 +117,35 @@ void MultiplyWithBlas(const Tensor& out, const Tensor& a, const Tensor& b, bool 
                             second.get(), &kept, out.bytes(), result.get(), out.bytes(),
                             result.get(), &chosen.algo, workspace.data(), chosen.workspaceSize,
                             stream));
+  return true;
+}
+
+}  // namespace
+
+void MultiplyWithBlas(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates,
+                      CudaStream stream) {
+  if (!Enqueue(NewProduct(), out, a, b, accumulates, stream))
+    CheckBlas(CUBLAS_STATUS_NOT_SUPPORTED);
+}
+
+bool MultiplyFloat8WithBlas(const Tensor& out, const Tensor& a, const Tensor& b,
+                            const Gpu::Float8Product& options, CudaStream stream) {
+  if (a.dtype() == DType::kE5M2 && b.dtype() == DType::kE5M2) return false;
+  const auto product = NewProduct();
+  const auto set = DT_BLAS(MatmulDescSetAttribute);
+  SetAttribute(set, product, CUBLASLT_MATMUL_DESC_FAST_ACCUM,
+               static_cast<int8_t>(options.fast_accumulation));
+  if (options.inverse_scale_a.defined()) {
+    SetAttribute(set, product, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+                 options.inverse_scale_b.bytes());
+    SetAttribute(set, product, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
+                 options.inverse_scale_a.bytes());
+  }
+  const auto alone = [](const Tensor& x) {
+    return x.WithStrides({1, x.size(0), x.size(1)},
+                         {x.num_elements(), x.strides()[0], x.strides()[1]});
+  };
+  return Enqueue(product, alone(out), alone(a), alone(b), /*accumulates=*/false, stream);
 }
 
 }  // namespace dtensor::cuda

@@ -1,12 +1,13 @@
 #pragma once
 
-#include "dtensor/tensor/stream.h"
-#include "dtensor/tensor/tensor.h"
+#include "dtensor/tensor/gpu.h"
 
 namespace dtensor::cuda {
 
-// Enqueues Gpu::Multiply with cuBLASLt. Its GPU must be the current one.
+// These enqueue Gpu::Multiply and MultiplyFloat8 with cuBLASLt. Their GPU must be the current one.
 void MultiplyWithBlas(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates,
                       CudaStream stream);
+bool MultiplyFloat8WithBlas(const Tensor& out, const Tensor& a, const Tensor& b,
+                            const Gpu::Float8Product& options, CudaStream stream);
 
 }  // namespace dtensor::cuda

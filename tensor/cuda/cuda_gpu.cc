@@ -113,6 +113,17 @@ void CudaGpu::Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool
   for (const Tensor* tensor : {&out, &a, &b}) NoteUse(tensor->storage(), stream);
 }
 
+bool CudaGpu::MultiplyFloat8(const Tensor& out, const Tensor& a, const Tensor& b,
+                             const Float8Product& options) {
+  const DeviceScope scope(device_.index);
+  CudaStream stream = CurrentStream(device_);
+  if (!MultiplyFloat8WithBlas(out, a, b, options, stream)) return false;
+  for (const Tensor* tensor : {&out, &a, &b, &options.inverse_scale_a, &options.inverse_scale_b}) {
+    if (tensor->defined()) NoteUse(tensor->storage(), stream);
+  }
+  return true;
+}
+
 void CudaGpu::NoteUse(const Storage& storage, CudaStream stream) {
   Allocator::Block& block = *storage.block();
   if (block.stream == stream || (block.allocator == nullptr && !block.release)) return;

@@ -23,6 +23,8 @@ class CudaGpu final : public Gpu {
   void Fill(const Tensor& tensor, Scalar value) override;
   void Run(const math::Launch& launch, absl::Span<const Tensor* const> tensors) override;
   void Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) override;
+  bool MultiplyFloat8(const Tensor& out, const Tensor& a, const Tensor& b,
+                      const Float8Product& options) override;
   void NoteUse(const Storage& storage, CudaStream stream) override;
   void OrderRelease(Allocator::Block& block) override;
 

@@ -13,6 +13,7 @@ namespace dtensor::math::warp {
 
 using Reals = float;
 using Stream = Row;
+using Float8Stream = Row;
 
 inline constexpr int kWarpThreads = 32;
 
@@ -46,6 +47,10 @@ DT_KERNEL float Cos(float a) { return cosf(a); }
 DT_KERNEL float Tanh(float a) { return tanhf(a); }
 DT_KERNEL float Pow(float a, float b) { return powf(a, b); }
 
+DT_KERNEL float LargerMagnitude(float total, float x) {
+  return total > Abs(x) || IsNan(total) ? total : Abs(x);
+}
+
 DT_KERNEL float TeamSum(float value) {
   return TeamFold(value, [](float a, float b) { return a + b; });
 }
@@ -62,6 +67,11 @@ class Lanes {
 
   DT_KERNEL float Load(const Row& row) const { return row.Real(at_); }
   DT_KERNEL void Store(const Row& row, float value) const { row.SetReal(at_, value); }
+  DT_KERNEL void StoreSaturated(const Row& row, float value) const {
+    const float largest = row.element == Element::kE4M3 ? 448 : 57344;
+    if (!IsNan(value)) return Store(row, fminf(fmaxf(value, -largest), largest));
+    row.At<uint8_t>(at_) = static_cast<uint8_t>(formats::BitCast<uint32_t>(value) >> 24 | 0x7f);
+  }
   DT_KERNEL float Or(float value, float /*fill*/) const { return value; }
   DT_KERNEL bool Is(int64_t index) const { return at_ == index; }
 

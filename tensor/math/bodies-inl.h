@@ -3,7 +3,7 @@
 //
 //   Reals      a float for each lane of this thread, with operators, Select, Exp and so on
 //   Lanes      a loop over a row, whose Load and Store take the lanes' elements
-//   Stream     a Row that is ready for Lanes
+//   Stream     a Row that is ready for Lanes, and Float8Stream, for one of float8
 //   Thread(), kTeamThreads, TeamSum, TeamMax, TeamFold: the threads that share a row
 //
 // Each kernel's comment lists its operands, outputs first.
@@ -47,6 +47,7 @@ DT_KERNEL float Identity(Fold fold) {
 DT_KERNEL Reals Folded(Fold fold, Reals total, Reals x) {
   if (fold == Fold::kSum) return total + x;
   if (fold == Fold::kSumOfSquares) return total + x * x;
+  if (fold == Fold::kMagnitude) return LargerMagnitude(total, x);
   return fold == Fold::kMax ? Larger(total, x) : Smaller(total, x);
 }
 
@@ -55,13 +56,17 @@ DT_KERNEL float FoldOf(Fold fold, const Stream& x, int64_t length) {
   for (Lanes at(length); at; ++at) {
     total = Folded(fold, total, at.Or(at.Load(x), Identity(fold)));
   }
-  if (fold == Fold::kMax) return TeamMax(total);
+  if (fold == Fold::kMax || fold == Fold::kMagnitude) return TeamMax(total);
   return fold == Fold::kMin ? -TeamMax(-total) : TeamSum(total);
 }
 
 // one result, x. The result is divided by the first real.
 DT_KERNEL void FoldRow(const Task& task) {
-  const float total = FoldOf(task.launch().fold, task.row(1), task.length());
+  const Fold fold = task.launch().fold;
+  // Every float8 cast starts with this one, so it has a loop of its own.
+  const float total = fold == Fold::kMagnitude
+                          ? FoldOf(Fold::kMagnitude, task.row(1), task.length())
+                          : FoldOf(fold, task.row(1), task.length());
   if (Thread() == 0) task.row(0).SetReal(0, total / task.launch().reals[0]);
 }
 
@@ -267,6 +272,8 @@ DT_KERNEL void AdamW(const Task& task) {
   }
 }
 
+#include "dtensor/tensor/math/float8_bodies-inl.h"
+
 // Calls `run.template operator()<Body>()` with the kernel's body.
 template <typename Run>
 inline auto WithBody(Kernel kernel, Run run) {
@@ -307,6 +314,14 @@ inline auto WithBody(Kernel kernel, Run run) {
       return run.template operator()<Uniform>();
     case Kernel::kAdamW:
       return run.template operator()<AdamW>();
+    case Kernel::kScaleOfAmax:
+      return run.template operator()<ScaleOfAmax>();
+    case Kernel::kQuantize:
+      return run.template operator()<Quantize>();
+    case Kernel::kDequantize:
+      return run.template operator()<Dequantize>();
+    case Kernel::kRescale:
+      return run.template operator()<Rescale>();
   }
   return run.template operator()<Map>();
 }

@@ -135,6 +135,8 @@ HWY_NOINLINE void StoreSome(Row row, int64_t at, int64_t count, Vector lanes) {
   for (int64_t i = 0; i < count; ++i) row.SetReal(at + i, values[i]);
 }
 
+#include "dtensor/tensor/math/cpu_float8-inl.h"
+
 class Lanes {
  public:
   DT_KERNEL explicit Lanes(int64_t end, int64_t begin = 0) : at_(begin), end_(end) {}
@@ -163,6 +165,19 @@ class Lanes {
       }
     }
     StoreSome(row, at_, count(), values.lanes);
+  }
+
+  DT_KERNEL Reals Load(const Float8Stream& row) const {
+    const bool is_plain = is_full() && row.step == 1;
+    return row.Decode(HWY_LIKELY(is_plain) ? hn::LoadU(kByteTag, &row.At<uint8_t>(0) + at_)
+                                           : LoadSomeBytes(row, at_, count()));
+  }
+
+  DT_KERNEL void StoreSaturated(const Float8Stream& row, Reals values) const {
+    const Bytes bytes = row.Encode(values);
+    if (HWY_LIKELY(is_full() && row.step == 1))
+      return hn::StoreU(bytes, kByteTag, &row.At<uint8_t>(0) + at_);
+    StoreSomeBytes(row, at_, count(), bytes);
   }
 
   // `values`, with `fill` in the lanes that are past the end.

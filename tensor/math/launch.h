@@ -65,7 +65,7 @@ enum class Function : uint8_t {
   kNormal,      // A normal value of deviation c, from the uniform values a and b.
 };
 
-enum class Fold : uint8_t { kSum, kSumOfSquares, kMax, kMin };
+enum class Fold : uint8_t { kSum, kSumOfSquares, kMax, kMin, kMagnitude };
 
 // bodies-inl.h gives the operands of each.
 enum class Kernel : uint8_t {
@@ -87,7 +87,11 @@ enum class Kernel : uint8_t {
   kScatterRows,
   kUniform,
   kAdamW,
-  kLast = kAdamW,
+  kScaleOfAmax,
+  kQuantize,
+  kDequantize,
+  kRescale,
+  kLast = kRescale,
 };
 
 // Strides are in bytes.

@@ -25,6 +25,10 @@ int64_t TaskLength(Kernel kernel, Device device) {
     case Kernel::kRotate:
     case Kernel::kUniform:
     case Kernel::kAdamW:
+    case Kernel::kScaleOfAmax:
+    case Kernel::kQuantize:
+    case Kernel::kDequantize:
+    case Kernel::kRescale:
     case Kernel::kGatherRows:
       return device.is_cpu() ? 8192 : 512;
     case Kernel::kFoldStack:

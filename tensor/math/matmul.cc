@@ -24,6 +24,17 @@ Tensor AsBatch(const Tensor& x) {
                        {count > 1 ? x.strides()[0] : span, row_stride, column_stride});
 }
 
+void MultiplyOnGpu(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) {
+  // A batch is one dim of a CUDA grid.
+  constexpr int64_t kMostMatrices = 65535;
+  for (int64_t begin = 0; begin < out.size(0); begin += kMostMatrices) {
+    const int64_t end = std::min(begin + kMostMatrices, out.size(0));
+    Gpu::Of(out.device())
+        .Multiply(out.Slice(0, begin, end), a.Slice(0, begin, end), b.Slice(0, begin, end),
+                  accumulates);
+  }
+}
+
 }  // namespace
 
 void MatMul(const Tensor& out, const Tensor& a, const Tensor& b, const ProductOptions& options) {
@@ -36,9 +47,7 @@ void MatMul(const Tensor& out, const Tensor& a, const Tensor& b, const ProductOp
     if (a.size(-1) != 0) MatMul(out, a, b, {.accumulates = true});
     return;
   }
-  if (!is_cpu)
-    return Gpu::Of(out.device())
-        .Multiply(AsBatch(out), AsBatch(a), AsBatch(b), options.accumulates);
+  if (!is_cpu) return MultiplyOnGpu(AsBatch(out), AsBatch(a), AsBatch(b), options.accumulates);
   if (MultiplyWithOneDnn(AsBatch(out), AsBatch(a), AsBatch(b), bias.Contiguous(),
                          options.accumulates))
     return;

@@ -2,6 +2,8 @@
 
 #include <cublasLt.h>
 
+#include <bit>
+#include <cstring>
 #include <map>
 #include <string>
 
@@ -36,15 +38,33 @@ cublasStatus_t Forget(Opaque* handle) {
   return CUBLAS_STATUS_SUCCESS;
 }
 
-template <typename Opaque, typename Attribute, Attribute... kWide>
+size_t BytesOf(cublasLtMatmulDescAttributes_t attribute) {
+  if (attribute == CUBLASLT_MATMUL_DESC_A_SCALE_POINTER ||
+      attribute == CUBLASLT_MATMUL_DESC_B_SCALE_POINTER)
+    return 8;
+  return attribute == CUBLASLT_MATMUL_DESC_FAST_ACCUM ? 1 : 4;
+}
+size_t BytesOf(cublasLtMatrixLayoutAttribute_t attribute) {
+  return attribute == CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET ? 8 : 4;
+}
+size_t BytesOf(cublasLtMatmulPreferenceAttributes_t attribute) {
+  return attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES ? 8 : 4;
+}
+
+template <typename Opaque, typename Attribute>
 cublasStatus_t Set(Opaque* handle, Attribute attribute, const void* value, size_t bytes) {
-  const bool is_wide = (false || ... || (attribute == kWide));
-  if (bytes != (is_wide ? 8 : 4) || !AttributesOf(handle).contains(attribute))
+  if (bytes != BytesOf(attribute) || !AttributesOf(handle).contains(attribute))
     return CUBLAS_STATUS_INVALID_VALUE;
-  AttributesOf(handle)[attribute] =
-      is_wide ? *static_cast<const int64_t*>(value) : *static_cast<const int32_t*>(value);
+  std::memcpy(&(AttributesOf(handle)[attribute] = 0), value, bytes);
   return CUBLAS_STATUS_SUCCESS;
 }
+
+const std::map<int64_t, std::pair<math::Element, int64_t>> kElements = {
+    {CUDA_R_32F, {math::Element::kF32, 4}},
+    {CUDA_R_16F, {math::Element::kF16, 2}},
+    {CUDA_R_16BF, {math::Element::kBF16, 2}},
+    {CUDA_R_8F_E4M3, {math::Element::kE4M3, 1}},
+    {CUDA_R_8F_E5M2, {math::Element::kE5M2, 1}}};
 
 // A batch of column-major matrices, after its operation.
 struct Matrices {
@@ -67,12 +87,14 @@ struct Matrices {
   }
   // Its address is 0 if it isn't all in live memory.
   math::Row Resolve(Machine& machine, int device) const {
-    const int64_t size = type == CUDA_R_32F ? 4 : 2;
+    const auto [element, size] = kElements.at(type);
     const int64_t end = (IndexOf(count - 1, rows - 1, columns - 1) + 1) * size;
-    return {reinterpret_cast<int64_t>(machine.Resolve(device, data, 0, end)), size,
-            type == CUDA_R_32F    ? math::Element::kF32
-            : type == CUDA_R_16BF ? math::Element::kBF16
-                                  : math::Element::kF16};
+    return {reinterpret_cast<int64_t>(machine.Resolve(device, data, 0, end)), size, element};
+  }
+  bool is_float8() const { return kElements.at(type).second == 1; }
+  bool is_aligned() const {
+    return rows % 16 == 0 && columns % 16 == 0 && row_step * column_step % 16 == 0 &&
+           reinterpret_cast<uintptr_t>(data) % 16 == 0;
   }
 
   const void* data;
@@ -80,11 +102,21 @@ struct Matrices {
   bool is_valid;
 };
 
+// The even GPUs have float8, so that tests see both kinds.
+bool IsSupported(int device, const Matrices& a, const Matrices& b, const Matrices& d) {
+  if (!a.is_float8() || !b.is_float8())
+    return a.type == b.type && (d.type == a.type || d.type == CUDA_R_32F);
+  return device % 2 == 0 && (a.type != CUDA_R_8F_E5M2 || b.type != CUDA_R_8F_E5M2);
+}
+
 // The algorithm remembers the alignments that it was promised.
-cublasStatus_t Choose(cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t,
-                      cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+cublasStatus_t Choose(cublasLtHandle_t handle, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t a,
+                      cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t d,
                       cublasLtMatmulPreference_t preference, int /*wanted*/,
                       cublasLtMatmulHeuristicResult_t* chosen, int* found) {
+  if (!IsSupported(*reinterpret_cast<const int*>(handle), {a, CUBLAS_OP_N, nullptr},
+                   {b, CUBLAS_OP_N, nullptr}, {d, CUBLAS_OP_N, nullptr}))
+    return CUBLAS_STATUS_NOT_SUPPORTED;
   const Attributes& wishes = AttributesOf(preference);
   for (int i = 0; i < 4; ++i)
     chosen->algo.data[i] = wishes.at(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + i);
@@ -108,8 +140,12 @@ cublasStatus_t Multiply(cublasLtHandle_t handle, cublasLtMatmulDesc_t product, c
       c_layout != d_layout) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
-  if (a.type != b.type || (d.type != a.type && d.type != CUDA_R_32F))
+  // Float8 takes only the transposed first operand, and multiples of 16.
+  if (a.is_float8() && (a.column_step != 1 || b.row_step != 1 || !a.is_aligned() ||
+                        !b.is_aligned() || !d.is_aligned()))
     return CUBLAS_STATUS_NOT_SUPPORTED;
+  const int64_t scales[] = {AttributesOf(product).at(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER),
+                            AttributesOf(product).at(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER)};
 
   const Machine::Access machine;
   const int device = *reinterpret_cast<const int*>(handle);
@@ -121,12 +157,18 @@ cublasStatus_t Multiply(cublasLtHandle_t handle, cublasLtMatmulDesc_t product, c
       machine->Violate("a matrix is less aligned than cuBLASLt was told");
     }
   }
-  const float scale = *static_cast<const float*>(alpha), kept = *static_cast<const float*>(beta);
+  const float factor = *static_cast<const float*>(alpha), kept = *static_cast<const float*>(beta);
   machine->Enqueue(stream, [=, self = &*machine] {
     const math::Row left = a.Resolve(*self, device), right = b.Resolve(*self, device),
                     out = d.Resolve(*self, device);
     self->Resolve(device, workspace, 0, static_cast<int64_t>(workspace_bytes));
     if (left.address == 0 || right.address == 0 || out.address == 0) return;
+    float scale = factor;
+    for (const int64_t address : scales) {
+      const std::byte* value =
+          address != 0 ? self->Resolve(device, std::bit_cast<const void*>(address), 0, 4) : nullptr;
+      if (value != nullptr) scale *= *reinterpret_cast<const float*>(value);
+    }
     for (int64_t i = 0; i < d.count * d.rows * d.columns; ++i) {
       const int64_t matrix = i / d.columns / d.rows, row = i / d.columns % d.rows,
                     column = i % d.columns;
@@ -162,7 +204,10 @@ void* FindBlasFunction(const char* name) {
       DT_DOUBLE(MatmulDescCreate,
                 [](cublasLtMatmulDesc_t* made, cublasComputeType_t, cudaDataType_t) {
                   return Describe(made, {{CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_N},
-                                         {CUBLASLT_MATMUL_DESC_TRANSB, CUBLAS_OP_N}});
+                                         {CUBLASLT_MATMUL_DESC_TRANSB, CUBLAS_OP_N},
+                                         {CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, 0},
+                                         {CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, 0},
+                                         {CUBLASLT_MATMUL_DESC_FAST_ACCUM, 0}});
                 }),
       DT_DOUBLE(MatrixLayoutCreate,
                 [](cublasLtMatrixLayout_t* made, cudaDataType type, uint64_t rows, uint64_t columns,
@@ -183,14 +228,9 @@ void* FindBlasFunction(const char* name) {
                     defaults[CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + i] = 256;
                   return Describe(made, defaults);
                 }),
-      DT_DOUBLE(MatmulDescSetAttribute,
-                Set<cublasLtMatmulDescOpaque_t, cublasLtMatmulDescAttributes_t>),
-      DT_DOUBLE(MatrixLayoutSetAttribute,
-                Set<cublasLtMatrixLayoutOpaque_t, cublasLtMatrixLayoutAttribute_t,
-                    CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET>),
-      DT_DOUBLE(MatmulPreferenceSetAttribute,
-                Set<cublasLtMatmulPreferenceOpaque_t, cublasLtMatmulPreferenceAttributes_t,
-                    CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES>),
+      DT_DOUBLE(MatmulDescSetAttribute, Set),
+      DT_DOUBLE(MatrixLayoutSetAttribute, Set),
+      DT_DOUBLE(MatmulPreferenceSetAttribute, Set),
       DT_DOUBLE(MatmulDescDestroy, Forget),
       DT_DOUBLE(MatrixLayoutDestroy, Forget),
       DT_DOUBLE(MatmulPreferenceDestroy, Forget),

@@ -1,0 +1,130 @@
+#include "dtensor/dtensor/ops/float8.h"
+
+#include "dtensor/collectives/collectives.h"
+#include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/ops/scaling.h"
+#include "dtensor/dtensor/ops/support.h"
+#include "dtensor/tensor/math/float8.h"
+
+namespace dtensor {
+namespace ops {
+namespace {
+
+constexpr int64_t kBlockSide = 128;
+
+void ExpectFloat8(DType dtype) {
+  if (dtype != DType::kE4M3 && dtype != DType::kE5M2)
+    Fail("float8 is e4m3 or e5m2, not ", ToString(dtype));
+}
+
+Dims BlockOf(const DTensor& x, const Float8Options& options) {
+  ExpectFloat8(options.dtype);
+  if (options.scaling == Scaling::kTensor) return {};
+  Dims block(x.shape().size(), 1);
+  if (2 * block.size() > kMaxDims)
+    Fail("row and block scales are for at most ", kMaxDims / 2, " dims");
+  if (options.scaling == Scaling::kRow) {
+    block[DimOf(x, options.dim)] = Float8Scale::kWholeDim;
+  } else {
+    block[DimOf(x, -2)] = block[DimOf(x, -1)] = kBlockSide;
+  }
+  return block;
+}
+
+DTensor BesidePayload(const DTensor& scale, const DTensor& x, DimsView block) {
+  const BoundLayout layout = ScaleLayout(x.world(), x.bound_layout(), block);
+  if (scale.dtype() != DType::kF32 || scale.shape() != layout.shape() ||
+      scale.is_local() != x.is_local()) {
+    Fail("the scales are ", ToString(scale.dtype()), "[", ShapeToString(scale.shape()),
+         "], and must be ", x.is_local() ? "a local" : "a distributed", " f32[",
+         ShapeToString(layout.shape()), "]");
+  }
+  return OrThrow(scale.Detach().Redistribute(layout.layout()));
+}
+
+DTensor WithGradientCast(const DTensor& x, DType dtype,
+                         std::function<DTensor(const DTensor&)> cast) {
+  const OperationScope scope("CastGradientToFloat8");
+  ExpectFloat8(dtype);
+  DTensor same = x.Detach();
+  autograd::Record(
+      {&x, 1}, {&same, 1},
+      [cast = std::move(cast)](absl::Span<const DTensor> gradients) -> autograd::Gradients {
+        return {cast(gradients[0])};
+      });
+  autograd::TakeFloat8Gradient(same);
+  return same;
+}
+
+}  // namespace
+}  // namespace ops
+
+DTensor ToFloat8(const DTensor& x, const Float8Options& options) {
+  const OperationScope scope("ToFloat8");
+  const Dims block = ops::BlockOf(x, options);
+  if (x.has_scale()) return x;
+  ops::ExpectFloat(x);
+  const DTensor values = ops::Reduced(x);
+  return ops::Quantized(values,
+                        ops::DynamicScale(values, block, options.dtype, options.power_of_two),
+                        block, options.dtype);
+}
+
+DTensor ToFloat8(const DTensor& x, const DTensor& scale, const Float8Options& options) {
+  const OperationScope scope("ToFloat8");
+  const Dims block = ops::BlockOf(x, options);
+  ops::ExpectFloat(x);
+  const DTensor values = ops::Reduced(x);
+  // A copy, so that the caller may go on to change theirs.
+  return ops::Quantized(values, Clone(ops::BesidePayload(scale, values, block)), block,
+                        options.dtype);
+}
+
+DTensor ToFloat8(const MeshGroup& group, const DTensor& x, DType dtype) {
+  const OperationScope scope("ToFloat8");
+  ops::ExpectFloat8(dtype);
+  if (!x.is_local()) ops::Fail("the tensor is distributed, and needs no group");
+  if (x.has_scale()) return x;
+  ops::ExpectFloat(x);
+  const Tensor amax =
+      OrThrow(AllReduce(x.world(), group.ranks(), ops::LocalAmax(x, {}), Reduction::kMax));
+  return ops::Quantized(
+      x, DTensor::Local(x.world(), math::ScaleOfAmax(amax, dtype, /*power_of_two=*/false)), {},
+      dtype);
+}
+
+DTensor Float8FromParts(const DTensor& payload, const DTensor& inverse_scale, DType original_dtype,
+                        const Float8Options& options) {
+  const OperationScope scope("Float8FromParts");
+  const Dims block = ops::BlockOf(payload, options);
+  if (payload.dtype() != options.dtype)
+    ops::Fail("the payload is ", ToString(payload.dtype()), ", not ", ToString(options.dtype));
+  if (payload.layout().reduction()) ops::Fail("the payload is Partial, and float8 is never summed");
+  if (original_dtype != DType::kF32 && original_dtype != DType::kBF16 &&
+      original_dtype != DType::kF16) {
+    ops::Fail("the original dtype is f32, bf16 or f16, not ", ToString(original_dtype));
+  }
+  const DTensor inverse = ops::BesidePayload(inverse_scale, payload, block);
+  DTensor scaled = payload.payload();
+  autograd::Access::SetScale(scaled,
+                             {autograd::Access::Make(payload.world(), inverse.bound_layout(),
+                                                     math::Reciprocal(inverse.local())),
+                              block, original_dtype});
+  return scaled;
+}
+
+DTensor FromFloat8(const DTensor& x) { return Cast(x, x.original_dtype()); }
+
+DTensor CastGradientToFloat8(const DTensor& x, DType dtype) {
+  return ops::WithGradientCast(
+      x, dtype, [=](const DTensor& gradient) { return ToFloat8(gradient, {dtype}); });
+}
+
+DTensor CastGradientToFloat8(const MeshGroup& group, const DTensor& x, DType dtype) {
+  if (!x.is_local())
+    throw Error(Invalid("CastGradientToFloat8: the tensor is distributed, and needs no group"));
+  return ops::WithGradientCast(
+      x, dtype, [=](const DTensor& gradient) { return ToFloat8(group, gradient, dtype); });
+}
+
+}  // namespace dtensor

@@ -1,0 +1,126 @@
+#include "dtensor/nn/float8/float8_linear.h"
+
+#include <map>
+
+#include "dtensor/collectives/collectives.h"
+#include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/ops/scaling.h"
+#include "dtensor/dtensor/ops/support.h"
+#include "dtensor/nn/float8/scaled_linear.h"
+#include "dtensor/tensor/math/float8.h"
+
+namespace dtensor::nn {
+namespace {
+
+Float8Config Checked(const Float8Config& config) {
+  for (const Float8MatMulConfig& matmul :
+       {config.output, config.input_gradient, config.weight_gradient}) {
+    for (const DType dtype : {matmul.first_dtype, matmul.second_dtype}) {
+      if (dtype != DType::kE4M3 && dtype != DType::kE5M2)
+        throw Error(Invalid("Float8Linear: float8 is e4m3 or e5m2, not ", ToString(dtype)));
+    }
+    if (matmul.scaling == Scaling::kBlock)
+      throw Error(Invalid("Float8Linear: a matmul has tensor or row scales, not block scales"));
+  }
+  if (config.gather_weight_as_float8 && !HasOneWeightCast(config)) {
+    throw Error(
+        Invalid("Float8Linear: to be gathered as float8, the weight needs one scale and one dtype "
+                "in both its matmuls"));
+  }
+  return config;
+}
+
+}  // namespace
+
+Float8Config Float8Config::Rowwise() {
+  const Float8MatMulConfig by_row{.scaling = Scaling::kRow};
+  return {by_row, by_row, by_row, /*power_of_two_scales=*/true};
+}
+
+Float8Linear::Float8Linear(World& world, int64_t in_features, int64_t out_features,
+                           const LinearOptions& options, const Float8Config& config)
+    : Linear(world, in_features, out_features, options), config_(Checked(config)) {}
+
+Float8Linear::Float8Linear(const Linear& linear, const Float8Config& config)
+    : Linear(SharingParameters(), linear), config_(Checked(config)) {}
+
+bool Float8Linear::casts_stored_weight() const {
+  return HasOneWeightCast(config_) && (config_.gather_weight_as_float8 || !weight().is_gathered());
+}
+
+DTensor Float8Linear::UseWeight() {
+  std::optional<KnownScale> known = std::exchange(known_scale_, std::nullopt);
+  if (!HasOneWeightCast(config_)) return weight().Use();
+  const DTensor& stored = weight().value();
+  const Storage& storage = stored.local().storage();
+  if (known && (known->storage.block() != storage.block() || known->version != storage.version()))
+    known.reset();
+  const DType dtype = config_.output.second_dtype;
+  const DTensor scale =
+      known ? known->scale : ops::DynamicScale(stored, {}, dtype, config_.power_of_two_scales);
+  if (casts_stored_weight()) return weight().Use(ops::Quantized(stored, scale, {}, dtype));
+  const DTensor gathered = weight().Use();
+  DTensor cast = ops::Quantized(gathered, scale, {}, dtype);
+  autograd::Access::ShardsOf(cast) = autograd::Access::ShardsOf(gathered);
+  return cast;
+}
+
+Values Float8Linear::Forward(const Values& inputs) {
+  const OperationScope scope("Float8Linear");
+  const DTensor used = UseWeight();
+  return ScaledLinear(inputs[0], used,
+                      bias() != nullptr ? std::optional(bias()->Use()) : std::nullopt,
+                      options().order, config_);
+}
+
+int ConvertToFloat8(Module& module, const Float8Config& config,
+                    const std::function<bool(const std::string&, const Linear&)>& filter) {
+  Checked(config);
+  if (dynamic_cast<Linear*>(&module) != nullptr) {
+    throw Error(
+        Invalid("ConvertToFloat8 replaces the layers inside a module; for this one, construct "
+                "Float8Linear(linear, config)"));
+  }
+  std::vector<std::string> names;
+  for (const auto& [name, inner] : module.Modules()) {
+    if (typeid(*inner) == typeid(Linear) && (!filter || filter(name, static_cast<Linear&>(*inner))))
+      names.push_back(name);
+  }
+  for (const std::string& name : names) {
+    module.Replace(name, std::make_shared<Float8Linear>(
+                             static_cast<Linear&>(module.FindModule(name)), config));
+  }
+  if (!names.empty()) module.AddInputHook([&module](Values&) { PrecomputeFloat8Scales(module); });
+  return static_cast<int>(names.size());
+}
+
+void PrecomputeFloat8Scales(Module& module) {
+  const OperationScope scope("PrecomputeFloat8Scales");
+  World& world = module.world();
+  std::map<std::vector<int>, std::vector<Float8Linear*>> by_ranks;
+  for (const auto& [name, inner] : module.Modules()) {
+    auto* layer = dynamic_cast<Float8Linear*>(inner);
+    if (layer == nullptr || !HasOneWeightCast(layer->config_)) continue;
+    const Layout& layout = layer->weight().value().layout();
+    if (layout.mesh().Contains(world.rank())) by_ranks[layout.ranks()].push_back(layer);
+  }
+  for (const auto& [ranks, layers] : by_ranks) {
+    const Tensor amaxes = Tensor::Empty({std::ssize(layers)}, DType::kF32, world.allocator());
+    const auto amax_of = [&](int64_t i) { return amaxes.Slice(0, i, i + 1).View({}); };
+    for (int64_t i = 0; i < std::ssize(layers); ++i)
+      amax_of(i).CopyFrom(ops::LocalAmax(layers[i]->weight().value(), {}));
+    OrThrow(AllReduceInPlace(world, ranks, amaxes, Reduction::kMax));
+    for (int64_t i = 0; i < std::ssize(layers); ++i) {
+      const DTensor& weight = layers[i]->weight().value();
+      const Float8Config& config = layers[i]->config_;
+      const Tensor scale =
+          math::ScaleOfAmax(amax_of(i), config.output.second_dtype, config.power_of_two_scales);
+      const Storage& storage = weight.local().storage();
+      layers[i]->known_scale_ = {
+          autograd::Access::Make(world, ScaleLayout(world, weight.bound_layout(), {}), scale),
+          storage, storage.version()};
+    }
+  }
+}
+
+}  // namespace dtensor::nn
