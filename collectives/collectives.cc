@@ -362,7 +362,7 @@ absl::StatusOr<Tensor> AllReduce(World& world, GroupView group, const Tensor& in
 absl::Status AllReduceInPlace(World& world, GroupView group, const Tensor& tensor,
                               Reduction reduction) {
   return RunInPlace(
-      world, CallKey("in-place all_reduce", group, tensor).Add(reduction), group, tensor,
+      world, CallKey("all_reduce in place", group, tensor).Add(reduction), group, tensor,
       [&](Builder& call) { return BuildAllReduce(call, kOutput, tensor, reduction); });
 }
 
