@@ -1,5 +1,6 @@
 #include "dtensor/checkpoint/float8_state.h"
 
+#include "dtensor/dtensor/graph.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
@@ -36,6 +37,16 @@ absl::StatusOr<StateDict> AsStored(const StateDict& state) try {
   return stored;
 } catch (const Error& error) {
   return error.status();
+}
+
+absl::StatusOr<StateDict> AsLoaded(const StateDict& state) {
+  for (const auto& [name, tensor] : state) {
+    if (!tensor.has_scale() || !autograd::Access::ScaleOf(tensor).is_of_a_part) continue;
+    return Invalid(Quoted(name),
+                   " is a part of a float8 tensor, and shares its scale with the rest; load the "
+                   "whole, or cast a tensor of its own");
+  }
+  return AsStored(state);
 }
 
 absl::Status TakeLoadedScales(const StateDict& state, const StateDict& stored) try {

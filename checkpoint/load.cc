@@ -102,7 +102,7 @@ absl::StatusOr<StateDict> MakeTensors(World& world, Contents& contents, const st
 absl::Status LoadStateDictInto(World& world, const std::string& path, const StateDict& state,
                                const LoadOptions& options) {
   const Team team(&world);
-  const absl::StatusOr<StateDict> stored = AsStored(state);
+  const absl::StatusOr<StateDict> stored = AsLoaded(state);
   const absl::StatusOr<Contents> contents =
       stored.ok() ? Open(path, options, &*stored) : stored.status();
   DT_RETURN_IF_ERROR(team.Agree(contents.status()));

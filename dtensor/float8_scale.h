@@ -13,11 +13,14 @@ struct Float8Scale {
 
   bool is_per_tensor() const { return block.empty(); }
 
-  // f32, in the layout of ScaleLayout.
+  // f32, in the layout of ScaleLayout. Tensors share its memory only if they share the payload's,
+  // so that loading into one leaves the others sound.
   DTensor scale;
   // How many elements share a scale along each dim. Empty for one scale in all.
   Dims block;
   DType original_dtype;
+  // The payload is a view of part of another tensor, which has the same scale.
+  bool is_of_a_part = false;
   // Set if the tensor was handed on before it had arrived.
   std::shared_ptr<Handle> arrival = nullptr;
 };

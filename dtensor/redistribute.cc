@@ -106,8 +106,12 @@ class RedistributeCall {
     if (source.requires_grad() && autograd::IsRecorded({&source, 1})) result.edge_ = source.edge_;
     if (source.has_scale()) {
       const size_t own = next_scale_++;
-      autograd::Access::SetScale(result, {TakeResult(with_scales_[own], own), source.float8_->block,
-                                          source.original_dtype()});
+      DTensor scale = TakeResult(with_scales_[own], own);
+      if (!is_shared && plan_->items[own].slot == Redistribution::kShared)
+        scale.local_ = scale.local_.Clone();
+      autograd::Access::SetScale(result,
+                                 {std::move(scale), source.float8_->block, source.original_dtype(),
+                                  is_shared && source.float8_->is_of_a_part});
     }
     return result;
   }

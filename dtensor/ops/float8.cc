@@ -10,8 +10,6 @@ namespace dtensor {
 namespace ops {
 namespace {
 
-constexpr int64_t kBlockSide = 128;
-
 void ExpectFloat8(DType dtype) {
   if (dtype != DType::kE4M3 && dtype != DType::kE5M2)
     Fail("float8 is e4m3 or e5m2, not ", ToString(dtype));
@@ -19,16 +17,29 @@ void ExpectFloat8(DType dtype) {
 
 Dims BlockOf(const DTensor& x, const Float8Options& options) {
   ExpectFloat8(options.dtype);
-  if (options.scaling == Scaling::kTensor) return {};
+  if (options.scaling == Float8Scaling::kTensor) return {};
   Dims block(x.shape().size(), 1);
   if (2 * block.size() > kMaxDims)
     Fail("row and block scales are for at most ", kMaxDims / 2, " dims");
-  if (options.scaling == Scaling::kRow) {
+  if (options.scaling == Float8Scaling::kRow) {
     block[DimOf(x, options.dim)] = Float8Scale::kWholeDim;
   } else {
-    block[DimOf(x, -2)] = block[DimOf(x, -1)] = kBlockSide;
+    if (options.block_size < 1)
+      Fail("the block size is ", options.block_size, "; give a positive one");
+    block[DimOf(x, -2)] = block[DimOf(x, -1)] = options.block_size;
   }
   return block;
+}
+
+void ExpectTensorScaling(const Float8Options& options) {
+  ExpectFloat8(options.dtype);
+  if (options.scaling != Float8Scaling::kTensor)
+    Fail("it makes one scale, not one per row or block");
+}
+
+DTensor CastAlready(const DTensor& x, DType dtype, DimsView block) {
+  if (x.dtype() == dtype && autograd::Access::ScaleOf(x).block == block) return x;
+  Fail("the tensor is float8 already, with another dtype or scaling; use FromFloat8 first");
 }
 
 DTensor BesidePayload(const DTensor& scale, const DTensor& x, DimsView block) {
@@ -42,15 +53,15 @@ DTensor BesidePayload(const DTensor& scale, const DTensor& x, DimsView block) {
   return OrThrow(scale.Detach().Redistribute(layout.layout()));
 }
 
-DTensor WithGradientCast(const DTensor& x, DType dtype,
+DTensor WithGradientCast(const DTensor& x, const Float8Options& options,
                          std::function<DTensor(const DTensor&)> cast) {
   const OperationScope scope("CastGradientToFloat8");
-  ExpectFloat8(dtype);
+  ExpectTensorScaling(options);
   DTensor same = x.Detach();
   autograd::Record(
       {&x, 1}, {&same, 1},
       [cast = std::move(cast)](absl::Span<const DTensor> gradients) -> autograd::Gradients {
-        return {cast(gradients[0])};
+        return {gradients[0].has_scale() ? gradients[0] : cast(gradients[0])};
       });
   autograd::TakeFloat8Gradient(same);
   return same;
@@ -62,12 +73,12 @@ DTensor WithGradientCast(const DTensor& x, DType dtype,
 DTensor ToFloat8(const DTensor& x, const Float8Options& options) {
   const OperationScope scope("ToFloat8");
   const Dims block = ops::BlockOf(x, options);
-  if (x.has_scale()) return x;
+  if (x.has_scale()) return ops::CastAlready(x, options.dtype, block);
   ops::ExpectFloat(x);
   const DTensor values = ops::Reduced(x);
-  return ops::Quantized(values,
-                        ops::DynamicScale(values, block, options.dtype, options.power_of_two),
-                        block, options.dtype);
+  return ops::Quantized(
+      values, ops::DynamicScale(values, block, options.dtype, options.power_of_two_scales), block,
+      options.dtype);
 }
 
 DTensor ToFloat8(const DTensor& x, const DTensor& scale, const Float8Options& options) {
@@ -80,17 +91,18 @@ DTensor ToFloat8(const DTensor& x, const DTensor& scale, const Float8Options& op
                         options.dtype);
 }
 
-DTensor ToFloat8(const MeshGroup& group, const DTensor& x, DType dtype) {
+DTensor ToFloat8(const MeshGroup& group, const DTensor& x, const Float8Options& options) {
   const OperationScope scope("ToFloat8");
-  ops::ExpectFloat8(dtype);
+  ops::ExpectTensorScaling(options);
   if (!x.is_local()) ops::Fail("the tensor is distributed, and needs no group");
-  if (x.has_scale()) return x;
+  if (x.has_scale()) return ops::CastAlready(x, options.dtype, {});
   ops::ExpectFloat(x);
   const Tensor amax =
       OrThrow(AllReduce(x.world(), group.ranks(), ops::LocalAmax(x, {}), Reduction::kMax));
-  return ops::Quantized(
-      x, DTensor::Local(x.world(), math::ScaleOfAmax(amax, dtype, /*power_of_two=*/false)), {},
-      dtype);
+  return ops::Quantized(x,
+                        DTensor::Local(x.world(), math::ScaleOfAmax(amax, options.dtype,
+                                                                    options.power_of_two_scales)),
+                        {}, options.dtype);
 }
 
 DTensor Float8FromParts(const DTensor& payload, const DTensor& inverse_scale, DType original_dtype,
@@ -115,16 +127,17 @@ DTensor Float8FromParts(const DTensor& payload, const DTensor& inverse_scale, DT
 
 DTensor FromFloat8(const DTensor& x) { return Cast(x, x.original_dtype()); }
 
-DTensor CastGradientToFloat8(const DTensor& x, DType dtype) {
+DTensor CastGradientToFloat8(const DTensor& x, const Float8Options& options) {
   return ops::WithGradientCast(
-      x, dtype, [=](const DTensor& gradient) { return ToFloat8(gradient, {dtype}); });
+      x, options, [=](const DTensor& gradient) { return ToFloat8(gradient, options); });
 }
 
-DTensor CastGradientToFloat8(const MeshGroup& group, const DTensor& x, DType dtype) {
+DTensor CastGradientToFloat8(const MeshGroup& group, const DTensor& x,
+                             const Float8Options& options) {
   if (!x.is_local())
     throw Error(Invalid("CastGradientToFloat8: the tensor is distributed, and needs no group"));
   return ops::WithGradientCast(
-      x, dtype, [=](const DTensor& gradient) { return ToFloat8(group, gradient, dtype); });
+      x, options, [=](const DTensor& gradient) { return ToFloat8(group, gradient, options); });
 }
 
 }  // namespace dtensor

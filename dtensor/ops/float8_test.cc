@@ -68,8 +68,8 @@ TEST(Float8, HasTheScalesOfTorchao) {
     for (const DType dtype : kFloat8s) {
       const DTensor rows = Reshape(-DTensor::Local(world, FromTorchao(dtype, "amaxes")), {-1, 1});
       for (const bool rounds : {false, true}) {
-        const DTensor cast =
-            ToFloat8(rows, {.dtype = dtype, .scaling = Scaling::kRow, .power_of_two = rounds});
+        const DTensor cast = ToFloat8(
+            rows, {.dtype = dtype, .scaling = Float8Scaling::kRow, .power_of_two_scales = rounds});
         EXPECT_TRUE(IsClose(Reshape(cast.scale(), {-1}),
                             FromTorchao(dtype, rounds ? "power_of_two_scales" : "scales"), 0));
       }
@@ -114,16 +114,17 @@ TEST(Float8, IsNeverSummedAsFloat8) {
     EXPECT_EQ(Item(Slice(Transpose(Reshape(cast, {1, 2}), 0, 1), 0, 0, 1)), -7);
     EXPECT_TRUE(
         ThrowsWith([&] { ToFloat8(FromFloat8(cast), {DType::kBF16}); }, "e4m3 or e5m2, not bf16"));
-    EXPECT_TRUE(ThrowsWith([&] { ToLocal(ToFloat8(FromFloat8(cast), {.scaling = Scaling::kRow})); },
-                           "row or block scales"));
+    EXPECT_TRUE(
+        ThrowsWith([&] { ToLocal(ToFloat8(FromFloat8(cast), {.scaling = Float8Scaling::kRow})); },
+                   "row or block scales"));
   });
 }
 
 // A matrix whose magnitudes differ by row and by column, and its cast by dense arithmetic.
 struct DenseCast {
   DenseCast(const Shape& shape, const Float8Options& options) {
-    const bool is_block = options.scaling == Scaling::kBlock,
-               is_row = options.scaling == Scaling::kRow;
+    const bool is_block = options.scaling == Float8Scaling::kBlock,
+               is_row = options.scaling == Float8Scaling::kRow;
     const auto group_of = [&](int64_t i) {
       const int64_t row = i / shape[1], column = i % shape[1];
       return is_block           ? row / 128 * 8 + column / 128
@@ -160,10 +161,11 @@ struct DenseCast {
   Floats values;
 };
 
-const std::pair<Shape, Float8Options> kScalings[] = {{{5, 7}, {}},
-                                                     {{5, 7}, {.scaling = Scaling::kRow}},
-                                                     {{5, 7}, {.scaling = Scaling::kRow, .dim = 0}},
-                                                     {{257, 130}, {.scaling = Scaling::kBlock}}};
+const std::pair<Shape, Float8Options> kScalings[] = {
+    {{5, 7}, {}},
+    {{5, 7}, {.scaling = Float8Scaling::kRow}},
+    {{5, 7}, {.scaling = Float8Scaling::kRow, .dim = 0}},
+    {{257, 130}, {.scaling = Float8Scaling::kBlock}}};
 
 TEST(Float8, HasTheSameBitsInEveryLayoutAndAfterEveryMove) {
   for (const auto& [shape, options] : kScalings) {
@@ -186,8 +188,8 @@ TEST(Float8, HasTheSameBitsInEveryLayoutAndAfterEveryMove) {
 TEST(Float8, ShardsItsScalesWithItsDataAndMovesAByteForEachElement) {
   OnceOnRanks(2, [](World& world) {
     const DTensor x = OrThrow(DTensor::Full(world, {512, 130}, 1, DType::kBF16, L("tp=2:S(0)")));
-    const std::pair<Scaling, int64_t> scale_counts[] = {
-        {Scaling::kTensor, 0}, {Scaling::kRow, 256}, {Scaling::kBlock, 2 * 2}};
+    const std::pair<Float8Scaling, int64_t> scale_counts[] = {
+        {Float8Scaling::kTensor, 0}, {Float8Scaling::kRow, 256}, {Float8Scaling::kBlock, 2 * 2}};
     for (const auto& [scaling, count] : scale_counts) {
       const Trace trace(world);
       const DTensor cast = ToFloat8(x, {.scaling = scaling});
@@ -217,6 +219,28 @@ TEST(Float8, SavesAndLoadsWithItsScalesIntoAnotherLayout) {
                     "is taken"));
     });
   }
+}
+
+TEST(Float8, LoadingIntoOneTensorLeavesThoseThatItCameFrom) {
+  const std::string path = TempPath("other_scale");
+  OnceOnRanks(2, [&](World& world) {
+    OrThrow(SaveStateDict(world, path, {{"w", ToFloat8(Spread(world, "tp=2:R", {2}, {14, 2}))}},
+                          {.sync = false}));
+    const DTensor cut = ToFloat8(Spread(world, "tp=2:S(0)", {2}, {1, -7}));
+    const DTensor gathered = OrThrow(cut.Redistribute({Replicate{}}));
+
+    OrThrow(LoadStateDictInto(world, path, {{"w", gathered}}));
+    EXPECT_EQ(ValuesOf(FromFloat8(gathered)), (Floats{14, 2}));
+    EXPECT_EQ(ValuesOf(FromFloat8(cut)), (Floats{1, -7}));
+    const DTensor longer = ToFloat8(Spread(world, "tp=2:R", {3}, {1, 2, 7}));
+    EXPECT_TRUE(FailsWith(LoadStateDictInto(world, path, {{"w", Slice(longer, 0, 0, 2)}}),
+                          "shares its scale"));
+    EXPECT_TRUE(ThrowsWith([&] { ToFloat8(cut, {DType::kE5M2}); }, "is float8 already"));
+    EXPECT_EQ(ValuesOf(ToFloat8(Spread(world, "tp=2:S(0)", {3, 1}, {1, 7, 14}),
+                                {.scaling = Float8Scaling::kBlock, .block_size = 2})
+                           .scale()),
+              (Floats{64, 32}));
+  });
 }
 
 // The dtype of each call that isn't for an amax or a scale.

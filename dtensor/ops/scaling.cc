@@ -155,10 +155,15 @@ DTensor WithScaleOf(const DTensor& payload, const DTensor& like) {
   // A rank outside a layout has no scale, and no values for one.
   const Shape shape = layout.LocalShape(world.rank());
   const Tensor& own = like.scale().local();
-  const Tensor scale =
-      own.shape() == shape ? own : Tensor::Full(shape, 1, DType::kF32, world.allocator());
+  const bool is_view = payload.local().storage().block() == like.local().storage().block();
+  const Tensor scale = own.shape() != shape ? Tensor::Full(shape, 1, DType::kF32, world.allocator())
+                       : is_view            ? own
+                                            : own.Clone();
+  const bool is_part = Access::ScaleOf(like).is_of_a_part ||
+                       payload.local().num_elements() != like.local().num_elements();
   DTensor scaled = payload;
-  Access::SetScale(scaled, {Access::Make(world, layout, scale), {}, like.original_dtype()});
+  Access::SetScale(
+      scaled, {Access::Make(world, layout, scale), {}, like.original_dtype(), is_view && is_part});
   return scaled;
 }
 

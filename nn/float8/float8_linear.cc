@@ -3,6 +3,7 @@
 #include <map>
 
 #include "dtensor/collectives/collectives.h"
+#include "dtensor/collectives/shared_error.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/scaling.h"
 #include "dtensor/dtensor/ops/support.h"
@@ -19,7 +20,7 @@ Float8Config Checked(const Float8Config& config) {
       if (dtype != DType::kE4M3 && dtype != DType::kE5M2)
         throw Error(Invalid("Float8Linear: float8 is e4m3 or e5m2, not ", ToString(dtype)));
     }
-    if (matmul.scaling == Scaling::kBlock)
+    if (matmul.scaling == Float8Scaling::kBlock)
       throw Error(Invalid("Float8Linear: a matmul has tensor or row scales, not block scales"));
   }
   if (config.gather_weight_as_float8 && !HasOneWeightCast(config)) {
@@ -32,8 +33,8 @@ Float8Config Checked(const Float8Config& config) {
 
 }  // namespace
 
-Float8Config Float8Config::Rowwise() {
-  const Float8MatMulConfig by_row{.scaling = Scaling::kRow};
+Float8Config Float8Config::RowScaled() {
+  const Float8MatMulConfig by_row{.scaling = Float8Scaling::kRow};
   return {by_row, by_row, by_row, /*power_of_two_scales=*/true};
 }
 
@@ -53,8 +54,13 @@ DTensor Float8Linear::UseWeight() {
   if (!HasOneWeightCast(config_)) return weight().Use();
   const DTensor& stored = weight().value();
   const Storage& storage = stored.local().storage();
-  if (known && (known->storage.block() != storage.block() || known->version != storage.version()))
-    known.reset();
+  // Other ranks may not see the change, so this one can't go and find a new scale with them.
+  if (known && (known->storage.block() != storage.block() || known->version != storage.version())) {
+    throw Error(FailTogether(
+        world(), stored.layout().ranks(),
+        InOperation(Invalid(
+            "the weight has changed since PrecomputeFloat8Scales; call that after the change"))));
+  }
   const DType dtype = config_.output.second_dtype;
   const DTensor scale =
       known ? known->scale : ops::DynamicScale(stored, {}, dtype, config_.power_of_two_scales);
@@ -73,34 +79,21 @@ Values Float8Linear::Forward(const Values& inputs) {
                       options().order, config_);
 }
 
-int ConvertToFloat8(Module& module, const Float8Config& config,
-                    const std::function<bool(const std::string&, const Linear&)>& filter) {
-  Checked(config);
-  if (dynamic_cast<Linear*>(&module) != nullptr) {
-    throw Error(
-        Invalid("ConvertToFloat8 replaces the layers inside a module; for this one, construct "
-                "Float8Linear(linear, config)"));
+// Layers whose weights' scales are found together.
+struct Float8Weights {
+  void FindScales(World& world) const;
+  void ForgetScales() const {
+    for (Float8Linear* layer : all) layer->known_scale_.reset();
   }
-  std::vector<std::string> names;
-  for (const auto& [name, inner] : module.Modules()) {
-    if (typeid(*inner) == typeid(Linear) && (!filter || filter(name, static_cast<Linear&>(*inner))))
-      names.push_back(name);
-  }
-  for (const std::string& name : names) {
-    module.Replace(name, std::make_shared<Float8Linear>(
-                             static_cast<Linear&>(module.FindModule(name)), config));
-  }
-  if (!names.empty()) module.AddInputHook([&module](Values&) { PrecomputeFloat8Scales(module); });
-  return static_cast<int>(names.size());
-}
 
-void PrecomputeFloat8Scales(Module& module) {
+  std::vector<Float8Linear*> all;
+};
+
+void Float8Weights::FindScales(World& world) const {
   const OperationScope scope("PrecomputeFloat8Scales");
-  World& world = module.world();
   std::map<std::vector<int>, std::vector<Float8Linear*>> by_ranks;
-  for (const auto& [name, inner] : module.Modules()) {
-    auto* layer = dynamic_cast<Float8Linear*>(inner);
-    if (layer == nullptr || !HasOneWeightCast(layer->config_)) continue;
+  for (Float8Linear* layer : all) {
+    if (!HasOneWeightCast(layer->config_)) continue;
     const Layout& layout = layer->weight().value().layout();
     if (layout.mesh().Contains(world.rank())) by_ranks[layout.ranks()].push_back(layer);
   }
@@ -121,6 +114,39 @@ void PrecomputeFloat8Scales(Module& module) {
           storage, storage.version()};
     }
   }
+}
+
+int ConvertToFloat8(Module& module, const Float8Config& config,
+                    const std::function<bool(const std::string&, const Linear&)>& filter) {
+  Checked(config);
+  if (dynamic_cast<Linear*>(&module) != nullptr) {
+    throw Error(
+        Invalid("ConvertToFloat8 replaces the layers inside a module; for this one, construct "
+                "Float8Linear(linear, config)"));
+  }
+  std::vector<std::string> names;
+  for (const auto& [name, inner] : module.Modules()) {
+    if (typeid(*inner) == typeid(Linear) && (!filter || filter(name, static_cast<Linear&>(*inner))))
+      names.push_back(name);
+  }
+  Float8Weights weights;
+  for (const std::string& name : names) {
+    auto layer =
+        std::make_shared<Float8Linear>(static_cast<Linear&>(module.FindModule(name)), config);
+    weights.all.push_back(layer.get());
+    module.Replace(name, std::move(layer));
+  }
+  module.AddInputHook([weights, &world = module.world()](Values&) { weights.FindScales(world); });
+  module.AddOutputHook([weights](Values&) { weights.ForgetScales(); });
+  return static_cast<int>(names.size());
+}
+
+void PrecomputeFloat8Scales(Module& module) {
+  Float8Weights weights;
+  for (const auto& [name, inner] : module.Modules()) {
+    if (auto* layer = dynamic_cast<Float8Linear*>(inner)) weights.all.push_back(layer);
+  }
+  weights.FindScales(module.world());
 }
 
 }  // namespace dtensor::nn

@@ -18,7 +18,7 @@ struct Float8MatMulConfig {
   DType first_dtype = DType::kE4M3;
   DType second_dtype = DType::kE4M3;
   // kTensor or kRow.
-  Scaling scaling = Scaling::kTensor;
+  Float8Scaling scaling = Float8Scaling::kTensor;
   // Lets a GPU sum with less than the precision of f32.
   bool fast_accumulation = false;
 };
@@ -26,7 +26,7 @@ struct Float8MatMulConfig {
 // By default, torchao's tensorwise recipe.
 struct Float8Config {
   // Its rowwise recipe: all e4m3, with row scales that are powers of two.
-  static Float8Config Rowwise();
+  static Float8Config RowScaled();
   friend bool operator==(const Float8Config&, const Float8Config&) = default;
 
   // Of the input and the weight.
@@ -41,7 +41,8 @@ struct Float8Config {
 };
 
 // A Linear whose matmuls are in float8. Its parameters, its output and all gradients stay in high
-// precision. An input that is float8 already is used as it is.
+// precision. An input that is float8 already is not cast again, unless its row or block scales
+// don't suit a matmul.
 class Float8Linear final : public Linear {
  public:
   Float8Linear(World& world, int64_t in_features, int64_t out_features,
@@ -52,7 +53,7 @@ class Float8Linear final : public Linear {
   const Float8Config& config() const { return config_; }
 
  private:
-  friend void PrecomputeFloat8Scales(Module& module);
+  friend struct Float8Weights;
 
   struct KnownScale {
     DTensor scale;
@@ -76,8 +77,8 @@ int ConvertToFloat8(
     const std::function<bool(const std::string& name, const Linear& linear)>& filter = nullptr);
 
 // Collective. Finds the weights' scales for the next use of each Float8Linear inside `module`, with
-// one all-reduce for them all. A module that ConvertToFloat8 was given does so whenever it is
-// called.
+// one all-reduce for them all. It is an error to change a weight before that use. A module that
+// ConvertToFloat8 was given does the same for the converted layers, whenever it is called.
 void PrecomputeFloat8Scales(Module& module);
 
 }  // namespace dtensor::nn

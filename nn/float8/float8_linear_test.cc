@@ -78,7 +78,7 @@ TEST(Float8Linear, MatchesOneRankAndTorchaoUnderTensorAndSequenceParallel) {
   OnceOnRanks(1, [&](World& world) {
     MlpRun(world, "tp=1:R", {}, {}).ExpectAsTorchao("tensorwise");
     MlpRun(world, "tp=1:R", {}, {}, DType::kBF16).ExpectAsTorchao("bf16", kBF16Tolerance);
-    MlpRun(world, "tp=1:R", {}, Float8Config::Rowwise()).ExpectAsTorchao("rowwise");
+    MlpRun(world, "tp=1:R", {}, Float8Config::RowScaled()).ExpectAsTorchao("rowwise");
     for (const auto& [name, found] : MlpRun(world, "tp=1:R", {}, {}).results)
       alone[name] = found.Clone(HeapAllocator());
   });
@@ -96,7 +96,7 @@ TEST(Float8Linear, MatchesOneRankAndTorchaoUnderTensorAndSequenceParallel) {
       MlpRun(world, layout, kFloat8Plan(true, false), {}, DType::kBF16)
           .ExpectAsTorchao("bf16", kBF16Tolerance);
       MlpRun(world, layout, kPlainPlan(true, false), {}).ExpectAsTorchao("tensorwise");
-      MlpRun(world, layout, kPlainPlan(true, false), Float8Config::Rowwise())
+      MlpRun(world, layout, kPlainPlan(true, false), Float8Config::RowScaled())
           .ExpectAsTorchao("rowwise");
     }
   });
@@ -160,12 +160,12 @@ TEST(Float8Linear, IsLinearWhereNothingRounds) {
       for (int i = 0; i < std::ssize(values); ++i) values[i] = static_cast<float>(i * step % 7 - 3);
       return LocalOf(world, shape, values);
     };
-    const nn::Float8MatMulConfig off{.enabled = false}, by_row{.scaling = Scaling::kRow},
+    const nn::Float8MatMulConfig off{.enabled = false}, by_row{.scaling = Float8Scaling::kRow},
         wide{.first_dtype = DType::kE5M2, .second_dtype = DType::kE5M2};
     for (const Shape& shape : {Shape{5}, Shape{0, 5}, Shape{16, 16}, Shape{2, 3, 17}}) {
       for (const WeightOrder order : {WeightOrder::kOutIn, WeightOrder::kInOut}) {
         for (const Float8Config& config :
-             {Float8Config{.power_of_two_scales = true}, Float8Config::Rowwise(),
+             {Float8Config{.power_of_two_scales = true}, Float8Config::RowScaled(),
               Float8Config{off, by_row, wide, true}, Float8Config{wide, off, off, true}}) {
           const nn::LinearOptions options{.bias = shape.back() != 16, .order = order};
           nn::Linear plain(world, shape.back(), 16, options);
@@ -193,6 +193,7 @@ TEST(Float8Linear, UsesNoScaleOfAWeightThatHasChanged) {
     nn::Float8Linear layer(world, 1, 1, {.bias = false});
     nn::PrecomputeFloat8Scales(layer);
     layer.weight().value().local().Fill(7);
+    EXPECT_TRUE(ThrowsWith([&] { layer(LocalOf(world, {1}, {7})); }, "the weight has changed"));
     EXPECT_EQ(Item(layer(LocalOf(world, {1}, {7}))), 49);
   });
 }
@@ -219,7 +220,7 @@ TEST(Float8Styles, PrepareEachInputAsItsEntrySays) {
   OnceOnRanks(2, [](World& world) {
     Holder holder(world);
     holder.Convert("a", {});
-    holder.Convert("inner.b", Float8Config::Rowwise());
+    holder.Convert("inner.b", Float8Config::RowScaled());
     const nn::Preparation gather{Shard{0}, Replicate{}};
     nn::Parallelize(holder, ParseMesh("tp=2"),
                     {{"", nn::Float8PrepareInput{.positional = {gather, {}, {.given = Shard{0}}},
@@ -234,6 +235,11 @@ TEST(Float8Styles, PrepareEachInputAsItsEntrySays) {
     EXPECT_EQ(out["cast"].local().ToVector<float>(), (Floats{2, -14}));
     EXPECT_TRUE(out[1].local().bytes() == x.local().bytes() &&
                 out["other"].local().bytes() == x.local().bytes());
+    // The scales that the call found, and didn't use, are gone.
+    holder.FindParameter("a.weight").value().local().Fill(7);
+    holder.FindParameter("a.bias").value().local().Fill(0);
+    EXPECT_EQ(ValuesOf(holder.FindModule("a")(Spread(world, "tp=2:R", {2}, {1, -7}))),
+              (Floats{-42, -42}));
   });
 }
 
@@ -249,10 +255,10 @@ TEST(Float8Styles, RefuseWhatCannotMoveAsFloat8) {
     EXPECT_TRUE(refuses("", nn::Float8PrepareInput(), "finds no Float8Linear"));
     EXPECT_TRUE(refuses("", nn::Float8PrepareInput{.config_from = "a"}, "this is a Linear"));
     EXPECT_TRUE(refuses("", nn::Float8PrepareInput{.config_from = "c"}, "no module named"));
-    holder.Convert("a", Float8Config::Rowwise());
+    holder.Convert("a", Float8Config::RowScaled());
     EXPECT_TRUE(refuses("a", nn::Float8ColwiseParallel(), "can't move the input as float8"));
     EXPECT_TRUE(refuses("", nn::Float8PrepareInput(), "can't move the input as float8"));
-    holder.Convert("inner.b", {.input_gradient = {.scaling = Scaling::kRow}});
+    holder.Convert("inner.b", {.input_gradient = {.scaling = Float8Scaling::kRow}});
     EXPECT_TRUE(
         refuses("inner.b", nn::Float8RowwiseParallel(), "can't move the gradient as float8"));
     EXPECT_TRUE(refuses("", nn::Float8PrepareInput(), "have different configs"));
@@ -260,8 +266,8 @@ TEST(Float8Styles, RefuseWhatCannotMoveAsFloat8) {
                         "only to e4m3, not e5m2"));
     EXPECT_TRUE(ThrowsWith(
         [&] {
-          nn::ConvertToFloat8(
-              holder, {.output = {.scaling = Scaling::kRow}, .gather_weight_as_float8 = true});
+          nn::ConvertToFloat8(holder, {.output = {.scaling = Float8Scaling::kRow},
+                                       .gather_weight_as_float8 = true});
         },
         "needs one scale"));
   });

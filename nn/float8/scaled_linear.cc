@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "dtensor/collectives/shared_error.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/scaling.h"
 #include "dtensor/dtensor/ops/support.h"
@@ -15,7 +16,7 @@ using autograd::Access;
 constexpr std::string_view kFloat8Linear = "Float8Linear";
 
 bool IsPerTensor(const Float8MatMulConfig& config) {
-  return config.enabled && config.scaling == Scaling::kTensor;
+  return config.enabled && config.scaling == Float8Scaling::kTensor;
 }
 
 // An operand is a matrix whose rows are all its dims but the last. A matmul sums over one or the
@@ -29,7 +30,7 @@ struct Matmul {
   DTensor Operand(const DTensor& x, DType dtype, Summed summed) const {
     if (!config.enabled) return Cast(x, high_precision);
     Dims block;
-    if (config.scaling == Scaling::kRow) {
+    if (config.scaling == Float8Scaling::kRow) {
       block.assign(x.shape().size(), summed == Summed::kRows ? Float8Scale::kWholeDim : 1);
       block.back() = summed == Summed::kRows ? 1 : Float8Scale::kWholeDim;
     }
@@ -91,9 +92,11 @@ class Kept {
         version_(tensor_.local().storage().version()) {}
 
   DTensor Get() const {
-    if (tensor_.local().storage().version() != version_)
-      ops::Fail(autograd::kSavedTensorHasChanged);
-    return tensor_.layout() == layout_ ? tensor_ : OrThrow(tensor_.Redistribute(layout_));
+    // The other ranks may not see the change, and gather whatever this one finds.
+    DTensor x = tensor_.layout() == layout_ ? tensor_ : OrThrow(tensor_.Redistribute(layout_));
+    if (tensor_.local().storage().version() == version_) return x;
+    throw Error(FailTogether(x.world(), layout_.ranks(),
+                             InOperation(Invalid(autograd::kSavedTensorHasChanged))));
   }
 
  private:
