@@ -1,14 +1,10 @@
 #pragma once
 
-#include <algorithm>
-#include <chrono>
-#include <cstdint>
-#include <cstdio>
 #include <cstdlib>
-#include <vector>
 
-// The work that dtensor and its peers are timed on, and the one way in which they are all timed:
-// a square f32 tensor on two ranks.
+#include "dtensor/bench/timing.h"
+
+// The five basic moves, of a square f32 tensor on two ranks.
 namespace dtensor::bench {
 
 enum class Held { kRows, kColumns, kWhole, kAddend };
@@ -25,12 +21,18 @@ inline constexpr Case kCases[] = {
     {"P->S(1)", Held::kAddend, Held::kColumns},
 };
 
-// A program's one argument is the tensor's side.
-inline int64_t SideFrom(int argc, char** argv) {
-  return argc > 1 ? std::strtoll(argv[1], nullptr, 10) : 512;
+// A program's arguments are the tensors' sides.
+inline std::vector<int64_t> SidesFrom(char** arguments) {
+  std::vector<int64_t> sides;
+  for (; *arguments != nullptr; ++arguments) sides.push_back(std::strtoll(*arguments, nullptr, 10));
+  return sides;
 }
 
-// One rank's local tensor. Values change with every repeat, so that a stale result is a wrong one.
+inline Measurement MeasurementOf(const Case& which, int64_t side, std::string contender) {
+  return {SizeName(4 * side * side), which.name, std::move(contender)};
+}
+
+// One rank's local tensor.
 struct Part {
   Part(Held held, int64_t side, int rank)
       : side(side),
@@ -59,41 +61,24 @@ struct Part {
   int32_t weight;
 };
 
-// Returns this rank's time for each repeat, in microseconds, or nothing if a result is wrong.
-// `move` returns the result's elements.
+// `move` returns the result's elements. A wrong one ends the process.
 template <typename Barrier, typename Move>
 std::vector<double> TimeCase(const Case& which, int64_t side, int rank, float* source,
                              Barrier barrier, Move move) {
-  constexpr int kWarmUps = 3;
-  const int repeats =
-      static_cast<int>(std::clamp<int64_t>((int64_t{1} << 26) / (side * side), 9, 5001));
-  std::vector<double> times;
-  int64_t wrong = 0;
-  for (int repeat = 0; repeat < kWarmUps + repeats; ++repeat) {
-    // Rewritten, so that no other core's cache still holds it.
-    Part(which.from, side, rank).ForEachValue(repeat, [&](int64_t at, float value) {
-      source[at] = value;
-    });
-    barrier();
-    barrier();  // A rank that slept in the first one is awake in the second.
-    const auto start = std::chrono::steady_clock::now();
-    const float* result = move();
-    const std::chrono::duration<double, std::micro> elapsed =
-        std::chrono::steady_clock::now() - start;
-    if (repeat >= kWarmUps) times.push_back(elapsed.count());
-    Part(which.to, side, rank).ForEachValue(repeat, [&](int64_t at, float value) {
-      wrong += result[at] != value ? 1 : 0;
-    });
-  }
-  return wrong == 0 ? times : std::vector<double>();
-}
-
-// `times` are the slowest rank's.
-inline void Report(const char* contender, const Case& which, int64_t side,
-                   std::vector<double> times) {
-  std::ranges::sort(times);
-  std::printf("{\"contender\": \"%s\", \"case\": \"%s\", \"bytes\": %ld, \"median_us\": %.3f}\n",
-              contender, which.name, 4 * side * side, times[times.size() / 2]);
+  const Part from(which.from, side, rank), to(which.to, side, rank);
+  const float* result = nullptr;
+  const auto rewrite = [&](int repeat) {
+    from.ForEachValue(repeat, [&](int64_t at, float value) { source[at] = value; });
+  };
+  const auto check = [&](int repeat) {
+    int32_t is_wrong = 0;
+    to.ForEachValue(repeat, [&](int64_t at, float value) { is_wrong |= result[at] != value; });
+    if (is_wrong == 0) return;
+    std::fprintf(stderr, "wrong result for %s on rank %d\n", which.name, rank);
+    std::abort();
+  };
+  return TimeRepeats(
+      RepeatsFor(4 * side * side), rewrite, barrier, [&] { result = move(); }, check);
 }
 
 }  // namespace dtensor::bench

@@ -4,10 +4,9 @@
 #include <atomic>
 #include <cstdio>
 #include <fstream>
-#include <iostream>
 #include <thread>
 
-#include "dtensor/dtensor.h"
+#include "dtensor/bench/suites.h"
 
 namespace dtensor::bench {
 namespace {
@@ -16,7 +15,7 @@ constexpr int64_t kBudget = 64 << 20;
 constexpr int64_t kRows = 32768;
 constexpr int64_t kColumns = 16384;
 
-struct Case {
+struct MemoryCase {
   const char* from;
   const char* to;
   int ranks;
@@ -64,7 +63,7 @@ void ForEachElement(const DTensor& tensor, Visit visit) {
   }
 }
 
-void Measure(World& world, const Case& which) {
+void Measure(World& world, const MemoryCase& which) {
   const Layout from = OrThrow(Layout::Parse(which.from));
   const Shape local_shape =
       OrThrow(BoundLayout::Create(from, {kRows, kColumns})).LocalShape(world.rank());
@@ -98,21 +97,16 @@ void Measure(World& world, const Case& which) {
 }
 
 }  // namespace
-}  // namespace dtensor::bench
 
-int main() {
-  using dtensor::bench::Case;
-  for (const Case& which : {Case{"x=2:S(0)", "x=2:S(1)", 2, 2, false},
-                            {"x=2:S(0)", "x=2:S(1)", 2, 2, true},
-                            {"x=2:P", "y=2@2:S(1)", 4, 4, false},
-                            {"x=2:P", "y=2@2:S(1)", 4, 4, true},
-                            {"x=4:P", "x=4:S(0)", 4, 2, false}}) {
-    const absl::Status status = dtensor::RunRanks(
-        which.ranks, [&](dtensor::World& world) { Measure(world, which); },
-        {.world = {.memory_budget = dtensor::bench::kBudget,
-                   .hosts = *dtensor::Hosts::WithRanksPerHost(which.ranks_per_host)}});
-    if (status.ok()) continue;
-    std::cerr << status << '\n';
-    return 1;
+void MeasureMemory() {
+  for (const MemoryCase& which : {MemoryCase{"x=2:S(0)", "x=2:S(1)", 2, 2, false},
+                                  {"x=2:S(0)", "x=2:S(1)", 2, 2, true},
+                                  {"x=2:P", "y=2@2:S(1)", 4, 4, false},
+                                  {"x=2:P", "y=2@2:S(1)", 4, 4, true},
+                                  {"x=4:P", "x=4:S(0)", 4, 2, false}}) {
+    OnRanks(which.ranks, [&](World& world) { Measure(world, which); },
+            {.memory_budget = kBudget, .hosts = *Hosts::WithRanksPerHost(which.ranks_per_host)});
   }
 }
+
+}  // namespace dtensor::bench

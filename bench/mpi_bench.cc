@@ -115,10 +115,11 @@ void MeasureAll(int rank, int64_t side) {
       std::vector<double> times = TimeCase(
           which, side, rank, mover.source(), [] { MPI_Barrier(MPI_COMM_WORLD); },
           [&] { return tuned ? mover.WithSendReceive(which) : mover.WithCollective(which); });
-      if (times.empty()) MPI_Abort(MPI_COMM_WORLD, 1);
+
       MPI_Allreduce(MPI_IN_PLACE, times.data(), static_cast<int>(times.size()), MPI_DOUBLE, MPI_MAX,
                     MPI_COMM_WORLD);
-      if (rank == 0) Report(tuned ? "mpi_sendrecv" : "mpi_collective", which, side, times);
+      if (rank == 0)
+        Report(MeasurementOf(which, side, tuned ? "Open MPI, tuned" : "Open MPI"), times);
     }
   }
 }
@@ -130,6 +131,7 @@ int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  dtensor::bench::MeasureAll(rank, dtensor::bench::SideFrom(argc, argv));
+  for (const int64_t side : dtensor::bench::SidesFrom(argv + 1))
+    dtensor::bench::MeasureAll(rank, side);
   MPI_Finalize();
 }

@@ -1,0 +1,164 @@
+// Operators, a training step, generation and float8 casts. torch_models.py does the same work.
+
+#include <cstring>
+#include <numeric>
+
+#include "absl/strings/str_cat.h"
+#include "dtensor/bench/suites.h"
+#include "dtensor/examples/gpt2.h"
+#include "dtensor/examples/llama.h"
+
+namespace dtensor::bench {
+namespace {
+
+void Nothing(int /*repeat*/) {}
+
+// From -scale to scale, by a formula that the peers have too.
+Tensor Noise(DimsView shape, int64_t seed, double scale) {
+  const Tensor noise = Tensor::Empty(shape, DType::kF32);
+  float* values = noise.data<float>();
+  for (int64_t i = 0, count = noise.num_elements(); i < count; ++i) {
+    const auto number = static_cast<double>((i * i + seed * i) % 1'000'003);
+    values[i] = static_cast<float>((number / 500'001 - 1) * scale);
+  }
+  return noise;
+}
+
+DTensor Spread(World& world, const Tensor& whole, std::string_view layout) {
+  return OrThrow(DTensor::FromWhole(world, whole, OrThrow(Layout::Parse(layout))));
+}
+
+void MeasureStep(World& world, int64_t width, int64_t tokens, DType dtype) {
+  llama::Block block(
+      world, {.width = width, .hidden_width = width * 11 / 4, .attention = {.heads = width / 64}});
+  block.SetDType(dtype);
+  nn::Parallelize(block, OrThrow(DeviceMesh::Parse("tp=2")), llama::BlockPlan({}));
+  for (const auto& [name, weight] : block.State()) {
+    if (weight.shape().size() != 2) continue;
+    const Tensor whole = Noise(weight.shape(), std::accumulate(name.begin(), name.end(), 0),
+                               1 / std::sqrt(weight.shape()[1]));
+    weight.local().CopyFrom(Spread(world, whole.To(dtype), weight.layout().ToString()).local());
+  }
+  nn::AdamW optimizer(block.Parameters(), {.learning_rate = 1e-3});
+  const Tensor values = Spread(world, Noise({1, tokens, width}, 1, 1).To(dtype), "tp=2:R").local();
+  const DTensor x = Spread(world, values, "tp=2:R").RequireGrad();
+
+  Measurement what{absl::StrCat("training, hidden ", width), std::string(ToString(dtype)),
+                   "dtensor"};
+  double loss = 0;
+  const auto rewrite = [&](int) {
+    x.SetGrad(std::nullopt);
+    x.local().CopyFrom(values);
+  };
+  const auto step = [&] {
+    optimizer.ZeroGrad();
+    const DTensor y = Cast(block(x), DType::kF32);
+    const DTensor mean_square = Mean(y * y);
+    Backward(mean_square);
+    optimizer.Step();
+    loss = Item(mean_square);
+  };
+  const auto keep_loss = [&](int repeat) {
+    if (repeat == kWarmUps) what.check = loss;
+  };
+  const std::vector<double> times =
+      TimeRepeats(width > 1024 ? 1 : 21, rewrite, BarrierOf(world), step, keep_loss);
+  ReportSlowest(world, what, times);
+}
+
+void MeasureTokens(World& world, const std::string& folder, const std::string& contender) {
+  constexpr int kPromptLength = 32, kTokens = 33;
+  const DeviceMesh mesh = OrThrow(DeviceMesh::Create({{"tp", world.size()}}));
+  gpt2::Model model(world, OrThrow(Checkpoint::Open(folder)));
+  nn::Parallelize(model, mesh, gpt2::Plan());
+  model.Load(folder);
+
+  const NoGradScope no_grad;
+  std::vector<int64_t> prompt(kPromptLength);
+  std::iota(prompt.begin(), prompt.end(), 1000);
+  DTensor token = gpt2::LikeliestNext(model(OrThrow(DTensor::FromWhole(
+      world, Tensor::FromVector({kPromptLength}, prompt), nn::BatchLayout(mesh)))));
+  double digest = 0;
+  const std::vector<double> times = TimeRepeats(
+      kTokens, Nothing, BarrierOf(world), [&] { token = gpt2::LikeliestNext(model(token)); },
+      [&](int repeat) { digest += (repeat + 1) * Item(token); });
+  ReportSlowest(world, {"generation", "GPT-2", contender, "", digest}, times);
+}
+
+// The sum of the bytes, as unsigned numbers.
+double DigestOf(const DTensor& x) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(x.local().bytes());
+  return static_cast<double>(std::accumulate(bytes, bytes + x.local().num_bytes(), int64_t{0}));
+}
+
+void MeasureCasts(World& world, DType dtype) {
+  const int64_t count = (int64_t{64} << 20) / SizeOf(dtype);
+  const Tensor values = Noise({count}, 1, 7).To(dtype);
+  const DTensor x = DTensor::Local(world, values.Clone(world.allocator()));
+  const DTensor cast = ToFloat8(x);
+  const Tensor copy = x.local().Clone();
+  const auto time = [&](const std::function<void()>& work) {
+    return TimeRepeats(9, [&](int) { x.local().CopyFrom(values); }, [] {}, work, Nothing);
+  };
+  const auto measure = [&](const char* name, const std::function<DTensor()>& work) {
+    const std::string full_name = absl::StrCat(ToString(dtype), ", ", name);
+    Report({"float8", full_name, "dtensor", "", DigestOf(work())}, time(work));
+    Report({"float8", full_name, "memcpy"},
+           time([&] { std::memcpy(copy.bytes(), x.local().bytes(), copy.num_bytes()); }));
+  };
+  measure("scale and cast", [&] { return ToFloat8(x, cast.scale()); });
+  measure("amax, scale and cast", [&] { return ToFloat8(x); });
+  measure("widen", [&] { return FromFloat8(cast); });
+}
+
+}  // namespace
+
+void MeasureOperators() {
+  OnRanks(2, [](World& world) {
+    constexpr int64_t kSide = 32;
+    const DTensor x = Spread(world, Tensor::Zeros({kSide, kSide}, DType::kF32), "tp=2:S(0)");
+    const DTensor twos = Spread(world, Tensor::Full({kSide, kSide}, 2, DType::kF32), "tp=2:R");
+    const auto measure = [&](const char* name, int64_t factor, auto work) {
+      std::optional<DTensor> result;
+      const auto check = [&](int repeat) {
+        const auto values = result->local().ToVector<int64_t>();
+        if (std::ranges::count(values, factor * repeat) != kSide * kSide / 2)
+          throw Error(absl::DataLossError(absl::StrCat("wrong result for ", name)));
+      };
+      ReportSlowest(world, {"operator", name, "dtensor"},
+                    TimeRepeats(
+                        1001, [&](int repeat) { x.local().Fill(repeat); }, [] {},
+                        [&] { result = work(); }, check));
+    };
+    measure("32x32 add", 2, [&] { return x + x; });
+    measure("32x32 matmul", 2 * kSide, [&] { return MatMul(x, twos); });
+  });
+}
+
+void MeasureTraining() {
+  OnRanks(2, [](World& world) {
+    for (const DType dtype : {DType::kF32, DType::kBF16}) {
+      MeasureStep(world, 512, 128, dtype);
+      MeasureStep(world, 2048, 1024, dtype);
+    }
+  });
+}
+
+void MeasureGeneration(const std::string& folder) {
+  OnRanks(2, [&](World& world) { MeasureTokens(world, folder, "dtensor"); });
+  for (const int threads : {1, 2}) {
+    const std::string contender =
+        threads == 1 ? "dtensor, tp=1, 1 thread" : "dtensor, tp=1, 2 threads";
+    OnRanks(1, [&](World& world) { MeasureTokens(world, folder, contender); },
+            {.compute_threads = threads});
+  }
+}
+
+void MeasureFloat8() {
+  const auto body = [](World& world) {
+    for (const DType dtype : {DType::kF32, DType::kBF16}) MeasureCasts(world, dtype);
+  };
+  OnRanks(1, body, {.compute_threads = 1});
+}
+
+}  // namespace dtensor::bench

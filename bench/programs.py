@@ -1,0 +1,50 @@
+"""Runs the contenders' programs, each of which prints rows of JSON."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+Command = Sequence[str | Path]
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILT = ROOT / "bazel-bin"
+# Freed memory stays mapped, which spares the peers their page faults.
+KEEP_PAGES = ["env", "MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=8000000000"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "core", "-n", "2"]
+MPIRUN += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]  # Shared memory, and no network.
+
+
+def ours(*arguments: str) -> Command:
+    return [BUILT / "bench/dtensor_bench", *arguments]
+
+
+def bare(*sides: str) -> Command:
+    return [BUILT / "bench/bare_bench", *sides]
+
+
+def mpi(*sides: str) -> Command:
+    return [*KEEP_PAGES, *MPIRUN, BUILT / "bench/mpi_bench", *sides]
+
+
+def python(module: str, *arguments: str) -> Command:
+    peers = ["peers", "--jax"] if module.startswith("jax") else ["peers"]
+    return [*KEEP_PAGES, ROOT / "dev", *peers, "python", "-B", "-m", f"bench.{module}", *arguments]
+
+
+def run(command: Command) -> list[Row]:
+    finished = subprocess.run(
+        command,
+        cwd=ROOT,
+        env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    if finished.returncode != 0:
+        words = " ".join(map(str, command))
+        sys.exit(f"{finished.stderr}bench: {words} failed with status {finished.returncode}")
+    return [json.loads(line) for line in finished.stdout.splitlines() if line.startswith("{")]

@@ -1,0 +1,68 @@
+"""Runs a suite's contenders in turn, and works out the ratios of their times."""
+
+import math
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+
+from bench.programs import Row, run
+from bench.suites import Comparison, Suite
+
+MEAN = "geometric mean"
+# By work and contender, then by case: the time in each round.
+Times = dict[tuple[str, str], dict[str, list[float]]]
+
+
+def check_digests(rows: Sequence[Row], tolerance: float) -> None:
+    first: dict[tuple[str, str], Row] = {}
+    for row in (row for row in rows if "check" in row):
+        other = first.setdefault((row["work"], row["case"]), row)
+        if not math.isclose(row["check"], other["check"], rel_tol=tolerance):
+            sys.exit(f"bench: two contenders' results differ: {other} and {row}")
+
+
+def times_of(rows: Sequence[Row]) -> Times:
+    times: Times = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        times[row["work"], row["contender"]][row["case"]].append(row["us"])
+    for row in (row for row in rows if row.get("like")):
+        times[row["work"], "bare loop"][row["case"]] = times["64 MiB", "bare loop"][row["like"]]
+    # Tuning by hand keeps the collective where that is faster.
+    for (work, contender), cases in times.items():
+        for case in cases if contender == "Open MPI, tuned" else []:
+            cases[case] = min(cases[case], times[work, "Open MPI"][case], key=statistics.median)
+    return times
+
+
+def with_mean(cases: dict[str, list[float]]) -> dict[str, list[float]]:
+    means = [statistics.geometric_mean(round) for round in zip(*cases.values(), strict=True)]
+    return cases | {MEAN: means} if len(cases) > 1 else cases
+
+
+def compare(times: Times, comparison: Comparison) -> list[Row]:
+    theirs = with_mean(times[comparison.work, comparison.peer])
+    rows = []
+    for case, own in with_mean(times[comparison.work, comparison.ours]).items():
+        ratios = [a / b for a, b in zip(theirs[case], own, strict=True)]
+        rows.append(
+            {
+                "work": comparison.work,
+                "case": case,
+                "ours": comparison.ours,
+                "our_us": statistics.median(own),
+                "peer": comparison.peer,
+                "peer_us": statistics.median(theirs[case]),
+                "ratio": statistics.median(ratios),
+                "spread": [min(ratios), max(ratios)],
+                "target": comparison.mean_target if case == MEAN else comparison.case_target,
+            }
+        )
+    return rows
+
+
+def measure(suite: Suite, rounds: int) -> list[Row]:
+    rows = [row for command in rounds * list(suite.commands()) for row in run(command)]
+    check_digests(rows, suite.tolerance)
+    times = times_of(rows)
+    return [row for comparison in suite.comparisons for row in compare(times, comparison)]

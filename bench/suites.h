@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "dtensor/bench/timing.h"
+#include "dtensor/dtensor.h"
+
+// dtensor's side of each suite. They print rows, and throw Error.
+namespace dtensor::bench {
+
+// The cases of cases.h.
+void MeasureCases(const std::vector<int64_t>& sides);
+void MeasureCasesOnCallersMemory(const std::vector<int64_t>& sides);
+void MeasureCasesWithAvx2(const std::vector<int64_t>& sides);
+
+void MeasureAwkwardMoves();
+void MeasureCrowdedMoves();
+void MeasureStateDict();
+
+void MeasureOperators();
+void MeasureTraining();
+void MeasureGeneration(const std::string& folder);
+void MeasureFloat8();
+
+void MeasureMemory();
+
+// Each rank is bound to its own cores, if there are enough.
+inline void OnRanks(int count, const std::function<void(World&)>& body,
+                    const WorldOptions& options = {}) {
+  OrThrow(RunRanks(count, body, {.world = options, .bind_to_cores = true}));
+}
+
+inline auto BarrierOf(World& world) {
+  return [&world] { OrThrow(Barrier(world, world.ranks())); };
+}
+
+// Collective.
+inline void ReportSlowest(World& world, const Measurement& what, const std::vector<double>& times) {
+  const Tensor own = Tensor::FromVector({std::ssize(times)}, times);
+  const Tensor slowest = OrThrow(AllReduce(world, world.ranks(), own, Reduction::kMax));
+  if (world.rank() == 0) Report(what, slowest.ToVector<double>());
+}
+
+}  // namespace dtensor::bench

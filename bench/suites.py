@@ -1,0 +1,113 @@
+"""The suites that set dtensor beside its peers: who runs, and what is compared."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from bench.programs import Command, bare, mpi, ours, python, run
+
+SIDES = ["32", "512", "4096"]
+SIZES = ["4 KiB", "1 MiB", "64 MiB"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A ratio is the peer's time over ours. The targets are the least that we aim for."""
+
+    work: str
+    peer: str
+    # For the geometric mean of the work's cases, and for each case.
+    mean_target: float | None = None
+    case_target: float | None = None
+    ours: str = "dtensor"
+
+
+@dataclass(frozen=True)
+class Suite:
+    # One round runs each in turn.
+    commands: Callable[[], Sequence[Command]]
+    comparisons: Sequence[Comparison]
+    # How far the contenders' digests of a result may differ, as a fraction.
+    tolerance: float = 0
+
+
+def generation_commands() -> list[Command]:
+    folder = run(python("torch_models", "download"))[0]["folder"]
+    return [ours("generation", folder), python("torch_models", "generation", folder)]
+
+
+SUITES = {
+    "redistribute": Suite(
+        lambda: [
+            ours("cases", *SIDES),
+            mpi(*SIDES),
+            bare(*SIDES),
+            ours("callers-memory", *SIDES),
+            ours("avx2", *SIDES),
+            python("torch_moves", "cases", *SIDES),
+            python("jax_moves", *SIDES),
+        ],
+        [
+            Comparison("4 KiB", "Open MPI", 1.5),
+            Comparison("1 MiB", "Open MPI", 2.5, 1.5),
+            Comparison("64 MiB", "Open MPI", 3, 1.5),
+            *(Comparison(size, "Open MPI, tuned") for size in SIZES),
+            *(
+                Comparison(size, peer, None if size == "4 KiB" else target)
+                for peer, target in [("PyTorch", 12), ("JAX", 8), ("bare loop", 1 / 1.2)]
+                for size in SIZES
+            ),
+            *(
+                Comparison(size, "Open MPI", 1, ours=f"dtensor, {way}")
+                for way in ["caller's memory", "AVX2"]
+                for size in SIZES
+            ),
+        ],
+    ),
+    "awkward": Suite(
+        lambda: [ours("awkward"), bare("4096")],
+        [Comparison("awkward", "bare loop", case_target=1 / 2)],
+    ),
+    "crowded": Suite(
+        lambda: [ours("crowded"), python("torch_moves", "crowded")],
+        [
+            *(
+                Comparison(f"{ranks} ranks, {size} MiB", "PyTorch", 10)
+                for ranks in (4, 8)
+                for size in (1, 16)
+            ),
+            Comparison("waiting", "the wait"),
+        ],
+    ),
+    "state-dict": Suite(
+        lambda: [ours("state-dict"), python("torch_moves", "state-dict")],
+        [Comparison("state dict", "PyTorch", case_target=15)],
+    ),
+    "operator": Suite(
+        lambda: [ours("operator"), python("torch_models", "operator")],
+        [Comparison("operator", "PyTorch", case_target=10)],
+    ),
+    "training": Suite(
+        lambda: [ours("training"), python("torch_models", "training")],
+        [
+            Comparison("training, hidden 512", "PyTorch", case_target=2),
+            Comparison("training, hidden 2048", "PyTorch", case_target=1),
+        ],
+        # The loss after three steps, of which bf16 has 8 bits.
+        tolerance=2**-7,
+    ),
+    "generation": Suite(
+        generation_commands,
+        [
+            Comparison("generation", "transformers", case_target=2),
+            Comparison("generation", "transformers", ours="dtensor, tp=1, 2 threads"),
+            Comparison("generation", "transformers", ours="dtensor, tp=1, 1 thread"),
+        ],
+    ),
+    "float8": Suite(
+        lambda: [ours("float8"), python("torch_models", "float8")],
+        [
+            Comparison("float8", "memcpy", case_target=1 / 2),
+            Comparison("float8", "PyTorch", case_target=3),
+        ],
+    ),
+}

@@ -1,0 +1,67 @@
+"""The suites that have tables of their own."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+
+from bench.programs import BUILT, ROOT, Command, Row, ours, run
+from bench.ratios import times_of, with_mean
+
+
+def measure_growth(rounds: int) -> list[Row]:
+    """The five basic moves on ever larger tensors, with their time per byte over that at 64 MiB."""
+    command = ours("cases", "4096", "8192", "16384")
+    times = times_of([row for _ in range(rounds) for row in run(command)])
+    smallest = with_mean(times["64 MiB", "dtensor"])
+    rows = []
+    for work, factor in [("64 MiB", 1), ("256 MiB", 4), ("1 GiB", 16)]:
+        for case, own in with_mean(times[work, "dtensor"]).items():
+            ratios = [a / b / factor for a, b in zip(own, smallest[case], strict=True)]
+            rows.append(
+                {
+                    "work": work,
+                    "case": case,
+                    "us": statistics.median(own),
+                    "ratio": statistics.median(ratios),
+                    "spread": [min(ratios), max(ratios)],
+                }
+            )
+    return rows
+
+
+def measure_reshard(rounds: int) -> list[Row]:
+    """One row per contender, with its time over that of cp in the same round."""
+    script: Command = [
+        ROOT / "dev",
+        "peers",
+        "python",
+        "bench/reshard_bench.py",
+        BUILT / "cli/dtensor",
+    ]
+    runs: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in run([*script, str(rounds)]):
+        runs[row["group"], row["name"]].append(row)
+    rows = []
+    for (group, name), own in runs.items():
+        ratios = [
+            a["seconds"] / b["seconds"] for a, b in zip(own, runs[group, "cp -r"], strict=True)
+        ]
+        rows.append(
+            {
+                "group": group,
+                "name": name,
+                "seconds": statistics.median(row["seconds"] for row in own),
+                "ratio": statistics.median(ratios),
+                "spread": [min(ratios), max(ratios)],
+                "peak_mib": max(row["peak_mib"] for row in own),
+            }
+        )
+    return rows
+
+
+SURVEYS: dict[str, Callable[[int], list[Row]]] = {
+    "growth": measure_growth,
+    "planner": lambda _: run([BUILT / "bench/planner_bench"]),
+    "memory": lambda _: run(ours("memory")),
+    "reshard": measure_reshard,
+}

@@ -1,0 +1,215 @@
+"""PyTorch's side of models.cc: torch_models operator | training | generation FOLDER | float8
+
+`download` prints the folder of GPT-2.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    RowwiseParallel,
+    parallelize_module,
+)
+
+from bench import peer
+from bench.torch_ranks import on_ranks, report_slowest
+
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+HEAD_DIM = 64
+
+
+def noise(shape: Sequence[int], seed: int, scale: float) -> Any:
+    index = torch.arange(torch.Size(shape).numel())
+    numbers = (index * index + seed * index) % 1_000_003
+    return ((numbers.double() / 500_001 - 1) * scale).float().reshape(shape)
+
+
+def measure_operators() -> None:
+    mesh = init_device_mesh("cpu", (2,))
+    x = distribute_tensor(torch.zeros(32, 32), mesh, [Shard(0)])
+    twos = distribute_tensor(torch.full((32, 32), 2.0), mesh, [Replicate()])
+
+    def measure(case: str, factor: int, work: Callable[[], Any]) -> None:
+        def check(repeat: int, result: Any) -> None:
+            peer.expect((result.to_local() == factor * repeat).all(), case)
+
+        times = peer.time_repeats(1001, x.to_local().fill_, peer.nothing, work, check)
+        report_slowest("operator", case, times)
+
+    with torch.no_grad():
+        measure("32x32 add", 2, lambda: x + x)
+        measure("32x32 matmul", 64, lambda: torch.mm(x, twos))
+
+
+def module_of(forward: Callable[[Any, Any], Any], **children: Any) -> Any:
+    module = torch.nn.ModuleDict(children)
+    module.forward = lambda x: forward(module, x)
+    return module
+
+
+def llama_block(width: int, tokens: int, dtype: Any) -> Any:
+    """The block of examples/llama.h."""
+    angles = torch.arange(tokens)[:, None] * 10000 ** -(torch.arange(0, HEAD_DIM, 2) / HEAD_DIM)
+    cos = torch.cat([angles.cos(), angles.cos()], -1).to(dtype)
+    sin = torch.cat([-angles.sin(), angles.sin()], -1).to(dtype)
+
+    def attend(layers: Any, x: Any) -> Any:
+        q, k, v = (
+            layers[f"{name}_proj"](x).view(1, tokens, -1, HEAD_DIM).transpose(1, 2)
+            for name in "qkv"
+        )
+        q, k = (part * cos + part.roll(HEAD_DIM // 2, -1) * sin for part in (q, k))
+        heads = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return layers.o_proj(heads.transpose(1, 2).reshape(1, tokens, -1))
+
+    def gate(layers: Any, x: Any) -> Any:
+        return layers.down_proj(F.silu(layers.gate_proj(x)) * layers.up_proj(x))
+
+    def forward(parts: Any, x: Any) -> Any:
+        x = x + parts.self_attn(parts.input_layernorm(x))
+        return x + parts.mlp(parts.post_attention_layernorm(x))
+
+    def linear(inputs: int = width, outputs: int = width) -> Any:
+        return torch.nn.Linear(inputs, outputs, bias=False)
+
+    hidden = width * 11 // 4
+    block = module_of(
+        forward,
+        input_layernorm=torch.nn.RMSNorm(width, 1e-6),
+        self_attn=module_of(attend, **{f"{name}_proj": linear() for name in "qkvo"}),
+        post_attention_layernorm=torch.nn.RMSNorm(width, 1e-6),
+        mlp=module_of(
+            gate,
+            gate_proj=linear(width, hidden),
+            up_proj=linear(width, hidden),
+            down_proj=linear(hidden, width),
+        ),
+    )
+    for name, weight in block.named_parameters():
+        if weight.dim() == 2:
+            weight.data = noise(weight.shape, sum(name.encode()), weight.shape[1] ** -0.5)
+    return block.to(dtype)
+
+
+def measure_step(mesh: Any, width: int, tokens: int, case: str) -> None:
+    block = llama_block(width, tokens, DTYPES[case])
+    # With its input made a DTensor once, a module's gradients share one all-reduce.
+    once = PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Replicate())
+    plan = {"self_attn": once, "self_attn.[qkv]_proj": ColwiseParallel(), "mlp": once}
+    plan |= {"mlp.gate_proj": ColwiseParallel(), "mlp.up_proj": ColwiseParallel()}
+    plan |= {"self_attn.o_proj": RowwiseParallel(), "mlp.down_proj": RowwiseParallel()}
+    parallelize_module(block, mesh, plan, src_data_rank=None)
+    # A fused step can't mix DTensors with plain tensors.
+    groups = [{"params": [p for p in block.parameters() if p.dim() == dims]} for dims in (1, 2)]
+    optimizer = torch.optim.AdamW(groups, lr=1e-3, fused=True)
+    values = noise((1, tokens, width), 1, 1).to(DTYPES[case])
+    x = values.clone().requires_grad_()
+    losses: list[float] = []
+
+    def rewrite(_: int) -> None:
+        x.grad = None
+        x.data.copy_(values)
+
+    def step() -> Any:
+        optimizer.zero_grad()
+        y = block(x).float()
+        loss = (y * y).mean()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    repeats = 1 if width > 1024 else 21
+    times = peer.time_repeats(
+        repeats, rewrite, dist.barrier, step, lambda _, loss: losses.append(loss)
+    )
+    report_slowest(f"training, hidden {width}", case, times, losses[peer.WARM_UPS])
+
+
+def measure_training() -> None:
+    mesh = init_device_mesh("cpu", (2,))
+    for case in DTYPES:
+        measure_step(mesh, 512, 128, case)
+        measure_step(mesh, 2048, 1024, case)
+
+
+def measure_generation(folder: str) -> None:
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(2)
+    model = AutoModelForCausalLM.from_pretrained(folder).eval()
+    # The file's pages would be slower to read than memory of the process's own.
+    for weight in model.parameters():
+        weight.data = weight.data.clone()
+    tokens = torch.arange(1000, 1032)[None]
+    cache = None
+    digest = 0
+
+    def next_token() -> Any:
+        nonlocal tokens, cache
+        output = model(tokens, past_key_values=cache, use_cache=True)
+        tokens, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
+        return tokens
+
+    def add_to_digest(repeat: int, token: Any) -> None:
+        nonlocal digest
+        digest += (repeat + 1) * token.item()
+
+    with torch.inference_mode():
+        next_token()
+        times = peer.time_repeats(33, peer.nothing, peer.nothing, next_token, add_to_digest)
+    peer.report("generation", "GPT-2", "transformers", times, digest)
+
+
+def measure_casts(name: str) -> None:
+    """In the steps that torchao takes."""
+    dtype = DTYPES[name]
+    values = noise(((64 << 20) // dtype.itemsize,), 1, 7).to(dtype)
+    x = values.clone()
+
+    def find_scale() -> Any:
+        return (448 / x.abs().max().double().clamp(min=1e-12)).float()
+
+    def cast(scale: Any) -> Any:
+        return (x.float() * scale).clamp_(-448, 448).to(torch.float8_e4m3fn)
+
+    def measure(case: str, work: Callable[[], Any]) -> None:
+        times = peer.time_repeats(5, lambda _: x.copy_(values), peer.nothing, work, peer.nothing)
+        digest = work().view(torch.uint8).sum().item()
+        peer.report("float8", f"{name}, {case}", "PyTorch", times, digest)
+
+    scale = find_scale()
+    payload = cast(scale)
+    measure("scale and cast", lambda: cast(scale))
+    measure("amax, scale and cast", lambda: cast(find_scale()))
+    measure("widen", lambda: payload.float().mul_(scale.reciprocal()).to(dtype))
+
+
+def main() -> None:
+    suite = sys.argv[1]
+    if suite == "download":
+        from huggingface_hub import snapshot_download
+
+        files = ["model.safetensors", "config.json"]
+        print(
+            json.dumps({"folder": snapshot_download("openai-community/gpt2", allow_patterns=files)})
+        )
+    elif suite == "generation":
+        measure_generation(sys.argv[2])
+    elif suite == "float8":
+        torch.set_num_threads(1)
+        for name in DTYPES:
+            measure_casts(name)
+    else:
+        on_ranks(2, measure_training if suite == "training" else measure_operators)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""PyTorch DTensor's side of the moves: torch_moves cases SIDE... | crowded | state-dict"""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    init_device_mesh,
+)
+
+from bench import peer
+from bench.torch_ranks import on_ranks, report_slowest
+
+PLACEMENTS = {"S(0)": Shard(0), "S(1)": Shard(1), "R": Replicate(), "P": Partial()}
+CROWDED = ["S(0),S(1)->R,R", "S(0),S(1)->S(1),S(0)", "P,S(1)->S(0),S(0)", "S(0),P->S(0),R"]
+
+
+class Move:
+    """Repeats alternate between a pattern and its negation."""
+
+    def __init__(self, mesh: Any, shape: Sequence[int], text: str) -> None:
+        def placements(side: str) -> list[Any]:
+            return [PLACEMENTS[name] for name in side.split(",")]
+
+        def own_part(side: str) -> Any:
+            return distribute_tensor(whole, mesh, placements(side), src_data_rank=None).to_local()
+
+        held, wanted = text.split("->")
+        whole = (torch.arange(math.prod(shape)) % 1_000_003).float().reshape(shape)
+        addends = math.prod(n for n, p in zip(mesh.shape, held.split(","), strict=True) if p == "P")
+        self.original = own_part(held.replace("P", "R")).contiguous()
+        self.expected = own_part(wanted) * addends
+        self.target = placements(wanted)
+        self.source = DTensor.from_local(
+            self.original.clone(), mesh, placements(held), shape=whole.shape, stride=whole.stride()
+        )
+
+
+def measure(work: str, case: str, moves: Sequence[Move]) -> None:
+    def rewrite(repeat: int) -> None:
+        for move in moves:
+            torch.mul(move.original, (-1) ** repeat, out=move.source.to_local())
+
+    def redistribute() -> list[Any]:
+        # Those of a batch are all started before any is waited for.
+        started = [
+            m.source.redistribute(placements=m.target, async_op=len(moves) > 1) for m in moves
+        ]
+        parts = [tensor.to_local() for tensor in started]
+        return [part.wait() if hasattr(part, "wait") else part for part in parts]
+
+    def check(repeat: int, results: list[Any]) -> None:
+        for move, result in zip(moves, results, strict=True):
+            peer.expect(torch.equal(result, move.expected * (-1) ** repeat), case)
+
+    repeats = peer.repeats_for(sum(4 * move.source.numel() for move in moves))
+    with torch.no_grad():
+        times = peer.time_repeats(
+            repeats if dist.get_world_size() == 2 else min(repeats, 9),
+            rewrite,
+            dist.barrier,
+            redistribute,
+            check,
+        )
+    report_slowest(work, case, times)
+
+
+def measure_cases() -> None:
+    mesh = init_device_mesh("cpu", (2,))
+    for side in map(int, sys.argv[2:]):
+        for case in peer.CASES:
+            measure(peer.size_name(4 * side * side), case, [Move(mesh, (side, side), case)])
+
+
+def measure_crowded() -> None:
+    ranks = dist.get_world_size()
+    mesh = init_device_mesh("cpu", (2, ranks // 2))
+    for side in (512, 2048):
+        for case in CROWDED:
+            work = f"{ranks} ranks, {peer.size_name(4 * side * side)}"
+            measure(work, case, [Move(mesh, (side, side), case)])
+
+
+def measure_state_dict() -> None:
+    width = 768
+    vector = ((width,), "R")
+    tensors: list[tuple[Sequence[int], str]] = [((50257, width), "S(0)"), ((1024, width), "R")]
+    for out, into in 12 * [(3 * width, width), (4 * width, 4 * width)]:
+        tensors += [
+            ((width, out), "S(1)"),
+            ((out,), "S(0)"),
+            ((into, width), "S(0)"),
+            *3 * [vector],
+        ]
+    mesh = init_device_mesh("cpu", (2,))
+    moves = [Move(mesh, shape, f"{held}->S(0)") for shape, held in tensors + 2 * [vector]]
+    measure("state dict", "GPT-2, tp to fsdp", moves)
+
+
+def main() -> None:
+    if sys.argv[1] == "crowded":
+        for ranks in (4, 8):
+            on_ranks(ranks, measure_crowded)
+    else:
+        on_ranks(2, measure_cases if sys.argv[1] == "cases" else measure_state_dict)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""Starts PyTorch's ranks on gloo, over the loopback interface."""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from bench import peer
+
+
+def on_ranks(count: int, body: Callable[[], None]) -> None:
+    """Each rank has one compute thread. None is bound, since gloo has threads of its own."""
+
+    def run(rank: int, folder: str) -> None:
+        torch.set_num_threads(1)
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
+        body()
+        dist.barrier()
+        dist.destroy_process_group()
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(run, (folder,), count, start_method="fork")
+
+
+def report_slowest(
+    work: str, case: str, times: Sequence[float], check: float | None = None
+) -> None:
+    slowest = torch.tensor(times, dtype=torch.float64)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    if dist.get_rank() == 0:
+        peer.report(work, case, "PyTorch", slowest.tolist(), check)
