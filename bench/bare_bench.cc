@@ -1,5 +1,6 @@
 // The practical limit for the cases of cases.h: two processes with their tensors in shared memory,
-// a spin barrier, one vectorised pass from the sources to the result, and a second barrier.
+// a spin barrier, one vectorised pass from the sources to the result, and a second barrier. With no
+// argument, it is the limit for generating a token.
 
 #include <immintrin.h>
 #include <sched.h>
@@ -53,6 +54,20 @@ struct Pass {
   }
 }
 
+// From eight places at once, which is as fast as a core reads.
+[[gnu::target_clones("avx512f", "avx2", "default")]] float SumOf(const float* values,
+                                                                 int64_t count) {
+  using Line = float __attribute__((vector_size(64)));
+  const auto* lines = reinterpret_cast<const Line*>(values);
+  const int64_t apart = count / 16 / 8;
+  Line sum = {};
+  for (int64_t at = 0; at < apart; ++at) {
+    for (int place = 0; place < 8; place += 2)
+      sum += lines[place * apart + at] + lines[(place + 1) * apart + at];
+  }
+  return sum[0];
+}
+
 template <typename T>
 T* MapShared(int64_t count) {
   void* memory =
@@ -84,18 +99,33 @@ class Pair {
   }
 
   void Measure(const Case& which, int64_t side) {
-    std::vector<double> times = TimeCase(
-        which, side, rank_, sources_[rank_], [&] { Meet(); }, [&] { return Move(which, side); });
-    if (rank_ == 1) std::ranges::copy(times, other_times_);
-    Meet();
-    for (size_t i = 0; i < times.size(); ++i) times[i] = std::max(times[i], other_times_[i]);
-    if (rank_ == 0) Report(MeasurementOf(which, side, "bare loop"), times);
+    ReportSlowest(MeasurementOf(which, side, "bare loop"),
+                  TimeCase(
+                      which, side, rank_, sources_[rank_], [&] { Meet(); },
+                      [&] { return Move(which, side); }));
+  }
+
+  // Each token needs every weight once.
+  void MeasureReading(int64_t elements) {
+    float* const own = sources_[rank_];
+    std::fill_n(own, elements, 0.0f);
+    const auto nothing = [](int) {};
+    ReportSlowest(
+        {"generation", "GPT-2", "reading the weights"},
+        TimeRepeats(33, nothing, [&] { Meet(); }, [&] { own[0] = SumOf(own, elements); }, nothing));
   }
 
  private:
   struct alignas(128) Counter {
     std::atomic<int64_t> value;
   };
+
+  void ReportSlowest(const Measurement& what, std::vector<double> times) {
+    if (rank_ == 1) std::ranges::copy(times, other_times_);
+    Meet();
+    for (size_t i = 0; i < times.size(); ++i) times[i] = std::max(times[i], other_times_[i]);
+    if (rank_ == 0) Report(what, times);
+  }
 
   void Meet() {
     arrivals_[rank_].value.store(++meetings_, std::memory_order_release);
@@ -149,7 +179,12 @@ int main(int, char** argv) {
     int status = 0;
     if (wait(&status) > 0 && status != 0) _exit(1);
   });
-  Pair pair(sides.empty() ? 1 : std::ranges::max(sides) * std::ranges::max(sides));
+  if (sides.empty()) {
+    constexpr int64_t kHalfOfGpt2 = 123'653'376 / 2;
+    Pair(kHalfOfGpt2).MeasureReading(kHalfOfGpt2);
+    return 0;
+  }
+  Pair pair(std::ranges::max(sides) * std::ranges::max(sides));
   for (const int64_t side : sides) {
     for (const Case& which : kCases) pair.Measure(which, side);
   }

@@ -62,7 +62,7 @@ void MeasureStep(World& world, int64_t width, int64_t tokens, DType dtype) {
     if (repeat == kWarmUps) what.check = loss;
   };
   const std::vector<double> times =
-      TimeRepeats(width > 1024 ? 1 : 21, rewrite, BarrierOf(world), step, keep_loss);
+      TimeRepeats(width > 1024 ? 3 : 21, rewrite, BarrierOf(world), step, keep_loss);
   ReportSlowest(world, what, times);
 }
 

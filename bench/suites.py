@@ -32,7 +32,7 @@ class Suite:
 
 def generation_commands() -> list[Command]:
     folder = run(python("torch_models", "download"))[0]["folder"]
-    return [ours("generation", folder), python("torch_models", "generation", folder)]
+    return [ours("generation", folder), python("torch_models", "generation", folder), bare()]
 
 
 SUITES = {
@@ -101,6 +101,7 @@ SUITES = {
             Comparison("generation", "transformers", case_target=2),
             Comparison("generation", "transformers", ours="dtensor, tp=1, 2 threads"),
             Comparison("generation", "transformers", ours="dtensor, tp=1, 1 thread"),
+            Comparison("generation", "reading the weights"),
         ],
     ),
     "float8": Suite(

@@ -126,7 +126,7 @@ def measure_step(mesh: Any, width: int, tokens: int, case: str) -> None:
         optimizer.step()
         return loss.item()
 
-    repeats = 1 if width > 1024 else 21
+    repeats = 3 if width > 1024 else 21
     times = peer.time_repeats(
         repeats, rewrite, dist.barrier, step, lambda _, loss: losses.append(loss)
     )

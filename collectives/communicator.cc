@@ -37,6 +37,8 @@ absl::Status CheckTensors(absl::Span<const Tensor> tensors,
 // does.
 std::vector<Tensor> StageOverlappingInputs(absl::Span<const Tensor> inputs,
                                            absl::Span<const Tensor> outputs, Allocator& allocator) {
+  if (inputs.empty() || outputs.empty()) return {};
+
   // Sorted by start, and each with the furthest end so far, so that a state dict isn't quadratic.
   absl::InlinedVector<Range, 4> written;
   for (const Tensor& output : outputs) written.push_back(AddressRange(output));
@@ -56,6 +58,27 @@ std::vector<Tensor> StageOverlappingInputs(absl::Span<const Tensor> inputs,
   return staged;
 }
 
+// Whether it is the usual small call: from one contiguous tensor on the CPU to another, both as the
+// exchange wants them.
+[[gnu::flatten]] bool NeedsNoPreparation(const Exchange& exchange, absl::Span<const Tensor> inputs,
+                                         absl::Span<const Tensor> outputs) {
+  const auto is_plain = [](absl::Span<const Tensor> tensors,
+                           const std::vector<Exchange::Slot>& slots) {
+    if (tensors.size() != 1 || slots.size() != 1) return false;
+    const Tensor& tensor = tensors[0];
+    return tensor.dtype() == slots[0].dtype && tensor.device().is_cpu() &&
+           std::ranges::equal(tensor.shape(), slots[0].shape,
+                              [](int64_t a, int64_t b) { return a == b; }) &&
+           IsContiguous(tensor.shape(), tensor.strides().data());
+  };
+  const auto ends_before = [](const Tensor& a, const Tensor& b) {
+    return std::less_equal()(a.bytes() + a.num_bytes(), b.bytes());
+  };
+  return exchange.scratch.empty() && exchange.fills.empty() && is_plain(inputs, exchange.inputs) &&
+         is_plain(outputs, exchange.outputs) &&
+         (ends_before(inputs[0], outputs[0]) || ends_before(outputs[0], inputs[0]));
+}
+
 // Gives a copy on the GPU in place of each tensor that is on the host. `copies` holds the new list.
 absl::Span<const Tensor> Upload(absl::Span<const Tensor> tensors, Allocator& gpu,
                                 std::vector<Tensor>& copies) {
@@ -71,7 +94,7 @@ absl::Span<const Tensor> Upload(absl::Span<const Tensor> tensors, Allocator& gpu
 absl::InlinedVector<Tensor, 2> MakeScratch(const std::vector<Exchange::Slot>& slots,
                                            Allocator& allocator, Storage& storage) {
   absl::InlinedVector<Tensor, 2> views;
-  if (slots.empty()) return views;
+
   int64_t bytes = 0;
   for (const Exchange::Slot& slot : slots) {
     bytes = std::max(bytes, slot.shape[0] * SizeOf(slot.dtype));
@@ -164,6 +187,14 @@ absl::Status Communicator::Run(const PreparedExchange& exchange, absl::Span<cons
 absl::Status Communicator::RunNow(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
                                   absl::Span<const Tensor> outputs) {
   queue_->WaitForAll();
+  if (device_.is_cpu() && NeedsNoPreparation(exchange.exchange(), inputs, outputs)) {
+    absl::Status executed = status();
+    if (!executed.ok()) return executed;
+    DT_RETURN_IF_ERROR(PoisonIfThrown(exchange.exchange().description, [&] {
+      executed = transport_->Execute(exchange, {{inputs, outputs, {}}});
+    }));
+    return executed;
+  }
   GpuOrder order;
   if (device_.is_cpu()) return Execute(exchange, inputs, outputs, order);
   absl::Status executed;
@@ -204,7 +235,8 @@ absl::Status Communicator::Execute(const PreparedExchange& prepared,
   const auto execute = [&](absl::Span<const Tensor> read, absl::Span<const Tensor> written,
                            Storage& scratch_storage) {
     staged = StageOverlappingInputs(read, written, allocator());
-    scratch = MakeScratch(exchange.scratch, allocator(), scratch_storage);
+    if (!exchange.scratch.empty())
+      scratch = MakeScratch(exchange.scratch, allocator(), scratch_storage);
     for (const Exchange::Fill& fill : exchange.fills) written[fill.output].Fill(fill.value);
     executed = transport_->Execute(prepared, {{staged.empty() ? read : staged, written, scratch}});
   };

@@ -3,7 +3,6 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
-#include <typeindex>
 #include <utility>
 #include <vector>
 
@@ -80,10 +79,12 @@ class World {
   // here.
   template <typename T>
   T& Cache() {
-    for (const auto& [type, cache] : caches_) {
-      if (type == typeid(T)) return *static_cast<T*>(cache.get());
+    // Its address names the type, faster than typeid does.
+    static char key;
+    for (const auto& [known, cache] : caches_) {
+      if (known == &key) return *static_cast<T*>(cache.get());
     }
-    return *static_cast<T*>(caches_.emplace_back(typeid(T), std::make_shared<T>()).second.get());
+    return *static_cast<T*>(caches_.emplace_back(&key, std::make_shared<T>()).second.get());
   }
 
  private:
@@ -91,7 +92,7 @@ class World {
   Communicator communicator_;
   const int rank_;
   std::vector<int> ranks_;
-  std::vector<std::pair<std::type_index, std::shared_ptr<void>>> caches_;
+  std::vector<std::pair<const char*, std::shared_ptr<void>>> caches_;
 };
 
 }  // namespace dtensor

@@ -54,12 +54,41 @@ absl::StatusOr<std::shared_ptr<const Redistribution>> FindPlan(absl::Span<const 
   return Redistribution::Find(world, requests, /*may_share=*/std::is_same_v<Target, Layout>);
 }
 
+// The plan of a call that moves one plain tensor as an earlier call did, or else null. A small call
+// takes a microsecond, so such a one skips the bookkeeping of batches.
+const Redistribution* RepeatedPlan(const DTensor& tensor, const Layout& to, bool may_share) {
+  if (tensor.has_scale() || tensor.is_local()) return nullptr;
+  const Redistribution::Request request{&tensor.bound_layout(), &to, tensor.dtype()};
+  const Redistribution* plan = Redistribution::FindCached(tensor.world(), {&request, 1}, may_share);
+  return plan != nullptr && plan->items[0].slot != Redistribution::kShared ? plan : nullptr;
+}
+
+absl::Status RunPlan(World& world, const Redistribution& plan, absl::Span<const Tensor> inputs,
+                     absl::Span<const Tensor> outputs) {
+  const ScopedValue traced(Cause::Current().redistribution, &plan);
+  return world.communicator().Run(*plan.exchange, inputs, outputs);
+}
+
 }  // namespace
 
 // Finds the exchange for a call and gathers its tensors. For one tensor it allocates nothing but
 // the result, from the arena.
 class RedistributeCall {
  public:
+  // For a plan from RepeatedPlan.
+  [[gnu::flatten]] static absl::StatusOr<DTensor> Repeat(const DTensor& source,
+                                                         const Redistribution& plan) {
+    World& world = source.world();
+    const Exchange::Slot& slot = plan.exchange->exchange().outputs[0];
+    absl::StatusOr<Storage> storage =
+        world.allocator().Allocate(NumElements(slot.shape) * SizeOf(slot.dtype));
+    if (!storage.ok()) return world.Poison(storage.status());
+    DTensor result(world, plan.items[0].to, Tensor(*std::move(storage), slot.shape, slot.dtype));
+    DT_RETURN_IF_ERROR(RunPlan(world, plan, {&source.local_, 1}, {&result.local_, 1}));
+    PassOnGradient(source, result);
+    return result;
+  }
+
   absl::Status ToLayouts(absl::Span<const DTensor> tensors, absl::Span<const Layout> to) {
     if (std::ranges::any_of(tensors, &DTensor::has_scale)) {
       DT_RETURN_IF_ERROR(AppendScales(tensors, to));
@@ -85,9 +114,7 @@ class RedistributeCall {
   }
 
   absl::Status Run() {
-    const ScopedValue traced(Cause::Current().redistribution, plan_.get());
-    return plan_ ? world_->communicator().Run(*plan_->exchange, inputs_, outputs_)
-                 : absl::OkStatus();
+    return plan_ ? RunPlan(*world_, *plan_, inputs_, outputs_) : absl::OkStatus();
   }
 
   Handle Start() {
@@ -103,7 +130,7 @@ class RedistributeCall {
     const bool is_shared = item.slot == Redistribution::kShared;
     DTensor result(*world_, item.to,
                    is_shared ? Tensor(source.local_) : std::move(outputs_[item.slot]));
-    if (source.requires_grad() && autograd::IsRecorded({&source, 1})) result.edge_ = source.edge_;
+    PassOnGradient(source, result);
     if (source.has_scale()) {
       const size_t own = next_scale_++;
       DTensor scale = TakeResult(with_scales_[own], own);
@@ -124,6 +151,10 @@ class RedistributeCall {
   }
 
  private:
+  static void PassOnGradient(const DTensor& source, DTensor& result) {
+    if (source.requires_grad() && autograd::IsRecorded({&source, 1})) result.edge_ = source.edge_;
+  }
+
   // Scales travel in the same batch, after the tensors. Find reports a target that doesn't fit.
   absl::Status AppendScales(absl::Span<const DTensor> tensors, absl::Span<const Layout> to) try {
     with_scales_.assign(tensors.begin(), tensors.end());
@@ -170,6 +201,8 @@ class RedistributeCall {
 };
 
 absl::StatusOr<DTensor> DTensor::Redistribute(const Layout& to) const {
+  if (const Redistribution* plan = RepeatedPlan(*this, to, /*may_share=*/true))
+    return RedistributeCall::Repeat(*this, *plan);
   RedistributeCall call;
   DT_RETURN_IF_ERROR(call.ToLayouts({this, 1}, {&to, 1}));
   DT_RETURN_IF_ERROR(call.Run());
@@ -182,6 +215,9 @@ absl::StatusOr<DTensor> DTensor::Redistribute(const std::vector<Placement>& plac
 }
 
 absl::Status DTensor::RedistributeInto(const DTensor& output) const {
+  const Redistribution* plan = RepeatedPlan(*this, output.layout(), /*may_share=*/false);
+  if (plan != nullptr && CheckTarget(*this, output).ok())
+    return RunPlan(*world_, *plan, {&local_, 1}, {&output.local_, 1});
   return dtensor::RedistributeInto({this, 1}, {&output, 1});
 }
 

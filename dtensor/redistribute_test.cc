@@ -232,6 +232,22 @@ TEST(Redistribute, LargeMovesTakeSeveralRoundsInEveryMemory) {
       options);
 }
 
+TEST(Redistribute, LongTensorsOfShortRowsAgainAndAgain) {
+  RunOptions options = TestOptions();
+  options.world.compute_threads = 2;
+  const auto body = [](World& world) {
+    for (const char* from : {"a=2:S(1)", "a=2:S(1)", "a=2:P"}) {
+      for (const Memory memory : {Memory::kArena, Memory::kHeap}) {
+        const Move move{{23'001, 7}, L(from), L("a=2:R")};
+        const DTensor source =
+            MakeSource(world, move, DType::kF32, world.rank() == 0 ? Memory::kArena : memory);
+        EXPECT_TRUE(HoldsSource(OrThrow(source.Redistribute(move.to)), move));
+      }
+    }
+  };
+  EXPECT_OK(TryOnRanks(2, body, options));
+}
+
 TEST(Redistribute, RandomBatchesMixEveryKindOfMove) {
   RunOptions options = TestOptions();
   options.world.memory_budget = 4 << 10;

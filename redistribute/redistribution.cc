@@ -22,6 +22,18 @@ bool Answers(const Redistribution& cached, absl::Span<const Request> requests, b
          });
 }
 
+uint64_t HashOfRequests(absl::Span<const Request> requests, bool may_share) {
+  Hasher hasher;
+  for (const Request& request : requests) {
+    hasher.Add(request.from->hash()).Add(request.to->hash() + static_cast<int>(request.dtype));
+  }
+  return hasher.value() + (may_share ? 1 : 0);
+}
+
+auto& PlansOf(World& world) {
+  return world.Cache<RecentCache<std::shared_ptr<const Redistribution>>>();
+}
+
 std::string Describe(const std::vector<Plan>& plans) {
   if (plans.empty()) return "Redistribute of no tensors";
   const Plan& first = plans.front();
@@ -54,7 +66,8 @@ absl::StatusOr<std::shared_ptr<const Redistribution>> Prepare(World& world,
                                                               bool may_share) {
   DT_ASSIGN_OR_RETURN(const std::vector<Plan> plans, PlanAll(world, requests));
   const RoundSchedule schedule = RoundSchedule::Of(plans);
-  Redistribution prepared{.may_share = may_share};
+  Redistribution prepared;
+  prepared.may_share = may_share;
   ExchangeBuilder builder(world.rank(), world.size(), world.communicator().round_bytes());
   Hasher fingerprint;
   int slots = 0;
@@ -80,18 +93,16 @@ absl::StatusOr<std::shared_ptr<const Redistribution>> Prepare(World& world,
 absl::StatusOr<std::shared_ptr<const Redistribution>> Redistribution::Find(
     World& world, absl::Span<const Request> requests, bool may_share) {
   DT_RETURN_IF_ERROR(world.status());
-  Hasher hasher;
-  for (const Request& request : requests) {
-    hasher.Add(request.from->hash()).Add(request.to->hash()).Add(request.dtype);
-  }
-  const uint64_t hash = hasher.Add(may_share).value();
-  auto& cache = world.Cache<RecentCache<std::shared_ptr<const Redistribution>>>();
-  if (const auto* cached = cache.Find(hash);
-      cached != nullptr && Answers(**cached, requests, may_share)) {
-    return *cached;
-  }
+  if (const Redistribution* cached = FindCached(world, requests, may_share))
+    return cached->shared_from_this();
   DT_ASSIGN_OR_RETURN(auto prepared, Prepare(world, requests, may_share));
-  return *cache.Insert(hash, std::move(prepared));
+  return *PlansOf(world).Insert(HashOfRequests(requests, may_share), std::move(prepared));
+}
+
+const Redistribution* Redistribution::FindCached(World& world, absl::Span<const Request> requests,
+                                                 bool may_share) {
+  const auto* cached = PlansOf(world).Find(HashOfRequests(requests, may_share));
+  return cached != nullptr && Answers(**cached, requests, may_share) ? cached->get() : nullptr;
 }
 
 absl::Status CheckRanksInWorld(const Layout& layout, const World& world) {

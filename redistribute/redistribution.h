@@ -11,7 +11,7 @@
 namespace dtensor {
 
 // One rank's share of the plans for a batch of tensors, as one exchange that is ready to run.
-struct Redistribution {
+struct Redistribution : std::enable_shared_from_this<Redistribution> {
   struct Request {
     const BoundLayout* from;
     const Layout* to;
@@ -33,8 +33,12 @@ struct Redistribution {
   static absl::StatusOr<std::shared_ptr<const Redistribution>> Find(
       World& world, absl::Span<const Request> requests, bool may_share);
 
+  // Null if it isn't cached. Valid until the next Find.
+  static const Redistribution* FindCached(World& world, absl::Span<const Request> requests,
+                                          bool may_share);
+
   std::vector<Item> items;
-  bool may_share;
+  bool may_share = false;
   std::shared_ptr<const PreparedExchange> exchange;
 };
 

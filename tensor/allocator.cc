@@ -16,9 +16,8 @@ class Heap final : public MemorySource {
  public:
   absl::StatusOr<std::byte*> Acquire(int64_t bytes) override {
     // The kernel may promise memory that it doesn't have, and kill us when we touch it.
-    void* data = bytes / 2 > PhysicalMemoryBytes()
-                     ? nullptr
-                     : std::aligned_alloc(Allocator::kAlignment, bytes);
+    void* data = bytes / 2 > PhysicalMemoryBytes() ? nullptr
+                                                   : std::aligned_alloc(AlignmentFor(bytes), bytes);
     if (data != nullptr) return static_cast<std::byte*>(data);
     return absl::ResourceExhaustedError(
         absl::StrCat("out of memory: can't allocate ", FormatBytes(bytes)));

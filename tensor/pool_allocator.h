@@ -18,6 +18,11 @@ int64_t PhysicalMemoryBytes();
 // one at a time.
 class MemorySource {
  public:
+  // A copy is up to a third slower if its two sides start at different places in a page.
+  static int64_t AlignmentFor(int64_t bytes) {
+    return bytes >= 32 << 10 ? 4096 : Allocator::kAlignment;
+  }
+
   virtual ~MemorySource() = default;
   virtual absl::StatusOr<std::byte*> Acquire(int64_t bytes) = 0;
   virtual void Release(std::byte* data, int64_t bytes) = 0;

@@ -12,7 +12,13 @@ Arena::Arena(std::shared_ptr<Segment> segment, int rank) : segment_(std::move(se
 }
 
 absl::StatusOr<std::byte*> Arena::Acquire(int64_t bytes) {
-  const auto fit = free_by_size_.lower_bound({bytes, 0});
+  const int64_t alignment = AlignmentFor(bytes);
+  const auto start_in = [&](int64_t begin) {
+    return (begin + alignment - 1) / alignment * alignment;
+  };
+  auto fit = free_by_size_.lower_bound({bytes, 0});
+  if (fit != free_by_size_.end() && start_in(fit->second) + bytes > fit->second + fit->first)
+    fit = free_by_size_.lower_bound({bytes + alignment, 0});
   if (fit == free_by_size_.end() || acquired_bytes_ + bytes > PhysicalMemoryBytes()) {
     return absl::ResourceExhaustedError(
         absl::StrCat("out of memory: can't add ", FormatBytes(bytes), " to the ",
@@ -20,9 +26,12 @@ absl::StatusOr<std::byte*> Arena::Acquire(int64_t bytes) {
   }
   const Range range{fit->second, fit->second + fit->first};
   RemoveFree(range);
-  if (bytes < range.size()) AddFree({range.begin + bytes, range.end});
+  const int64_t start = start_in(range.begin);
+  for (const Range rest : {Range{range.begin, start}, Range{start + bytes, range.end}}) {
+    if (!rest.empty()) AddFree(rest);
+  }
   acquired_bytes_ += bytes;
-  return segment_->At(range.begin);
+  return segment_->At(start);
 }
 
 void Arena::Release(std::byte* data, int64_t bytes) {

@@ -12,6 +12,9 @@ constexpr int64_t kLargestRing = int64_t{1} << 30;
 // Less than this isn't worth waking a thread for, and more would leave pipes unattended.
 constexpr int64_t kTaskBytes = 256 << 10;
 
+// What all the woven loops write in one turn. It stays in the nearest cache.
+constexpr int64_t kTurnBytes = 16 << 10;
+
 void AddOperand(const RegionView& view, cpu::StridedLoop& loop) {
   loop.AddOperand(view.data, view.strides);
 }
@@ -43,19 +46,22 @@ absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& te
   staged_ = staged;
   bytes_piped_ = 0;
   local_ = {};
+  woven_.clear();
+  woven_bytes_ = 0;
   Post();
   DT_RETURN_IF_ERROR(AwaitPosts());
   DT_RETURN_IF_ERROR(ReadFromPeers());
   DT_RETURN_IF_ERROR(AwaitReaders());
   while (CopyLocally()) {
   }
+  RunWoven();
   rings_ = {};
   // A peer that gave up has poisoned the world before reusing its tensors, so this check, which
   // follows the reads, proves that they were sound.
   return segment_.status();
 }
 
-void PhaseRunner::Post() {
+[[gnu::flatten]] void PhaseRunner::Post() {
   if (phase_->descriptor_words > descriptor_capacity_) {
     descriptors_ = OrThrow(arena_.Allocate(2 * phase_->descriptor_words * sizeof(int64_t)));
     descriptor_capacity_ = 2 * phase_->descriptor_words;
@@ -135,6 +141,7 @@ bool PhaseRunner::FillPipe(Outflow& outflow) {
     if (count == left) ++outflow.send;
     To(outflow.place).written = outflow.pipe.position();
     segment_.Wake(phase_->peers[outflow.place].rank);
+
     return true;
   }
   return false;
@@ -160,7 +167,7 @@ bool PhaseRunner::CopyLocally() {
           ? receive.elements
           : std::min(receive.elements, local_.elements_done + kTaskBytes / SizeOf(dtype));
   SetUpLoop(receive, side_loop_);
-  RunLoop(side_loop_, {local_.elements_done, end}, dtype);
+  if (!Weave(side_loop_, receive)) RunLoop(side_loop_, {local_.elements_done, end}, dtype);
   local_ = end == receive.elements ? Progress{local_.receive + 1} : Progress{local_.receive, end};
   return true;
 }
@@ -212,7 +219,8 @@ absl::Status PhaseRunner::ReadFromPeers() {
     SetUpLoop(receive, remote_loop_);
     // A peer that has given up may have reused its descriptors, so don't follow them.
     DT_RETURN_IF_ERROR(segment_.status());
-    if (piped_sources_.empty()) RunLoop(remote_loop_, {0, receive.elements}, DTypeOf(receive));
+    if (piped_sources_.empty() && !Weave(remote_loop_, receive))
+      RunLoop(remote_loop_, {0, receive.elements}, DTypeOf(receive));
     for (elements_read_ = 0; !piped_sources_.empty() && elements_read_ < receive.elements;) {
       DT_RETURN_IF_ERROR(Await([&] {
         return ReadPipedPart(receive)
@@ -222,6 +230,9 @@ absl::Status PhaseRunner::ReadFromPeers() {
     }
     bytes_piped_ += receive.elements * SizeOf(DTypeOf(receive)) * std::ssize(piped_sources_);
   }
+  while (!woven_.empty() && CopyLocally()) {
+  }
+  RunWoven();
   for (int place = 0; place < std::ssize(links_); ++place) {
     if (!phase_->peers[place].is_source) continue;
     To(place).done = links_[place].phase;
@@ -263,7 +274,8 @@ absl::Status PhaseRunner::AwaitReaders() {
   return absl::OkStatus();
 }
 
-void PhaseRunner::SetUpLoop(const PhaseSchedule::Receive& arranged, cpu::StridedLoop& loop) {
+[[gnu::flatten]] void PhaseRunner::SetUpLoop(const PhaseSchedule::Receive& arranged,
+                                             cpu::StridedLoop& loop) {
   const Exchange::Receive& receive = *arranged.receive;
   const int64_t sources = std::ssize(receive.sources);
   loop.Reset(DTypeOf(arranged), receive.region.box.sizes,
@@ -302,6 +314,27 @@ void PhaseRunner::RunLoop(const cpu::StridedLoop& loop, Range range, DType dtype
     const Range part = EvenPart(range.size(), tasks, task);
     loop.Run({range.begin + part.begin, range.begin + part.end});
   });
+}
+
+bool PhaseRunner::Weave(const cpu::StridedLoop& loop, const PhaseSchedule::Receive& receive) {
+  const int64_t bytes = receive.elements * SizeOf(DTypeOf(receive));
+  if (bytes < kTaskBytes || !outflows_.empty() || !loop.leaves_gaps_in_lines()) return false;
+  woven_.push_back({loop, receive.elements});
+  woven_bytes_ += bytes;
+  return true;
+}
+
+void PhaseRunner::RunWoven() {
+  if (woven_.empty()) return;
+  const int64_t turns = woven_bytes_ / std::max<int64_t>(kTurnBytes, std::ssize(woven_) << 10);
+  threads_.ParallelFor(threads_.size(), [&](int64_t thread) {
+    const Range own = EvenPart(turns, threads_.size(), thread);
+    for (int64_t turn = own.begin; turn < own.end; ++turn) {
+      for (const auto& [loop, elements] : woven_) loop.Run(EvenPart(elements, turns, turn));
+    }
+  });
+  woven_.clear();
+  woven_bytes_ = 0;
 }
 
 }  // namespace dtensor::shm

@@ -62,6 +62,11 @@ class PhaseRunner {
     int place;
   };
 
+  struct WovenLoop {
+    cpu::StridedLoop loop;
+    int64_t elements;
+  };
+
   void Post();
   void DescribeSends(const PhaseSchedule::Peer& peer, int64_t*& descriptor, bool& any_piped);
   // Each of these returns whether it got anything done.
@@ -80,6 +85,9 @@ class PhaseRunner {
 
   void SetUpLoop(const PhaseSchedule::Receive& receive, cpu::StridedLoop& loop);
   void RunLoop(const cpu::StridedLoop& loop, Range range, DType dtype);
+  // Large receives that each write a part of the same cache lines are put aside, and run by turns.
+  bool Weave(const cpu::StridedLoop& loop, const PhaseSchedule::Receive& receive);
+  void RunWoven();
   DType DTypeOf(const PhaseSchedule::Receive& receive) const {
     return (*tensors_)[receive.receive->region.slot].dtype();
   }
@@ -115,6 +123,8 @@ class PhaseRunner {
   int starved_place_ = 0;
   cpu::StridedLoop remote_loop_;
   cpu::StridedLoop side_loop_;
+  std::vector<WovenLoop> woven_;
+  int64_t woven_bytes_ = 0;
 };
 
 }  // namespace dtensor::shm

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "dtensor/tensor/cpu/thread_pool.h"
 
 namespace dtensor::shm {
 namespace {
@@ -45,14 +46,6 @@ std::vector<Wait> FollowWaits(const Segment& segment, int rank) {
 
 }  // namespace
 
-void Relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 absl::Status Waiter::Pause(Blocker blocker) {
   if (!announced_) {
     if (Spin()) return absl::OkStatus();
@@ -86,7 +79,7 @@ bool Waiter::Spin() {
     sched_yield();
     return pauses_ < kYieldsWhenCrowded;
   }
-  Relax();
+  cpu::Relax();
   if (pauses_ % kSpinsPerClockRead != 0) return true;
   const Clock::time_point now = Clock::now();
   if (pauses_ == kSpinsPerClockRead) began_ = now;

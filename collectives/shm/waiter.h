@@ -84,7 +84,4 @@ inline RankInCall CallOf(const Segment& segment, int rank) {
   return {segment.WorldRank(rank), segment.state(rank).call};
 }
 
-// Tells the core that this thread is spinning.
-void Relax();
-
 }  // namespace dtensor::shm

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "dtensor/dtensor/ops/support.h"
+#include "dtensor/tensor/math/threads.h"
 
 namespace dtensor {
 namespace ops {
@@ -27,7 +28,7 @@ class LocalAttention {
 
   Tensor Forward(DimsView shape) const {
     Tensor out = PositionsFirst(shape);
-    for (const Range& block : Blocks()) {
+    for (const Block& block : Blocks()) {
       const Tensor weights = Weights(Rows(queries_, block), block);
       Store(out, block, Product(weights, Seen(values_, block), out.dtype()));
     }
@@ -40,7 +41,7 @@ class LocalAttention {
     const Tensor of_queries = PositionsFirst(call.input_shape(0));
     const Tensor of_keys = Tensor::Zeros(keys_.shape(), DType::kF32, allocator_);
     const Tensor of_values = Tensor::Zeros(values_.shape(), DType::kF32, allocator_);
-    for (const Range& block : Blocks()) {
+    for (const Block& block : Blocks()) {
       const Tensor queries = Rows(queries_, block), gradient = Rows(gradients, block);
       const Tensor weights = Weights(queries, block);
       math::MatMul(Seen(of_values, block), weights.Transpose(1, 2), gradient,
@@ -61,12 +62,40 @@ class LocalAttention {
   }
 
  private:
-  std::vector<Range> Blocks() const {
-    const int64_t length = queries_.size(3), most = allocator_.device().is_cpu() ? 128 : 1024;
-    std::vector<Range> blocks;
-    for (int64_t at = 0; at < length && batch_ * key_heads_ > 0; at += most)
-      blocks.push_back({at, std::min(at + most, length)});
+  // Either whole batches, or some key heads of one.
+  struct Block {
+    Range batches;
+    Range key_heads;
+    Range positions;
+  };
+
+  // On a CPU, a block's scores fit a core's cache, so they never go to memory.
+  std::vector<Block> Blocks() const {
+    constexpr int64_t kScoresPerThread = 1 << 17;
+    const bool is_cpu = allocator_.device().is_cpu();
+    const cpu::ThreadPool* pool = math::ThreadScope::Current();
+    const int64_t length = queries_.size(3), positions = is_cpu ? 128 : 1024;
+    const int64_t scores =
+        std::max<int64_t>(group_ * std::min(length, positions) * keys_.size(1), 1);
+    const int64_t heads = is_cpu ? std::max<int64_t>(kScoresPerThread / scores, 1) *
+                                       (pool != nullptr ? pool->size() : 1)
+                                 : batch_ * key_heads_;
+    std::vector<Block> blocks;
+    if (batch_ * key_heads_ == 0) return blocks;
+    for (const Range batches : Parts(batch_, std::max<int64_t>(heads / key_heads_, 1))) {
+      for (const Range key_heads : Parts(key_heads_, heads)) {
+        for (const Range part : Parts(length, positions))
+          blocks.push_back({batches, key_heads, part});
+      }
+    }
     return blocks;
+  }
+
+  static absl::InlinedVector<Range, 1> Parts(int64_t length, int64_t most) {
+    absl::InlinedVector<Range, 1> parts;
+    for (int64_t at = 0; at < length; at += most)
+      parts.push_back({at, std::min(at + most, length)});
+    return parts;
   }
 
   // As [batch, key head, head of the group, position, width].
@@ -80,13 +109,24 @@ class LocalAttention {
     return matrices.strides()[0] < matrices.strides()[1] ? matrices.Contiguous() : matrices;
   }
 
-  Tensor Rows(const Tensor& by_group, Range block) const {
-    return by_group.Slice(3, block.begin, block.end)
-        .ViewOrCopy({batch_ * key_heads_, group_ * block.size(), by_group.size(4)});
+  static Tensor PartOf(const Tensor& by_group, const Block& block) {
+    const auto& [batches, key_heads, positions] = block;
+    return by_group.Slice(
+        {{batches.begin, key_heads.begin, 0, positions.begin, 0},
+         {batches.size(), key_heads.size(), by_group.size(2), positions.size(), by_group.size(4)}});
   }
 
-  Tensor Seen(const Tensor& matrices, Range block) const {
-    return is_causal_ ? matrices.Slice(1, 0, first_position_ + block.end) : matrices;
+  Tensor Rows(const Tensor& by_group, const Block& block) const {
+    return PartOf(by_group, block)
+        .ViewOrCopy({block.batches.size() * block.key_heads.size(), group_ * block.positions.size(),
+                     by_group.size(4)});
+  }
+
+  Tensor Seen(const Tensor& matrices, const Block& block) const {
+    return matrices.Slice({{block.batches.begin * key_heads_ + block.key_heads.begin, 0, 0},
+                           {block.batches.size() * block.key_heads.size(),
+                            is_causal_ ? first_position_ + block.positions.end : matrices.size(1),
+                            matrices.size(2)}});
   }
 
   // Models join the heads of a position next, which is then free.
@@ -96,8 +136,9 @@ class LocalAttention {
     return Tensor::Empty(stored, queries_.dtype(), allocator_).Transpose(-3, -2);
   }
 
-  void Store(const Tensor& out, Range block, const Tensor& rows) const {
-    const Tensor part = out.Slice(-2, block.begin, block.end);
+  void Store(const Tensor& out, const Block& block, const Tensor& rows) const {
+    const Tensor part =
+        PartOf(out.View({batch_, key_heads_, group_, out.size(-2), out.size(-1)}), block);
     part.CopyFrom(rows.View(part.shape()));
   }
 
@@ -107,16 +148,16 @@ class LocalAttention {
     return out;
   }
 
-  Tensor Weights(const Tensor& queries, Range block) const {
+  Tensor Weights(const Tensor& queries, const Block& block) const {
     const Tensor scores = Product(queries, Seen(keys_, block).Transpose(1, 2), DType::kF32);
     Tensor weights = queries.dtype() == DType::kF32
                          ? scores
                          : Tensor::Empty(scores.shape(), queries.dtype(), allocator_);
-    const Shape shape = {scores.size(0) * group_, block.size(), scores.size(2)};
+    const Shape shape = {scores.size(0) * group_, block.positions.size(), scores.size(2)};
     const Tensor rows = scores.View(shape);
     math::Launcher(math::Kernel::kSoftmax, shape)
         .Add({weights.View(shape), rows, rows})
-        .AddCounter(is_causal_ ? first_position_ + block.begin + 1 : shape[2],
+        .AddCounter(is_causal_ ? first_position_ + block.positions.begin + 1 : shape[2],
                     {0, is_causal_ ? 1 : 0, 0})
         .WithReals({scale_})
         .Run();

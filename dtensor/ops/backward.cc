@@ -51,7 +51,11 @@ class Walk {
     Discover(root.node.get());
     Deliver(root, std::move(gradient), *root.node);
     for (Node* node : order_) Process(*node);
-    FinishBatch();
+    AwaitBatch();
+    const ScopedValue cause(Cause::Current(), batch_.cause);
+    std::vector<DTensor> moved = OrThrow(Redistribute(batch_.gradients, batch_.layouts));
+    batch_.gradients.clear();
+    AddToLeaves(batch_.leaves, std::move(moved));
   }
 
  private:
@@ -65,6 +69,14 @@ class Walk {
   struct Inbox {
     int expected = 0;
     absl::InlinedVector<Addend, 1> addends;
+  };
+
+  struct Batch {
+    std::vector<DTensor> gradients;
+    std::vector<Layout> layouts;
+    std::vector<Node*> leaves;
+    int64_t bytes = 0;
+    Cause cause;
   };
 
   void Discover(Node* root) {
@@ -145,27 +157,38 @@ class Walk {
     const BoundLayout& layout = leaf.outputs[0].layout;
     if (gradient.bound_layout() == layout) return AddToLeaf(leaf, std::move(addend.gradient));
     // Only ranks that share all of a batch may make it together.
-    if (!batch_.empty() && (layout.layout().ranks() != batch_layouts_[0].ranks() ||
-                            gradient.layout().ranks() != batch_[0].layout().ranks())) {
-      FinishBatch();
+    if (!batch_.leaves.empty() &&
+        (layout.layout().ranks() != batch_.layouts[0].ranks() ||
+         gradient.layout().ranks() != batch_.gradients[0].layout().ranks())) {
+      StartBatch();
     }
-    batch_bytes_ += NumElements(gradient.shape()) * SizeOf(gradient.dtype());
-    batch_cause_ = batch_.empty() ? BackwardOf(*addend.source)
-                                  : Cause{.operation = "gradients", .is_backward = true};
-    batch_.push_back(std::move(addend.gradient));
-    batch_layouts_.push_back(layout.layout());
-    batch_leaves_.push_back(&leaf);
-    if (batch_bytes_ >= kBatchBytes) FinishBatch();
+    batch_.bytes += NumElements(gradient.shape()) * SizeOf(gradient.dtype());
+    batch_.cause = batch_.leaves.empty() ? BackwardOf(*addend.source)
+                                         : Cause{.operation = "gradients", .is_backward = true};
+    batch_.gradients.push_back(std::move(addend.gradient));
+    batch_.layouts.push_back(layout.layout());
+    batch_.leaves.push_back(&leaf);
+    if (batch_.bytes >= kBatchBytes) StartBatch();
   }
 
-  void FinishBatch() {
-    const ScopedValue cause(Cause::Current(), batch_cause_);
-    std::vector<DTensor> moved = OrThrow(Redistribute(batch_, batch_layouts_));
-    batch_.clear();
-    for (size_t i = 0; i < moved.size(); ++i) AddToLeaf(*batch_leaves_[i], std::move(moved[i]));
-    batch_layouts_.clear();
-    batch_leaves_.clear();
-    batch_bytes_ = 0;
+  // It moves while the earlier layers' gradients are computed.
+  void StartBatch() {
+    AwaitBatch();
+    Batch batch = std::exchange(batch_, {});
+    const ScopedValue cause(Cause::Current(), batch.cause);
+    moving_.emplace(RedistributeAsync(batch.gradients, batch.layouts));
+    moving_leaves_ = std::move(batch.leaves);
+  }
+
+  void AwaitBatch() {
+    if (!moving_) return;
+    std::vector<DTensor> moved = OrThrow(moving_->Wait());
+    moving_.reset();
+    AddToLeaves(moving_leaves_, std::move(moved));
+  }
+
+  static void AddToLeaves(const std::vector<Node*>& leaves, std::vector<DTensor> gradients) {
+    for (size_t i = 0; i < leaves.size(); ++i) AddToLeaf(*leaves[i], std::move(gradients[i]));
   }
 
   // A leaf owns its gradient, which clipping and the like change in place.
@@ -181,11 +204,9 @@ class Walk {
 
   std::unordered_map<const Node*, Inbox> inboxes_;
   std::vector<Node*> order_;
-  std::vector<DTensor> batch_;
-  std::vector<Layout> batch_layouts_;
-  std::vector<Node*> batch_leaves_;
-  int64_t batch_bytes_ = 0;
-  Cause batch_cause_;
+  Batch batch_;
+  std::optional<Pending<std::vector<DTensor>>> moving_;
+  std::vector<Node*> moving_leaves_;
 };
 
 const Edge& RootOf(const DTensor& output) {

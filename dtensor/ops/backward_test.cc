@@ -139,6 +139,22 @@ TEST(Backward, RefusesASavedTensorThatHasChanged) {
   });
 }
 
+TEST(Backward, ReducesLargeGradientsWhileItGoesOn) {
+  OnceOnRanks(2, [](World& world) {
+    // Each gradient is Partial, and fills a batch.
+    const auto leaf = [&] {
+      return OrThrow(DTensor::Zeros(world, {1 << 23}, DType::kF32, L("dp=2:R"))).RequireGrad();
+    };
+    const auto share = [&](const DTensor& x) {
+      return Slice(ToLocal(x, {Partial{}}), 0, 1, 2) * (world.rank() + 1);
+    };
+    const DTensor first = leaf(), second = leaf();
+    Backward(share(first) + share(second) * 10);
+    EXPECT_EQ(ValuesOf(Slice(*first.grad(), 0, 0, 3)), (Floats{0, 3, 0}));
+    EXPECT_EQ(ValuesOf(Slice(*second.grad(), 0, 0, 3)), (Floats{0, 30, 0}));
+  });
+}
+
 TEST(Backward, WalksAndFreesAVeryLongChain) {
   const int length =
       TestBackend::Current().backend == Backend::kShm ? 100'000 / SweepStride() : 100;

@@ -23,21 +23,57 @@ namespace {
 namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr int64_t kCacheLine = 64;
-// A shorter row is mostly partial cache lines, which streaming stores write slowly.
-constexpr int64_t kShortestStreamedRow = 256;
+// The hardware's own prefetching stops at the end of each page.
+constexpr int64_t kPrefetchDistance = 2048;
+
+// It may point past the tensor, which a prefetch ignores.
+HWY_INLINE void PrefetchAhead(const void* address, int64_t distance) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + distance;
+  __builtin_prefetch(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
+}
+
+// Beyond a small tensor may lie one that another core is writing.
+bool IsWorthPrefetching(const Rows& rows) {
+  return rows.is_part_of_more ||
+         rows.count * rows.length * SizeOf(rows.dtype) > 2 * kPrefetchDistance;
+}
+
+// Prefetches one source of long rows, and steps over the gaps between them.
+class Lookahead {
+ public:
+  Lookahead(const Rows& rows, int source) {
+    if (!IsWorthPrefetching(rows)) return;
+    const int64_t bytes = rows.length * SizeOf(rows.dtype);
+    gap_ = rows.count > 1 ? rows.source_strides[source] - bytes : 0;
+    distance_ = kPrefetchDistance + kPrefetchDistance / bytes * gap_;
+    turn_ = bytes - kPrefetchDistance % bytes;
+  }
+
+  // `at` is in bytes.
+  HWY_INLINE void From(const void* row, int64_t at) const {
+    PrefetchAhead(row, at + distance_ + (at >= turn_ ? gap_ : 0));
+  }
+
+ private:
+  int64_t gap_ = 0;
+  int64_t distance_ = 0;
+  int64_t turn_ = 0;
+};
 
 int64_t BytesToLineEnd(const void* address) {
   return static_cast<int64_t>(-reinterpret_cast<uintptr_t>(address) % kCacheLine);
 }
 
-template <size_t kBytes>
-void CopyShortRows(const Rows& rows) {
+// Rows of kBytes, or with kIsLonger of up to twice that, as two copies that overlap.
+template <int64_t kBytes, bool kIsLonger>
+void CopyShortRows(const Rows& rows, int64_t bytes) {
   std::byte* to = rows.destination;
   const std::byte* from = rows.sources[0];
   const int64_t to_stride = rows.destination_stride;
   const int64_t from_stride = rows.source_strides[0];
   const int64_t count = rows.count;
-  if (from_stride == 0 && to_stride == kBytes) {
+  const int64_t ahead = IsWorthPrefetching(rows) ? kPrefetchDistance : 0;
+  if (!kIsLonger && from_stride == 0 && to_stride == kBytes) {
     // A fill. With the value in a register and a constant stride, the compiler vectorises it.
     std::byte value[kBytes];
     std::memcpy(value, from, kBytes);
@@ -45,18 +81,39 @@ void CopyShortRows(const Rows& rows) {
     return;
   }
   for (int64_t row = 0; row < count; ++row) {
-    std::memcpy(to + row * to_stride, from + row * from_stride, kBytes);
+    std::byte* row_to = to + row * to_stride;
+    const std::byte* row_from = from + row * from_stride;
+    if constexpr (kBytes >= 8) {
+      PrefetchAhead(row_from, ahead);
+      PrefetchAhead(row_to, ahead);
+    }
+    std::memcpy(row_to, row_from, kBytes);
+    if constexpr (kIsLonger)
+      std::memcpy(row_to + bytes - kBytes, row_from + bytes - kBytes, kBytes);
+  }
+}
+
+// For rows of up to twice kBytes.
+template <int64_t kBytes>
+void CopyAnyShortRows(const Rows& rows, int64_t bytes) {
+  if (bytes == kBytes) return CopyShortRows<kBytes, false>(rows, bytes);
+  if constexpr (kBytes > 1) {
+    bytes > kBytes ? CopyShortRows<kBytes, true>(rows, bytes)
+                   : CopyAnyShortRows<kBytes / 2>(rows, bytes);
   }
 }
 
 // Whole lines go to aligned addresses, and one unaligned line at each end covers the rest.
+
 template <bool kStream>
-HWY_INLINE void CopyLongRow(uint8_t* to, const uint8_t* from, int64_t bytes) {
+HWY_INLINE void CopyLongRow(uint8_t* to, const uint8_t* from, int64_t bytes,
+                            const Lookahead& ahead) {
   const hn::CappedTag<uint8_t, kCacheLine> d;
   const auto lanes = static_cast<int64_t>(hn::Lanes(d));
   int64_t at = BytesToLineEnd(to);
   if (at != 0) std::memcpy(to, from, kStream ? at : kCacheLine);
   for (; at + kCacheLine <= bytes; at += kCacheLine) {
+    ahead.From(from, at);
     for (int64_t lane = at; lane < at + kCacheLine; lane += lanes) {
       if constexpr (kStream) {
         hn::Stream(hn::LoadU(d, from + lane), d, to + lane);
@@ -72,34 +129,16 @@ HWY_INLINE void CopyLongRow(uint8_t* to, const uint8_t* from, int64_t bytes) {
 
 void CopyRowsImpl(const Rows& rows) {
   const int64_t bytes = rows.length * SizeOf(rows.dtype);
-  switch (bytes) {
-    case 1:
-      return CopyShortRows<1>(rows);
-    case 2:
-      return CopyShortRows<2>(rows);
-    case 4:
-      return CopyShortRows<4>(rows);
-    case 8:
-      return CopyShortRows<8>(rows);
-    case 16:
-      return CopyShortRows<16>(rows);
-    case 32:
-      return CopyShortRows<32>(rows);
-    case 64:
-      return CopyShortRows<64>(rows);
-    default:
-      break;
-  }
+  if (bytes < 2 * kCacheLine) return CopyAnyShortRows<kCacheLine>(rows, bytes);
+  const Lookahead ahead(rows, 0);
   for (int64_t row = 0; row < rows.count; ++row) {
     auto* to = reinterpret_cast<uint8_t*>(rows.destination + row * rows.destination_stride);
     const auto* from =
         reinterpret_cast<const uint8_t*>(rows.sources[0] + row * rows.source_strides[0]);
-    if (bytes < kCacheLine) {
-      std::memcpy(to, from, bytes);
-    } else if (rows.stream && bytes >= kShortestStreamedRow) {
-      CopyLongRow<true>(to, from, bytes);
+    if (rows.stream && bytes >= kShortestStreamedRow) {
+      CopyLongRow<true>(to, from, bytes, ahead);
     } else {
-      CopyLongRow<false>(to, from, bytes);
+      CopyLongRow<false>(to, from, bytes, ahead);
     }
   }
 }
@@ -188,6 +227,24 @@ void ReduceVectors(const Rows& shared, int64_t divisor) {
     }
     return Format::Narrow(total);
   };
+  if (rows.length <= lanes && rows.source_count == 2) {
+    const std::byte *first = rows.sources[0], *second = rows.sources[1];
+    const int64_t first_stride = rows.source_strides[0], second_stride = rows.source_strides[1];
+    const int64_t ahead = IsWorthPrefetching(rows) ? kPrefetchDistance : 0;
+    const auto load = [&](const std::byte* from) HWY_ATTR {
+      PrefetchAhead(from, ahead);
+      return Format::Widen(hn::LoadN(stored, reinterpret_cast<const Stored*>(from), rows.length));
+    };
+    for (int64_t row = 0; row < rows.count; ++row) {
+      const auto total =
+          Combine<kReduction>(load(first + row * first_stride), load(second + row * second_stride));
+      hn::StoreN(finish(total), stored,
+                 reinterpret_cast<Stored*>(rows.destination + row * rows.destination_stride),
+                 rows.length);
+    }
+    return;
+  }
+  const Lookahead first_ahead(rows, 0), second_ahead(rows, 1);
   for (int64_t row = 0; row < rows.count; ++row) {
     auto* to = reinterpret_cast<Stored*>(rows.destination + row * rows.destination_stride);
     const auto source = [&](int index) HWY_ATTR {
@@ -211,6 +268,8 @@ void ReduceVectors(const Rows& shared, int64_t divisor) {
     const Stored* first = source(0);
     const Stored* second = source(1);
     for (; at + lanes <= rows.length; at += lanes) {
+      first_ahead.From(first, at * kSize);
+      second_ahead.From(second, at * kSize);
       auto total = Combine<kReduction>(Format::Widen(hn::LoadU(stored, first + at)),
                                        Format::Widen(hn::LoadU(stored, second + at)));
       for (int index = 2; index < rows.source_count; ++index) {

@@ -8,6 +8,9 @@
 
 namespace dtensor::cpu {
 
+// A shorter row is mostly partial cache lines, which streaming stores write slowly.
+inline constexpr int64_t kShortestStreamedRow = 256;
+
 // `count` rows of `length` contiguous elements, in one destination and one or more sources.
 // Strides are in bytes. A reduction's source may be the destination itself, but may not otherwise
 // overlap it.
@@ -22,6 +25,8 @@ struct Rows {
   const int64_t* source_strides;
   // Writes around the cache. Call FinishStreaming before another thread reads the result.
   bool stream;
+  // The sources go on after these rows.
+  bool is_part_of_more = false;
 };
 
 void CopyRows(const Rows& rows);

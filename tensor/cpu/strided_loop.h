@@ -24,9 +24,20 @@ class StridedLoop {
   };
 
   // Starts over. Then add the destination, then the sources, and then call Prepare.
-  void Reset(DType dtype, DimsView sizes, const Options& options);
+  void Reset(DType dtype, DimsView sizes, const Options& options) {
+    dtype_ = dtype;
+    options_ = options;
+    ndim_ = given_ndim_ = static_cast<int>(sizes.size());
+    for (int dim = 0; dim < ndim_; ++dim) sizes_[dim] = sizes[dim];
+    operands_ = 0;
+  }
   // `strides` has one entry per dim, in elements.
-  void AddOperand(const std::byte* data, const int64_t* strides);
+  void AddOperand(const std::byte* data, const int64_t* strides) {
+    if (std::ssize(words_) < (operands_ + 1) * record_words()) Grow();
+    int64_t* record = RecordOf(operands_++);
+    record[0] = static_cast<int64_t>(reinterpret_cast<uintptr_t>(data));
+    for (int dim = 0; dim < ndim_; ++dim) record[1 + dim] = strides[dim] * SizeOf(dtype_);
+  }
   // Adds an operand whose elements follow each other, and whose place MovePacked gives.
   void AddPackedOperand();
   // Merges the dims that every operand crosses contiguously.
@@ -34,26 +45,40 @@ class StridedLoop {
 
   // Says that element `index` of packed operand `operand` is now at `address`.
   void MovePacked(int operand, int64_t index, const std::byte* address) {
-    bases_[operand] = reinterpret_cast<uintptr_t>(address) - index * SizeOf(dtype_);
+    RecordOf(operand)[0] =
+        static_cast<int64_t>(reinterpret_cast<uintptr_t>(address)) - index * SizeOf(dtype_);
   }
 
   // Thread-safe for ranges that don't overlap.
   void Run(Range range) const;
 
+  // Whether it writes so little of each cache line that others had best write theirs at the same
+  // time.
+  bool leaves_gaps_in_lines() const;
+
  private:
   static constexpr int kInlineOperands = 9;
 
-  int64_t& stride(int operand, int dim) { return strides_[operand * stride_count_ + dim]; }
-  int64_t stride(int operand, int dim) const { return strides_[operand * stride_count_ + dim]; }
+  // Prepare may add two dims.
+  int64_t record_words() const { return given_ndim_ + 3; }
+  int64_t* RecordOf(int operand) { return words_.data() + operand * record_words(); }
+  const int64_t* RecordOf(int operand) const { return words_.data() + operand * record_words(); }
+  void Grow();
+  // `data` and `row_strides` have an entry for each operand.
+  void RunRows(int64_t count, int64_t length, std::byte* const* data,
+               const int64_t* row_strides) const;
+  void RunPart(Range range) const;
 
   DType dtype_ = DType::kF32;
   Options options_;
+  int given_ndim_ = 0;
   // After Prepare there are at least two: the last is contiguous, and the one before it is rows.
-  Dims sizes_;
-  int stride_count_ = 0;
-  // Integers, because a packed operand's element 0 may lie outside any object.
-  absl::InlinedVector<uintptr_t, kInlineOperands> bases_;
-  absl::InlinedVector<int64_t, 6 * kInlineOperands> strides_;  // In bytes.
+  int ndim_ = 0;
+  int64_t sizes_[kMaxDims + 2];
+  int operands_ = 0;
+  // Each operand's record: its address, and its strides in bytes. The address is an integer,
+  // because a packed operand's element 0 may lie outside any object. It never shrinks.
+  absl::InlinedVector<int64_t, 6 * kInlineOperands> words_ = decltype(words_)(6 * kInlineOperands);
 };
 
 // Strides are in elements. The two sides must not overlap.

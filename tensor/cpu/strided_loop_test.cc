@@ -85,6 +85,9 @@ void CheckOneLoop(DType dtype, Reduction reduction, int source_count, std::mt199
   if (!sizes.empty()) {
     sizes.back() = random() % 2 == 0 ? 1 << random() % 7 : 1 + static_cast<int64_t>(random() % 400);
   }
+  // Many short rows.
+  if (random() % 6 == 0)
+    sizes = {300 + static_cast<int64_t>(random() % 100), 1 + static_cast<int64_t>(random() % 20)};
   const int64_t count = NumElements(sizes);
   Operand found(dtype, sizes, random);
   Operand expected = found;
@@ -98,7 +101,7 @@ void CheckOneLoop(DType dtype, Reduction reduction, int source_count, std::mt199
   loop.AddOperand(found.At(sizes, 0), found.strides.data());
   for (Operand& source : sources) loop.AddOperand(source.At(sizes, 0), source.strides.data());
   loop.Prepare();
-  const int64_t cut = static_cast<int64_t>(random() % (count + 1));
+  const int64_t cut = random() % 2 == 0 ? 0 : static_cast<int64_t>(random() % (count + 1));
   loop.Run({cut, count});
   loop.Run({0, cut});
 
@@ -161,7 +164,10 @@ TEST(StridedLoop, AccumulatesBF16InF32AndRoundsOnce) {
 
 TEST(ThreadPool, RunsEachTaskOnce) {
   cpu::ThreadPool pool(3);
-  for (const int count : {0, 1, 2, 50, 3}) {
+  for (int round = 0; round < 2000; ++round) {
+    const int count = std::array{0, 1, 2, 50, 3}[round % 5];
+    // Long enough for the threads to fall asleep.
+    if (round % 401 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
     std::vector<int> runs(count);
     pool.ParallelFor(count, [&](int64_t task) { ++runs[task]; });
     EXPECT_EQ(runs, std::vector<int>(count, 1));

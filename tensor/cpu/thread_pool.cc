@@ -3,8 +3,20 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <chrono>
 
 namespace dtensor::cpu {
+namespace {
+
+// Returns the word's next value.
+int AwaitChange(const std::atomic<int>& word, int old) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+  while (word == old && std::chrono::steady_clock::now() < end) Relax();
+  word.wait(old);
+  return word;
+}
+
+}  // namespace
 
 int AvailableCores() {
   cpu_set_t cores;
@@ -13,11 +25,8 @@ int AvailableCores() {
 }
 
 ThreadPool::~ThreadPool() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  work_ready_.notify_all();
+  unclaimed_ = kStopping;
+  unclaimed_.notify_all();
   for (std::thread& thread : threads_) thread.join();
 }
 
@@ -25,30 +34,22 @@ void ThreadPool::ParallelFor(int64_t count, absl::FunctionRef<void(int64_t)> tas
   while (std::ssize(threads_) + 1 < std::min<int64_t>(size_, count)) {
     threads_.emplace_back([this] { Serve(); });
   }
-  std::unique_lock lock(mutex_);
   task_ = &task;
-  count_ = count;
-  started_ = finished_ = 0;
-  work_ready_.notify_all();
-  RunTasks(lock);
-  work_done_.wait(lock, [this] { return finished_ == count_; });
+  unclaimed_ = unfinished_ = count_ = static_cast<int>(count);
+  unclaimed_.notify_all();
+  RunTasks();
+  for (int left = unfinished_; left != 0;) left = AwaitChange(unfinished_, left);
 }
 
 void ThreadPool::Serve() {
-  std::unique_lock lock(mutex_);
-  while (!stopping_) {
-    RunTasks(lock);
-    work_ready_.wait(lock, [this] { return stopping_ || started_ < count_; });
-  }
+  while (AwaitChange(unclaimed_, 0) != kStopping) RunTasks();
 }
 
-void ThreadPool::RunTasks(std::unique_lock<std::mutex>& lock) {
-  while (started_ < count_) {
-    const int64_t index = started_++;
-    lock.unlock();
-    (*task_)(index);
-    lock.lock();
-    if (++finished_ == count_) work_done_.notify_one();
+void ThreadPool::RunTasks() {
+  for (int left = unclaimed_; left > 0; left = unclaimed_) {
+    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+    (*task_)(count_ - left);
+    if (--unfinished_ == 0) unfinished_.notify_one();
   }
 }
 

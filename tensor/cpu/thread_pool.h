@@ -1,8 +1,7 @@
 #pragma once
 
-#include <condition_variable>
+#include <atomic>
 #include <cstdint>
-#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -13,7 +12,17 @@ namespace dtensor::cpu {
 // The number of cores that this process may run on.
 int AvailableCores();
 
+// Tells the core that this thread is spinning.
+inline void Relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 // One rank's compute threads. The caller is one of them, and the others start when first needed.
+// They spin briefly before they sleep, since a model's next kernel is seldom far off.
 class ThreadPool {
  public:
   explicit ThreadPool(int size) : size_(size) {}
@@ -25,19 +34,18 @@ class ThreadPool {
   void ParallelFor(int64_t count, absl::FunctionRef<void(int64_t)> task);
 
  private:
+  static constexpr int kStopping = -1;
+
   void Serve();
-  void RunTasks(std::unique_lock<std::mutex>& lock);
+  void RunTasks();
 
   const int size_;
   std::vector<std::thread> threads_;
-  std::mutex mutex_;
-  std::condition_variable work_ready_;
-  std::condition_variable work_done_;
+  // A thread reads these two only while it holds a task.
   const absl::FunctionRef<void(int64_t)>* task_ = nullptr;
-  int64_t count_ = 0;
-  int64_t started_ = 0;
-  int64_t finished_ = 0;
-  bool stopping_ = false;
+  int count_ = 0;
+  std::atomic<int> unclaimed_ = 0;
+  std::atomic<int> unfinished_ = 0;
 };
 
 }  // namespace dtensor::cpu

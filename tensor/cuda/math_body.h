@@ -80,8 +80,16 @@ class Lanes {
   const int64_t end_;
 };
 
+#define DT_STEP
+
+template <typename Step>
+DT_KERNEL void ForEachLanes(const Stream& row, int64_t length, Step step) {
+  for (Lanes at(length); at; ++at) step(at, row);
+}
+
 #include "dtensor/tensor/math/bodies-inl.h"
 
 #undef DT_KERNEL
+#undef DT_STEP
 
 }  // namespace dtensor::math::warp

@@ -3,6 +3,7 @@
 //
 //   Reals      a float for each lane of this thread, with operators, Select, Exp and so on
 //   Lanes      a loop over a row, whose Load and Store take the lanes' elements
+//   ForEachLanes   the same loop, for a lambda marked DT_STEP
 //   Stream     a Row that is ready for Lanes, and Float8Stream, for one of float8
 //   Thread(), kTeamThreads, TeamSum, TeamMax, TeamFold: the threads that share a row
 //
@@ -16,6 +17,16 @@ constexpr float kInfinity = INFINITY;
 DT_KERNEL void Map(const Task& task) {
   const Stream out = task.row(0), a = task.row(1), b = task.row(2), c = task.row(3);
   const Function function = task.launch().function;
+  if (function == Function::kCopy) {
+    return ForEachLanes(a, task.length(), [=](const Lanes& at, const Stream& row) DT_STEP {
+      at.Store(out, at.Load(row));
+    });
+  }
+  if (function == Function::kAdd) {
+    return ForEachLanes(a, task.length(), [=](const Lanes& at, const Stream& row) DT_STEP {
+      at.Store(out, at.Load(row) + at.Load(b));
+    });
+  }
   for (Lanes at(task.length()); at; ++at) {
     at.Store(out, Value(function, at.Load(a), at.Load(b), at.Load(c)));
   }
@@ -56,17 +67,24 @@ DT_KERNEL float FoldOf(Fold fold, const Stream& x, int64_t length) {
   for (Lanes at(length); at; ++at) {
     total = Folded(fold, total, at.Or(at.Load(x), Identity(fold)));
   }
-  if (fold == Fold::kMax || fold == Fold::kMagnitude) return TeamMax(total);
+  if (fold == Fold::kMax) return TeamMax(total);
   return fold == Fold::kMin ? -TeamMax(-total) : TeamSum(total);
+}
+
+// Every float8 cast starts with this fold.
+DT_KERNEL float LargestMagnitude(const Stream& x, int64_t length) {
+  Reals total = 0.0f;
+  ForEachLanes(x, length, [&](const Lanes& at, const Stream& row) DT_STEP {
+    total = LargerMagnitude(total, at.Or(at.Load(row), 0.0f));
+  });
+  return TeamMax(total);
 }
 
 // one result, x. The result is divided by the first real.
 DT_KERNEL void FoldRow(const Task& task) {
   const Fold fold = task.launch().fold;
-  // Every float8 cast starts with this one, so it has a loop of its own.
-  const float total = fold == Fold::kMagnitude
-                          ? FoldOf(Fold::kMagnitude, task.row(1), task.length())
-                          : FoldOf(fold, task.row(1), task.length());
+  const float total = fold == Fold::kMagnitude ? LargestMagnitude(task.row(1), task.length())
+                                               : FoldOf(fold, task.row(1), task.length());
   if (Thread() == 0) task.row(0).SetReal(0, total / task.launch().reals[0]);
 }
 

@@ -17,6 +17,7 @@
 #include <hwy/highway.h>
 
 #define DT_KERNEL HWY_INLINE
+#define DT_STEP HWY_ATTR __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();
 namespace dtensor::math::HWY_NAMESPACE {
@@ -25,6 +26,7 @@ namespace {
 #include "dtensor/tensor/math/cpu_lanes-inl.h"
 // The lanes come first.
 #include "dtensor/tensor/math/bodies-inl.h"
+#include "dtensor/tensor/math/cpu_product-inl.h"
 
 struct TaskRange {
   template <void (*kBody)(const Task&)>
@@ -49,6 +51,11 @@ HWY_AFTER_NAMESPACE();
 namespace dtensor::math {
 
 HWY_EXPORT(RunTasks);
+HWY_EXPORT(MultiplyColumns);
+
+void RunOnCpu(const ThinProduct& product, int64_t first, int64_t end) {
+  HWY_DYNAMIC_DISPATCH(MultiplyColumns)(product, first, end);
+}
 
 void RunOnCpu(const Launch& launch, int64_t first, int64_t end) {
   HWY_DYNAMIC_DISPATCH(RunTasks)(launch, first, end);

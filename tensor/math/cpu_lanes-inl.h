@@ -147,6 +147,7 @@ class Lanes {
   DT_KERNEL Reals Load(const Stream& row) const {
     if (row.access == Stream::kRepeated) return row.repeated;
     if (HWY_LIKELY(is_full())) {
+      PrefetchAhead(row);
       if (row.access == Stream::kFloats) return hn::LoadU(kTag, &row.At<float>(0) + at_);
       if (row.access == Stream::kBFloats) {
         return hn::PromoteTo(kTag, hn::LoadU(kBFloatTag, &row.At<hwy::bfloat16_t>(0) + at_));
@@ -157,6 +158,7 @@ class Lanes {
 
   DT_KERNEL void Store(const Stream& row, Reals values) const {
     if (HWY_LIKELY(is_full())) {
+      PrefetchAhead(row);
       if (row.access == Stream::kFloats)
         return hn::StoreU(values.lanes, kTag, &row.At<float>(0) + at_);
       if (row.access == Stream::kBFloats) {
@@ -168,12 +170,14 @@ class Lanes {
   }
 
   DT_KERNEL Reals Load(const Float8Stream& row) const {
+    PrefetchAhead(row);
     const bool is_plain = is_full() && row.step == 1;
     return row.Decode(HWY_LIKELY(is_plain) ? hn::LoadU(kByteTag, &row.At<uint8_t>(0) + at_)
                                            : LoadSomeBytes(row, at_, count()));
   }
 
   DT_KERNEL void StoreSaturated(const Float8Stream& row, Reals values) const {
+    PrefetchAhead(row);
     const Bytes bytes = row.Encode(values);
     if (HWY_LIKELY(is_full() && row.step == 1))
       return hn::StoreU(bytes, kByteTag, &row.At<uint8_t>(0) + at_);
@@ -189,9 +193,30 @@ class Lanes {
   }
 
  private:
+  // A long loop body keeps too few loads in flight by itself.
+  DT_KERNEL void PrefetchAhead(const Row& row) const {
+    __builtin_prefetch(&row.At<char>(at_ + 1024));
+  }
   DT_KERNEL bool is_full() const { return at_ + kLanes <= end_; }
   DT_KERNEL int64_t count() const { return is_full() ? kLanes : end_ - at_; }
 
   int64_t at_;
   const int64_t end_;
 };
+
+// Calls `step(lanes, row)` along a row of `length`. The usual dtypes get loops of their own, with
+// no test for the dtype or the row's end. That is for kernels that do little else.
+template <typename Step>
+DT_KERNEL void ForEachLanes(const Stream& row, int64_t length, Step step) {
+  int64_t at = 0;
+  const auto run_as = [&](Stream::Access access, int64_t bytes) DT_STEP {
+    if (row.access != access) return;
+    Stream known = row;
+    known.access = access;
+    known.step = bytes;
+    for (; at + kLanes <= length; at += kLanes) step(Lanes(at + kLanes, at), known);
+  };
+  run_as(Stream::kFloats, 4);
+  run_as(Stream::kBFloats, 2);
+  for (Lanes rest(length, at); rest; ++rest) step(rest, row);
+}

@@ -19,14 +19,18 @@ DT_KERNEL void ScaleOfAmax(const Task& task) {
 DT_KERNEL void Quantize(const Task& task) {
   const Float8Stream out(task.row(0));
   const Stream x = task.row(1), scale = task.row(2);
-  for (Lanes at(task.length()); at; ++at) at.StoreSaturated(out, at.Load(x) * at.Load(scale));
+  ForEachLanes(x, task.length(), [=](const Lanes& at, const Stream& row) DT_STEP {
+    at.StoreSaturated(out, at.Load(row) * at.Load(scale));
+  });
 }
 
 // out, payload, inverse scale
 DT_KERNEL void Dequantize(const Task& task) {
   const Stream out = task.row(0), inverse = task.row(2);
   const Float8Stream payload(task.row(1));
-  for (Lanes at(task.length()); at; ++at) at.Store(out, at.Load(payload) * at.Load(inverse));
+  ForEachLanes(out, task.length(), [=](const Lanes& at, const Stream& row) DT_STEP {
+    at.Store(row, at.Load(payload) * at.Load(inverse));
+  });
 }
 
 // out, sums, two inverse scales, bias

@@ -1,6 +1,7 @@
 #include "dtensor/tensor/gpu.h"
 #include "dtensor/tensor/math/math.h"
 #include "dtensor/tensor/math/onednn.h"
+#include "dtensor/tensor/math/thin_product.h"
 
 namespace dtensor::math {
 namespace {
@@ -24,6 +25,12 @@ Tensor AsBatch(const Tensor& x) {
                        {count > 1 ? x.strides()[0] : span, row_stride, column_stride});
 }
 
+// A transposed matrix stays so.
+Tensor InF32(const Tensor& x) {
+  if (x.strides().end()[-2] != 1) return Cast(x, DType::kF32);
+  return Cast(x.Transpose(-1, -2), DType::kF32).Transpose(-1, -2);
+}
+
 void MultiplyOnGpu(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) {
   // A batch is one dim of a CUDA grid.
   constexpr int64_t kMostMatrices = 65535;
@@ -41,7 +48,8 @@ void MatMul(const Tensor& out, const Tensor& a, const Tensor& b, const ProductOp
   if (out.num_elements() == 0) return;
   const Tensor& bias = options.bias;
   const bool is_cpu = out.device().is_cpu();
-  if (a.size(-1) == 0 || (!is_cpu && bias.defined())) {
+  if (is_cpu && a.size(-1) != 0 && MultiplyIfThin(out, a, b, bias, options.accumulates)) return;
+  if (a.size(-1) == 0 || (bias.defined() && (!is_cpu || IsBetterPacked(a, b)))) {
     Map(out, Function::kAdd, options.accumulates ? Input(out) : 0,
         bias.defined() ? Input(bias) : 0);
     if (a.size(-1) != 0) MatMul(out, a, b, {.accumulates = true});
@@ -52,11 +60,12 @@ void MatMul(const Tensor& out, const Tensor& a, const Tensor& b, const ProductOp
                          options.accumulates))
     return;
   // This CPU has no arithmetic of that dtype.
-  const Tensor wide =
-      options.accumulates ? Cast(out, DType::kF32) : Tensor::Empty(out.shape(), DType::kF32);
-  MatMul(wide, Cast(a, DType::kF32), Cast(b, DType::kF32),
+  const Tensor wide = options.accumulates || out.dtype() == DType::kF32
+                          ? Cast(out, DType::kF32)
+                          : Tensor::Empty(out.shape(), DType::kF32);
+  MatMul(wide, InF32(a), InF32(b),
          {bias.defined() ? Cast(bias, DType::kF32) : bias, options.accumulates});
-  Map(out, Function::kCopy, wide);
+  if (out.dtype() != DType::kF32) Map(out, Function::kCopy, wide);
 }
 
 }  // namespace dtensor::math

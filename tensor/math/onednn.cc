@@ -151,6 +151,14 @@ struct ThreadState {
 
 }  // namespace
 
+// The generated code reads b where it lies, which is slow once b's long rows outgrow the cache.
+bool IsBetterPacked(const Tensor& a, const Tensor& b) {
+  constexpr int64_t kLongRow = 512, kLargeMatrix = 1 << 17;
+  const bool is_one = b.ndim() == 2 || b.size(0) == 1;
+  return is_one && b.dtype() == DType::kF32 && b.size(-1) >= kLongRow &&
+         b.num_elements() >= kLargeMatrix && (b.strides().back() == 1 || a.size(-2) >= kLongRow);
+}
+
 bool MultiplyWithOneDnn(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias,
                         bool accumulates) {
   thread_local ThreadState state;
@@ -158,6 +166,15 @@ bool MultiplyWithOneDnn(const Tensor& out, const Tensor& a, const Tensor& b, con
   state.threads.pool = is_large ? ThreadScope::Current() : nullptr;
   CheckDnnl(dnnl_threadpool_interop_set_max_concurrency(state.threads.get_num_threads()));
 
+  if (!bias.defined() && IsBetterPacked(a, b)) {
+    const auto order = [](const Tensor& x) { return x.strides()[2] == 1 ? 'N' : 'T'; };
+    const auto pitch = [](const Tensor& x) { return x.strides()[x.strides()[2] == 1 ? 1 : 2]; };
+    CheckDnnl(dnnl_threadpool_interop_sgemm(order(a), order(b), out.size(1), out.size(2), a.size(2),
+                                            1, a.data<float>(), pitch(a), b.data<float>(), pitch(b),
+                                            accumulates ? 1 : 0, out.data<float>(), pitch(out),
+                                            &state.threads));
+    return true;
+  }
   absl::InlinedVector<Tensor, 4> operands = {a, b, out};
   if (bias.defined()) operands.push_back(bias.Reshape({1, 1, out.size(2)}));
   absl::InlinedVector<int64_t, 32> key = {accumulates, state.threads.get_num_threads()};

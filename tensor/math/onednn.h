@@ -9,4 +9,7 @@ namespace dtensor::math {
 bool MultiplyWithOneDnn(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias,
                         bool accumulates);
 
+// Whether it will take the route that first packs the matrices into blocks, which has no bias.
+bool IsBetterPacked(const Tensor& a, const Tensor& b);
+
 }  // namespace dtensor::math

@@ -1,0 +1,116 @@
+// Each route that a matmul or attention may take, against plain loops.
+
+#include <hwy/targets.h>
+
+#include <cmath>
+#include <random>
+
+#include "dtensor/dtensor/ops/backward.h"
+#include "dtensor/dtensor/ops/ops.h"
+#include "dtensor/dtensor/ops/rank_threads.h"
+#include "dtensor/tensor/math/math.h"
+#include "dtensor/testing/tensors.h"
+
+namespace dtensor::testing {
+namespace {
+
+// From -3 to 3, so that every sum is exact in f32. It is a view of a wider tensor.
+Tensor SmallIntegers(World& world, Shape shape, DType dtype, bool is_transposed,
+                     std::mt19937& random) {
+  if (is_transposed) std::swap(shape[1], shape[2]);
+  Floats values(shape[0] * shape[1] * (shape[2] + 1));
+  for (float& value : values) value = static_cast<float>(random() % 7) - 3;
+  const Tensor view = Tensor::FromVector({shape[0], shape[1], shape[2] + 1}, values)
+                          .To(dtype)
+                          .To(world.device())
+                          .Slice(2, 1, shape[2] + 1);
+  return is_transposed ? view.Transpose(1, 2) : view;
+}
+
+void CheckProduct(World& world, const Shape& sizes, std::mt19937& random) {
+  const int64_t count = sizes[0], rows = sizes[1], depth = sizes[2], columns = sizes[3];
+  const DType dtype = random() % 3 == 0 ? DType::kBF16 : DType::kF32;
+  const Tensor a = SmallIntegers(world, {count, rows, depth}, dtype, random() % 3 == 0, random);
+  const Tensor b = SmallIntegers(world, {count, depth, columns}, dtype, random() % 2 == 0, random);
+  const Tensor out = SmallIntegers(world, {count, rows, columns}, DType::kF32, false, random);
+  math::ProductOptions options{.accumulates = random() % 2 == 0};
+  if (random() % 2 == 0)
+    options.bias = SmallIntegers(world, {1, 1, columns}, dtype, false, random).View({columns});
+
+  const Floats left = a.ToVector<float>(), right = b.ToVector<float>();
+  const Floats bias = options.bias.defined() ? options.bias.ToVector<float>() : Floats(columns);
+  Floats expected = options.accumulates ? out.ToVector<float>() : Floats(out.num_elements());
+  for (int64_t row = 0; row < count * rows; ++row) {
+    for (int64_t column = 0; column < columns; ++column) {
+      const float *of_a = &left[row * depth], *of_b = &right[row / rows * depth * columns + column];
+      float sum = bias[column];
+      for (int64_t i = 0; i < depth; ++i) sum += of_a[i] * of_b[i * columns];
+      expected[row * columns + column] += sum;
+    }
+  }
+  math::MatMul(out, a, b, options);
+  EXPECT_TRUE(out.ToVector<float>() == expected) << ShapeToString(sizes) << " " << ToString(dtype);
+}
+
+TEST(Products, AreExactForThinTinyAndLargeMatricesOnEveryInstructionSet) {
+  RunOptions options = EveryWay().back();
+  options.world.compute_threads = 3;
+  const auto body = [](World& world) {
+    const ops::RankThreads threads(world);
+    std::mt19937 random(1);
+    const auto up_to = [&](int most) { return 1 + static_cast<int64_t>(random() % most); };
+    const int64_t supported = hwy::SupportedTargets();
+    for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_SSE2}) {
+      if ((supported & target) == 0) continue;
+      hwy::SetSupportedTargetsForTest(target);
+      for (int round = 0; round < 80; round += SweepStride()) {
+        CheckProduct(world, {up_to(3), up_to(18), up_to(40), up_to(70)}, random);
+        if (round % 10 == 0)
+          CheckProduct(world, {up_to(2), up_to(4), up_to(30), 4000 + up_to(999)}, random);
+        if (round % 20 == 0)
+          CheckProduct(world, {1, 4 + up_to(9), 256 + up_to(9), 511 + up_to(9)}, random);
+      }
+    }
+    hwy::SetSupportedTargetsForTest(0);
+  };
+  EXPECT_OK(TryOnRanks(1, body, options));
+}
+
+// Inputs this long are cut by batch, head and position.
+TEST(Products, AttentionInBlocksMatchesItsFormula) {
+  RunOptions options = EveryWay().back();
+  options.world.compute_threads = 1;
+  const auto body = [](World& world) {
+    std::mt19937 random(2);
+    for (const int64_t length : {100, 200}) {
+      const auto input = [&](int64_t heads) {
+        const Tensor values =
+            SmallIntegers(world, {3 * heads, length, 4}, DType::kF32, false, random);
+        return DTensor::Local(world, values.Reshape({3, heads, length, 4})).RequireGrad();
+      };
+      const std::vector<DTensor> inputs = {input(6), input(3), input(3)};
+      const DTensor gradient = input(6).Detach(),
+                    found = Attention(inputs[0], inputs[1], inputs[2]);
+      Backward(found, gradient);
+
+      Floats mask(length * length);
+      for (int64_t i = 0; i < length * length; ++i)
+        mask[i] = i % length > i / length ? -INFINITY : 0;
+      std::vector<DTensor> copies;
+      for (const DTensor& x : inputs) copies.push_back(x.Detach().RequireGrad());
+      const auto grouped = [&](int index) { return Reshape(copies[index], {3, 3, -1, length, 4}); };
+      const DTensor scores = MatMul(grouped(0), Transpose(grouped(1), -1, -2)) / 2;
+      const DTensor expected =
+          Reshape(MatMul(Softmax(scores + LocalOf(world, {length, length}, mask)), grouped(2)),
+                  found.shape());
+      Backward(expected, gradient);
+      EXPECT_TRUE(IsClose(found.local(), expected.local(), 1e-5));
+      for (int i = 0; i < 3; ++i)
+        EXPECT_TRUE(IsClose(inputs[i].grad()->local(), copies[i].grad()->local(), 1e-5));
+    }
+  };
+  EXPECT_OK(TryOnRanks(1, body, options));
+}
+
+}  // namespace
+}  // namespace dtensor::testing
