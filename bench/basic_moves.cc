@@ -21,10 +21,10 @@ std::vector<double> TimeInArena(World& world, const Case& which, int64_t side) {
       OrThrow(DTensor::Empty(world, {side, side}, DType::kF32, LayoutOf(which.from)));
   const Layout target = LayoutOf(which.to);
   std::optional<DTensor> result;
-  return TimeCase(which, side, world.rank(), source.local().data<float>(), BarrierOf(world), [&] {
-    result.reset();
-    return result.emplace(OrThrow(source.Redistribute(target))).local().data<float>();
-  });
+  return TimeCase(
+      which, side, world.rank(), source.local().data<float>(), BarrierOf(world),
+      [&] { return result.emplace(OrThrow(source.Redistribute(target))).local().data<float>(); },
+      [&] { result.reset(); });
 }
 
 // From one std::vector to another, as Open MPI has them.

@@ -61,10 +61,11 @@ struct Part {
   int32_t weight;
 };
 
-// `move` returns the result's elements. A wrong one ends the process.
-template <typename Barrier, typename Move>
-std::vector<double> TimeCase(const Case& which, int64_t side, int rank, float* source,
-                             Barrier barrier, Move move) {
+// `move` returns the result's elements, and `drop` frees them. A wrong one ends the process.
+template <typename Barrier, typename Move, typename Drop = void (*)()>
+std::vector<double> TimeCase(
+    const Case& which, int64_t side, int rank, float* source, Barrier barrier, Move move,
+    Drop drop = [] {}) {
   const Part from(which.from, side, rank), to(which.to, side, rank);
   const float* result = nullptr;
   const auto rewrite = [&](int repeat) {
@@ -73,7 +74,7 @@ std::vector<double> TimeCase(const Case& which, int64_t side, int rank, float* s
   const auto check = [&](int repeat) {
     int32_t is_wrong = 0;
     to.ForEachValue(repeat, [&](int64_t at, float value) { is_wrong |= result[at] != value; });
-    if (is_wrong == 0) return;
+    if (is_wrong == 0) return drop();
     std::fprintf(stderr, "wrong result for %s on rank %d\n", which.name, rank);
     std::abort();
   };

@@ -58,11 +58,13 @@ void MeasureStep(World& world, int64_t width, int64_t tokens, DType dtype) {
     optimizer.Step();
     loss = Item(mean_square);
   };
-  const auto keep_loss = [&](int repeat) {
-    if (repeat == kWarmUps) what.check = loss;
+  const auto keep_digest = [&](int repeat) {
+    // PyTorch has no master weights, so in bf16 only the first step is the same.
+    if (repeat == (dtype == DType::kF32 ? kWarmUps : 0))
+      what.check = loss * Item(Norm(Cast(*x.grad(), DType::kF32)));
   };
   const std::vector<double> times =
-      TimeRepeats(width > 1024 ? 3 : 21, rewrite, BarrierOf(world), step, keep_loss);
+      TimeRepeats(width > 1024 ? 3 : 21, rewrite, BarrierOf(world), step, keep_digest);
   ReportSlowest(world, what, times);
 }
 
@@ -85,10 +87,12 @@ void MeasureTokens(World& world, const std::string& folder, const std::string& c
   ReportSlowest(world, {"generation", "GPT-2", contender, "", digest}, times);
 }
 
-// The sum of the bytes, as unsigned numbers.
+// A sum of the bytes, weighted by their places.
 double DigestOf(const DTensor& x) {
   const auto* bytes = reinterpret_cast<const uint8_t*>(x.local().bytes());
-  return static_cast<double>(std::accumulate(bytes, bytes + x.local().num_bytes(), int64_t{0}));
+  int64_t sum = 0;
+  for (int64_t i = 0, count = x.local().num_bytes(); i < count; ++i) sum += bytes[i] * (1 + i % 64);
+  return static_cast<double>(sum);
 }
 
 void MeasureCasts(World& world, DType dtype) {
@@ -97,14 +101,27 @@ void MeasureCasts(World& world, DType dtype) {
   const DTensor x = DTensor::Local(world, values.Clone(world.allocator()));
   const DTensor cast = ToFloat8(x);
   const Tensor copy = x.local().Clone();
-  const auto time = [&](const std::function<void()>& work) {
-    return TimeRepeats(9, [&](int) { x.local().CopyFrom(values); }, [] {}, work, Nothing);
+  const Tensor payload = cast.local().Clone();
+  const auto rewrite = [&](int) {
+    x.local().CopyFrom(values);
+    cast.local().CopyFrom(payload);
   };
   const auto measure = [&](const char* name, const std::function<DTensor()>& work) {
-    const std::string full_name = absl::StrCat(ToString(dtype), ", ", name);
-    Report({"float8", full_name, "dtensor", "", DigestOf(work())}, time(work));
-    Report({"float8", full_name, "memcpy"},
-           time([&] { std::memcpy(copy.bytes(), x.local().bytes(), copy.num_bytes()); }));
+    Measurement what{"float8", absl::StrCat(ToString(dtype), ", ", name), "dtensor"};
+    std::optional<DTensor> result;
+    const auto check = [&](int) {
+      const double digest = DigestOf(*std::exchange(result, std::nullopt));
+      if (what.check.value_or(digest) != digest)
+        throw Error(absl::DataLossError("two casts differ"));
+      what.check = digest;
+    };
+    const std::vector<double> times =
+        TimeRepeats(5, rewrite, [] {}, [&] { result = work(); }, check);
+    Report(what, times);
+    Report({what.work, what.name, "memcpy"},
+           TimeRepeats(
+               5, rewrite, [] {},
+               [&] { std::memcpy(copy.bytes(), x.local().bytes(), copy.num_bytes()); }, Nothing));
   };
   measure("scale and cast", [&] { return ToFloat8(x, cast.scale()); });
   measure("amax, scale and cast", [&] { return ToFloat8(x); });
@@ -124,6 +141,7 @@ void MeasureOperators() {
         const auto values = result->local().ToVector<int64_t>();
         if (std::ranges::count(values, factor * repeat) != kSide * kSide / 2)
           throw Error(absl::DataLossError(absl::StrCat("wrong result for ", name)));
+        result.reset();
       };
       ReportSlowest(world, {"operator", name, "dtensor"},
                     TimeRepeats(

@@ -31,7 +31,7 @@ Tensor PatternOf(const Move& move) {
 }
 
 // A move's source, and its result as cut from the whole tensor. Repeats alternate between the
-// pattern and its negation.
+// pattern and its negation, and each addend is another multiple of it.
 class MovedTensor {
  public:
   MovedTensor(World& world, const Move& move) {
@@ -40,9 +40,12 @@ class MovedTensor {
     const Layout equal_addends =
         OrThrow(Layout::Parse(absl::StrReplaceAll(move.from, {{"P", "R"}})));
     for (const int sign : {1, -1}) {
-      sources_.push_back((OrThrow(DTensor::FromWhole(world, whole, equal_addends)) * sign).local());
+      sources_.push_back((OrThrow(DTensor::FromWhole(world, whole, equal_addends)) *
+                          (sign * (1 + from.AddendOf(world.rank()))))
+                             .local());
       const DTensor part = OrThrow(DTensor::FromWhole(world, whole, to));
-      results_.push_back((part * (sign * from.addend_count())).local());
+      results_.push_back(
+          (part * (sign * from.addend_count() * (1 + from.addend_count()) / 2)).local());
     }
   }
 
@@ -76,16 +79,25 @@ void MeasureMoves(World& world, const Measurement& what, const std::vector<Move>
   const auto rewrite = [&](int repeat) {
     for (size_t i = 0; i < moves.size(); ++i) tensors[i].Rewrite(sources[i], repeat);
   };
+  std::vector<double> starts;
   const auto work = [&] {
-    results.clear();
+    starts.push_back(std::chrono::duration<double, std::micro>(
+                         std::chrono::steady_clock::now().time_since_epoch())
+                         .count());
     results = OrThrow(Redistribute(sources, targets));
   };
   const auto check = [&](int repeat) {
     for (size_t i = 0; i < moves.size(); ++i) tensors[i].Check(results[i], repeat);
+    results.clear();
   };
-  ReportSlowest(
-      world, what,
-      TimeRepeats(std::min(RepeatsFor(bytes), 51), rewrite, BarrierOf(world), work, check));
+  std::vector<double> times =
+      TimeRepeats(std::min(RepeatsFor(bytes), 51), rewrite, BarrierOf(world), work, check);
+  // Ranks that share a core start at different times, so all count from the first start.
+  const Tensor own_starts = Tensor::FromVector({std::ssize(starts)}, starts);
+  const auto firsts =
+      OrThrow(AllReduce(world, world.ranks(), own_starts, Reduction::kMin)).ToVector<double>();
+  for (size_t i = 0; i < times.size(); ++i) times[i] += starts[kWarmUps + i] - firsts[kWarmUps + i];
+  ReportSlowest(world, what, times);
 }
 
 // The processor time that the other ranks spend while they wait for the first.

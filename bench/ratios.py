@@ -4,7 +4,7 @@ import math
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from bench.programs import Row, run
 from bench.suites import Comparison, Suite
@@ -14,11 +14,11 @@ MEAN = "geometric mean"
 Times = dict[tuple[str, str], dict[str, list[float]]]
 
 
-def check_digests(rows: Sequence[Row], tolerance: float) -> None:
+def check_digests(rows: Sequence[Row], tolerances: Mapping[str, float]) -> None:
     first: dict[tuple[str, str], Row] = {}
     for row in (row for row in rows if "check" in row):
         other = first.setdefault((row["work"], row["case"]), row)
-        if not math.isclose(row["check"], other["check"], rel_tol=tolerance):
+        if not math.isclose(row["check"], other["check"], rel_tol=tolerances.get(row["case"], 0)):
             sys.exit(f"bench: two contenders' results differ: {other} and {row}")
 
 
@@ -63,6 +63,6 @@ def compare(times: Times, comparison: Comparison) -> list[Row]:
 
 def measure(suite: Suite, rounds: int) -> list[Row]:
     rows = [row for command in rounds * list(suite.commands()) for row in run(command)]
-    check_digests(rows, suite.tolerance)
+    check_digests(rows, suite.tolerances)
     times = times_of(rows)
     return [row for comparison in suite.comparisons for row in compare(times, comparison)]

@@ -1,12 +1,14 @@
 """The suites that set dtensor beside its peers: who runs, and what is compared."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from bench.programs import Command, bare, mpi, ours, python, run
 
 SIDES = ["32", "512", "4096"]
 SIZES = ["4 KiB", "1 MiB", "64 MiB"]
+ALL_SIDES = ["32", "128", "512", "1024", "4096"]
+ALL_SIZES = ["4 KiB", "64 KiB", "1 MiB", "4 MiB", "64 MiB"]
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,8 @@ class Suite:
     # One round runs each in turn.
     commands: Callable[[], Sequence[Command]]
     comparisons: Sequence[Comparison]
-    # How far the contenders' digests of a result may differ, as a fraction.
-    tolerance: float = 0
+    # How far the contenders' digests of a result may differ, as a fraction, by case.
+    tolerances: Mapping[str, float] = field(default_factory=dict)
 
 
 def generation_commands() -> list[Command]:
@@ -41,7 +43,6 @@ SUITES = {
             ours("cases", *SIDES),
             mpi(*SIDES),
             bare(*SIDES),
-            ours("callers-memory", *SIDES),
             ours("avx2", *SIDES),
             python("torch_moves", "cases", *SIDES),
             python("jax_moves", *SIDES),
@@ -56,11 +57,16 @@ SUITES = {
                 for peer, target in [("PyTorch", 12), ("JAX", 8), ("bare loop", 1 / 1.2)]
                 for size in SIZES
             ),
-            *(
-                Comparison(size, "Open MPI", 1, ours=f"dtensor, {way}")
-                for way in ["caller's memory", "AVX2"]
-                for size in SIZES
-            ),
+            *(Comparison(size, "Open MPI", 1, ours="dtensor, AVX2") for size in SIZES),
+            *(Comparison(size, "Open MPI, tuned", ours="dtensor, AVX2") for size in SIZES),
+        ],
+    ),
+    "callers-memory": Suite(
+        lambda: [ours("callers-memory", *ALL_SIDES), mpi(*ALL_SIDES)],
+        [
+            Comparison(size, peer, target, target, ours="dtensor, caller's memory")
+            for peer, target in [("Open MPI", 1), ("Open MPI, tuned", None)]
+            for size in ALL_SIZES
         ],
     ),
     "awkward": Suite(
@@ -75,7 +81,8 @@ SUITES = {
                 for ranks in (4, 8)
                 for size in (1, 16)
             ),
-            Comparison("waiting", "the wait"),
+            # A twentieth of a core.
+            Comparison("waiting", "the wait", case_target=20),
         ],
     ),
     "state-dict": Suite(
@@ -92,8 +99,8 @@ SUITES = {
             Comparison("training, hidden 512", "PyTorch", case_target=2),
             Comparison("training, hidden 2048", "PyTorch", case_target=1),
         ],
-        # The loss after three steps, of which bf16 has 8 bits.
-        tolerance=2**-7,
+        # A step's loss, times the norm of the input's gradient. bf16 has 8 bits.
+        tolerances={"f32": 1e-4, "bf16": 2**-7},
     ),
     "generation": Suite(
         generation_commands,

@@ -37,8 +37,8 @@ inline std::string SizeName(int64_t bytes) {
 // Returns this rank's time for each repeat, in microseconds. Only `work` is timed. `rewrite` gives
 // the sources new values, so that no other core's cache holds them, and a stale result is wrong.
 template <typename Rewrite, typename Barrier, typename Work, typename Check>
-std::vector<double> TimeRepeats(int repeats, Rewrite rewrite, Barrier barrier, Work work,
-                                Check check) {
+std::vector<double> TimeRepeats(int repeats, const Rewrite& rewrite, const Barrier& barrier,
+                                const Work& work, const Check& check) {
   std::vector<double> times;
   for (int repeat = 0; repeat < kWarmUps + repeats; ++repeat) {
     rewrite(repeat);

@@ -112,7 +112,7 @@ def measure_step(mesh: Any, width: int, tokens: int, case: str) -> None:
     optimizer = torch.optim.AdamW(groups, lr=1e-3, fused=True)
     values = noise((1, tokens, width), 1, 1).to(DTYPES[case])
     x = values.clone().requires_grad_()
-    losses: list[float] = []
+    digests: list[float] = []
 
     def rewrite(_: int) -> None:
         x.grad = None
@@ -126,11 +126,14 @@ def measure_step(mesh: Any, width: int, tokens: int, case: str) -> None:
         optimizer.step()
         return loss.item()
 
+    def keep_digest(_: int, loss: float) -> None:
+        digests.append(loss * x.grad.double().norm().item())
+
     repeats = 3 if width > 1024 else 21
-    times = peer.time_repeats(
-        repeats, rewrite, dist.barrier, step, lambda _, loss: losses.append(loss)
+    times = peer.time_repeats(repeats, rewrite, dist.barrier, step, keep_digest)
+    report_slowest(
+        f"training, hidden {width}", case, times, digests[peer.WARM_UPS if case == "f32" else 0]
     )
-    report_slowest(f"training, hidden {width}", case, times, losses[peer.WARM_UPS])
 
 
 def measure_training() -> None:
@@ -180,13 +183,23 @@ def measure_casts(name: str) -> None:
     def cast(scale: Any) -> Any:
         return (x.float() * scale).clamp_(-448, 448).to(torch.float8_e4m3fn)
 
+    def rewrite(_: int) -> None:
+        x.copy_(values)
+        payload.copy_(original_payload)
+
     def measure(case: str, work: Callable[[], Any]) -> None:
-        times = peer.time_repeats(5, lambda _: x.copy_(values), peer.nothing, work, peer.nothing)
-        digest = work().view(torch.uint8).sum().item()
-        peer.report("float8", f"{name}, {case}", "PyTorch", times, digest)
+        digests = set()
+
+        def check(_: int, result: Any) -> None:
+            columns = result.view(torch.uint8).view(-1, 4096, 64).sum(1, dtype=torch.int32).sum(0)
+            digests.add((columns * torch.arange(1, 65)).sum().item())
+
+        times = peer.time_repeats(3, rewrite, peer.nothing, work, check)
+        peer.expect(len(digests) == 1, case)
+        peer.report("float8", f"{name}, {case}", "PyTorch", times, digests.pop())
 
     scale = find_scale()
-    payload = cast(scale)
+    payload, original_payload = cast(scale), cast(scale)
     measure("scale and cast", lambda: cast(scale))
     measure("amax, scale and cast", lambda: cast(find_scale()))
     measure("widen", lambda: payload.float().mul_(scale.reciprocal()).to(dtype))

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ CROWDED = ["S(0),S(1)->R,R", "S(0),S(1)->S(1),S(0)", "P,S(1)->S(0),S(0)", "S(0),
 
 
 class Move:
-    """Repeats alternate between a pattern and its negation."""
+    """Repeats alternate between a pattern and its negation. Each addend is another multiple."""
 
     def __init__(self, mesh: Any, shape: Sequence[int], text: str) -> None:
         def placements(side: str) -> list[Any]:
@@ -35,9 +36,12 @@ class Move:
 
         held, wanted = text.split("->")
         whole = (torch.arange(math.prod(shape)) % 1_000_003).float().reshape(shape)
-        addends = math.prod(n for n, p in zip(mesh.shape, held.split(","), strict=True) if p == "P")
-        self.original = own_part(held.replace("P", "R")).contiguous()
-        self.expected = own_part(wanted) * addends
+        addends, own = 1, 0
+        for axis, name in enumerate(held.split(",")):
+            if name == "P":
+                addends, own = mesh.size(axis), mesh.get_local_rank(axis)
+        self.original = own_part(held.replace("P", "R")).contiguous() * (1 + own)
+        self.expected = own_part(wanted) * (addends * (1 + addends) // 2)
         self.target = placements(wanted)
         self.source = DTensor.from_local(
             self.original.clone(), mesh, placements(held), shape=whole.shape, stride=whole.stride()
@@ -49,7 +53,10 @@ def measure(work: str, case: str, moves: Sequence[Move]) -> None:
         for move in moves:
             torch.mul(move.original, (-1) ** repeat, out=move.source.to_local())
 
+    starts: list[float] = []
+
     def redistribute() -> list[Any]:
+        starts.append(time.perf_counter() * 1e6)
         # Those of a batch are all started before any is waited for.
         started = [
             m.source.redistribute(placements=m.target, async_op=len(moves) > 1) for m in moves
@@ -70,7 +77,11 @@ def measure(work: str, case: str, moves: Sequence[Move]) -> None:
             redistribute,
             check,
         )
-    report_slowest(work, case, times)
+    # Ranks that share a core start at different times, so all count from the first start.
+    own = torch.tensor(starts[peer.WARM_UPS :], dtype=torch.float64)
+    firsts = own.clone()
+    dist.all_reduce(firsts, dist.ReduceOp.MIN)
+    report_slowest(work, case, (own - firsts + torch.tensor(times)).tolist())
 
 
 def measure_cases() -> None:

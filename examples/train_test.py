@@ -56,7 +56,8 @@ class TrainTest(CommandTest):
         self.train(2, "--steps", 1, "--trace", "trace.json")
         self.assertRegex(
             self.output,
-            r"layers.1.mlp.down_proj: RowwiseParallel +all_reduce +f32\[8x64x128\] +tp=2:P +tp=2:R +1 +256 KiB",
+            r"layers.1.mlp.down_proj: RowwiseParallel +all_reduce"
+            r" +f32\[8x64x128\] +tp=2:P +tp=2:R +1 +256 KiB",
         )
         events = json.loads(Path("trace.json").read_text())["traceEvents"]
         self.assertEqual(

@@ -154,9 +154,8 @@ DTensor TensorAxis::Unwrap(const DTensor& x) const {
 
 Layout TensorAxis::LayoutFor(const DTensor& x, Placement placement) const {
   const MeshSpec* own = x.layout().mesh_spec();
-  const Layout start = own != nullptr && own->mesh == mesh_
-                           ? x.layout()
-                           : OrThrow(Layout::Create(mesh_, OfBatch(x)));
+  Layout start = own != nullptr && own->mesh == mesh_ ? x.layout()
+                                                      : OrThrow(Layout::Create(mesh_, OfBatch(x)));
   if (auto* shard = std::get_if<Shard>(&placement)) shard->dim = ops::DimOf(x, shard->dim);
   if (!axis_ || start.mesh_spec()->placements[*axis_] == placement) return start;
   MeshSpec spec = *start.mesh_spec();

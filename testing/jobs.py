@@ -20,7 +20,7 @@ MPI_ENVIRONMENT = {
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
-    # Sandboxes number their processes alike and share /dev/shm, so two jobs would map the same files.
+    # Sandboxes number processes alike and share /dev/shm, so two jobs would map the same files.
     "OMPI_MCA_btl_sm_backing_directory": SCRATCH,
     "PRTE_MCA_prte_tmpdir_base": SCRATCH,
     # MPI keeps memory until the process ends.

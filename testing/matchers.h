@@ -36,7 +36,7 @@ template <typename T>
 }
 
 template <typename Body>
-::testing::AssertionResult ThrowsWith(Body body, std::string_view words) {
+::testing::AssertionResult ThrowsWith(const Body& body, std::string_view words) {
   try {
     body();
   } catch (const Error& error) {

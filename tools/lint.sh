@@ -48,7 +48,7 @@ tidy() {
   includes=$(mktemp -d) && ln -s "$root" "$includes/dtensor" || return 1
   printf '%s\0' "$@" | xargs -0 -P "$(nproc)" -I {} clang-tidy --quiet --config-file=.clang-tidy {} -- -std=c++20 \
     -I"$includes" -iquote "$includes/dtensor" -isystem "$CONDA_PREFIX/include" -isystem "$cuda" -fno-caret-diagnostics \
-    -DDTENSOR_MPIRUN='"mpirun"' -DDTENSOR_LIBMPI='"libmpi.so"' -DOMPI_SKIP_MPICXX \
+    -DDTENSOR_MPIRUN='"mpirun"' -DDTENSOR_LIBMPI='"libmpi.so"' -DDTENSOR_CUDA_LIBRARIES='"lib"' -DOMPI_SKIP_MPICXX \
     --target=x86_64-conda-linux-gnu --gcc-toolchain="$CONDA_PREFIX" \
     --sysroot="$CONDA_PREFIX/x86_64-conda-linux-gnu/sysroot"
   status=$?
@@ -66,7 +66,8 @@ if $fix; then
   check "$python" ruff format --quiet
 else
   check "$cpp" clang-format --dry-run --Werror
-  check "$starlark" buildifier -mode=check -lint=warn
+  # Bazel 7 has these two built in, and their rule set would be a download.
+  check "$starlark" buildifier -mode=check -lint=warn -warnings=-native-cc-common,-native-cc-info
   check '(\.sh|^dev|^\.ci/run)$' shellcheck --external-sources
   check "$python" ruff format --check --quiet
   check "$python" ruff check --quiet

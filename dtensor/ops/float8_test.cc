@@ -135,8 +135,8 @@ struct DenseCast {
     Floats given(NumElements(shape)), scaled(given.size()), inverses(given.size());
     std::map<int64_t, double> amaxes;
     for (int64_t i = 0; i < std::ssize(given); ++i) {
-      given[i] = std::sin(static_cast<float>(i)) *
-                 static_cast<float>(1 + i / shape[1] + 3 * (i % shape[1]));
+      const int64_t size = 1 + i / shape[1] + 3 * (i % shape[1]);
+      given[i] = std::sin(static_cast<float>(i)) * static_cast<float>(size);
       amaxes[group_of(i)] = std::max<double>({amaxes[group_of(i)], std::abs(given[i]), 1e-12});
     }
     for (int64_t i = 0; i < std::ssize(given); ++i) {

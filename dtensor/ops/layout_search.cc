@@ -26,7 +26,7 @@ struct AxisRole {
 
 // How a dim's shard cuts its label. Ranks that repeat a unit would count it twice in a sum.
 Shard InLabelElements(Shard shard, int64_t multiple, bool must_be_contiguous) {
-  const Shard fallback{.split = shard.split == SplitRule::kEven ? shard.split : SplitRule::kChunk};
+  Shard fallback{.split = shard.split == SplitRule::kEven ? shard.split : SplitRule::kChunk};
   if (must_be_contiguous && shard.sections.size() > 1) return fallback;
   shard.dim = 0;
   shard.repeat.clear();

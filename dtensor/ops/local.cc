@@ -173,6 +173,7 @@ std::vector<DTensor> LocalMap(const LocalFunction& function, const std::vector<D
           Invalid(layout.ToString(), " and ", all[0].ToString(), " are on different meshes")));
     }
     std::vector<DTensor> moved;
+    moved.reserve(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i)
       moved.push_back(OrThrow(inputs[i].Redistribute(all[layouts.outputs.size() + i])));
     for (size_t i = 0; i < inputs.size(); ++i) {

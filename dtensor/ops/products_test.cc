@@ -57,7 +57,7 @@ TEST(Products, AreExactForThinTinyAndLargeMatricesOnEveryInstructionSet) {
   options.world.compute_threads = 3;
   const auto body = [](World& world) {
     const ops::RankThreads threads(world);
-    std::mt19937 random(1);
+    std::mt19937 random(world.size());
     const auto up_to = [&](int most) { return 1 + static_cast<int64_t>(random() % most); };
     const int64_t supported = hwy::SupportedTargets();
     for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_SSE2}) {
@@ -81,8 +81,8 @@ TEST(Products, AttentionInBlocksMatchesItsFormula) {
   RunOptions options = EveryWay().back();
   options.world.compute_threads = 1;
   const auto body = [](World& world) {
-    std::mt19937 random(2);
     for (const int64_t length : {100, 200}) {
+      std::mt19937 random(length);
       const auto input = [&](int64_t heads) {
         const Tensor values =
             SmallIntegers(world, {3 * heads, length, 4}, DType::kF32, false, random);
@@ -96,8 +96,8 @@ TEST(Products, AttentionInBlocksMatchesItsFormula) {
       Floats mask(length * length);
       for (int64_t i = 0; i < length * length; ++i)
         mask[i] = i % length > i / length ? -INFINITY : 0;
-      std::vector<DTensor> copies;
-      for (const DTensor& x : inputs) copies.push_back(x.Detach().RequireGrad());
+      std::vector<DTensor> copies = inputs;
+      for (DTensor& x : copies) x = x.Detach().RequireGrad();
       const auto grouped = [&](int index) { return Reshape(copies[index], {3, 3, -1, length, 4}); };
       const DTensor scores = MatMul(grouped(0), Transpose(grouped(1), -1, -2)) / 2;
       const DTensor expected =

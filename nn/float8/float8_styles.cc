@@ -27,11 +27,11 @@ void ExpectGatherable(bool has_one_cast, std::string_view style, std::string_vie
 DTensor CastAndMoved(const DTensor& x, const Float8Config& config, const TensorAxis& axis,
                      const std::optional<Placement>& desired) {
   const Placement wanted = desired.value_or(Replicate{});
-  const DTensor cast = x.has_scale()
-                           ? x
-                           : ToFloat8(desired && x.layout().reduction() ? axis.Move(x, wanted) : x,
-                                      {.dtype = config.output.first_dtype,
-                                       .power_of_two_scales = config.power_of_two_scales});
+  DTensor cast = x.has_scale()
+                     ? x
+                     : ToFloat8(desired && x.layout().reduction() ? axis.Move(x, wanted) : x,
+                                {.dtype = config.output.first_dtype,
+                                 .power_of_two_scales = config.power_of_two_scales});
   if (!desired) return cast;
   const Layout layout = axis.LayoutFor(cast, wanted);
   return layout == cast.layout() ? cast : ops::Arriving(cast, layout);

@@ -39,7 +39,7 @@ BlasObject<T> MakeObject(cublasStatus_t (*destroy)(T*), Create create, Arguments
 
 template <typename Setter, typename T, typename Attribute, typename Value>
 void SetAttribute(Setter set, const BlasObject<T>& object, Attribute attribute, Value value) {
-  CheckBlas(set(object.get(), attribute, &value, sizeof(value)));
+  CheckBlas(set(object.get(), attribute, static_cast<const void*>(&value), sizeof(value)));
 }
 
 cublasLtHandle_t HandleOf(Device device) {

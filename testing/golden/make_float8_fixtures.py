@@ -60,7 +60,7 @@ def scales(dtype: torch.dtype) -> Tensors:
     }
 
 
-class Mlp(torch.nn.Module):
+class Mlp(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, width: int = 12, hidden: int = 22) -> None:
         super().__init__()
         self.gate_proj = torch.nn.Linear(width, hidden, bias=False)

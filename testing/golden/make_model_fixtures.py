@@ -55,13 +55,13 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor
 
 def elementwise_cases() -> dict[str, Case]:
     cases: dict[str, Case] = {}
-    for name in "neg abs exp sin cos tanh sigmoid clone".split():
+    for name in ["neg", "abs", "exp", "sin", "cos", "tanh", "sigmoid", "clone"]:
         cases[name] = getattr(torch, name), [real(5, 3)]
-    for name in "log sqrt rsqrt".split():
+    for name in ["log", "sqrt", "rsqrt"]:
         cases[name] = getattr(torch, name), [positive(5, 3)]
-    for name in "gelu silu relu".split():
+    for name in ["gelu", "silu", "relu"]:
         cases[name] = getattr(F, name), [real(5, 3) * 2]
-    for name in "maximum minimum eq ne lt le gt ge".split():
+    for name in ["maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge"]:
         cases[name] = getattr(torch, name), [coarse(5, 3), coarse(3)]
     return cases | {
         "gelu_tanh": (lambda x: F.gelu(x, approximate="tanh"), [real(5, 3) * 2]),
@@ -152,7 +152,7 @@ def other_cases() -> dict[str, Case]:
 
 def operator_fixtures() -> dict[str, torch.Tensor]:
     """For each case, in f64: its inputs, its outputs, and the gradients of both."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, (function, inputs) in (elementwise_cases() | other_cases()).items():
         results = function(*[x.requires_grad_(x.is_floating_point()) for x in inputs])
         outputs = results if isinstance(results, tuple) else [results]
