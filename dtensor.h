@@ -41,3 +41,4 @@
 #include "dtensor/tensor/dlpack.h"
 #include "dtensor/tensor/stream.h"
 #include "dtensor/tensor/tensor.h"
+#include "dtensor/version.h"

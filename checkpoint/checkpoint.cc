@@ -30,6 +30,10 @@ const std::string& Checkpoint::format() const { return contents_->format; }
 const std::vector<std::string>& Checkpoint::transforms() const { return contents_->transforms; }
 const std::vector<std::string>& Checkpoint::warnings() const { return contents_->warnings; }
 
+const std::map<std::string, std::string>& Checkpoint::metadata() const {
+  return contents_->metadata;
+}
+
 std::vector<std::string> Checkpoint::OtherEntries() const {
   std::vector<std::string> names;
   for (const Item& item : contents_->items) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -49,6 +50,8 @@ class Checkpoint {
   // As JSON: those that a manifest records.
   const std::vector<std::string>& transforms() const;
   const std::vector<std::string>& warnings() const;
+  // Of its safetensors files.
+  const std::map<std::string, std::string>& metadata() const;
   bool HasChecksums() const;
 
   // The whole tensor, whose checksums it checks.

@@ -20,7 +20,7 @@ struct OpenOptions {
 // How a checkpoint's values are gone through.
 struct StreamingOptions {
   // For buffers, over all threads.
-  int64_t memory = int64_t{256} << 20;
+  int64_t memory_budget = int64_t{256} << 20;
   // If 0, the cores, up to 8.
   int threads = 0;
   // Called often, on the calling thread, with counts of bytes. A failure stops the work.

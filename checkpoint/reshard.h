@@ -15,6 +15,7 @@ namespace dtensor {
 
 class World;
 
+// What Reshard writes; see docs/checkpoints.md.
 enum class CheckpointFormat : uint8_t { kRanks, kHf, kDcp };
 
 std::string_view ToString(CheckpointFormat format);
@@ -45,6 +46,7 @@ struct ReshardOptions {
   std::function<void(const std::string&)> on_warning = nullptr;
 };
 
+// What Reshard wrote, or in a dry run would write.
 struct ReshardReport {
   struct Entry {
     std::string name;

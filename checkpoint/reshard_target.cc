@@ -22,7 +22,7 @@ absl::StatusOr<CheckpointFormat> ChooseFormat(const ReshardOptions& options, boo
     return Invalid("--plan has its own layouts and transforms; leave out --to and --transform");
   }
   if (options.max_file_size < 1) return Invalid("--max-file-size is 0; use a size like 5GB");
-  if (options.streaming.memory < 1) return Invalid("--memory is 0; use a size like 256MiB");
+  if (options.streaming.memory_budget < 1) return Invalid("--memory is 0; use a size like 256MiB");
   const bool has_layout = options.to || options.plan;
   const CheckpointFormat format =
       options.format.value_or(has_layout ? CheckpointFormat::kRanks : CheckpointFormat::kHf);

@@ -28,8 +28,8 @@ Layout LayoutOfValues(Generator& generator, DimsView shape) {
 // Each element of the tensor "t" is its own row-major position.
 void ExpectRankFiles(const std::string& folder, const Layout& layout, DimsView shape) {
   for (const auto& [rank, shard] : DenseLayout(layout, shape).by_rank) {
-    const Tensor local = OrThrow(
-        OrThrow(SafetensorsFile::Open(folder + "/" + checkpoint::RankFileName(rank))).Read("t"));
+    const Tensor local =
+        OrThrow(OrThrow(Checkpoint::Open(folder + "/" + checkpoint::RankFileName(rank))).Read("t"));
     EXPECT_EQ(local.shape(), DimsView(shard.local_shape)) << "rank " << rank;
     EXPECT_EQ(local.ToVector<int64_t>(), shard.elements) << "rank " << rank;
   }
@@ -51,7 +51,7 @@ TEST(Reshard, AnyLayoutBecomesAnyOtherInAnyMemory) {
                       .format = format,
                       .overwrite = true,
                       .sync = false,
-                      .streaming = {.memory = 1 << generator.Below(14)}});
+                      .streaming = {.memory_budget = 1 << generator.Below(14)}});
     };
     const auto format = seed % 3 == 0 ? CheckpointFormat::kDcp : CheckpointFormat::kRanks;
     ASSERT_OK(reshard(whole, "from", move.from, format));
@@ -77,7 +77,7 @@ TEST(Reshard, ThreadsShareLargeTensorsWithTransforms) {
   const Tensor first = Tensor::Iota({1536, 700}, DType::kF32);
   ASSERT_OK(
       WriteSafetensors(TempPath("in.safetensors"), {{"a", first}, {"b", first.Slice(1, 0, 300)}}));
-  const ReshardOptions common{.sync = false, .streaming = {.memory = 4 << 20, .threads = 4}};
+  const ReshardOptions common{.sync = false, .streaming = {.memory_budget = 4 << 20, .threads = 4}};
   ReshardOptions cut = common;
   cut.to = "x=5,y=3:S(0),S(1)";
   ASSERT_OK(Reshard(TempPath("in.safetensors"), TempPath("cut"), cut));
@@ -112,8 +112,8 @@ TEST(Reshard, AFailingProgressCallbackStopsItAndLeavesNothing) {
 
 TEST(Checkpoint, ReadsAnyBoxOfAStridedTensorIntoAStridedOne) {
   const Checkpoint views = OrThrow(Checkpoint::Open("testing/golden/torch_files/views.pt"));
-  const SafetensorsFile expected =
-      OrThrow(SafetensorsFile::Open("testing/golden/torch_files/views.safetensors"));
+  const Checkpoint expected =
+      OrThrow(Checkpoint::Open("testing/golden/torch_files/views.safetensors"));
   Generator generator(1);
   for (int round = 0; round < 20; ++round) {
     for (const Checkpoint::Entry& entry : views.entries()) {

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <thread>
 
+#include "dtensor/checkpoint/checkpoint.h"
 #include "dtensor/testing/dense_reference.h"
 #include "dtensor/testing/layouts.h"
 #include "dtensor/testing/matchers.h"
@@ -19,13 +20,13 @@ std::string FileOf(std::string_view header, std::string_view data) {
   return std::string(reinterpret_cast<const char*>(&length), 8).append(header).append(data);
 }
 
-absl::StatusOr<SafetensorsFile> Open(std::string_view contents) {
-  return SafetensorsFile::Open(WriteTempFile("file.safetensors", contents));
+absl::StatusOr<Checkpoint> Open(std::string_view contents) {
+  return Checkpoint::Open(WriteTempFile("file.safetensors", contents));
 }
 
 TEST(Safetensors, ReadsAFileThatPyTorchWrote) {
-  const SafetensorsFile file =
-      OrThrow(SafetensorsFile::Open("testing/golden/checkpoints/expected.safetensors"));
+  const Checkpoint file =
+      OrThrow(Checkpoint::Open("testing/golden/checkpoints/expected.safetensors"));
   EXPECT_EQ(file.entries().size(), 11);
   EXPECT_EQ(file.metadata(), (SafetensorsMetadata{{"format", "pt"}}));
   EXPECT_EQ(file.Read("step")->ToString(), "i64[scalar] 1200");
@@ -56,7 +57,7 @@ TEST(Safetensors, RoundTripsEveryDType) {
     tensors.push_back({std::string(ToString(dtype)), Tensor::Iota({3, 1, 3}, dtype)});
   }
   ASSERT_OK(WriteSafetensors(TempPath("all"), tensors, {{"note", "two\nlines"}}));
-  const SafetensorsFile file = OrThrow(SafetensorsFile::Open(TempPath("all")));
+  const Checkpoint file = OrThrow(Checkpoint::Open(TempPath("all")));
   EXPECT_EQ(file.metadata().at("note"), "two\nlines");
   for (const auto& [name, tensor] : tensors) {
     const Tensor back = OrThrow(file.Read(name));
@@ -69,7 +70,7 @@ TEST(Safetensors, RoundTripsEveryDType) {
 TEST(Safetensors, ReadsAnyBoxIntoAnyStrides) {
   for (const Shape& shape : {Shape{40, 30, 300}, Shape{3, 200000}, Shape{400000}}) {
     ASSERT_OK(WriteSafetensors(TempPath("big"), {{"t", Tensor::Iota(shape, DType::kI64)}}));
-    const SafetensorsFile file = OrThrow(SafetensorsFile::Open(TempPath("big")));
+    const Checkpoint file = OrThrow(Checkpoint::Open(TempPath("big")));
     for (int seed = 0; seed < 30; seed += kSweepStride) {
       Generator random(seed);
       Box box = Box::Whole(shape);
@@ -89,7 +90,7 @@ TEST(Safetensors, ReadsAnyBoxIntoAnyStrides) {
 TEST(Safetensors, AcceptsWhatTheFormatAllows) {
   // Any key order, a leading space, null metadata, unknown fields, misaligned data, a repeated
   // name.
-  const SafetensorsFile file = OrThrow(Open(
+  const Checkpoint file = OrThrow(Open(
       FileOf(R"( {"z": {"dtype": "U8", "shape": [9], "data_offsets": [0, 9]}, "__metadata__": null,
       "b": {"data_offsets": [1, 3], "shape": [1], "dtype": "I16", "extra": [1]}, "none": {"dtype": "F32", "shape": [0], "data_offsets": [1, 1]},
       "z": {"dtype": "U8", "shape": [], "data_offsets": [0, 1]}})",
@@ -115,8 +116,6 @@ TEST(Safetensors, RefusesDamageWithItsCause) {
           {two(R"({"dtype": "U8", "shape": [2], "data_offsets": [2, 4]})", "12345"), "stray byte"},
           {two(R"({"dtype": "I16", "shape": [2], "data_offsets": [2, 4]})", "1234"),
            "don't span the 4 bytes"},
-          {two(R"({"dtype": "C64", "shape": [0], "data_offsets": [2, 2]})", "12"),
-           "has dtype 'C64'"},
           {two(R"({"dtype": "U8", "shape": [4294967296, 4294967296], "data_offsets": [2, 2]})",
                "12"),
            "overflows"},
@@ -127,12 +126,12 @@ TEST(Safetensors, RefusesDamageWithItsCause) {
           {FileOf(R"({"__metadata__": {"n": 1}})", ""), "write a string"},
           {FileOf({"{}\0\0", 4}, ""), "NUL"},
           {FileOf("[]", ""), "an object"},
-          {"PK\3\4 a zip archive", "not a safetensors file"},
+          {"neither kind of file", "not a safetensors file"},
           {"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"}}) {
     EXPECT_TRUE(FailsWith(Open(contents), words));
   }
-  EXPECT_TRUE(FailsWith(SafetensorsFile::Open(TempPath("")), "is a folder"));
-  EXPECT_TRUE(FailsWith(SafetensorsFile::Open(TempPath("absent")), "No such file"));
+
+  EXPECT_TRUE(FailsWith(Checkpoint::Open(TempPath("absent")), "No such file"));
 }
 
 TEST(Safetensors, EveryTruncationIsCalledOne) {
@@ -140,7 +139,7 @@ TEST(Safetensors, EveryTruncationIsCalledOne) {
   for (size_t length = 0; length < whole.size(); length += kSweepStride) {
     ASSERT_TRUE(FailsWith(Open(whole.substr(0, length)), "truncated")) << length;
   }
-  const SafetensorsFile file = OrThrow(Open(whole));
+  const Checkpoint file = OrThrow(Open(whole));
   std::filesystem::resize_file(TempPath("file.safetensors"), 900);
   EXPECT_TRUE(FailsWith(file.Read("mask"), "truncated while"));
 }
@@ -148,7 +147,7 @@ TEST(Safetensors, EveryTruncationIsCalledOne) {
 TEST(Safetensors, WritesThroughLinksAndPipes) {
   std::filesystem::create_symlink(WriteTempFile("target", "old"), TempPath("link"));
   ASSERT_OK(WriteSafetensors(TempPath("link"), {}));
-  EXPECT_OK(SafetensorsFile::Open(TempPath("target")));
+  EXPECT_OK(Checkpoint::Open(TempPath("target")));
   ASSERT_EQ(mkfifo(TempPath("pipe").c_str(), 0600), 0);
   std::jthread writer([] { EXPECT_OK(WriteSafetensors(TempPath("pipe"), {})); });
   EXPECT_EQ(ReadWholeFile(TempPath("pipe")), ReadWholeFile(TempPath("target")));

@@ -16,6 +16,7 @@
 // tensors, as pipeline stages do.
 namespace dtensor {
 
+// Tensors by name.
 using StateDict = std::map<std::string, DTensor>;
 
 struct SaveOptions {

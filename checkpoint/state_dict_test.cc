@@ -35,7 +35,7 @@ TEST(StateDicts, AreSavedInAnyLayoutAndLoadedInAnyOther) {
       loaded.emplace(absl::StrCat(seed),
                      OrThrow(DTensor::Full(world, move.shape, -1, DType::kF32, move.to)));
     }
-    const StreamingOptions tiny{.memory = 256};
+    const StreamingOptions tiny{.memory_budget = 256};
     ASSERT_OK(
         SaveStateDict(world, path, saved, {.overwrite = true, .sync = false, .streaming = tiny}));
     ASSERT_OK(LoadStateDictInto(world, path, loaded, {.streaming = tiny}));

@@ -2,19 +2,24 @@
 
 #include <CLI/CLI.hpp>
 
+#include "dtensor/cli/completion.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
+#include "dtensor/version.h"
 
 namespace dtensor::cli {
 namespace {
 
 constexpr const char* kCommands =
-    "show, plan, run, reshard, inspect, verify, diff, preset or launch";
+    "show, plan, run, reshard, inspect, verify, diff, preset, launch or completion";
 constexpr const char* kLayoutHelp =
     R"(A LAYOUT is short text like dp=2,tp=4:S(0),R, a JSON file, or JSON itself.
 Placements are S(dim), R, P and P(sum|avg|max|min|prod), one per mesh axis.
 A preset can stand for them, as in tp=4:llama; see dtensor preset.
-Exit status: 0 done, 1 failed or different, 2 bad input.)";
+
+)";
+constexpr const char* kStatusHelp =
+    "Exit status: 0 done, 1 failed or different, 2 bad input.\n\nExamples:";
 
 // Unlike an optional that CLI11 fills, this tells an empty value from none.
 void AddValue(CLI::App& command, const char* name, const char* placeholder, Arguments::Value& value,
@@ -26,10 +31,13 @@ void AddValue(CLI::App& command, const char* name, const char* placeholder, Argu
 }
 
 CLI::App& AddCommand(CLI::App& app, Arguments& arguments, Arguments::Command kind, const char* name,
-                     const char* help, const char* example) {
+                     const char* help, std::initializer_list<const char*> examples) {
   CLI::App& command = *app.add_subcommand(name, help);
   command.callback([&arguments, kind] { arguments.command = kind; });
-  command.footer(absl::StrCat(kLayoutHelp, "\n\nExample:\n  dtensor ", name, " ", example));
+  std::string footer =
+      absl::StrCat(kind != Arguments::Command::kPreset ? kLayoutHelp : "", kStatusHelp);
+  for (const char* example : examples) absl::StrAppend(&footer, "\n  dtensor ", name, " ", example);
+  command.footer(footer);
   command.add_flag("--json", arguments.json, "Print JSON");
   return command;
 }
@@ -73,8 +81,9 @@ void AddMove(CLI::App& command, Arguments& arguments) {
 }
 
 void AddShow(CLI::App& app, Arguments& arguments) {
-  CLI::App& show = AddCommand(app, arguments, Arguments::Command::kShow, "show",
-                              "Show who holds what", "'dp=2,tp=2:S(0),S(1)' --shape 8x6");
+  CLI::App& show =
+      AddCommand(app, arguments, Arguments::Command::kShow, "show", "Show who holds what",
+                 {"'dp=2,tp=2:S(0),S(1)' --shape 8x6", "tp=4:llama --tensors llama"});
   AddTensors(show, arguments);
   show.add_option("LAYOUT", arguments.layout, "The layout to show")->required()->type_name("");
   AddValue(show, "--svg", "FILE", arguments.svg, "Also draw it to FILE");
@@ -83,7 +92,8 @@ void AddShow(CLI::App& app, Arguments& arguments) {
 void AddPlan(CLI::App& app, Arguments& arguments) {
   CLI::App& plan = AddCommand(app, arguments, Arguments::Command::kPlan, "plan",
                               "Explain how one layout becomes another",
-                              "--shape 8x6 --from 'tp=4:S(0)' --to 'tp=4:S(1)'");
+                              {"--shape 8x6 --from 'tp=4:S(0)' --to 'tp=4:S(1)'",
+                               "--tensors llama --to tp=8:llama --json > plan.json"});
   AddMove(plan, arguments);
   AddValue(plan, "--rank", "R", arguments.rank,
            "Add rank R's split sizes to each all-to-all-single");
@@ -100,9 +110,10 @@ void AddPlan(CLI::App& app, Arguments& arguments) {
 }
 
 void AddRun(CLI::App& app, Arguments& arguments) {
-  CLI::App& run = AddCommand(app, arguments, Arguments::Command::kRun, "run",
-                             "Start the ranks, redistribute, and check every element",
-                             "--shape 1024x1024 --from 'tp=2:P' --to 'tp=2:S(1)'");
+  CLI::App& run = AddCommand(
+      app, arguments, Arguments::Command::kRun, "run",
+      "Start the ranks, redistribute, and check every element",
+      {"--shape 1024x1024 --from 'tp=2:P' --to 'tp=2:S(1)'", "--plan plan.json --backend nccl"});
   AddMove(run, arguments);
   AddValue(run, "--plan", "FILE", arguments.plan,
            "A file from 'dtensor plan --json', in place of the layouts");
@@ -128,13 +139,15 @@ void AddSource(CLI::App& command, Arguments& arguments, const char* name) {
 
 void AddStreaming(CLI::App& command, Arguments& arguments) {
   AddValue(command, "--memory", "SIZE", arguments.memory, "For buffers (default: 256MiB)");
-  AddValue(command, "--threads", "N", arguments.threads, "(default: the cores, up to 8)");
+  AddValue(command, "--threads", "N", arguments.threads,
+           "That read and write (default: the cores, up to 8)");
 }
 
 void AddReshard(CLI::App& app, Arguments& arguments) {
   CLI::App& reshard = AddCommand(app, arguments, Arguments::Command::kReshard, "reshard",
                                  "Rewrite a checkpoint in another layout or format",
-                                 "llama llama-tp8 --to tp=8:llama");
+                                 {"llama llama-tp8 --to tp=8:llama", "step-9000 model.safetensors",
+                                  "consolidated llama --from tp=8:llama --transform meta-to-hf"});
   AddSource(reshard, arguments, "SRC");
   reshard
       .add_option("DST", arguments.paths[1], "A new folder, or one file that ends in .safetensors")
@@ -159,24 +172,26 @@ void AddReshard(CLI::App& app, Arguments& arguments) {
 void AddLookingCommands(CLI::App& app, Arguments& arguments) {
   using enum Arguments::Command;
   AddSource(AddCommand(app, arguments, kInspect, "inspect",
-                       "List a checkpoint's tensors and layouts", "llama-tp8"),
+                       "List a checkpoint's tensors and layouts", {"llama-tp8"}),
             arguments, "CHECKPOINT");
 
   CLI::App& verify =
       AddCommand(app, arguments, kVerify, "verify",
-                 "Read a checkpoint, and check its checksums and replicas", "llama-tp8");
+                 "Read a checkpoint, and check its checksums and replicas", {"llama-tp8"});
   AddSource(verify, arguments, "CHECKPOINT");
   AddStreaming(verify, arguments);
 
   CLI::App& diff =
       AddCommand(app, arguments, kDiff, "diff", "Compare two checkpoints' tensors, in any formats",
-                 "llama llama-tp8");
+                 {"llama llama-tp8"});
   AddSource(diff, arguments, "A");
-  diff.add_option("B", arguments.paths[1], "Another")->required()->type_name("");
+  diff.add_option("B", arguments.paths[1], "The checkpoint to compare it with")
+      ->required()
+      ->type_name("");
   AddStreaming(diff, arguments);
 
   AddCommand(app, arguments, kPreset, "preset", "List the presets, or print one to edit",
-             "llama > mine.json")
+             {"llama > mine.json"})
       .add_option("NAME", arguments.paths[0], "The preset to print")
       ->type_name("");
 }
@@ -194,6 +209,23 @@ void AddLaunch(CLI::App& app, Arguments& arguments) {
                   "After a failure, how long the others get before SIGTERM, and then SIGKILL "
                   "(default: 5s)")
       ->type_name("TIME");
+}
+
+CLI::App& AddCompletion(CLI::App& app, std::string& shell) {
+  CLI::App& completion = *app.add_subcommand("completion", "Print a script for a shell's tab key");
+  completion.add_option("SHELL", shell, "bash, zsh or fish")->required()->type_name("");
+  completion.footer("Example:\n  source <(dtensor completion bash)");
+  return completion;
+}
+
+std::vector<CommandWords> WordsOf(const CLI::App& app) {
+  std::vector<CommandWords> commands;
+  for (const CLI::App* command : app.get_subcommands(nullptr)) {
+    CommandWords& words = commands.emplace_back(command->get_name(), command->get_description());
+    for (const CLI::Option* option : command->get_options())
+      std::ranges::copy(option->get_lnames(), std::back_inserter(words.options));
+  }
+  return commands;
 }
 
 // Where launch's own words end. The program's must not be parsed.
@@ -214,7 +246,10 @@ absl::StatusOr<Arguments> ParseArguments(int argc, const char* const* argv) {
   CLI::App app("Move tensors between layouts on a device mesh, with the fewest bytes possible.",
                "dtensor");
   app.get_formatter()->enable_footer_formatting(false);
-  app.footer(kLayoutHelp);
+  app.footer(
+      absl::StrCat(kLayoutHelp, kStatusHelp,
+                   "\n  dtensor show 'dp=2,tp=2:S(0),S(1)' --shape 8x6\n  dtensor reshard --help"));
+  app.set_version_flag("--version", DTENSOR_VERSION, "Print the version and exit");
   app.require_subcommand(0, 1);
   AddShow(app, arguments);
   AddPlan(app, arguments);
@@ -222,6 +257,8 @@ absl::StatusOr<Arguments> ParseArguments(int argc, const char* const* argv) {
   AddReshard(app, arguments);
   AddLookingCommands(app, arguments);
   AddLaunch(app, arguments);
+  std::string shell;
+  const CLI::App& completion = AddCompletion(app, shell);
   arguments.line.assign(argv, argv + argc);
   const int own = EndOfOwnWords(argc, argv);
   arguments.program.assign(argv + own + (own < argc && arguments.line[own] == "--" ? 1 : 0),
@@ -229,7 +266,9 @@ absl::StatusOr<Arguments> ParseArguments(int argc, const char* const* argv) {
   try {
     app.parse(own, argv);
   } catch (const CLI::CallForHelp&) {
-    return Arguments{.help = app.help()};
+    return Arguments{.text = app.help()};
+  } catch (const CLI::CallForVersion&) {
+    return Arguments{.text = "dtensor " DTENSOR_VERSION "\n"};
   } catch (const CLI::ParseError& error) {
     if (app.get_subcommands().empty()) {
       return Invalid("unknown command ", Quoted(argv[1]), "; use ", kCommands);
@@ -239,6 +278,9 @@ absl::StatusOr<Arguments> ParseArguments(int argc, const char* const* argv) {
   }
   if (app.get_subcommands().empty()) {
     return Invalid("no command given; use ", kCommands, ", or see dtensor --help");
+  }
+  if (completion.parsed()) {
+    DT_ASSIGN_OR_RETURN(arguments.text, CompletionScript(shell, WordsOf(app)));
   }
   return arguments;
 }

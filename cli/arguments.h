@@ -12,7 +12,7 @@ namespace dtensor::cli {
 // The command line, with its values still as they were typed.
 struct Arguments {
   enum class Command {
-    kHelp,
+    kPrint,
     kShow,
     kPlan,
     kRun,
@@ -25,8 +25,9 @@ struct Arguments {
   };
   using Value = std::optional<std::string>;
 
-  Command command = Command::kHelp;
-  std::string help;
+  Command command = Command::kPrint;
+  // For kPrint: the help, the version or a completion script.
+  std::string text;
   bool json = false;
 
   Value shape;

@@ -13,7 +13,8 @@ absl::StatusOr<StreamingOptions> ReadStreamingOptions(const Arguments& arguments
   constexpr int64_t kMostThreads = 256;
   StreamingOptions options;
   if (arguments.memory) {
-    DT_ASSIGN_OR_RETURN(options.memory, WithContext(ParseBytes(*arguments.memory), "--memory"));
+    DT_ASSIGN_OR_RETURN(options.memory_budget,
+                        WithContext(ParseBytes(*arguments.memory), "--memory"));
   }
   if (arguments.threads) {
     DT_ASSIGN_OR_RETURN(const int64_t threads, ParseInteger(*arguments.threads, "--threads"));

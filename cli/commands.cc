@@ -36,8 +36,8 @@ absl::Status Dispatch(int argc, const char* const* argv, const Streams& streams,
       DT_ASSIGN_OR_RETURN(exit_status, LaunchCommand(arguments, streams));
       break;
     }
-    case Arguments::Command::kHelp:
-      streams.out << arguments.help;
+    case Arguments::Command::kPrint:
+      streams.out << arguments.text;
   }
   return absl::OkStatus();
 } catch (const Error& error) {

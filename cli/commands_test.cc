@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "dtensor/checkpoint/checkpoint.h"
 #include "dtensor/checkpoint/safetensors.h"
 #include "dtensor/cli/progress_bar.h"
 #include "dtensor/cli/source_values.h"
@@ -145,7 +146,7 @@ TEST(Run, VerifiesRandomMovesAtTheBoundAndDrawsThem) {
 }
 
 TEST(Run, DumpsEachTargetRanksPiecesOfAFile) {
-  const SafetensorsFile state = OrThrow(SafetensorsFile::Open(kState));
+  const Checkpoint state = OrThrow(Checkpoint::Open(kState));
   for (const char* from : {"dp=2,tp=2:R,S(1)", "dp=2,tp=2:P,S(0)", "a=3:P(prod)", "a=3:P(min)"}) {
     const Ran ran = Command(absl::StrCat("run --tensors ", kState, " --from ", from,
                                          " --to a=2,b=2@1:S(0),S(0) --dump"),
@@ -155,12 +156,12 @@ TEST(Run, DumpsEachTargetRanksPiecesOfAFile) {
     EXPECT_TRUE(Contains(
         ran.out, "--to shards a dim that is missing in 1 tensor, replicated instead: 'step'"));
     EXPECT_FALSE(std::filesystem::exists(TempPath("ranks é/rank-00000.safetensors")));
-    for (const SafetensorsFile::Entry& entry : state.entries()) {
+    for (const Checkpoint::Entry& entry : state.entries()) {
       const std::vector<double> whole = state.Read(entry.name)->ToVector<double>();
       for (const auto& [rank, shard] :
            DenseLayout(L(entry.shape.empty() ? "a=4@1:R" : "a=2,b=2@1:S(0),S(0)"), entry.shape)
                .by_rank) {
-        const Tensor dumped = OrThrow(OrThrow(SafetensorsFile::Open(TempPath(absl::StrCat(
+        const Tensor dumped = OrThrow(OrThrow(Checkpoint::Open(TempPath(absl::StrCat(
                                                   "ranks é/rank-0000", rank, ".safetensors"))))
                                           .Read(entry.name));
         std::vector<double> expected(shard.elements.size());

@@ -153,8 +153,8 @@ class Supervisor {
 
 absl::StatusOr<int> LaunchCommand(const Arguments& arguments, const Streams& streams) {
   DT_ASSIGN_OR_RETURN(const int64_t size, ParseInteger(arguments.ranks, "-n"));
-  if (size < 1 || size > kMostLocalRanks) {
-    return Invalid("-n ", size, " is out of range; use 1 to ", kMostLocalRanks);
+  if (size < 1 || size > kMaxLocalRanks) {
+    return Invalid("-n ", size, " is out of range; use 1 to ", kMaxLocalRanks);
   }
   DT_ASSIGN_OR_RETURN(const double grace, WithContext(ParseSeconds(arguments.grace), "--grace"));
   if (arguments.program.empty()) {

@@ -14,64 +14,10 @@ from testing.checkpoint_files import (
     save,
     stack_rows,
 )
+from testing.tiny_models import llama, meta_name, write_model
 
 ATTENTION = "model.layers.0.self_attn."
 MLP = "model.layers.0.mlp."
-META_NAMES = {
-    "model.": "",
-    "embed_tokens": "tok_embeddings",
-    "lm_head": "output",
-    "self_attn.q_proj": "attention.wq",
-    "self_attn.k_proj": "attention.wk",
-    "self_attn.v_proj": "attention.wv",
-    "self_attn.o_proj": "attention.wo",
-    "mlp.gate_proj": "feed_forward.w1",
-    "mlp.down_proj": "feed_forward.w2",
-    "mlp.up_proj": "feed_forward.w3",
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-}
-
-
-def write_model(arrays, config, folder="hf", name="config.json"):
-    save(Path(folder, "model.safetensors"), arrays)
-    Path(folder, name).write_text(json.dumps(config))
-    return arrays
-
-
-def llama(heads=4, kv_heads=2, head_dim=2, layers=1, hidden=6, ffn=12, vocab=12):
-    shapes = {"model.embed_tokens.weight": [vocab, hidden], "lm_head.weight": [vocab, hidden]}
-    shapes["model.norm.weight"] = [hidden]
-    for layer in range(layers):
-        for name, shape in {
-            "self_attn.q_proj.weight": [heads * head_dim, hidden],
-            "self_attn.k_proj.weight": [kv_heads * head_dim, hidden],
-            "self_attn.v_proj.weight": [kv_heads * head_dim, hidden],
-            "self_attn.o_proj.weight": [hidden, heads * head_dim],
-            "mlp.gate_proj.weight": [ffn, hidden],
-            "mlp.up_proj.weight": [ffn, hidden],
-            "mlp.down_proj.weight": [hidden, ffn],
-            "input_layernorm.weight": [hidden],
-            "post_attention_layernorm.weight": [hidden],
-        }.items():
-            shapes[f"model.layers.{layer}.{name}"] = shape
-    config = {
-        "model_type": "llama",
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": head_dim,
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "intermediate_size": ffn,
-        "vocab_size": vocab,
-    }
-    return numbered(shapes), config
-
-
-def meta_name(name):
-    for ours, theirs in META_NAMES.items():
-        name = name.replace(ours, theirs)
-    return name
 
 
 def rows_of_heads(heads, head_dim=2):

@@ -46,9 +46,9 @@ absl::StatusOr<RunOptions> ReadRunOptions(const Arguments& arguments) {
 // The kernel would rather kill a process, and perhaps not one of ours, than refuse it shared
 // memory.
 absl::Status CheckItFits(const PlanFile& moves) {
-  if (moves.world_size() > kMostLocalRanks) {
+  if (moves.world_size() > kMaxLocalRanks) {
     return Invalid("the layouts need ", moves.world_size(), " ranks, and run starts at most ",
-                   kMostLocalRanks, "; use smaller meshes, or dtensor plan");
+                   kMaxLocalRanks, "; use smaller meshes, or dtensor plan");
   }
   double bytes = 0;
   for (const Plan& plan : moves.plans) {
@@ -79,7 +79,7 @@ absl::Status PrepareDump(const std::string& folder, Workload& workload) {
   if (error)
     return Invalid("--dump: can't create ", Quoted(folder), ": ", error.message(),
                    "; name a folder that you can write to");
-  for (int rank = 0; rank < kMostLocalRanks; ++rank) {
+  for (int rank = 0; rank < kMaxLocalRanks; ++rank) {
     const auto writes = [&](const Plan& plan) { return plan.to().layout().mesh().Contains(rank); };
     if (std::filesystem::exists(DumpPath(folder, rank), error) &&
         std::ranges::none_of(workload.moves.plans, writes)) {

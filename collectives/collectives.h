@@ -29,6 +29,7 @@ absl::StatusOr<Tensor> ReduceScatter(World& world, GroupView group, const Tensor
 // Every member gets the same bits.
 absl::StatusOr<Tensor> AllReduce(World& world, GroupView group, const Tensor& input,
                                  Reduction reduction = Reduction::kSum);
+// The same, into `tensor` itself.
 absl::Status AllReduceInPlace(World& world, GroupView group, const Tensor& tensor,
                               Reduction reduction = Reduction::kSum);
 

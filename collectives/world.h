@@ -13,7 +13,7 @@
 namespace dtensor {
 
 // The most ranks that share memory on one machine.
-inline constexpr int kMostLocalRanks = 1024;
+inline constexpr int kMaxLocalRanks = 1024;
 
 // The same on every rank.
 struct WorldOptions {

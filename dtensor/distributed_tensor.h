@@ -46,7 +46,9 @@ class [[nodiscard]] Pending {
   explicit Pending(const absl::Status& failure) : handle_(failure) {}
   Pending(Handle handle, T result) : result_(std::move(result)), handle_(std::move(handle)) {}
 
+  // Doesn't block.
   bool IsDone() const { return handle_.IsDone(); }
+  // May be called again, and gives the same result.
   absl::StatusOr<T> Wait() {
     if (absl::Status status = handle_.Wait(); !status.ok()) return status;
     if (!result_) return absl::InternalError("the call neither failed nor gave a result");
@@ -110,10 +112,12 @@ class DTensor {
   DType dtype() const { return local_.dtype(); }
   const Layout& layout() const { return bound_.layout(); }
   const BoundLayout& bound_layout() const { return bound_; }
+  // This rank's part. Gradients don't flow through it; see ToLocal.
   const Tensor& local() const {
     if (float8_ != nullptr) AwaitArrival();
     return local_;
   }
+  // Whether it is a local tensor; see Local.
   bool is_local() const;
 
   // For a float8 tensor of ops/float8.h, whose value is its payload over its scale. dtype() and
@@ -139,6 +143,7 @@ class DTensor {
   // A leaf's gradient so far, in its layout with Replicate for Partial. Copies of a leaf share it,
   // and so do its redistributions.
   std::optional<DTensor> grad() const;
+  // Replaces it, or with nullopt clears it.
   void SetGrad(const std::optional<DTensor>& gradient) const;
 
   // This rank's pieces, and a view of the local tensor's elements for any box inside one of them.

@@ -1,6 +1,7 @@
 #include "dtensor/mesh/device_mesh.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "absl/strings/ascii.h"
@@ -72,6 +73,26 @@ absl::StatusOr<std::vector<int>> ParseRanks(std::string_view text, int count) {
   return ranks;
 }
 
+absl::StatusOr<DeviceMesh> ParseNewMesh(std::string_view text) {
+  const size_t at = text.find('@');
+  std::vector<DeviceMesh::Axis> axes;
+  for (const std::string_view part : absl::StrSplit(text.substr(0, at), ',')) {
+    const size_t equals = part.find('=');
+    if (equals == std::string_view::npos) {
+      return Invalid("can't read mesh ", Quoted(text),
+                     "; write NAME=SIZE for each axis, like dp=2,tp=4");
+    }
+    const std::string name(absl::StripAsciiWhitespace(part.substr(0, equals)));
+    DT_ASSIGN_OR_RETURN(const int64_t size,
+                        ParseInteger(part.substr(equals + 1), "the size of axis " + Quoted(name)));
+    axes.push_back({name, size});
+  }
+  if (at == std::string_view::npos) return DeviceMesh::Create(axes);
+  DT_ASSIGN_OR_RETURN(const int count, CountRanks(axes));
+  DT_ASSIGN_OR_RETURN(std::vector<int> ranks, ParseRanks(text.substr(at + 1), count));
+  return DeviceMesh::Create(axes, std::move(ranks));
+}
+
 }  // namespace
 
 absl::Status CheckRanks(absl::Span<const int> ranks) {
@@ -119,23 +140,16 @@ absl::StatusOr<DeviceMesh> DeviceMesh::Create(const std::vector<Axis>& axes,
 }
 
 absl::StatusOr<DeviceMesh> DeviceMesh::Parse(std::string_view text) {
-  const size_t at = text.find('@');
-  std::vector<Axis> axes;
-  for (const std::string_view part : absl::StrSplit(text.substr(0, at), ',')) {
-    const size_t equals = part.find('=');
-    if (equals == std::string_view::npos) {
-      return Invalid("can't read mesh ", Quoted(text),
-                     "; write NAME=SIZE for each axis, like dp=2,tp=4");
-    }
-    const std::string name(absl::StripAsciiWhitespace(part.substr(0, equals)));
-    DT_ASSIGN_OR_RETURN(const int64_t size,
-                        ParseInteger(part.substr(equals + 1), "the size of axis " + Quoted(name)));
-    axes.push_back({name, size});
+  // A file names its few meshes again for each tensor, and a mesh takes memory for each rank.
+  constexpr size_t kMostRemembered = 64;
+  thread_local std::map<std::string, std::weak_ptr<const Data>, std::less<>> parsed;
+  if (const auto known = parsed.find(text); known != parsed.end()) {
+    if (std::shared_ptr<const Data> data = known->second.lock()) return DeviceMesh(std::move(data));
   }
-  if (at == std::string_view::npos) return Create(axes);
-  DT_ASSIGN_OR_RETURN(const int count, CountRanks(axes));
-  DT_ASSIGN_OR_RETURN(std::vector<int> ranks, ParseRanks(text.substr(at + 1), count));
-  return Create(axes, std::move(ranks));
+  DT_ASSIGN_OR_RETURN(DeviceMesh mesh, ParseNewMesh(text));
+  if (parsed.size() >= kMostRemembered) parsed.clear();
+  parsed[std::string(text)] = mesh.data_;
+  return mesh;
 }
 
 int DeviceMesh::ndim() const { return static_cast<int>(data_->shape.size()); }

@@ -16,7 +16,7 @@ namespace dtensor {
 // Ranks are numbered from 0 to kMaxRanks - 1.
 inline constexpr int kMaxRanks = 1 << 20;
 
-// Refuses an empty list, a rank out of range and a repeated rank.
+// Internal. Refuses an empty list, a rank out of range and a repeated rank.
 absl::Status CheckRanks(absl::Span<const int> ranks);
 
 // World ranks arranged on named axes. An immutable value that is cheap to copy, and needs no
@@ -43,10 +43,12 @@ class DeviceMesh {
   // Whether the ranks count up one by one, so that short text can describe the mesh.
   bool is_consecutive() const;
 
+  // Its position among the axes.
   absl::StatusOr<int> FindAxis(std::string_view name) const;
   // The position of `rank` in ranks(), if it is in the mesh.
   std::optional<int> IndexOf(int rank) const;
   bool Contains(int rank) const { return IndexOf(rank).has_value(); }
+  // One per axis. Empty for a rank outside the mesh.
   std::optional<Dims> CoordinatesOf(int rank) const;
   absl::StatusOr<int> RankAt(DimsView coordinates) const;
 
@@ -75,8 +77,8 @@ class DeviceMesh {
   std::shared_ptr<const Data> data_;
 };
 
-// How far apart in ranks() the ranks are that differ only along `axes`, walked in row-major order:
-// 0, 4 for axis 0 of a 2x4 mesh.
+// Internal. How far apart in ranks() the ranks are that differ only along `axes`, walked in
+// row-major order: 0, 4 for axis 0 of a 2x4 mesh.
 std::vector<int> AxisOffsets(DimsView mesh_shape, absl::Span<const int> axes);
 
 }  // namespace dtensor

@@ -22,6 +22,7 @@ struct LinearOptions {
   Initializer initializer = nullptr;
 };
 
+// Multiplies the last dim of its input by "weight", and adds "bias".
 class Linear : public Module {
  public:
   Linear(World& world, int64_t in_features, int64_t out_features,
@@ -48,6 +49,7 @@ class Linear : public Module {
   Member<Parameter> bias_;
 };
 
+// From integer ids to their rows of "weight".
 class Embedding : public Module {
  public:
   Embedding(World& world, int64_t vocabulary, int64_t width, Initializer initializer = Normal(1));
@@ -61,6 +63,7 @@ class Embedding : public Module {
   Member<Parameter> weight_;
 };
 
+// These two normalise the last dim, and multiply it by "weight".
 class LayerNorm : public Module {
  public:
   LayerNorm(World& world, int64_t width, double epsilon = 1e-5, bool bias = true);

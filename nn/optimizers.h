@@ -64,6 +64,7 @@ struct SgdOptions {
   double weight_decay = 0;
 };
 
+// torch.optim.SGD, with no dampening and no Nesterov momentum. Make it after Parallelize.
 class Sgd final : public Optimizer {
  public:
   explicit Sgd(const std::vector<NamedParameter>& parameters, const SgdOptions& options = {});
@@ -83,6 +84,7 @@ struct AdamWOptions {
   double weight_decay = 0.01;
 };
 
+// torch.optim.AdamW, without AMSGrad. Make it after Parallelize.
 class AdamW final : public Optimizer {
  public:
   explicit AdamW(const std::vector<NamedParameter>& parameters, const AdamWOptions& options = {});

@@ -8,6 +8,7 @@
 #include <numeric>
 #include <set>
 
+#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
@@ -22,6 +23,8 @@ namespace {
 using nlohmann::json;
 
 constexpr size_t kDeepestNesting = 64;
+// Every value keeps its path, so a long key must not be repeated in each.
+constexpr size_t kLongestPath = 300;
 constexpr size_t kLargestDocument = size_t{1} << 30;
 
 // Finds what is wrong with a document without building it.
@@ -133,14 +136,21 @@ absl::StatusOr<std::string> ReadDocumentFile(const std::string& path) {
     return Invalid("can't read ", Quoted(path), ": ", std::strerror(errno), "; check the path");
   };
   if (file == nullptr) return failure();
+  const auto too_large = [&] {
+    return Invalid(Quoted(path), " is over ", FormatBytes(kLargestDocument),
+                   ", too large for a JSON document; check the path");
+  };
+  std::error_code has_no_size;
+  if (std::filesystem::file_size(path, has_no_size) > kLargestDocument && !has_no_size)
+    return too_large();
   std::string text;
   for (char block[1 << 14]; std::feof(file.get()) == 0;) {
-    text.append(block, std::fread(block, 1, sizeof(block), file.get()));
+    const std::string_view part(block, std::fread(block, 1, sizeof(block), file.get()));
     if (std::ferror(file.get()) != 0) return failure();
-    if (text.size() > kLargestDocument) {
-      return Invalid(Quoted(path), " is over ", FormatBytes(kLargestDocument),
-                     ", too large for a JSON document; check the path");
-    }
+    text += part;
+    if (text.size() > kLargestDocument) return too_large();
+    if (!IsUtf16(text) && part.find('\0') != std::string_view::npos)
+      return Invalid(Quoted(path), " holds a NUL byte, so it is not a text file; check the path");
   }
   return text;
 }
@@ -257,11 +267,13 @@ absl::Status JsonValue::CheckVersion(int newest) const {
 std::string JsonValue::ToText() const { return value_ != nullptr ? value_->dump() : "null"; }
 
 absl::Status JsonValue::Fail(std::string_view message) const {
-  return path_.empty() ? Invalid(message) : Invalid(Escaped(path_.substr(0, 300)), ": ", message);
+  return path_.empty() ? Invalid(message) : Invalid(Escaped(path_), ": ", message);
 }
 
 JsonValue JsonValue::Child(const json* value, std::string_view key) const {
-  return JsonValue({value_, value}, absl::StrCat(path_, path_.empty() ? "" : ".", key));
+  return JsonValue({value_, value},
+                   absl::StrCat(path_, path_.empty() ? "" : ".", key.substr(0, kLongestPath))
+                       .substr(0, kLongestPath));
 }
 
 absl::Status JsonValue::Expected(std::string_view kind) const {

@@ -46,6 +46,14 @@ bool LayoutRules::Rule::Matches(const std::string& name) const {
   return match == name || fnmatch(match.c_str(), name.c_str(), 0) == 0;
 }
 
+LayoutRules::LayoutRules(std::vector<Rule> rules, std::optional<Layout> fallback)
+    : rules_(std::move(rules)), fallback_(std::move(fallback)) {
+  for (size_t i = 0; i < rules_.size(); ++i) {
+    first_by_match_.try_emplace(rules_[i].match, i);
+    if (rules_[i].match.find_first_of("*?[\\") != std::string::npos) with_wildcards_.push_back(i);
+  }
+}
+
 absl::StatusOr<LayoutRules> LayoutRules::Parse(std::string_view text) {
   if (!LooksLikeJson(text)) {
     DT_ASSIGN_OR_RETURN(Layout layout, Layout::Parse(text));
@@ -97,11 +105,14 @@ absl::StatusOr<LayoutRules::Choice> LayoutRules::Choose(std::string_view name, i
 }
 
 const LayoutRules::Rule* LayoutRules::FindRule(std::string_view name) const {
+  const auto named = first_by_match_.find(name);
+  const size_t first = named != first_by_match_.end() ? named->second : rules_.size();
   const std::string terminated(name);
-  for (const Rule& rule : rules_) {
-    if (rule.Matches(terminated)) return &rule;
+  for (const size_t index : with_wildcards_) {
+    if (index > first) break;
+    if (rules_[index].Matches(terminated)) return &rules_[index];
   }
-  return nullptr;
+  return first < rules_.size() ? &rules_[first] : nullptr;
 }
 
 }  // namespace dtensor

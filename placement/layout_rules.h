@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -28,8 +29,7 @@ class LayoutRules {
   };
 
   // The first rule that matches wins. A tensor that none matches takes `fallback`.
-  LayoutRules(std::vector<Rule> rules, std::optional<Layout> fallback)
-      : rules_(std::move(rules)), fallback_(std::move(fallback)) {}
+  LayoutRules(std::vector<Rule> rules, std::optional<Layout> fallback);
 
   // Short text or JSON.
   static absl::StatusOr<LayoutRules> Parse(std::string_view text);
@@ -43,12 +43,15 @@ class LayoutRules {
 
   const std::vector<Rule>& rules() const { return rules_; }
   const std::optional<Layout>& fallback() const { return fallback_; }
-  // Null if none matches.
+  // Internal. Null if none matches.
   const Rule* FindRule(std::string_view name) const;
 
  private:
   std::vector<Rule> rules_;
   std::optional<Layout> fallback_;
+  // A file may have a rule for each of its tensors, so those are looked up.
+  std::map<std::string, size_t, std::less<>> first_by_match_;
+  std::vector<size_t> with_wildcards_;
 };
 
 }  // namespace dtensor

@@ -24,7 +24,8 @@ struct PlanOptions {
   // What a rank may use beyond its source and its result. Half is for the plan's scratch memory,
   // and half for the backend's buffers.
   int64_t memory_budget = int64_t{256} << 20;
-  // Past about this many overlaps of a source piece with a target piece, each travels whole.
+  // Internal. Past about this many overlaps of a source piece with a target piece, each travels
+  // whole.
   int64_t most_sliced_overlaps = int64_t{1} << 19;
 };
 
@@ -83,7 +84,8 @@ class Plan {
   int64_t rounds_;
 };
 
-// Checks what depends on the dtype: that the size doesn't overflow, and that a Partial is defined.
+// Internal. Checks what depends on the dtype: that the size doesn't overflow, and that a Partial is
+// defined.
 absl::Status CheckDType(const BoundLayout& layout, DType dtype);
 
 }  // namespace dtensor

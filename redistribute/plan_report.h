@@ -38,6 +38,7 @@ struct PlanSummary {
   double estimated_seconds = 0;
 };
 
+// One collective of a plan.
 struct Step {
   enum class Op : uint8_t { kLocal, kAllGather, kReduceScatter, kAllReduce, kAllToAllSingle };
 
@@ -64,6 +65,7 @@ std::string_view ToString(Step::Op op);
 
 // What a batch of plans does, for people and for files. Equal plans are counted once.
 struct PlanReport {
+  // Counts the plans' traffic, without listing their transfers.
   static absl::StatusOr<PlanReport> Create(absl::Span<const Plan> plans,
                                            const CostModel& costs = {});
 

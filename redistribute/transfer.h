@@ -15,6 +15,7 @@ enum class Stage : uint16_t {
   // More copies may follow, with no names.
 };
 
+// Internal.
 constexpr Stage After(Stage stage, int count = 1) {
   return static_cast<Stage>(static_cast<int>(stage) + count);
 }

@@ -36,6 +36,7 @@ struct Box {
 // Empty if the boxes don't meet.
 Box Intersect(const Box& a, const Box& b);
 
+// Internal.
 inline int64_t OverlapVolume(const Box& a, const Box& b) {
   int64_t volume = 1;
   for (int dim = 0; dim < a.ndim(); ++dim) {
@@ -57,7 +58,8 @@ struct Range {
   int64_t end = 0;
 };
 
-// Part `index` of [0, total) cut into `parts` whose sizes differ by at most one, larger first.
+// Internal. Part `index` of [0, total) cut into `parts` whose sizes differ by at most one, larger
+// first.
 inline Range EvenPart(int64_t total, int64_t parts, int64_t index) {
   const int64_t size = total / parts;
   const int64_t larger = total % parts;
@@ -65,15 +67,16 @@ inline Range EvenPart(int64_t total, int64_t parts, int64_t index) {
   return {begin, begin + size + (index < larger ? 1 : 0)};
 }
 
-// Part `index` of [0, total) cut into ceil-sized chunks, as PyTorch does. The last may be empty.
+// Internal. Part `index` of [0, total) cut into ceil-sized chunks, as PyTorch does. The last may be
+// empty.
 inline Range ChunkPart(int64_t total, int64_t parts, int64_t index) {
   const int64_t size = total / parts + (total % parts != 0 ? 1 : 0);
   const auto start = [&](int64_t i) { return size != 0 && i > total / size ? total : i * size; };
   return {start(index), start(index + 1)};
 }
 
-// Covers the elements of `box` at row-major positions `range` with at most 2 * ndim - 1 boxes, in
-// order. Elements 2 to 9 of a 3x4 box are [0:1, 2:4], [1:2, 0:4] and [2:3, 0:2].
+// Internal. Covers the elements of `box` at row-major positions `range` with at most 2 * ndim - 1
+// boxes, in order. Elements 2 to 9 of a 3x4 box are [0:1, 2:4], [1:2, 0:4] and [2:3, 0:2].
 void ForEachBoxOfRange(const Box& box, Range range, absl::FunctionRef<void(const Box&)> visit);
 
 }  // namespace dtensor

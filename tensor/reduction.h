@@ -21,10 +21,10 @@ std::string_view ToString(Reduction reduction);
 // Reads "sum", "avg", "max", "min" and "prod", also "mean" and "product", in any letter case.
 absl::StatusOr<Reduction> ParseReduction(std::string_view name);
 
-// Refuses avg on integers, which would have to round.
+// Internal. Refuses avg on integers, which would have to round.
 absl::Status CheckReduction(Reduction reduction, DType dtype);
 
-// The addend that changes nothing. Avg has none, and must not be passed.
+// Internal. The addend that changes nothing. Avg has none, and must not be passed.
 Scalar IdentityOf(Reduction reduction, DType dtype);
 
 }  // namespace dtensor

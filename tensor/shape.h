@@ -32,7 +32,8 @@ absl::Status CheckShape(DimsView shape, DType dtype = DType::kU8);
 // Row-major strides, in elements.
 Dims ContiguousStrides(DimsView shape);
 
-// Whether the elements follow each other in row-major order. `strides` has one entry per dim.
+// Internal. Whether the elements follow each other in row-major order. `strides` has one entry per
+// dim.
 inline bool IsContiguous(DimsView shape, const int64_t* strides) {
   int64_t expected = 1;
   for (size_t dim = shape.size(); dim-- > 0;) {
@@ -42,7 +43,7 @@ inline bool IsContiguous(DimsView shape, const int64_t* strides) {
   return true;
 }
 
-// Turns a dim that may count from the end into one in [0, shape.size()).
+// Internal. Turns a dim that may count from the end into one in [0, shape.size()).
 absl::StatusOr<int> ResolveDim(int64_t dim, DimsView shape);
 
 // "8x6", or "scalar".

@@ -64,7 +64,7 @@ void ExpectWritable(const Tensor& tensor) {
 
 }  // namespace
 
-Tensor::Tensor(Storage storage, DimsView shape, DType dtype)
+[[gnu::flatten]] Tensor::Tensor(Storage storage, DimsView shape, DType dtype)
     : storage_(std::move(storage)),
       data_(storage_.data()),
       shape_(shape.begin(), shape.end()),

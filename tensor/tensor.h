@@ -148,7 +148,8 @@ class Tensor {
   DType dtype_ = DType::kF32;
 };
 
-// From the address of the tensor's lowest byte to just past its highest; 0 to 0 if it is empty.
+// Internal. From the address of the tensor's lowest byte to just past its highest; 0 to 0 if it is
+// empty.
 Range AddressRange(const Tensor& tensor);
 
 // False only if no byte belongs to both. Interleaved views count as overlapping.

@@ -1,4 +1,4 @@
-"""What the tests of the checkpoint commands share: safetensors in plain Python, and tiny models."""
+"""What the tests of the checkpoint commands share: safetensors in plain Python."""
 
 import json
 import math

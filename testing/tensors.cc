@@ -3,6 +3,7 @@
 #include <cmath>
 #include <mutex>
 
+#include "dtensor/checkpoint/checkpoint.h"
 #include "dtensor/checkpoint/safetensors.h"
 #include "dtensor/testing/layouts.h"
 
@@ -18,8 +19,8 @@ const std::map<std::string, Tensor>& Fixtures(std::string_view name) {
   const std::lock_guard lock(mutex);
   std::map<std::string, Tensor>& tensors = files[std::string(name)];
   if (!tensors.empty()) return tensors;
-  const SafetensorsFile file = OrThrow(SafetensorsFile::Open(FixturePath(name)));
-  for (const SafetensorsFile::Entry& entry : file.entries())
+  const Checkpoint file = OrThrow(Checkpoint::Open(FixturePath(name)));
+  for (const Checkpoint::Entry& entry : file.entries())
     tensors[entry.name] = OrThrow(file.Read(entry.name));
   return tensors;
 }

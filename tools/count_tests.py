@@ -1,6 +1,6 @@
 """Adds up the test cases of Bazel runs, and prints them as one line.
 
-Usage: count_tests.py BUILD_EVENTS.json...
+Usage: count_tests.py (BUILD_EVENTS.json | REPORT.xml)...
 """
 
 import json
@@ -46,5 +46,8 @@ def count_run(events: Path) -> Counter[str]:
 
 
 if __name__ == "__main__":
-    totals = sum((count_run(Path(path)) for path in sys.argv[1:]), Counter[str]())
+    each = [
+        (count_report if path.endswith(".xml") else count_run)(Path(path)) for path in sys.argv[1:]
+    ]
+    totals = sum(each, Counter[str]())
     print(f"{totals['passed']} passed, {totals['failed']} failed, {totals['skipped']} skipped")

@@ -1,6 +1,6 @@
 """Rules for the targets that need the CUDA toolkit."""
 
-load("@cuda//:toolkit.bzl", "NVCC")
+load("@dtensor_cuda//:toolkit.bzl", "NVCC")
 
 _ARCHITECTURES = ["80", "90", "100"]
 
@@ -38,7 +38,7 @@ def cuda_object(name, src, hdrs):
         tags = ["manual"],
         # nvcc takes the host compiler's language from its name.
         cmd = " ".join([
-            "mkdir $@.includes && ln -s $$PWD $@.includes/dtensor &&",
+            "mkdir $@.includes && ln -s $$PWD/{} $@.includes/dtensor &&".format(Label("//:WORKSPACE").workspace_root),
             "{} -ccbin $$(echo $(CC) | sed 's/gcc$$/g++/') -I $@.includes".format(NVCC),
             "-std=c++20 -O3 -Xcompiler -fPIC --threads 2 -Werror all-warnings",
         ] + flags + ["-c $(location {}) -o $@ && rm -r $@.includes".format(src)]),

@@ -24,7 +24,7 @@ check() {
 # The headers that the build found. Without a toolkit, the files that need one are not tidied.
 find_cuda_headers() {
   local build
-  build=$(./dev bazel query @cuda//:headers --output=location --noshow_progress 2>/dev/null)
+  build=$(./dev bazel query @dtensor_cuda//:headers --output=location --noshow_progress 2>/dev/null)
   cuda=${build%/BUILD.bazel:*}/include
   [[ -e $cuda/nccl.h ]] && return
   mapfile -t files < <(printf '%s\n' "${files[@]}" | grep -vP '(cuda|nccl|gpu).*\.cc$')
@@ -34,7 +34,7 @@ find_cuda_headers() {
 join_sources() {
   local targets joined
   mapfile -t targets < <(./dev bazel query 'filter(_joined$, //...)' --noshow_progress 2>/dev/null)
-  ./dev bazel build "${targets[@]}" --noshow_progress 2>/dev/null || return
+  ./dev bazel build "${targets[@]}" //docs:snippets --noshow_progress 2>/dev/null || return
   for joined in "${targets[@]}"; do
     joined=bazel-bin/$(tr : / <<<"${joined#//}").cc
     [[ -e $cuda/nccl.h || ! $joined =~ cuda|nccl|gpu ]] || continue
@@ -47,7 +47,7 @@ tidy() {
   # Sources include each other as "dtensor/...", which Bazel arranges with a link too.
   includes=$(mktemp -d) && ln -s "$root" "$includes/dtensor" || return 1
   printf '%s\0' "$@" | xargs -0 -P "$(nproc)" -I {} clang-tidy --quiet --config-file=.clang-tidy {} -- -std=c++20 \
-    -I"$includes" -iquote "$includes/dtensor" -isystem "$CONDA_PREFIX/include" -isystem "$cuda" -fno-caret-diagnostics \
+    -I"$includes" -iquote "$includes/dtensor" -iquote bazel-bin -isystem "$CONDA_PREFIX/include" -isystem "$cuda" -fno-caret-diagnostics \
     -DDTENSOR_MPIRUN='"mpirun"' -DDTENSOR_LIBMPI='"libmpi.so"' -DDTENSOR_CUDA_LIBRARIES='"lib"' -DOMPI_SKIP_MPICXX \
     --target=x86_64-conda-linux-gnu --gcc-toolchain="$CONDA_PREFIX" \
     --sysroot="$CONDA_PREFIX/x86_64-conda-linux-gnu/sysroot"

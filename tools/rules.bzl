@@ -1,6 +1,6 @@
 """The project's C++ rules: one include prefix, one set of warnings, and the order of folders."""
 
-load("@mpi//:launcher.bzl", "MPIRUN")
+load("@dtensor_mpi//:launcher.bzl", "MPIRUN")
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 
 _COPTS = [
@@ -9,15 +9,17 @@ _COPTS = [
     "-Wshadow=local",
     "-Wno-missing-field-initializers",  # Options are given with designated initialisers.
     "-Wno-maybe-uninitialized",  # GCC reports every copy of an empty absl::InlinedVector.
-    "-Werror",
 ]
+
+# A dependent workspace may have another compiler, with other warnings.
+_ERRORS = [] if Label("//:WORKSPACE").workspace_root else ["-Werror"]
 
 def _precompiled(is_test):
     """Returns the flags and the deps of a source. A test's own code is barely optimised."""
     name = "test_headers" if is_test else "library_headers"
     header = Label("//tools:" + name)
     path = "/".join([part for part in ["$(BINDIR)", header.workspace_root, "tools", name] if part])
-    return _COPTS + ["-include", path + ".h"] + (["-Og"] if is_test else []), [header]
+    return _COPTS + _ERRORS + ["-include", path + ".h"] + (["-Og"] if is_test else []), [header]
 
 # A folder may use only the folders before it.
 _LAYERS = [
@@ -33,6 +35,7 @@ _LAYERS = [
     "testing",
     "examples",
     "bench",
+    "docs",
 ]
 
 def later_layers():
@@ -76,7 +79,7 @@ def dtensor_library(name, srcs = [], deps = [], copts = [], can_join = True, is_
         include_prefix = ("dtensor/" + native.package_name()).rstrip("/"),
         strip_include_prefix = "/" + native.package_name(),
         linkstatic = True,
-        deps = deps + common_deps + ["@conda//:abseil"],
+        deps = deps + common_deps + ["@dtensor_conda//:abseil"],
         **kwargs
     )
 
@@ -145,7 +148,7 @@ def python_test(name, src, data = [], env = {}, **kwargs):
     # buildifier: disable=native-sh-test
     native.sh_test(
         name = name,
-        srcs = ["@conda//:python"],
+        srcs = ["@dtensor_conda//:python"],
         args = ["$(location //testing:run_unittest.py)", "$(location {})".format(src)],
         data = data + [src, "//testing:jobs.py", "//testing:run_unittest.py"],
         env = env | {"MPIRUN": MPIRUN, "PYTHONDONTWRITEBYTECODE": "1", "PYTHONPATH": "."},

@@ -29,7 +29,8 @@ int ChooseThreads(const StreamingOptions& options) {
   if (cpu_set_t cores; threads <= 0 && sched_getaffinity(0, sizeof(cores), &cores) == 0) {
     threads = std::min(CPU_COUNT(&cores), kMostDefaultThreads);
   }
-  return std::max<int64_t>(std::min<int64_t>(threads, options.memory / kLeastBytesPerThread), 1);
+  return std::max<int64_t>(std::min<int64_t>(threads, options.memory_budget / kLeastBytesPerThread),
+                           1);
 }
 
 int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -55,7 +56,7 @@ Streamer::Streamer(std::vector<Stream> streams, StreamingOptions options)
     : streams_(std::move(streams)),
       options_(std::move(options)),
       threads_(ChooseThreads(options_)),
-      bytes_per_thread_(std::min(options_.memory / threads_, kMostBytesPerThread)) {
+      bytes_per_thread_(std::min(options_.memory_budget / threads_, kMostBytesPerThread)) {
   for (const Stream& stream : streams_) {
     starts_.push_back(starts_.back() + stream.box.volume() * stream.element_bytes);
   }

@@ -46,7 +46,7 @@ Board::Board(const shm::Seat& seat)
       hashes_(seat.segment->size()) {}
 
 Board::Page& Board::PageOf(int rank) const {
-  static_assert(sizeof(Page) + kMostLocalRanks * sizeof(Log) <= 2 << 20, "the smallest arena");
+  static_assert(sizeof(Page) + kMaxLocalRanks * sizeof(Log) <= 2 << 20, "the smallest arena");
   return *reinterpret_cast<Page*>(seat_.segment->At(seat_.segment->ArenaOf(rank).begin));
 }
 

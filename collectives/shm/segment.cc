@@ -49,8 +49,8 @@ struct flock LockOf(int rank) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Segment>> Segment::Create(int ranks) {
-  if (ranks < 1 || ranks > kMostLocalRanks) {
-    return Invalid("can't run ", ranks, " ranks on one machine; use 1 to ", kMostLocalRanks);
+  if (ranks < 1 || ranks > kMaxLocalRanks) {
+    return Invalid("can't run ", ranks, " ranks on one machine; use 1 to ", kMaxLocalRanks);
   }
   const int file = memfd_create("dtensor", MFD_CLOEXEC);
   if (file < 0) return SystemError("create shared memory");

@@ -127,7 +127,7 @@ class Segment {
   // A failure is written to a record of its own before it competes to be the first, so a rank that
   // dies halfway blocks nobody.
   struct alignas(128) Header {
-    static constexpr uint32_t kRecords = 2 * kMostLocalRanks + 2;
+    static constexpr uint32_t kRecords = 2 * kMaxLocalRanks + 2;
 
     std::atomic<uint32_t> first_failure;  // 1 + the index of its record.
     std::atomic<uint32_t> records_taken;

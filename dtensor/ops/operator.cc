@@ -44,10 +44,12 @@ class Application {
     call.dtypes_.resize(sharding->outputs.size(), inputs[0].dtype());
     call.results_.resize(sharding->outputs.size());
     RunLocally(call, [&] {
+      const Device device = world.device();
       for (const DTensor& input : inputs) {
-        call.slots_.push_back({input.local().To(world.device()), input.original_dtype(),
-                               is_recorded && input.requires_grad()});
-        if (input.has_scale()) call.slots_.back().scale = input.scale().local().To(world.device());
+        LocalCall::Slot& slot = call.slots_.emplace_back(input.local(), input.original_dtype(),
+                                                         is_recorded && input.requires_grad());
+        if (slot.tensor.device() != device) slot.tensor = slot.tensor.To(device);
+        if (input.has_scale()) slot.scale = input.scale().local().To(device);
       }
       if (sharding->is_member) op.forward(call);
       for (int i = 0; i < std::ssize(call.results_); ++i) {
@@ -123,6 +125,7 @@ class Application {
       if (input.has_scale() && op.scales == Operator::Scales::kPassOn &&
           !Access::ScaleOf(input).is_per_tensor())
         throw Error(Invalid(kNeedsOneScale));
+      if (&input == &inputs[0]) continue;
       if (&input.world() != &inputs[0].world())
         throw Error(Invalid("the inputs must be in one world"));
       if (input.is_local() != inputs[0].is_local()) {

@@ -60,12 +60,14 @@ inline DTensor operator*(TensorOrScalar a, TensorOrScalar b) { return Mul(a, b);
 inline DTensor operator/(TensorOrScalar a, TensorOrScalar b) { return Div(a, b); }
 inline DTensor operator-(const DTensor& x) { return Neg(x); }
 
+// The comparisons give bool.
 DTensor Equal(TensorOrScalar a, TensorOrScalar b);
 DTensor NotEqual(TensorOrScalar a, TensorOrScalar b);
 DTensor Less(TensorOrScalar a, TensorOrScalar b);
 DTensor LessEqual(TensorOrScalar a, TensorOrScalar b);
 DTensor Greater(TensorOrScalar a, TensorOrScalar b);
 DTensor GreaterEqual(TensorOrScalar a, TensorOrScalar b);
+// `a` where `condition` holds, and `b` elsewhere.
 DTensor Where(const DTensor& condition, TensorOrScalar a, TensorOrScalar b);
 // Between any dtypes, as Tensor::To. It applies a float8 scale, but makes none: see ToFloat8.
 DTensor Cast(const DTensor& x, DType dtype);
@@ -75,6 +77,7 @@ DTensor Clone(const DTensor& x);
 // Leading dims are batches, and broadcast. A vector counts as one row or one column.
 DTensor MatMul(const DTensor& a, const DTensor& b);
 enum class WeightOrder : uint8_t { kOutIn, kInOut };
+// The last dim of `x` times `weight`, which is [out, in] by default, plus `bias`.
 DTensor Linear(const DTensor& x, const DTensor& weight,
                const std::optional<DTensor>& bias = std::nullopt,
                WeightOrder order = WeightOrder::kOutIn);
@@ -109,6 +112,7 @@ DTensor Reshape(const DTensor& x, DimsView shape);
 DTensor Transpose(const DTensor& x, int dim_a, int dim_b);
 // `begin` and `end` may count from the end.
 DTensor Slice(const DTensor& x, int dim, int64_t begin, int64_t end);
+// Into parts of `sizes`, which add up to the dim's size.
 std::vector<DTensor> Split(const DTensor& x, int dim, const std::vector<int64_t>& sizes);
 DTensor Concat(const std::vector<DTensor>& tensors, int dim);
 

@@ -34,6 +34,7 @@ DTensor Reduced(const DTensor& x) {
 }
 
 Tensor AsRows(const Tensor& x) {
+  if (x.ndim() == 2) return x;
   return x.ViewOrCopy({NumElements(DimsView(x.shape()).first(x.ndim() - 1)), x.shape().back()});
 }
 
