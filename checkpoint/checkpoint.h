@@ -50,7 +50,7 @@ class Checkpoint {
   // As JSON: those that a manifest records.
   const std::vector<std::string>& transforms() const;
   const std::vector<std::string>& warnings() const;
-  // Of its safetensors files.
+  // Of its safetensors files, but for the keys that describe the format.
   const std::map<std::string, std::string>& metadata() const;
   bool HasChecksums() const;
 

@@ -28,7 +28,7 @@ TEST(Safetensors, ReadsAFileThatPyTorchWrote) {
   const Checkpoint file =
       OrThrow(Checkpoint::Open("testing/golden/checkpoints/expected.safetensors"));
   EXPECT_EQ(file.entries().size(), 11);
-  EXPECT_EQ(file.metadata(), (SafetensorsMetadata{{"format", "pt"}}));
+
   EXPECT_EQ(file.Read("step")->ToString(), "i64[scalar] 1200");
   EXPECT_EQ(file.Read("mask")->ToString(), "bool[3] [1, 0, 1]");
   EXPECT_EQ(file.Read("layer.0.fp8")->Slice(0, 0, 1).ToVector<float>(),

@@ -286,7 +286,14 @@ absl::Status JsonValue::Expected(std::string_view kind) const {
 }
 
 std::string JsonQuoted(std::string_view text) {
-  return json(text).dump(-1, ' ', /*ensure_ascii=*/false, json::error_handler_t::replace);
+  const auto dump = [&](bool as_ascii) {
+    return json(text).dump(-1, ' ', as_ascii, json::error_handler_t::replace);
+  };
+  std::string quoted = dump(false);
+  // JSON lets some control characters stand as they are, and a terminal would obey them.
+  const bool is_plain =
+      std::ranges::all_of(quoted, absl::ascii_isprint) || Escaped(quoted) == quoted;
+  return is_plain ? quoted : dump(true);
 }
 
 }  // namespace dtensor

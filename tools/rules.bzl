@@ -69,6 +69,9 @@ def dtensor_library(name, srcs = [], deps = [], copts = [], can_join = True, is_
             testonly = kwargs.get("testonly"),
         )
         kwargs["textual_hdrs"] = srcs
+
+        # A sandbox has the headers only under their include prefix.
+        kwargs["additional_compiler_inputs"] = srcs
         copts = copts + ["-Wno-subobject-linkage"]
         srcs = [joined]
     common_copts, common_deps = _precompiled(is_test) if srcs else ([], [])

@@ -174,8 +174,8 @@ Inputs Pickles() {
   Inputs pickles = {Golden("checkpoints/dcp/.metadata")};
   for (const char* name : {"views", "rare_dtypes", "unreadable", "views_protocol_4",
                            "dtensors/model_world_size_2_rank_0"}) {
-    const File file = OrThrow(
-        File::OpenForReading(absl::StrCat("testing/golden/torch_files/", name, ".pt")));
+    const File file =
+        OrThrow(File::OpenForReading(absl::StrCat("testing/golden/torch_files/", name, ".pt")));
     pickles.push_back(
         OrThrow(OrThrow(checkpoint::ZipArchive::Open(file, {0, file.size()})).Read("data.pkl")));
   }
