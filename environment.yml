@@ -5,6 +5,7 @@ channels:
 dependencies:
   - bazel=7.7.1
   - gxx_linux-64=14
+  - sysroot_linux-64=2.28
   - lld=22.1.0
   - libabseil=20260107.1
   - nlohmann_json=3.12
@@ -17,6 +18,10 @@ dependencies:
   - libdeflate=1.25
   - dlpack=1.3
   - cli11=2.7.2
+  - cmake=4.4.4
+  - ninja=1.13.2
+  - pkg-config=0.29.2
+  - git=2.56.0
   - python=3.11
   - jsonschema=4.26.0
   - buildifier=8.5.1

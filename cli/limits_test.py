@@ -67,7 +67,8 @@ class Limits(CommandTest):
     def test_many_tensors_on_a_large_mesh_share_it(self):
         names = [f"layer.{i}.w" for i in range(20_000)]
         tensors = document("list.json", [{"name": n, "shape": [8], "dtype": "u8"} for n in names])
-        rules = [{"match": n, "mesh": "a=16384", "placements": ["R"]} for n in names]
+        mesh = {"names": ["a"], "shape": [16384]}
+        rules = [{"match": n, "mesh": mesh, "placements": ["R"]} for n in names]
         layout = document("rules.json", {"tensors": rules})
         plan = self.capped("plan", "--tensors", tensors, "--from", layout, "--to", layout, "--json")
         self.assertEqual(len(json.loads(plan.stdout)["tensors"]), len(names))
@@ -95,6 +96,15 @@ class Limits(CommandTest):
                     (ran.stdout + ran.stderr).decode(), "[\x1b\r\x9b]", words + more
                 )
                 self.assertIn(ran.returncode, (0, 1, 2))
+
+    def test_a_layout_file_may_be_in_any_usual_encoding(self):
+        for text in ("tp=2:S(0)\r\n", '{"mesh": "tp=2", "placements": ["S(0)"]}'):
+            for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+                Path("layout.txt").write_bytes(text.encode(encoding))
+                shown = self.dtensor("show", "layout.txt", "--shape", "4", "--json").stdout
+                self.assertEqual([r["local_shape"] for r in json.loads(shown)["ranks"]], [[2], [2]])
+        marked = {"mesh": "\ufeffa=1", "placements": ["R"]}
+        self.refuses(["show", marked, "--shape", "4"], "can't name a mesh axis")
 
     def test_a_closed_pipe_ends_it_quietly(self):
         command = [jobs.DTENSOR, "show", "a=65536:S(0)", "--shape", "65536", "--json"]

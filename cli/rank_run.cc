@@ -35,7 +35,7 @@ class RankRun {
     DT_ASSIGN_OR_RETURN(results_, Redistribute(sources_, targets_));
     outcome_.bytes_received = world_.stats().bytes_received - before.bytes_received;
     outcome_.cross_host_bytes = world_.stats().cross_host_bytes - before.cross_host_bytes;
-    outcome_.synchronisations = world_.stats().synchronisations - before.synchronisations;
+    outcome_.synchronizations = world_.stats().synchronizations - before.synchronizations;
     DT_RETURN_IF_ERROR(Verify());
 
     const Tensor times = Tensor::Empty({job_.repeats}, DType::kF64);
@@ -130,7 +130,7 @@ absl::StatusOr<Outcome> Combine(World& world, Outcome own) {
   for (int rank = 1; rank < world.size(); ++rank) {
     all.bytes_received += outcomes[rank].bytes_received;
     all.cross_host_bytes += outcomes[rank].cross_host_bytes;
-    all.synchronisations = std::max(all.synchronisations, outcomes[rank].synchronisations);
+    all.synchronizations = std::max(all.synchronizations, outcomes[rank].synchronizations);
     if (all.difference[0] == '\0') std::ranges::copy(outcomes[rank].difference, all.difference);
   }
   return all;

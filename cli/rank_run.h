@@ -18,7 +18,7 @@ struct Job {
 struct Outcome {
   int64_t bytes_received;
   int64_t cross_host_bytes;
-  int64_t synchronisations;
+  int64_t synchronizations;
   // Of the slowest rank.
   double median_seconds;
   // Empty if every element was right.

@@ -119,8 +119,8 @@ void PrintOutcome(const Outcome& outcome, const Job& job, const PlanSummary& sum
         .Number(outcome.median_seconds * 1e6)
         .Key("gb_per_s")
         .Number(rate(static_cast<double>(outcome.bytes_received)));
-    json.Key("synchronisations")
-        .Integer(outcome.synchronisations)
+    json.Key("synchronizations")
+        .Integer(outcome.synchronizations)
         .Key("ranks")
         .Integer(moves.world_size());
     json.Key("backend").String(backend);

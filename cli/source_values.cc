@@ -193,7 +193,7 @@ bool SourceValues::Agree(const std::byte* found, const std::byte* expected) cons
   // An average rounds: at each addition, in f32 or wider, and up to three times to the dtype.
   const double unit = 1 / static_cast<double>(exact_limit_);
   const double largest_mean = file_ == nullptr && addends_ > 1 && reduction_ == Reduction::kAvg &&
-                                      plan_.addends() < addends_
+                                      plan_.addend_count() < addends_
                                   ? static_cast<double>(exact_limit_) / addends_
                                   : 0;
   const double error = (3 * unit + (addends_ + target_addends) * std::min(unit, 0x1p-24)) *

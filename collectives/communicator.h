@@ -42,7 +42,7 @@ struct CommunicatorStats {
   // The part that was copied twice, because its tensor was outside the peer's arena.
   int64_t bytes_piped = 0;
   // Phases in which this rank waited for others.
-  int64_t synchronisations = 0;
+  int64_t synchronizations = 0;
   // The most memory that this rank's arena has held, in use and idle together.
   int64_t arena_high_water_bytes = 0;
 };

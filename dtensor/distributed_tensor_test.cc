@@ -169,7 +169,7 @@ TEST(ReshardFlat, TakesOneAllToAllSingle) {
                             {from.data(), 4}, {to.data(), 4}, 12));
     EXPECT_EQ(part.ToVector<int64_t>(),
               whole.Slice(0, to[index], to[index + 1]).ToVector<int64_t>());
-    EXPECT_EQ(world.stats().synchronisations, 1);
+    EXPECT_EQ(world.stats().synchronizations, 1);
     EXPECT_TRUE(FailsWith(ReshardFlat(world, group, part, from, to, 12), "one per member"));
   });
 }

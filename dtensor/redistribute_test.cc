@@ -139,7 +139,7 @@ TEST(Redistribute, CopiesOnceAndSharesWhatDoesNotChange) {
     const DTensor rows = MakeSource(world, {{64, 64}, L("a=2,b=1:S(0),P"), L("a=2:R")});
     EXPECT_EQ(OrThrow(rows.Redistribute(L("a=2,b=1:S(-2),S(1)"))).local().bytes(),
               rows.local().bytes());
-    EXPECT_EQ(world.stats().synchronisations, 0);
+    EXPECT_EQ(world.stats().synchronizations, 0);
     const int64_t before = world.stats().arena_high_water_bytes;
     const DTensor whole = OrThrow(rows.Redistribute(L("a=2:R")));
     if (world.backend() == Backend::kMpi) return;  // Between hosts, small messages are staged.
@@ -307,9 +307,9 @@ TEST(Redistribute, AThousandSmallTensorsShareTheirSynchronisations) {
       targets.push_back(moves[i % 4].to);
     }
     const std::vector<DTensor> results = OrThrow(Redistribute(sources, targets));
-    EXPECT_LE(world.stats().synchronisations, 4);
+    EXPECT_LE(world.stats().synchronizations, 4);
     if (world.backend() == Backend::kShm) {
-      EXPECT_EQ(world.stats().synchronisations, 2);
+      EXPECT_EQ(world.stats().synchronizations, 2);
     }
     for (int i = 0; i < 1000; i += 37) EXPECT_TRUE(HoldsSource(results[i], moves[i % 4])) << i;
     EXPECT_TRUE(HoldsSource(OrThrow(RedistributeAsync(sources, targets).Wait())[998], moves[2]));

@@ -1,20 +1,45 @@
 #include "dtensor/mesh/device_mesh.h"
 
 #include <algorithm>
-#include <map>
 #include <numeric>
+#include <unordered_map>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "dtensor/tensor/hash.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
 namespace dtensor {
 
 struct DeviceMesh::Data {
+  // An equal one that this thread has made, if it is still in use. A file names its few meshes
+  // again for each tensor, and a mesh takes memory for each rank.
+  static std::shared_ptr<const Data> Shared(std::shared_ptr<const Data> data) {
+    constexpr size_t kFewestRanksShared = 64;
+    if (data->ranks.size() < kFewestRanksShared) return data;
+    thread_local std::unordered_map<uint64_t, std::weak_ptr<const Data>> made;
+    thread_local size_t next_sweep = 0;
+    if (made.size() >= next_sweep) {
+      std::erase_if(made, [](const auto& entry) { return entry.second.expired(); });
+      next_sweep = 2 * made.size() + 64;
+    }
+    Hasher hasher;
+    for (const std::string& name : data->names) hasher.AddBytes(name);
+    hasher.Add(data->shape)
+        .AddBytes(
+            {reinterpret_cast<const char*>(data->ranks.data()), data->ranks.size() * sizeof(int)});
+    std::weak_ptr<const Data>& known = made[hasher.value()];
+    if (std::shared_ptr<const Data> same = known.lock(); same != nullptr && *same == *data)
+      return same;
+    known = data;
+    return data;
+  }
+  friend bool operator==(const Data&, const Data&) = default;
+
   std::vector<std::string> names;
   Shape shape;
   std::vector<int> ranks;
@@ -33,8 +58,9 @@ absl::Status CheckAxis(const DeviceMesh::Axis& axis, absl::Span<const std::strin
   const auto is_plain = [](char c) {
     return absl::ascii_isalnum(c) || c == '_' || c == '-' || c == '.' || (c & 0x80) != 0;
   };
-  if (axis.name.empty() || !std::ranges::all_of(axis.name, is_plain) ||
-      Escaped(axis.name) != axis.name) {
+  // Text that starts with a byte-order mark is taken for JSON.
+  if (axis.name.empty() || absl::StrContains(axis.name, "\xef\xbb\xbf") ||
+      !std::ranges::all_of(axis.name, is_plain) || Escaped(axis.name) != axis.name) {
     return Invalid(Quoted(axis.name), " can't name a mesh axis; use letters, digits and _");
   }
   for (const std::string& name : earlier) {
@@ -71,26 +97,6 @@ absl::StatusOr<std::vector<int>> ParseRanks(std::string_view text, int count) {
   }
   while (!listed && std::ssize(ranks) < count) ranks.push_back(ranks.back() + 1);
   return ranks;
-}
-
-absl::StatusOr<DeviceMesh> ParseNewMesh(std::string_view text) {
-  const size_t at = text.find('@');
-  std::vector<DeviceMesh::Axis> axes;
-  for (const std::string_view part : absl::StrSplit(text.substr(0, at), ',')) {
-    const size_t equals = part.find('=');
-    if (equals == std::string_view::npos) {
-      return Invalid("can't read mesh ", Quoted(text),
-                     "; write NAME=SIZE for each axis, like dp=2,tp=4");
-    }
-    const std::string name(absl::StripAsciiWhitespace(part.substr(0, equals)));
-    DT_ASSIGN_OR_RETURN(const int64_t size,
-                        ParseInteger(part.substr(equals + 1), "the size of axis " + Quoted(name)));
-    axes.push_back({name, size});
-  }
-  if (at == std::string_view::npos) return DeviceMesh::Create(axes);
-  DT_ASSIGN_OR_RETURN(const int count, CountRanks(axes));
-  DT_ASSIGN_OR_RETURN(std::vector<int> ranks, ParseRanks(text.substr(at + 1), count));
-  return DeviceMesh::Create(axes, std::move(ranks));
 }
 
 }  // namespace
@@ -136,20 +142,27 @@ absl::StatusOr<DeviceMesh> DeviceMesh::Create(const std::vector<Axis>& axes,
     std::ranges::sort(data->by_rank, {}, [&](int index) { return ranks[index]; });
   }
   data->ranks = std::move(ranks);
-  return DeviceMesh(std::move(data));
+  return DeviceMesh(Data::Shared(std::move(data)));
 }
 
 absl::StatusOr<DeviceMesh> DeviceMesh::Parse(std::string_view text) {
-  // A file names its few meshes again for each tensor, and a mesh takes memory for each rank.
-  constexpr size_t kMostRemembered = 64;
-  thread_local std::map<std::string, std::weak_ptr<const Data>, std::less<>> parsed;
-  if (const auto known = parsed.find(text); known != parsed.end()) {
-    if (std::shared_ptr<const Data> data = known->second.lock()) return DeviceMesh(std::move(data));
+  const size_t at = text.find('@');
+  std::vector<Axis> axes;
+  for (const std::string_view part : absl::StrSplit(text.substr(0, at), ',')) {
+    const size_t equals = part.find('=');
+    if (equals == std::string_view::npos) {
+      return Invalid("can't read mesh ", Quoted(text),
+                     "; write NAME=SIZE for each axis, like dp=2,tp=4");
+    }
+    const std::string name(absl::StripAsciiWhitespace(part.substr(0, equals)));
+    DT_ASSIGN_OR_RETURN(const int64_t size,
+                        ParseInteger(part.substr(equals + 1), "the size of axis " + Quoted(name)));
+    axes.push_back({name, size});
   }
-  DT_ASSIGN_OR_RETURN(DeviceMesh mesh, ParseNewMesh(text));
-  if (parsed.size() >= kMostRemembered) parsed.clear();
-  parsed[std::string(text)] = mesh.data_;
-  return mesh;
+  if (at == std::string_view::npos) return Create(axes);
+  DT_ASSIGN_OR_RETURN(const int count, CountRanks(axes));
+  DT_ASSIGN_OR_RETURN(std::vector<int> ranks, ParseRanks(text.substr(at + 1), count));
+  return Create(axes, std::move(ranks));
 }
 
 int DeviceMesh::ndim() const { return static_cast<int>(data_->shape.size()); }

@@ -14,6 +14,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
@@ -22,6 +23,7 @@ namespace {
 
 using nlohmann::json;
 
+constexpr const char* kByteOrderMark = "\xef\xbb\xbf";
 constexpr size_t kDeepestNesting = 64;
 // Every value keeps its path, so a long key must not be repeated in each.
 constexpr size_t kLongestPath = 300;
@@ -126,7 +128,7 @@ size_t EditDistance(std::string_view a, std::string_view b) {
 bool LooksLikeJson(std::string_view text) {
   text = absl::StripLeadingAsciiWhitespace(text);
   return IsUtf16(text) ||
-         std::ranges::any_of(std::array{"{", "[", "//", "/*", "\xef\xbb\xbf"},
+         std::ranges::any_of(std::array{"{", "[", "//", "/*", kByteOrderMark},
                              [&](const char* start) { return text.starts_with(start); });
 }
 
@@ -152,7 +154,8 @@ absl::StatusOr<std::string> ReadDocumentFile(const std::string& path) {
     if (!IsUtf16(text) && part.find('\0') != std::string_view::npos)
       return Invalid(Quoted(path), " holds a NUL byte, so it is not a text file; check the path");
   }
-  return text;
+  if (IsUtf16(text)) return Utf16ToEscapedAscii(text);
+  return std::string(absl::StripPrefix(text, kByteOrderMark));
 }
 
 absl::StatusOr<JsonValue> JsonValue::Parse(std::string_view text) {

@@ -18,7 +18,8 @@ namespace dtensor {
 // Whether `text` starts as a JSON object or list does, or as a comment or a byte-order mark.
 bool LooksLikeJson(std::string_view text);
 
-// The contents of a file that holds a document, such as a layout or a plan.
+// The contents of a file that holds a document, such as a layout or a plan: with no byte-order
+// mark, and not in UTF-16.
 absl::StatusOr<std::string> ReadDocumentFile(const std::string& path);
 
 // A value in a parsed document, which knows its path there, so that every error can give it. It

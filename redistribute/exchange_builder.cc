@@ -43,7 +43,7 @@ int64_t LoadOf(const Plan& plan) {
   const auto replicas =
       static_cast<int64_t>(all_targets / static_cast<double>(NumElements(plan.to().shape())));
   return std::max({largest_source, largest_target,
-                   largest_target / std::max<int64_t>(replicas, 1) * plan.addends()});
+                   largest_target / std::max<int64_t>(replicas, 1) * plan.addend_count()});
 }
 
 }  // namespace
@@ -86,7 +86,7 @@ void ExchangeBuilder::AddTransfers(absl::Span<const Transfer> transfers, int64_t
       if (to_target) current_->elements_written += transfer.box.volume();
       if (transfer.reduces()) receive.reduction = *plan.from().layout().reduction();
       // An avg is divided once, when its last addend is in.
-      receive.divisor = transfer.stage == Stage::kReduce ? plan.addends() : 1;
+      receive.divisor = transfer.stage == Stage::kReduce ? plan.addend_count() : 1;
       receive.collective = current_->collective;
     }
     phase.receives.back().sources.push_back(transfer.from_rank);

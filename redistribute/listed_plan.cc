@@ -151,7 +151,7 @@ absl::Status CheckValueRegions(const JsonValue& tensor, const Plan& plan,
   int64_t missing = 0;
   for (const int rank : plan.to().layout().ranks())
     missing += NumElements(plan.to().LocalShape(rank));
-  missing /= plan.problem().target.addends();
+  missing /= plan.problem().target.addend_count();
   for (const JsonValue& item : items) {
     DT_RETURN_IF_ERROR(item.CheckKeys({"rank", "offsets", "sizes"}));
     DT_ASSIGN_OR_RETURN(const int rank, ReadRank(item["rank"], plan));
@@ -170,9 +170,9 @@ absl::Status CheckValueRegions(const JsonValue& tensor, const Plan& plan,
 
 absl::StatusOr<bool> CheckListedPlan(const JsonValue& tensor, const Plan& plan, int world_size) {
   if (const auto addends = tensor.Find("addends");
-      addends && addends->AsInt().value_or(0) != plan.addends()) {
-    return addends->Fail(
-        absl::StrCat("the layouts reduce ", Counted(plan.addends(), "addend"), "; plan again"));
+      addends && addends->AsInt().value_or(0) != plan.addend_count()) {
+    return addends->Fail(absl::StrCat("the layouts reduce ", Counted(plan.addend_count(), "addend"),
+                                      "; plan again"));
   }
   if (const auto pieces = tensor.Find("from_pieces")) {
     DT_RETURN_IF_ERROR(CheckPieces(*pieces, plan.from(), plan));

@@ -137,7 +137,7 @@ int Plan::world_size() const {
 }
 
 bool Plan::is_identity() const { return problem_->pattern.is_identity; }
-int Plan::addends() const { return problem_->source.addends(); }
+int Plan::addend_count() const { return problem_->source.addend_count(); }
 std::optional<Reduction> Plan::identity_fill() const { return problem_->identity_fill; }
 
 int64_t Plan::scratch_bytes_per_round() const {

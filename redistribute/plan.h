@@ -52,7 +52,7 @@ class Plan {
   // Whether every rank keeps its local tensor as it is.
   bool is_identity() const;
   // How many addends each reduction combines; 1 if there is none.
-  int addends() const;
+  int addend_count() const;
   // If set, the elements of a result that no transfer writes hold this reduction's identity.
   std::optional<Reduction> identity_fill() const;
 

@@ -99,7 +99,7 @@ void PlanFile::Write(const PlanReport& report, const WriteOptions& write_options
     json.Key("shape").Integers(plan.from().shape()).Key("dtype").String(ToString(plan.dtype()));
     WriteLayout(plan.from().layout(), json.Key("from"));
     WriteLayout(plan.to().layout(), json.Key("to"));
-    if (plan.addends() > 1) json.Key("addends").Integer(plan.addends());
+    if (plan.addend_count() > 1) json.Key("addends").Integer(plan.addend_count());
     if (plan.rounds() > 1) json.Key("rounds").Integer(plan.rounds());
     if (write_options.transfers) {
       WritePieces(plan.from(), json.Key("from_pieces"));

@@ -68,7 +68,8 @@ class StepNamer {
     }
     const int64_t moved =
         steps_.front().bytes_received + (steps_.size() > 1 ? steps_.back().bytes_received : 0);
-    return moved == held / plan_.addends() * 2 * (plan_.addends() - 1) * SizeOf(plan_.dtype());
+    return moved ==
+           held / plan_.addend_count() * 2 * (plan_.addend_count() - 1) * SizeOf(plan_.dtype());
   }
 
   void LabelAlone(Step& step) const {
@@ -84,7 +85,7 @@ class StepNamer {
       return;
     }
     const bool is_only_copy = step.first_stage == Stage::kFirstCopy && &step == &steps_.back();
-    const bool is_partial = plan_.addends() > 1;
+    const bool is_partial = plan_.addend_count() > 1;
     if (is_only_copy && pattern_.is_regular && !is_partial && problem_.keeps_to_rows &&
         GathersInRows(step)) {
       return Label(step, Step::Op::kAllGather, pattern_.gathered);

@@ -72,7 +72,7 @@ std::vector<int> CountAlikeRuns(const Problem& problem) {
   const Side& target = problem.target;
   std::vector<int> counts(target.runs().size(), 1);
   const auto seat_of = [&](const Member& member) {
-    return problem.keeps_to_rows && problem.source.addends() == 1
+    return problem.keeps_to_rows && problem.source.addend_count() == 1
                ? problem.seats[Side::IndexOf(member.key)].overall
                : 0;
   };
@@ -132,7 +132,7 @@ Problem::Problem(const BoundLayout& from, const BoundLayout& to, const Hosts& re
                                                              : AddendAxes(to.layout(), pattern),
                   /*crew_per_addend=*/true}),
       sites(source),
-      identity_fill(target.addends() > 1 ? to.layout().reduction() : std::nullopt),
+      identity_fill(target.addend_count() > 1 ? to.layout().reduction() : std::nullopt),
       seats(FindSeats(from.layout(), to.layout().mesh(), source.largest_crew(), hosts)),
       is_dense(CountCells(source, target) > most_sliced_cells) {
   const int first_host = hosts.HostOf(from.layout().ranks().front());
@@ -152,7 +152,7 @@ Problem::Problem(const BoundLayout& from, const BoundLayout& to, const Hosts& re
   alike_runs = CountAlikeRuns(*this);
 
   const bool wanters_reduce = pattern.is_regular && has_one_host;
-  if (source.addends() > 1 && !wanters_reduce) {
+  if (source.addend_count() > 1 && !wanters_reduce) {
     scratch_bound = LargestLocalTensor(source, from.layout().mesh().size());
   }
 }

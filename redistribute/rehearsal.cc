@@ -103,7 +103,7 @@ absl::Status Rehearsal::CheckFinished(int rank, const Box& box) const {
   const std::optional<Dims> hole = FindHole(finished, box);
   if (!hole) return absl::OkStatus();
   return Invalid("the transfers leave a hole: rank ", rank, " never gets ",
-                 plan_.addends() > 1 ? "every addend of " : "", "index [",
+                 plan_.addend_count() > 1 ? "every addend of " : "", "index [",
                  absl::StrJoin(*hole, ", "), "]; plan again");
 }
 

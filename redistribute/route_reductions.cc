@@ -36,7 +36,7 @@ const Sites::Site* Router::SiteOn(const SharedHost& host) const {
 // Each of these hosts has every addend, so it reduces for itself and nothing crosses. They add in
 // the same order, and get the same bits.
 void Router::ReduceOnEachHost(Range range) {
-  if (problem_.source.addends() == 2 && std::ssize(owners_) == wanters_.size()) {
+  if (problem_.source.addend_count() == 2 && std::ssize(owners_) == wanters_.size()) {
     // Reading the one other addend costs no more than reading the result would, and saves a step.
     for (const int owner : owners_) {
       OpenWindow(range, owner);

@@ -26,7 +26,7 @@ Router::Router(const Problem& problem, RouteSink& sink, Options options)
     : problem_(problem),
       sink_(sink),
       options_(options),
-      is_partial_(problem.source.addends() > 1) {}
+      is_partial_(problem.source.addend_count() > 1) {}
 
 void Router::Route(int source_tile, int target_tile, int lane, int64_t volume) {
   source_tile_ = source_tile;
@@ -63,12 +63,13 @@ void Router::RouteToAddends() {
   }
   if (best_count == 0) {
     const int turn = problem_.source.tiles().turn(source_tile_) % target.largest_crew();
-    return RouteTo(target.AddendOf(whole, is_partial_ ? turn % target.addends() : 0), {0, volume_});
+    return RouteTo(target.AddendOf(whole, is_partial_ ? turn % target.addend_count() : 0),
+                   {0, volume_});
   }
   // Equally good addends share the work of reducing. Copies don't change a max or a min, so there
   // every addend that has the value keeps it.
   const bool all_keep =
-      most == whole.size() / target.addends() &&
+      most == whole.size() / target.addend_count() &&
       (problem_.identity_fill == Reduction::kMax || problem_.identity_fill == Reduction::kMin);
   for (int i = 0; i < (is_partial_ || all_keep ? best_count : 1); ++i) {
     RouteTo(target.AddendOf(whole, addends_[i]),
@@ -88,7 +89,7 @@ void Router::RouteTo(const Crew& wanters, Range range) {
   }
   if (is_partial_) {
     sink_.Bound(range.size() *
-                (problem_.source.addends() - 1 + wanters_.size() - (both_.empty() ? 0 : 1)));
+                (problem_.source.addend_count() - 1 + wanters_.size() - (both_.empty() ? 0 : 1)));
     return ReduceAndDeliver(range);
   }
   sink_.Bound(range.size() * (wanters_.size() - std::ssize(both_)));

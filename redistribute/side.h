@@ -71,7 +71,7 @@ class Side {
 
   const Tiling& tiles() const { return tiles_; }
   int lanes() const { return lanes_; }
-  int addends() const { return addends_; }
+  int addend_count() const { return addends_; }
   int largest_crew() const { return largest_crew_; }
   int crew_count() const { return static_cast<int>(crew_starts_.size()) - 1; }
   // Of all crews, which are spans of it.

@@ -23,11 +23,11 @@ absl::Span<const T> Between(const std::vector<T>& items, size_t begin, size_t en
 }  // namespace
 
 Sites::Sites(const Side& source) {
-  for (int id = 0; source.addends() > 1 && id < source.crew_count(); ++id) {
+  for (int id = 0; source.addend_count() > 1 && id < source.crew_count(); ++id) {
     const Crew crew = source.CrewAt(id);
     const CoverStart start = starts_.back();
     roles_.resize(roles_.size() + crew.size());
-    DivideIntoParts(crew, source.addends());
+    DivideIntoParts(crew, source.addend_count());
     for (const HostRun& run : crew.runs) AddSiteIfWhole(crew, run, start);
     IndexByPart(start);
     starts_.push_back({sites_.size(), servers_.size(), roles_.size(), part_starts_.size()});

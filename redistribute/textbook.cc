@@ -34,7 +34,7 @@ bool RowsMayActAlone(const Plan& plan, int world_size) {
   const DeviceMesh& mesh = pattern.from->mesh;
   // With more than two addends they would move more, and might round differently. All of them must
   // choose alike, which they can only if the whole world makes the call.
-  if (plan.addends() > 2 || mesh.size() != world_size) return false;
+  if (plan.addend_count() > 2 || mesh.size() != world_size) return false;
   // A row that spans hosts would send across what a replica nearby may hold.
   std::vector<int> other_axes;
   for (int axis = 0; axis < mesh.ndim(); ++axis) {

@@ -278,14 +278,15 @@ class DenseLane {
   // All that the router reads of a far target tile to choose among holders.
   std::vector<int> TraitsOf(int tile) const {
     const Crew crew = problem_.target.CrewOf(tile, lane_);
-    std::vector<int> traits = {problem_.source.addends() > 1 ? problem_.target.tiles().turn(tile) %
-                                                                   problem_.source.largest_crew()
-                                                             : 0};
+    std::vector<int> traits = {problem_.source.addend_count() > 1
+                                   ? problem_.target.tiles().turn(tile) %
+                                         problem_.source.largest_crew()
+                                   : 0};
     for (const HostRun& run : crew.runs) {
       traits.push_back(run.size());
       for (int at = run.begin; at < run.end; ++at) {
         const Problem::Seat& seat = problem_.seats[Side::IndexOf(crew[at].key)];
-        traits.insert(traits.end(), {crew[at].addend, problem_.source.addends() > 1 ? 0
+        traits.insert(traits.end(), {crew[at].addend, problem_.source.addend_count() > 1 ? 0
                                                       : problem_.has_one_host ? seat.on_host
                                                                               : seat.overall});
       }

@@ -189,7 +189,7 @@ class Checker {
         has[{hosts_.HostOf(rank), element}] |= Addends{1} << shard.addend;
       }
     }
-    if (plan_.addends() != from_.addends || plan_.identity_fill()) {
+    if (plan_.addend_count() != from_.addends || plan_.identity_fill()) {
       return;
     }  // Lanes and addends are served apart.
     std::set<std::pair<int, int64_t>> entered;

@@ -21,8 +21,8 @@ ROOT = Path(__file__).resolve().parent.parent
 TOOLCHAIN = Path(os.environ["CONDA_PREFIX"])
 COMPILER = os.environ["CXX"]
 VERSION = re.findall(r'"(.+)"', (ROOT / "version.h").read_text())[0]
-# An earlier install's files in these would be mistaken for ours.
-OWN_FOLDERS = ["include/dtensor", "lib/dtensor", "lib/cmake/dtensor", "share/doc/dtensor"]
+# What an install wrote, so that the next one can remove it, and nothing else.
+RECORD = "share/doc/dtensor/installed.txt"
 COMPLETIONS = {
     "bash": "bash-completion/completions/dtensor",
     "fish": "fish/vendor_completions.d/dtensor.fish",
@@ -156,12 +156,15 @@ def lay_out(prefix: Path, with_cuda: bool) -> None:
 
 
 def install(staged: Path, prefix: Path) -> None:
-    for folder in OWN_FOLDERS:
-        if (prefix / folder).exists():
-            shutil.rmtree(prefix / folder)
-    # A command that is running can be unlinked, but not written to.
-    (prefix / "bin/dtensor").unlink(missing_ok=True)
-    shutil.copytree(staged, prefix, dirs_exist_ok=True)
+    names = sorted(str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file())
+    earlier = (prefix / RECORD).read_text().splitlines() if (prefix / RECORD).exists() else []
+    # A file that is in use can be unlinked, but not written to.
+    for name in {*earlier, *names}:
+        (prefix / name).unlink(missing_ok=True)
+    write(prefix / RECORD, "".join(f"{name}\n" for name in names))
+    for name in names:
+        copy(staged / name, prefix / name)
+        shutil.copymode(staged / name, prefix / name)
 
 
 def main() -> None:
@@ -175,8 +178,9 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     is_install = arguments.action == "install"
-    if is_install and (arguments.prefix / "include/dtensor").resolve() == ROOT:
-        parser.error("the checkout is where the headers would go; choose another PREFIX")
+    own = ["include/dtensor", "share/doc/dtensor"]
+    if is_install and any((arguments.prefix / folder).resolve() == ROOT for folder in own):
+        parser.error("the install would overwrite the checkout; choose another PREFIX")
 
     subprocess.run([ROOT / "dev", "bazel", "build", "//cli:dtensor", "//examples:join"], check=True)
     with tempfile.TemporaryDirectory() as scratch:

@@ -43,7 +43,13 @@ class Outside(unittest.TestCase):
         self.assertNotIn(TOOLCHAIN, run("ldd", program))
 
     def test_an_install_serves_cmake_and_pkg_config_after_a_move(self):
+        others = self.folder / "first/include/absl/status/status.h"
+        others.parent.mkdir(parents=True)
+        others.write_text("#error another Abseil")
+        (self.folder / "first").chmod(0o700)
         run(ROOT / "dev", "install", "first", cwd=self.folder)
+        self.assertTrue(others.exists())
+        self.assertEqual((self.folder / "first").stat().st_mode & 0o777, 0o700)
         prefix = (self.folder / "first").rename(self.folder / "moved é")
         self.assertIn('"verified": true', run(prefix / "bin/dtensor", *MOVE, env={}))
         self.assertIn("reshard", (prefix / "share/bash-completion/completions/dtensor").read_text())
@@ -77,6 +83,8 @@ class Outside(unittest.TestCase):
             archive.extractall(self.folder / "any where", filter="data")
         (command,) = self.folder.glob("any where/dtensor-*/bin/dtensor")
         self.assert_needs_no_toolchain(command)
+        needs = run("objdump", "-T", command, *command.parent.parent.glob("lib/dtensor/*"))
+        self.assertLessEqual(max(map(int, re.findall(r"GLIBC_2\.(\d+)", needs))), 28)
         self.assertNotIn("nccl", run("ldd", command))
         self.assertIn('"verified": true', run(command, *MOVE, env={}))
         self.assertEqual(run(command, "--version").split(), command.parts[-3].split("-"))

@@ -68,10 +68,10 @@ def dtensor_library(name, srcs = [], deps = [], copts = [], can_join = True, is_
             cmd = "printf '#include \"%s\"  // NOLINT(bugprone-suspicious-include)\\n' $(SRCS) > $@",
             testonly = kwargs.get("testonly"),
         )
-        kwargs["textual_hdrs"] = srcs
 
-        # A sandbox has the headers only under their include prefix.
-        kwargs["additional_compiler_inputs"] = srcs
+        # The library's own headers are only found under its include prefix.
+        cc_library(name = name + "_sources", textual_hdrs = srcs, testonly = kwargs.get("testonly"))
+        deps = deps + [name + "_sources"]
         copts = copts + ["-Wno-subobject-linkage"]
         srcs = [joined]
     common_copts, common_deps = _precompiled(is_test) if srcs else ([], [])

@@ -82,7 +82,7 @@ class MpiTransport final : private Connection, public shm::ShmTransport {
     CommunicatorStats totals = ShmTransport::stats();
     totals.bytes_received += bytes_received_.value();
     totals.cross_host_bytes = cross_host_bytes_.value();
-    totals.synchronisations += synchronisations_.value();
+    totals.synchronizations += synchronizations_.value();
     return totals;
   }
 
@@ -95,7 +95,7 @@ class MpiTransport final : private Connection, public shm::ShmTransport {
       const Round& round = rounds[index];
       if (round.begins_phase) {
         for (const Round::Peer& peer : round.peers) is_in_touch_[peer.rank] = true;
-        synchronisations_.Add(round.peers.empty() && round.inside.peers.empty() ? 0 : 1);
+        synchronizations_.Add(round.peers.empty() && round.inside.peers.empty() ? 0 : 1);
         crossings_[index % 2].Begin(round, tensors, allocator());
       }
       const auto staged = crossings_[index % 2].Finish();
@@ -152,7 +152,7 @@ class MpiTransport final : private Connection, public shm::ShmTransport {
   std::vector<bool> is_in_touch_;
   Tally bytes_received_;
   Tally cross_host_bytes_;
-  Tally synchronisations_;
+  Tally synchronizations_;
 };
 
 [[maybe_unused]] const bool is_installed = [] {

@@ -113,7 +113,7 @@ class NcclTransport final : public Transport {
 
   CommunicatorStats stats() const override {
     return {.bytes_received = bytes_received_.value(),
-            .synchronisations = synchronisations_.value(),
+            .synchronizations = synchronizations_.value(),
             .arena_high_water_bytes = connection_.gpu().allocator().high_water_bytes()};
   }
 
@@ -231,7 +231,7 @@ class NcclTransport final : public Transport {
       const Program::Step& step = steps[index];
       if (index == 0 || step.depends_on_previous) pack(step);
       connection_.comms().Launch(step.comm, step.operations, bases_, stream());
-      synchronisations_.Add(step.operations.empty() ? 0 : 1);
+      synchronizations_.Add(step.operations.empty() ? 0 : 1);
       if (index + 1 < steps.size() && !steps[index + 1].depends_on_previous) pack(steps[index + 1]);
       Order(stream(), kernels);
       step.unpack.Launch(variant.table.data(), bases_, kernels);
@@ -250,7 +250,7 @@ class NcclTransport final : public Transport {
   Storage staging_[Program::kStagingBuffers];
   std::vector<std::byte*> bases_;
   Tally bytes_received_;
-  Tally synchronisations_;
+  Tally synchronizations_;
 };
 
 absl::StatusOr<std::unique_ptr<Transport>> MakeTransport(NcclMember member, WorldOptions& options) {

@@ -51,7 +51,7 @@ absl::Status ShmTransport::Execute(const PreparedExchange& prepared, const Bound
   BeginCall(schedule.exchange());
   for (const PhaseSchedule& phase : schedule.phases) {
     DT_RETURN_IF_ERROR(RunPhase(phase, tensors, schedule.streams));
-    synchronisations_.Add(phase.peers.empty() ? 0 : 1);
+    synchronizations_.Add(phase.peers.empty() ? 0 : 1);
   }
   bytes_received_.Add(schedule.bytes_received);
   return absl::OkStatus();
@@ -76,7 +76,7 @@ absl::Status ShmTransport::Poison(const absl::Status& cause) {
 CommunicatorStats ShmTransport::stats() const {
   return {.bytes_received = bytes_received_.value(),
           .bytes_piped = bytes_piped_.value(),
-          .synchronisations = synchronisations_.value(),
+          .synchronizations = synchronizations_.value(),
           .arena_high_water_bytes = arena_->high_water_bytes()};
 }
 

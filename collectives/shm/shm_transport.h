@@ -45,7 +45,7 @@ class ShmTransport : public Transport {
   PhaseRunner runner_;
   Tally bytes_received_;
   Tally bytes_piped_;
-  Tally synchronisations_;
+  Tally synchronizations_;
 };
 
 }  // namespace dtensor::shm
