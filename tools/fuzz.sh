@@ -20,7 +20,7 @@ stale_sources() {
   local source object inputs
   for source in "$@"; do
     object=$work/objects/$(basename "$source").o
-    [[ -e $object ]] && mapfile -t inputs < <(tr -s ' \\' '\n' <"$object.d" | tail -n +2) &&
+    [[ -e $object ]] && mapfile -t inputs < <(tr -s ' \134' '\n' <"$object.d" | tail -n +2) &&
       [[ -z $(find "${inputs[@]}" -newer "$object" -print -quit 2>&1) ]] || echo "$source"
   done
 }

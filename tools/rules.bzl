@@ -11,15 +11,16 @@ _COPTS = [
     "-Wno-maybe-uninitialized",  # GCC reports every copy of an empty absl::InlinedVector.
 ]
 
-# A dependent workspace may have another compiler, with other warnings.
-_ERRORS = [] if Label("//:WORKSPACE").workspace_root else ["-Werror"]
+# A dependent workspace may have a compiler with other warnings. It doesn't search its own root for
+# our files, and joined sources are named from there.
+_PLACE_COPTS = ["-iquote."] if Label("//:WORKSPACE").workspace_root else ["-Werror"]
 
 def _precompiled(is_test):
     """Returns the flags and the deps of a source. A test's own code is barely optimised."""
     name = "test_headers" if is_test else "library_headers"
     header = Label("//tools:" + name)
     path = "/".join([part for part in ["$(BINDIR)", header.workspace_root, "tools", name] if part])
-    return _COPTS + _ERRORS + ["-include", path + ".h"] + (["-Og"] if is_test else []), [header]
+    return _COPTS + _PLACE_COPTS + ["-include", path + ".h"] + (["-Og"] if is_test else []), [header]
 
 # A folder may use only the folders before it.
 _LAYERS = [
@@ -69,9 +70,7 @@ def dtensor_library(name, srcs = [], deps = [], copts = [], can_join = True, is_
             testonly = kwargs.get("testonly"),
         )
 
-        # The library's own headers are only found under its include prefix.
-        cc_library(name = name + "_sources", textual_hdrs = srcs, testonly = kwargs.get("testonly"))
-        deps = deps + [name + "_sources"]
+        kwargs["textual_hdrs"] = srcs
         copts = copts + ["-Wno-subobject-linkage"]
         srcs = [joined]
     common_copts, common_deps = _precompiled(is_test) if srcs else ([], [])

@@ -48,7 +48,7 @@ Schedule::Schedule(Exchange exchange, int rank, absl::Span<const int> local_rank
       Round& round = rounds.emplace_back(std::move(part), std::exchange(is_first, false));
       round.messages = Messages::Of(kept, round.phase, is_remote);
       ListPeers(kept, fingerprints, is_remote, round);
-      round.first_staged = {0};
+      round.first_staged.push_back(0);
       for (const Exchange::Receive& receive : round.phase.receives) {
         round.first_staged.push_back(round.first_staged.back() +
                                      std::ranges::count_if(receive.sources, is_remote));
