@@ -7,7 +7,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 seconds=${1:-600}
 parsers=("${@:2}")
 ((${#parsers[@]} > 0)) || parsers=(layout-text layout-json plan-json safetensors zip pickle)
-work=$(dirname "$CONDA_PREFIX")/fuzz
+work=$CONDA_PREFIX/share/fuzz
 mkdir -p "$work/objects" "$work/include"
 ln -sfn "$PWD" "$work/include/dtensor"
 clang=(clang-22 --driver-mode=g++ -std=c++20 -O1 -gline-tables-only -ffunction-sections -w
