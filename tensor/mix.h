@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "dtensor/tensor/widened_float.h"
+#include "dtensor/tensor/host_device.h"
 
 namespace dtensor {
 

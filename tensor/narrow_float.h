@@ -5,21 +5,16 @@
 #include <cstdint>
 #include <limits>
 
+#include "dtensor/tensor/float_format.h"
+
 namespace dtensor {
 
-// Converts between double and a float of 16 bits or fewer. Going straight from double avoids
-// rounding twice. Without infinity (e4m3), the top exponent holds numbers, only all ones is NaN,
-// and overflow saturates.
-template <typename BitsType, int kExponentBits, int kMantissaBits, bool kHasInfinity = true>
-struct NarrowFloat {
-  using Bits = BitsType;
-
-  static constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
-  static constexpr uint32_t kSign = 1u << (kExponentBits + kMantissaBits);
-  static constexpr uint32_t kTopExponent = kSign - (1u << kMantissaBits);
-  static constexpr uint32_t kNan =
-      kHasInfinity ? kTopExponent | 1u << (kMantissaBits - 1) : kSign - 1;
-  static constexpr uint32_t kOverflow = kHasInfinity ? kTopExponent : kSign - 2;
+// Converts between double and a small float. Going straight from double avoids rounding twice.
+template <typename Format>
+struct NarrowFloat : Format {
+  using Bits = typename Format::Bits;
+  using Format::kBias, Format::kHasInfinity, Format::kMantissaBits, Format::kNan, Format::kOverflow,
+      Format::kSign;
 
   static double Decode(Bits bits) {
     const uint32_t magnitude = bits & (kSign - 1);
@@ -56,9 +51,9 @@ struct NarrowFloat {
   }
 };
 
-using Float16 = NarrowFloat<uint16_t, 5, 10>;
-using BFloat16 = NarrowFloat<uint16_t, 8, 7>;
-using Float8E4M3 = NarrowFloat<uint8_t, 4, 3, /*kHasInfinity=*/false>;
-using Float8E5M2 = NarrowFloat<uint8_t, 5, 2>;
+using Float16 = NarrowFloat<F16Format>;
+using BFloat16 = NarrowFloat<BF16Format>;
+using Float8E4M3 = NarrowFloat<E4M3Format>;
+using Float8E5M2 = NarrowFloat<E5M2Format>;
 
 }  // namespace dtensor

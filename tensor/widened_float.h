@@ -3,14 +3,8 @@
 #include <cstdint>
 #include <cstring>
 
-// Compiled for the GPU by nvcc, and by the host's compiler.
-#if defined(__CUDACC__)
-#define DT_HOST_DEVICE __host__ __device__ __forceinline__
-#define DT_UNROLL _Pragma("unroll")
-#else
-#define DT_HOST_DEVICE inline
-#define DT_UNROLL
-#endif
+#include "dtensor/tensor/float_format.h"
+#include "dtensor/tensor/host_device.h"
 
 // Narrow floats as float, with no branch or table, for kernels of both kinds.
 namespace dtensor::formats {
@@ -33,17 +27,14 @@ struct Native {
 };
 
 // As NarrowFloat, but through float, since most GPUs are slow at double.
-template <typename Bits, int kExponentBits, int kMantissaBits, bool kHasInfinity = true>
-struct Widened {
+template <typename Format>
+struct Widened : Format {
+  using Bits = typename Format::Bits;
   using Stored = Bits;
   using Wide = float;
+  using Format::kHasInfinity, Format::kMantissaBits, Format::kNan, Format::kOverflow, Format::kSign;
 
-  static constexpr uint32_t kBias = (1 << (kExponentBits - 1)) - 1;
-  static constexpr uint32_t kSign = 1u << (kExponentBits + kMantissaBits);
-  static constexpr uint32_t kTopExponent = kSign - (1u << kMantissaBits);
-  static constexpr uint32_t kNan =
-      kHasInfinity ? kTopExponent | 1u << (kMantissaBits - 1) : kSign - 1;
-  static constexpr uint32_t kOverflow = kHasInfinity ? kTopExponent : kSign - 2;
+  static constexpr uint32_t kBias = Format::kBias;
   static constexpr int kDropped = 23 - kMantissaBits;
   static constexpr uint32_t kFloatSign = 0x80000000;
   static constexpr uint32_t kFloatInfinity = 0x7f800000;
@@ -76,9 +67,9 @@ struct Widened {
   }
 };
 
-using F16 = Widened<uint16_t, 5, 10>;
-using BF16 = Widened<uint16_t, 8, 7>;
-using E4M3 = Widened<uint8_t, 4, 3, /*kHasInfinity=*/false>;
-using E5M2 = Widened<uint8_t, 5, 2>;
+using F16 = Widened<F16Format>;
+using BF16 = Widened<BF16Format>;
+using E4M3 = Widened<E4M3Format>;
+using E5M2 = Widened<E5M2Format>;
 
 }  // namespace dtensor::formats

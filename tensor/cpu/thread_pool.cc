@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "dtensor/tensor/cpu/relax.h"
+
 namespace dtensor::cpu {
 namespace {
 

@@ -12,15 +12,6 @@ namespace dtensor::cpu {
 // The number of cores that this process may run on.
 int AvailableCores();
 
-// Tells the core that this thread is spinning.
-inline void Relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 // One rank's compute threads. The caller is one of them, and the others start when first needed.
 // They spin briefly before they sleep, since a model's next kernel is seldom far off.
 class ThreadPool {

@@ -1,19 +1,17 @@
-#include "dtensor/tensor/cpu/row_kernels.h"
+// ReduceRows, for each instruction set.
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
+#include "dtensor/tensor/cpu/prefetch.h"
+#include "dtensor/tensor/cpu/row_kernels.h"
+#include "dtensor/tensor/cpu/row_targets.h"
 #include "dtensor/tensor/narrow_float.h"
 
-// These loops wait on memory, so AVX-512, AVX2 and the baseline are all that is worth compiling.
-#define HWY_DISABLED_TARGETS \
-  (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2)
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "dtensor/tensor/cpu/row_kernels.cc"
+#define HWY_TARGET_INCLUDE "dtensor/tensor/cpu/reduce_rows.cc"
 #include <hwy/foreach_target.h>  // Includes this file once per target.
 
-#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 HWY_BEFORE_NAMESPACE();
@@ -21,127 +19,6 @@ namespace dtensor::cpu::HWY_NAMESPACE {
 namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
-
-constexpr int64_t kCacheLine = 64;
-// The hardware's own prefetching stops at the end of each page.
-constexpr int64_t kPrefetchDistance = 2048;
-
-// It may point past the tensor, which a prefetch ignores.
-HWY_INLINE void PrefetchAhead(const void* address, int64_t distance) {
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + distance;
-  __builtin_prefetch(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
-}
-
-// Beyond a small tensor may lie one that another core is writing.
-bool IsWorthPrefetching(const Rows& rows) {
-  return rows.is_part_of_more ||
-         rows.count * rows.length * SizeOf(rows.dtype) > 2 * kPrefetchDistance;
-}
-
-// Prefetches one source of long rows, and steps over the gaps between them.
-class Lookahead {
- public:
-  Lookahead(const Rows& rows, int source) {
-    if (!IsWorthPrefetching(rows)) return;
-    const int64_t bytes = rows.length * SizeOf(rows.dtype);
-    gap_ = rows.count > 1 ? rows.source_strides[source] - bytes : 0;
-    distance_ = kPrefetchDistance + kPrefetchDistance / bytes * gap_;
-    turn_ = bytes - kPrefetchDistance % bytes;
-  }
-
-  // `at` is in bytes.
-  HWY_INLINE void From(const void* row, int64_t at) const {
-    PrefetchAhead(row, at + distance_ + (at >= turn_ ? gap_ : 0));
-  }
-
- private:
-  int64_t gap_ = 0;
-  int64_t distance_ = 0;
-  int64_t turn_ = 0;
-};
-
-int64_t BytesToLineEnd(const void* address) {
-  return static_cast<int64_t>(-reinterpret_cast<uintptr_t>(address) % kCacheLine);
-}
-
-// Rows of kBytes, or with kIsLonger of up to twice that, as two copies that overlap.
-template <int64_t kBytes, bool kIsLonger>
-void CopyShortRows(const Rows& rows, int64_t bytes) {
-  std::byte* to = rows.destination;
-  const std::byte* from = rows.sources[0];
-  const int64_t to_stride = rows.destination_stride;
-  const int64_t from_stride = rows.source_strides[0];
-  const int64_t count = rows.count;
-  const int64_t ahead = IsWorthPrefetching(rows) ? kPrefetchDistance : 0;
-  if (!kIsLonger && from_stride == 0 && to_stride == kBytes) {
-    // A fill. With the value in a register and a constant stride, the compiler vectorises it.
-    std::byte value[kBytes];
-    std::memcpy(value, from, kBytes);
-    for (int64_t row = 0; row < count; ++row) std::memcpy(to + row * kBytes, value, kBytes);
-    return;
-  }
-  for (int64_t row = 0; row < count; ++row) {
-    std::byte* row_to = to + row * to_stride;
-    const std::byte* row_from = from + row * from_stride;
-    if constexpr (kBytes >= 8) {
-      PrefetchAhead(row_from, ahead);
-      PrefetchAhead(row_to, ahead);
-    }
-    std::memcpy(row_to, row_from, kBytes);
-    if constexpr (kIsLonger)
-      std::memcpy(row_to + bytes - kBytes, row_from + bytes - kBytes, kBytes);
-  }
-}
-
-// For rows of up to twice kBytes.
-template <int64_t kBytes>
-void CopyAnyShortRows(const Rows& rows, int64_t bytes) {
-  if (bytes == kBytes) return CopyShortRows<kBytes, false>(rows, bytes);
-  if constexpr (kBytes > 1) {
-    bytes > kBytes ? CopyShortRows<kBytes, true>(rows, bytes)
-                   : CopyAnyShortRows<kBytes / 2>(rows, bytes);
-  }
-}
-
-// Whole lines go to aligned addresses, and one unaligned line at each end covers the rest.
-
-template <bool kStream>
-HWY_INLINE void CopyLongRow(uint8_t* to, const uint8_t* from, int64_t bytes,
-                            const Lookahead& ahead) {
-  const hn::CappedTag<uint8_t, kCacheLine> d;
-  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
-  int64_t at = BytesToLineEnd(to);
-  if (at != 0) std::memcpy(to, from, kStream ? at : kCacheLine);
-  for (; at + kCacheLine <= bytes; at += kCacheLine) {
-    ahead.From(from, at);
-    for (int64_t lane = at; lane < at + kCacheLine; lane += lanes) {
-      if constexpr (kStream) {
-        hn::Stream(hn::LoadU(d, from + lane), d, to + lane);
-      } else {
-        hn::Store(hn::LoadU(d, from + lane), d, to + lane);
-      }
-    }
-  }
-  if (at == bytes) return;
-  if constexpr (!kStream) at = bytes - kCacheLine;
-  std::memcpy(to + at, from + at, kStream ? bytes - at : kCacheLine);
-}
-
-void CopyRowsImpl(const Rows& rows) {
-  const int64_t bytes = rows.length * SizeOf(rows.dtype);
-  if (bytes < 2 * kCacheLine) return CopyAnyShortRows<kCacheLine>(rows, bytes);
-  const Lookahead ahead(rows, 0);
-  for (int64_t row = 0; row < rows.count; ++row) {
-    auto* to = reinterpret_cast<uint8_t*>(rows.destination + row * rows.destination_stride);
-    const auto* from =
-        reinterpret_cast<const uint8_t*>(rows.sources[0] + row * rows.source_strides[0]);
-    if (rows.stream && bytes >= kShortestStreamedRow) {
-      CopyLongRow<true>(to, from, bytes, ahead);
-    } else {
-      CopyLongRow<false>(to, from, bytes, ahead);
-    }
-  }
-}
 
 // A format says how stored elements become the lanes that are accumulated, and back.
 template <typename T>
@@ -371,18 +248,13 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace dtensor::cpu {
 
-HWY_EXPORT(CopyRowsImpl);
 HWY_EXPORT(ReduceRowsImpl);
-
-void CopyRows(const Rows& rows) { HWY_DYNAMIC_DISPATCH(CopyRowsImpl)(rows); }
 
 void ReduceRows(const Rows& rows, Reduction reduction, int64_t divisor) {
   const bool average = reduction == Reduction::kAvg;
   HWY_DYNAMIC_DISPATCH(ReduceRowsImpl)(rows, average ? Reduction::kSum : reduction,
                                        average ? divisor : 1);
 }
-
-void FinishStreaming() { hwy::FlushStream(); }
 
 }  // namespace dtensor::cpu
 #endif
