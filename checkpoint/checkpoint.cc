@@ -3,6 +3,7 @@
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/checkpoint/reading.h"
 #include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 
@@ -61,7 +62,17 @@ absl::StatusOr<Tensor> Checkpoint::Read(std::string_view name, Allocator& alloca
 absl::Status Checkpoint::ReadBox(std::string_view name, const Box& box,
                                  const Tensor& destination) const {
   DT_ASSIGN_OR_RETURN(const Item* item, FindReadable(*contents_, name));
-  DT_RETURN_IF_ERROR(CheckBoxRead(name, item->shape, item->type->dtype, box, destination));
+  const DType dtype = item->type->dtype;
+  if (!box.FitsIn(item->shape)) {
+    return Invalid("the box is outside tensor ", Quoted(name), " of shape ",
+                   ShapeToString(item->shape));
+  }
+  if (destination.shape() != box.sizes || destination.dtype() != dtype ||
+      MayOverlapItself(destination)) {
+    return Invalid("reading ", box.ToString(), " of tensor ", Quoted(name),
+                   " needs a writable tensor of ", ToString(dtype), "[", ShapeToString(box.sizes),
+                   "]");
+  }
   return FillTensors({{item, box, destination}}, nullptr, {.threads = 1});
 }
 

@@ -50,20 +50,6 @@ absl::StatusOr<const Item*> FindReadable(const Contents& contents, std::string_v
   return item;
 }
 
-absl::Status CheckBoxRead(std::string_view name, DimsView shape, DType dtype, const Box& box,
-                          const Tensor& destination) {
-  if (!box.FitsIn(shape)) {
-    return Invalid("the box is outside tensor ", Quoted(name), " of shape ", ShapeToString(shape));
-  }
-  if (destination.shape() != box.sizes || destination.dtype() != dtype ||
-      MayOverlapItself(destination)) {
-    return Invalid("reading ", box.ToString(), " of tensor ", Quoted(name),
-                   " needs a writable tensor of ", ToString(dtype), "[", ShapeToString(box.sizes),
-                   "]");
-  }
-  return absl::OkStatus();
-}
-
 absl::Status CheckReadable(const Contents& contents) {
   for (const Item& item : contents.items) DT_RETURN_IF_ERROR(item.problem);
   return absl::OkStatus();

@@ -26,9 +26,6 @@ struct Fill {
 absl::Status FillTensors(const std::vector<Fill>& fills, Tally* tally, StreamingOptions options);
 
 absl::StatusOr<const Item*> FindReadable(const Contents& contents, std::string_view name);
-// Whether a caller may read `box` of a tensor into `destination`.
-absl::Status CheckBoxRead(std::string_view name, DimsView shape, DType dtype, const Box& box,
-                          const Tensor& destination);
 // The first item's problem.
 absl::Status CheckReadable(const Contents& contents);
 // Fails, or warns, if the caller gave a layout and the checkpoint is not bare rank files.

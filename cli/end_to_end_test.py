@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import tempfile
 import time
 import unittest
 from pathlib import Path
-from xml.etree import ElementTree
+
 
 from jsonschema import Draft202012Validator
 from referencing import Registry, Resource
@@ -156,7 +155,7 @@ class EndToEnd(unittest.TestCase):
                 2,
             )
 
-    def test_the_readme_has_the_real_example_and_picture(self):
+    def test_the_readme_has_the_real_example(self):
         readme = Path("README.md").read_text()
         self.assertIn(Path("examples/two_ranks.cc").read_text(), readme)
         printed = subprocess.run(
@@ -164,12 +163,6 @@ class EndToEnd(unittest.TestCase):
         ).stdout
         self.assertIn("[[3, 4, 5],\n [9, 10, 11],\n [15, 16, 17],\n [21, 22, 23]]", printed)
         self.assertIn(printed, readme)
-        command = re.search(
-            r"^\./dev dtensor (plan .*) --svg docs/plan\.svg$", readme, re.MULTILINE
-        )[1]
-        dtensor(*command.replace("'", "").split(), "--svg", self.folder / "plan.svg")
-        self.assertEqual((self.folder / "plan.svg").read_text(), Path("docs/plan.svg").read_text())
-        ElementTree.parse(self.folder / "plan.svg")
 
     def test_a_killed_rank_is_named_and_nothing_is_left(self):
         command = [

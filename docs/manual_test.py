@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 from testing import jobs
 from testing.checkpoint_files import CommandTest, counting, save
@@ -55,6 +56,8 @@ class Manual(CommandTest):
             self.assertEqual(ran.returncode, 0, f"{line}\n{ran.stdout}{ran.stderr}")
         for picture in Path("docs").iterdir():
             self.assertEqual(picture.read_text(), (ROOT / picture).read_text(), picture)
+            ElementTree.parse(picture)
+        self.assertTrue(Path("docs/plan.svg").exists())
 
     def test_the_layouts_and_the_plan_are_valid(self):
         for layout in blocks(ROOT / "docs/layouts.md", "json"):

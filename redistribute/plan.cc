@@ -75,7 +75,7 @@ absl::Status CheckDType(const BoundLayout& layout, DType dtype) {
   return CheckReduction(layout.layout().reduction().value_or(Reduction::kSum), dtype);
 }
 
-absl::StatusOr<Plan> Plan::Create(BoundLayout from, BoundLayout to, DType dtype,
+absl::StatusOr<Plan> Plan::Create(DType dtype, BoundLayout from, BoundLayout to,
                                   const PlanOptions& options) {
   if (from.shape() != to.shape()) {
     return Invalid("the source has shape ", ShapeToString(from.shape()), " and the target ",
@@ -118,7 +118,7 @@ absl::StatusOr<Plan> Plan::Create(DimsView shape, DType dtype, const Layout& fro
                       WithContext(BoundLayout::Create(from, shape), "the source layout"));
   DT_ASSIGN_OR_RETURN(BoundLayout bound_to,
                       WithContext(BoundLayout::Create(to, shape), "the target layout"));
-  return Create(std::move(bound_from), std::move(bound_to), dtype, options);
+  return Create(dtype, std::move(bound_from), std::move(bound_to), options);
 }
 
 Plan::Plan(BoundLayout from, BoundLayout to, DType dtype, const PlanOptions& options)

@@ -37,8 +37,9 @@ struct PlanOptions {
 class Plan {
  public:
   // Takes time and memory in proportion to the ranks.
-  static absl::StatusOr<Plan> Create(BoundLayout from, BoundLayout to, DType dtype,
+  static absl::StatusOr<Plan> Create(DType dtype, BoundLayout from, BoundLayout to,
                                      const PlanOptions& options = {});
+  // The same, for layouts that are not yet bound to the shape.
   static absl::StatusOr<Plan> Create(DimsView shape, DType dtype, const Layout& from,
                                      const Layout& to, const PlanOptions& options = {});
 

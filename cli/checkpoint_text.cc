@@ -1,0 +1,33 @@
+#include "dtensor/cli/checkpoint_text.h"
+
+#include <limits>
+
+#include "absl/strings/str_cat.h"
+#include "dtensor/cli/checkpoint_options.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::cli {
+
+int64_t BytesOf(const Checkpoint::Entry& entry) {
+  return NumElements(entry.shape) * SizeOf(entry.dtype);
+}
+
+int64_t BytesOf(const Checkpoint& checkpoint) {
+  int64_t bytes = 0;
+  for (const Checkpoint::Entry& entry : checkpoint.entries()) {
+    if (__builtin_add_overflow(bytes, BytesOf(entry), &bytes))
+      return std::numeric_limits<int64_t>::max();
+  }
+  return bytes;
+}
+
+std::string Summarise(const Checkpoint& checkpoint) {
+  return absl::StrCat(Counted(std::ssize(checkpoint.entries()), "tensor"), ", ",
+                      FormatBytes(BytesOf(checkpoint)));
+}
+
+void PrintWarnings(const Checkpoint& checkpoint, std::ostream& err) {
+  for (const std::string& warning : checkpoint.warnings()) PrintWarning(warning, err);
+}
+
+}  // namespace dtensor::cli

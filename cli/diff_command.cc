@@ -1,0 +1,89 @@
+#include <ostream>
+
+#include "dtensor/checkpoint/formats/ranks_format.h"
+#include "dtensor/checkpoint/formats/readers.h"
+#include "dtensor/cli/checkpoint_options.h"
+#include "dtensor/cli/checkpoint_text.h"
+#include "dtensor/cli/commands.h"
+#include "dtensor/cli/plan_text.h"
+#include "dtensor/placement/json_writer.h"
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::cli {
+namespace {
+
+// In the order of TensorDifference::Kind.
+constexpr std::string_view kKindNames[] = {"only_in_first", "only_in_second", "shape", "dtype",
+                                           "values"};
+
+void WriteDifferences(const std::vector<TensorDifference>& differences, std::ostream& out) {
+  JsonWriter json(out);
+  json.BeginObject(JsonWriter::kLinePerItem).Key("equal").Bool(differences.empty());
+  json.Key("differences").BeginList(JsonWriter::kLinePerItem);
+  for (const TensorDifference& one : differences) {
+    json.BeginObject().Key("name").String(one.name).Key("kind").String(
+        kKindNames[static_cast<int>(one.kind)]);
+    json.Key("detail").String(one.detail);
+    if (one.kind == TensorDifference::Kind::kValues) {
+      json.Key("count")
+          .Integer(one.count)
+          .Key("first_index")
+          .Integers(one.first_index)
+          .Key("largest")
+          .Number(one.largest);
+    }
+    json.End();
+  }
+  json.End().End().Finish();
+}
+
+// --from is for whichever is bare rank files.
+absl::StatusOr<Checkpoint> OpenEither(const std::string& path, const Arguments& arguments) {
+  DT_ASSIGN_OR_RETURN(checkpoint::Contents contents,
+                      checkpoint::OpenContents(path, {ReadOpenOptions(arguments)}));
+  return Checkpoint(std::move(contents));
+}
+
+absl::StatusOr<std::vector<TensorDifference>> Compare(const Arguments& arguments,
+                                                      const Streams& streams,
+                                                      std::string& summary) {
+  ProgressBar bar(streams.err, streams.err_is_terminal);
+  DT_ASSIGN_OR_RETURN(const StreamingOptions options, ReadStreamingOptions(arguments, bar));
+  DT_ASSIGN_OR_RETURN(const Checkpoint first, OpenEither(arguments.paths[0], arguments));
+  DT_ASSIGN_OR_RETURN(const Checkpoint second, OpenEither(arguments.paths[1], arguments));
+  if (arguments.from && first.format() != checkpoint::kBareRanksFormat &&
+      second.format() != checkpoint::kBareRanksFormat) {
+    PrintWarning("--from is not used, since neither checkpoint is bare rank files", streams.err);
+  }
+  PrintWarnings(first, streams.err);
+  PrintWarnings(second, streams.err);
+  summary = Summarise(first);
+  if (!first.OtherEntries().empty() || !second.OtherEntries().empty()) {
+    summary += "; entries that are not tensors were not compared";
+  }
+  return Diff(first, second, options);
+}
+
+}  // namespace
+
+absl::StatusOr<int> DiffCommand(const Arguments& arguments, const Streams& streams) {
+  std::string summary;
+  const absl::StatusOr<std::vector<TensorDifference>> differences =
+      Compare(arguments, streams, summary);
+  DT_RETURN_IF_ERROR(DamageIsBadInput(differences.status()));
+  if (arguments.json) {
+    WriteDifferences(*differences, streams.out);
+  } else if (differences->empty()) {
+    PrintLine("equal", "bit for bit: " + summary, streams.out);
+  } else {
+    std::vector<std::vector<std::string>> rows;
+    for (const TensorDifference& one : *differences)
+      rows.push_back({Escaped(one.name), one.detail});
+    PrintLine("different", Counted(std::ssize(rows), "tensor"), streams.out);
+    PrintTable(rows, streams.out);
+  }
+  return differences->empty() ? 0 : 1;
+}
+
+}  // namespace dtensor::cli

@@ -1,0 +1,51 @@
+#include <ostream>
+
+#include "dtensor/checkpoint/models/presets.h"
+#include "dtensor/cli/checkpoint_options.h"
+#include "dtensor/cli/commands.h"
+#include "dtensor/placement/json_reader.h"
+#include "dtensor/placement/json_writer.h"
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::cli {
+
+absl::Status PresetCommand(const Arguments& arguments, const Streams& streams) {
+  if (!arguments.paths[0].empty()) {
+    const checkpoint::Preset* preset = checkpoint::FindPreset(arguments.paths[0]);
+    if (preset == nullptr) {
+      return Invalid("unknown preset ", Quoted(arguments.paths[0]), "; use ",
+                     checkpoint::ListPresets(true), ", ", checkpoint::ListPresets(false));
+    }
+    streams.out << preset->text;
+    return absl::OkStatus();
+  }
+  std::vector<std::vector<std::string>> rows;
+  for (const bool layouts : {true, false}) {
+    for (const checkpoint::Preset& preset : checkpoint::AllPresets()) {
+      if (preset.is_layout() != layouts) continue;
+      rows.push_back({std::string(preset.name), layouts ? "layout" : "transform",
+                      *(*JsonValue::Parse(preset.text))["about"].AsString()});
+    }
+  }
+  if (!arguments.json) {
+    PrintTable(rows, streams.out);
+    return absl::OkStatus();
+  }
+  JsonWriter json(streams.out);
+  json.BeginObject().Key("presets").BeginList(JsonWriter::kLinePerItem);
+  for (const auto& row : rows) {
+    json.BeginObject()
+        .Key("name")
+        .String(row[0])
+        .Key("kind")
+        .String(row[1])
+        .Key("about")
+        .String(row[2])
+        .End();
+  }
+  json.End().End().Finish();
+  return absl::OkStatus();
+}
+
+}  // namespace dtensor::cli

@@ -1,0 +1,49 @@
+#include <ostream>
+
+#include "dtensor/cli/checkpoint_options.h"
+#include "dtensor/cli/checkpoint_text.h"
+#include "dtensor/cli/commands.h"
+#include "dtensor/cli/plan_text.h"
+#include "dtensor/placement/json_writer.h"
+#include "dtensor/tensor/status_util.h"
+
+namespace dtensor::cli {
+
+absl::Status VerifyCommand(const Arguments& arguments, const Streams& streams) {
+  ProgressBar bar(streams.err, streams.err_is_terminal);
+  DT_ASSIGN_OR_RETURN(const StreamingOptions options, ReadStreamingOptions(arguments, bar));
+  const absl::StatusOr<Checkpoint> checkpoint =
+      Checkpoint::Open(arguments.paths[0], ReadOpenOptions(arguments));
+  if (checkpoint.ok()) PrintWarnings(*checkpoint, streams.err);
+  absl::Status status = checkpoint.ok() ? checkpoint->Verify(options) : checkpoint.status();
+  bar.Clear();
+  if (arguments.json && !absl::IsInvalidArgument(status)) {
+    JsonWriter json(streams.out);
+    json.BeginObject().Key("verified").Bool(status.ok());
+    if (status.ok()) {
+      json.Key("format")
+          .String(checkpoint->format())
+          .Key("tensors")
+          .Integer(std::ssize(checkpoint->entries()));
+      json.Key("bytes")
+          .Integer(BytesOf(*checkpoint))
+          .Key("has_checksums")
+          .Bool(checkpoint->HasChecksums());
+    } else {
+      json.Key("error").String(status.message());
+    }
+    json.End().Finish();
+  } else if (status.ok()) {
+    PrintLine("verified",
+              absl::StrCat("yes: ", Summarise(*checkpoint), " (", checkpoint->format(), ")"),
+              streams.out);
+    PrintLine("checksums",
+              checkpoint->HasChecksums()
+                  ? "all match"
+                  : "none are stored, so changed values would not be noticed",
+              streams.out);
+  }
+  return status;
+}
+
+}  // namespace dtensor::cli
