@@ -25,6 +25,7 @@ absl::Status CheckLinked(Backend backend) {
 
 absl::Status CheckOptions(const WorldOptions& options, int world_size) {
   if (options.timeout.count() <= 0) return Invalid("the timeout must be more than 0");
+  if (options.overlap_bytes < 0) return Invalid("overlap_bytes must not be negative");
   if (!options.hosts.Covers(world_size - 1)) {
     return Invalid("the list of hosts must have one for each of the ", world_size, " ranks");
   }

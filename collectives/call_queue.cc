@@ -1,6 +1,12 @@
 #include "dtensor/collectives/call_queue.h"
 
 namespace dtensor {
+namespace {
+
+// Set on a queue's background thread.
+thread_local const CallQueue* served_queue = nullptr;
+
+}  // namespace
 
 template <typename Condition>
 void CallQueue::WorkUntil(Condition is_met) {
@@ -23,6 +29,15 @@ void CallQueue::WorkUntil(Condition is_met) {
   }
 }
 
+template <typename Condition>
+void CallQueue::WaitUntil(Condition is_met) {
+  ++waiters_;
+  WorkUntil(is_met);
+  --waiters_;
+}
+
+bool CallQueue::IsRunningAhead() { return served_queue != nullptr && served_queue->waiters_ == 0; }
+
 Handle CallQueue::Push(std::shared_ptr<QueuedCall> call) {
   Handle handle;
   handle.queue_ = shared_from_this();
@@ -32,7 +47,10 @@ Handle CallQueue::Push(std::shared_ptr<QueuedCall> call) {
     waiting_.push_back(handle.call_);
     ++unfinished_;
     if (!background_.joinable()) {
-      background_ = std::thread([this] { WorkUntil([this] { return stopping_; }); });
+      background_ = std::thread([this] {
+        served_queue = this;
+        WorkUntil([this] { return stopping_; });
+      });
     }
   }
   changed_.notify_all();
@@ -40,11 +58,11 @@ Handle CallQueue::Push(std::shared_ptr<QueuedCall> call) {
 }
 
 void CallQueue::WaitFor(const QueuedCall& call) {
-  WorkUntil([&] { return call.done.load(); });
+  WaitUntil([&] { return call.done.load(); });
 }
 
 void CallQueue::WaitForAll() {
-  if (unfinished_ != 0) WorkUntil([this] { return unfinished_ == 0; });
+  if (unfinished_ != 0) WaitUntil([this] { return unfinished_ == 0; });
 }
 
 void CallQueue::Stop() {

@@ -33,15 +33,22 @@ class CallQueue : public std::enable_shared_from_this<CallQueue> {
   // Waits for all, and ends the background thread.
   void Stop();
 
+  // Whether this thread runs a call that nobody waits for yet. If it polled, it would take a core
+  // from the computation that the call overlaps.
+  static bool IsRunningAhead();
+
  private:
   template <typename Condition>
   void WorkUntil(Condition is_met);
+  template <typename Condition>
+  void WaitUntil(Condition is_met);
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::shared_ptr<QueuedCall>> waiting_;
   // Waiting or running.
   std::atomic<int> unfinished_ = 0;
+  std::atomic<int> waiters_ = 0;
   bool running_ = false;
   bool stopping_ = false;
   std::thread background_;

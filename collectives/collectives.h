@@ -43,7 +43,7 @@ absl::StatusOr<Tensor> AllToAllSingle(World& world, GroupView group, const Tenso
 // Overwrites each member's tensor with that of world rank `root`.
 absl::Status Broadcast(World& world, GroupView group, const Tensor& tensor, int root);
 
-// Send returns when `peer` has received, so two ranks can't both send first: use SendReceive.
+// Send waits for the Receive of `peer`, so two ranks can't both send first: use SendReceive.
 absl::Status Send(World& world, const Tensor& input, int peer);
 absl::Status Receive(World& world, const Tensor& output, int peer);
 // Both at once, as for a shift around a ring. It waits for both peers before it moves anything, so

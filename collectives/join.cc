@@ -109,7 +109,7 @@ class Joiner {
   uint64_t Settings(int size) const {
     Hasher hasher = Hasher().Add(backend_).Add(world_.memory_budget).Add(world_.check_calls);
     for (int rank = 0; rank < size; ++rank) hasher.Add(world_.hosts.HostOf(rank));
-    return hasher.Add(world_.share_gpus).value();
+    return hasher.Add(world_.share_gpus).Add(world_.overlap_bytes).value();
   }
 
   absl::Status RefuseLauncher() const {

@@ -21,6 +21,9 @@ struct WorldOptions {
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
   // What a redistribution may use on a rank beyond its source and its result.
   int64_t memory_budget = int64_t{256} << 20;
+  // How far ahead of their use a model gathers its fully sharded parameters; it may hold one more.
+  // With 0, no collective of a model overlaps with its computation.
+  int64_t overlap_bytes = int64_t{64} << 20;
   // Which ranks plans treat as sharing a host. JoinWorld finds the real hosts, and divides them
   // further by these.
   Hosts hosts = {};
@@ -32,6 +35,9 @@ struct WorldOptions {
   int compute_threads = 0;
   // The buffer, per peer, through which tensors outside the arena are sent.
   int64_t pipe_bytes = int64_t{256} << 10;
+  // Lets the kernel copy long runs of such tensors once, with process_vm_readv, where the system
+  // allows that.
+  bool reads_private_memory = true;
   // Makes NCCL ranks on different hosts compare each call before they run it, and confirm it
   // afterwards, which blocks the host. All other pairs of ranks always compare their calls.
   bool check_calls = false;

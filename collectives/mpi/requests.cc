@@ -1,8 +1,10 @@
 #include "dtensor/collectives/mpi/requests.h"
 
+#include <algorithm>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "dtensor/collectives/call_queue.h"
 
 namespace dtensor::mpi {
 namespace {
@@ -15,6 +17,8 @@ constexpr int64_t kLargestPart = int64_t{1} << 30;
 constexpr microseconds kLongestPollForPeer(1000);
 constexpr milliseconds kLongestPollForData(1000);
 constexpr microseconds kLongestNap(1000);
+// Short enough that the buffers of a socket keep the link busy.
+constexpr microseconds kNapBesideComputation(150);
 constexpr microseconds kAttendanceInterval(500);
 constexpr milliseconds kRollCallInterval(50);
 constexpr milliseconds kLongestCancel(200);
@@ -59,6 +63,8 @@ void Requests::Finish(absl::FunctionRef<void(const Entry&)> on_done) {
     }
     if (waited > (awaits_peer ? kLongestPollForPeer : kLongestPollForData)) {
       std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, kLongestNap));
+    } else if (CallQueue::IsRunningAhead()) {
+      std::this_thread::sleep_for(kNapBesideComputation);
     } else if (!seat_.cores.has_own_core()) {
       std::this_thread::yield();
     }

@@ -53,7 +53,7 @@ Schedule::Schedule(Exchange exchange, int rank, absl::Span<const int> local_rank
         round.first_staged.push_back(round.first_staged.back() +
                                      std::ranges::count_if(receive.sources, is_remote));
       }
-      round.inside = shm::PhaseSchedule::Of(round.phase, rank, local_ranks, fingerprints);
+      round.inside = shm::PhaseSchedule::Of(kept, round.phase, rank, local_ranks, fingerprints);
       fingerprints.clear();
     }
   }

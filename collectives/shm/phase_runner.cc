@@ -7,13 +7,11 @@
 namespace dtensor::shm {
 namespace {
 
+constexpr int64_t kWordBytes = sizeof(int64_t);
 constexpr int64_t kSmallestRing = 4 * PipeEnd::kAlignment;
-constexpr int64_t kLargestRing = int64_t{1} << 30;
-// Less than this isn't worth waking a thread for, and more would leave pipes unattended.
-constexpr int64_t kTaskBytes = 256 << 10;
-
-// What all the woven loops write in one turn. It stays in the nearest cache.
-constexpr int64_t kTurnBytes = 16 << 10;
+constexpr int64_t kLargestRing = int64_t{1} << 28;
+// What the kernel copies between two looks at the pipes.
+constexpr int64_t kDirectStepBytes = 4 << 20;
 
 void AddOperand(const RegionView& view, cpu::StridedLoop& loop) {
   loop.AddOperand(view.data, view.strides);
@@ -33,9 +31,11 @@ PhaseRunner::PhaseRunner(const Seat& seat, Allocator& arena, const WorldOptions&
       arena_(arena),
       pipe_bytes_(std::clamp(options.pipe_bytes, kSmallestRing, kLargestRing)),
       all_pipes_bytes_(std::min(8 * pipe_bytes_, options.memory_budget / 4)),
+      parcel_bytes_(std::min(segment_.parcel_bytes(), pipe_bytes_)),
       waiter_(seat, options.timeout, other_hosts),
-      threads_(options.compute_threads > 0 ? options.compute_threads
-                                           : std::max(1, seat.cores.cores / seat.cores.ranks)),
+      private_reader_(seat, options.reads_private_memory),
+      loops_(options.compute_threads > 0 ? options.compute_threads
+                                         : std::max(1, seat.cores.cores / seat.cores.ranks)),
       phase_numbers_(segment_.size()) {}
 
 absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream,
@@ -46,15 +46,14 @@ absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& te
   staged_ = staged;
   bytes_piped_ = 0;
   local_ = {};
-  woven_.clear();
-  woven_bytes_ = 0;
+  loops_.DropWoven();
   Post();
   DT_RETURN_IF_ERROR(AwaitPosts());
   DT_RETURN_IF_ERROR(ReadFromPeers());
   DT_RETURN_IF_ERROR(AwaitReaders());
   while (CopyLocally()) {
   }
-  RunWoven();
+  loops_.RunWoven();
   rings_ = {};
   // A peer that gave up has poisoned the world before reusing its tensors, so this check, which
   // follows the reads, proves that they were sound.
@@ -72,11 +71,12 @@ absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& te
   auto* descriptor = reinterpret_cast<int64_t*>(descriptors_.data());
   for (int place = 0; place < peers; ++place) {
     const PhaseSchedule::Peer& peer = phase_->peers[place];
-    links_[place].phase = ++phase_numbers_[peer.rank];
-    links_[place].descriptor = descriptor;
-    bool any_piped = false;
-    DescribeSends(peer, descriptor, any_piped);
-    if (any_piped) outflows_.push_back({place});
+    Link& link = links_[place];
+    link.phase = ++phase_numbers_[peer.rank];
+    link.terms = {.is_parcel = SuitsParcel(peer), .accepts_direct = AcceptsDirect(peer)};
+    link.descriptor = link.terms.is_parcel ? PackParcel(peer, link.phase) : descriptor;
+    if (!link.terms.is_parcel && DescribeSends(peer, descriptor, link.terms))
+      outflows_.push_back({place});
   }
 
   int64_t ring_bytes = 0;
@@ -88,7 +88,7 @@ absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& te
   auto outflow = outflows_.begin();
   for (int place = 0; place < peers; ++place) {
     const PhaseSchedule::Peer& peer = phase_->peers[place];
-    const Link& link = links_[place];
+    Link& link = links_[place];
     Channel& channel = To(place);
     Channel::Post post{.fingerprint = peer.fingerprint};
     if (!peer.sends.empty()) {
@@ -97,30 +97,87 @@ absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& te
     if (outflow != outflows_.end() && outflow->place == place) {
       std::byte* ring = rings_.data() + (outflow - outflows_.begin()) * ring_bytes;
       post.ring = segment_.OffsetOf(ring);
+      link.terms.ring_bytes = ring_bytes;
       (outflow++)->pipe = PipeEnd(ring, ring_bytes, channel.written);
     }
     channel.posts[link.phase % 2] = post;
-    channel.ring_bytes[link.phase % 2] = static_cast<int32_t>(post.ring != 0 ? ring_bytes : 0);
+    channel.terms[link.phase % 2] = link.terms;
+    // Phases that need no `done` must not leave it behind for so long that the numbers wrap.
+    channel.done.store(link.phase - 1, std::memory_order_release);
     channel.posted = link.phase;
     segment_.Wake(peer.rank);
   }
 }
 
-void PhaseRunner::DescribeSends(const PhaseSchedule::Peer& peer, int64_t*& descriptor,
-                                bool& any_piped) {
+bool PhaseRunner::DescribeSends(const PhaseSchedule::Peer& peer, int64_t*& descriptor,
+                                Channel::Terms& terms) {
+  bool any_private = false, may_offer = peer.sends_are_long;
   for (const Exchange::Region* region : peer.sends) {
     const RegionView view(*tensors_, *region);
     const bool in_place = segment_.Contains(view.data);
-    any_piped |= !in_place;
-    StoreIfChanged(*descriptor++, in_place ? segment_.OffsetOf(view.data) : kPiped);
+    if (!in_place) {
+      any_private = true;
+      may_offer = may_offer && IsContiguous(region->box.sizes, view.strides) &&
+                  private_reader_.MayOffer(view.data);
+    }
+    StoreIfChanged(*descriptor++, in_place ? segment_.OffsetOf(view.data)
+                                           : ~reinterpret_cast<intptr_t>(view.data));
     for (int dim = 0; dim < region->box.ndim(); ++dim) {
       StoreIfChanged(*descriptor++, view.strides[dim]);
     }
   }
+  terms.offers_direct = any_private && may_offer;
+  return any_private;
+}
+
+bool PhaseRunner::SuitsParcel(const PhaseSchedule::Peer& peer) const {
+  return peer.packed_bytes + InWholeLines(peer.descriptor_words * kWordBytes) <= parcel_bytes_ &&
+         std::ranges::any_of(peer.sends, [&](const Exchange::Region* region) {
+           return !segment_.Contains((*tensors_)[region->slot].bytes());
+         });
+}
+
+const int64_t* PhaseRunner::PackParcel(const PhaseSchedule::Peer& peer, uint32_t phase) {
+  std::byte* packed = segment_.Parcel(rank_, peer.rank, phase);
+  auto* const descriptors = reinterpret_cast<int64_t*>(packed);
+  int64_t* descriptor = descriptors;
+  packed += InWholeLines(peer.descriptor_words * kWordBytes);
+  for (const Exchange::Region* region : peer.sends) {
+    SetUpPacking(*region, RegionView(*tensors_, *region));
+    side_loop_.MovePacked(0, 0, packed);
+    side_loop_.Run({0, region->box.volume()});
+    StoreIfChanged(*descriptor++, segment_.OffsetOf(packed));
+    int64_t elements = 1;
+    for (int dim = region->box.ndim(); dim-- > 0; elements *= region->box.sizes[dim])
+      StoreIfChanged(descriptor[dim], elements);
+    descriptor += region->box.ndim();
+    packed += InWholeLines(elements * SizeOf((*tensors_)[region->slot].dtype()));
+  }
+  return descriptors;
+}
+
+void PhaseRunner::SetUpPacking(const Exchange::Region& region, const RegionView& view) {
+  side_loop_.Reset((*tensors_)[region.slot].dtype(), region.box.sizes, {});
+  side_loop_.AddPackedOperand();
+  AddOperand(view, side_loop_);
+  side_loop_.Prepare();
+}
+
+bool PhaseRunner::AcceptsDirect(const PhaseSchedule::Peer& peer) const {
+  return !peer.long_copies.empty() && private_reader_.CanRead(peer.rank) &&
+         std::ranges::all_of(peer.long_copies, [&](const Exchange::Region* region) {
+           return IsContiguous(region->box.sizes, RegionView(*tensors_, *region).strides);
+         });
 }
 
 bool PhaseRunner::FillPipe(Outflow& outflow) {
   const auto& sends = phase_->peers[outflow.place].sends;
+  if (const Link& link = links_[outflow.place];
+      link.terms.offers_direct && outflow.send < sends.size()) {
+    const Channel& answer = From(outflow.place);
+    if (answer.posted == link.phase - 1 || answer.terms[link.phase % 2].accepts_direct)
+      return false;
+  }
   for (; outflow.send < sends.size(); ++outflow.send) {
     const Exchange::Region& region = *sends[outflow.send];
     const RegionView view(*tensors_, region);
@@ -130,10 +187,7 @@ bool PhaseRunner::FillPipe(Outflow& outflow) {
     const int64_t count =
         std::min(left, outflow.pipe.Writable(From(outflow.place).consumed) / SizeOf(dtype));
     if (count == 0) return false;
-    side_loop_.Reset(dtype, region.box.sizes, {});
-    side_loop_.AddPackedOperand();
-    AddOperand(view, side_loop_);
-    side_loop_.Prepare();
+    SetUpPacking(region, view);
     side_loop_.MovePacked(0, outflow.elements_done, outflow.pipe.address());
     side_loop_.Run({outflow.elements_done, outflow.elements_done + count});
     outflow.pipe.Advance(count * SizeOf(dtype), count == left);
@@ -141,7 +195,6 @@ bool PhaseRunner::FillPipe(Outflow& outflow) {
     if (count == left) ++outflow.send;
     To(outflow.place).written = outflow.pipe.position();
     segment_.Wake(phase_->peers[outflow.place].rank);
-
     return true;
   }
   return false;
@@ -162,12 +215,12 @@ bool PhaseRunner::CopyLocally() {
     return true;
   }
   const DType dtype = DTypeOf(receive);
-  const int64_t end =
-      outflows_.empty()
-          ? receive.elements
-          : std::min(receive.elements, local_.elements_done + kTaskBytes / SizeOf(dtype));
+  const int64_t end = outflows_.empty()
+                          ? receive.elements
+                          : std::min(receive.elements,
+                                     local_.elements_done + LoopRunner::kTaskBytes / SizeOf(dtype));
   SetUpLoop(receive, side_loop_);
-  if (!Weave(side_loop_, receive)) RunLoop(side_loop_, {local_.elements_done, end}, dtype);
+  RunOrWeave(side_loop_, receive, {local_.elements_done, end});
   local_ = end == receive.elements ? Progress{local_.receive + 1} : Progress{local_.receive, end};
   return true;
 }
@@ -200,9 +253,12 @@ absl::Status PhaseRunner::AwaitPosts() {
     const Channel::Post& post = channel.posts[link.phase % 2];
     if (post.fingerprint != peer.fingerprint) return Mismatch(peer.rank);
     link.descriptor = reinterpret_cast<const int64_t*>(segment_.At(post.descriptors));
+    const Channel::Terms terms = channel.terms[link.phase % 2];
+    link.reads_parcel = terms.is_parcel;
+    link.reads_direct = terms.offers_direct && link.terms.accepts_direct;
+    if (terms.offers_direct && !peer.long_copies.empty()) private_reader_.Try(peer.rank);
     if (post.ring != 0) {
-      link.inbound =
-          PipeEnd(segment_.At(post.ring), channel.ring_bytes[link.phase % 2], To(place).consumed);
+      link.inbound = PipeEnd(segment_.At(post.ring), terms.ring_bytes, To(place).consumed);
     }
   }
   return absl::OkStatus();
@@ -215,12 +271,16 @@ absl::Status PhaseRunner::Mismatch(int peer) {
 
 absl::Status PhaseRunner::ReadFromPeers() {
   for (const PhaseSchedule::Receive& receive : phase_->remote_receives) {
+    if (const int place = receive.sources.front();
+        place >= 0 && links_[place].reads_direct && links_[place].descriptor[0] < 0) {
+      DT_RETURN_IF_ERROR(ReadDirectly(receive, place));
+      continue;
+    }
     piped_sources_.clear();
     SetUpLoop(receive, remote_loop_);
     // A peer that has given up may have reused its descriptors, so don't follow them.
     DT_RETURN_IF_ERROR(segment_.status());
-    if (piped_sources_.empty() && !Weave(remote_loop_, receive))
-      RunLoop(remote_loop_, {0, receive.elements}, DTypeOf(receive));
+    if (piped_sources_.empty()) RunOrWeave(remote_loop_, receive, {0, receive.elements});
     for (elements_read_ = 0; !piped_sources_.empty() && elements_read_ < receive.elements;) {
       DT_RETURN_IF_ERROR(Await([&] {
         return ReadPipedPart(receive)
@@ -228,15 +288,28 @@ absl::Status PhaseRunner::ReadFromPeers() {
                    : std::optional(Blocker{phase_->peers[starved_place_].rank, Blocker::kPipe});
       }));
     }
-    bytes_piped_ += receive.elements * SizeOf(DTypeOf(receive)) * std::ssize(piped_sources_);
   }
-  while (!woven_.empty() && CopyLocally()) {
+  while (loops_.has_woven() && CopyLocally()) {
   }
-  RunWoven();
+  loops_.RunWoven();
   for (int place = 0; place < std::ssize(links_); ++place) {
-    if (!phase_->peers[place].is_source) continue;
+    if (!phase_->peers[place].is_source || links_[place].reads_parcel) continue;
     To(place).done = links_[place].phase;
     segment_.Wake(phase_->peers[place].rank);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PhaseRunner::ReadDirectly(const PhaseSchedule::Receive& receive, int place) {
+  const Exchange::Region& region = receive.receive->region;
+  const auto from = static_cast<uintptr_t>(~links_[place].descriptor[0]);
+  links_[place].descriptor += 1 + region.box.ndim();
+  std::byte* to = RegionView(*tensors_, region).data;
+  const int64_t bytes = receive.elements * SizeOf(DTypeOf(receive));
+  for (int64_t at = 0; at < bytes; at += kDirectStepBytes) {
+    DT_RETURN_IF_ERROR(private_reader_.Read(phase_->peers[place].rank, to + at, from + at,
+                                            std::min(kDirectStepBytes, bytes - at)));
+    FillPipes();
   }
   return absl::OkStatus();
 }
@@ -264,7 +337,7 @@ bool PhaseRunner::ReadPipedPart(const PhaseSchedule::Receive& receive) {
 absl::Status PhaseRunner::AwaitReaders() {
   for (int place = 0; place < std::ssize(links_); ++place) {
     const PhaseSchedule::Peer& peer = phase_->peers[place];
-    if (peer.sends.empty()) continue;
+    if (peer.sends.empty() || links_[place].terms.is_parcel) continue;
     DT_RETURN_IF_ERROR(Await([&] {
       return From(place).done == links_[place].phase
                  ? std::nullopt
@@ -296,7 +369,9 @@ absl::Status PhaseRunner::AwaitReaders() {
     }
     const int64_t* descriptor = links_[place].descriptor;
     links_[place].descriptor += 1 + receive.region.box.ndim();
-    if (descriptor[0] == kPiped) {
+    if (descriptor[0] < 0 || links_[place].reads_parcel)
+      bytes_piped_ += arranged.elements * SizeOf(DTypeOf(arranged));
+    if (descriptor[0] < 0) {
       piped_sources_.push_back({source + 1, place});
       loop.AddPackedOperand();
     } else {
@@ -306,35 +381,11 @@ absl::Status PhaseRunner::AwaitReaders() {
   loop.Prepare();
 }
 
-void PhaseRunner::RunLoop(const cpu::StridedLoop& loop, Range range, DType dtype) {
-  const int64_t tasks =
-      std::min<int64_t>(threads_.size(), range.size() * SizeOf(dtype) / kTaskBytes);
-  if (tasks <= 1) return loop.Run(range);
-  threads_.ParallelFor(tasks, [&](int64_t task) {
-    const Range part = EvenPart(range.size(), tasks, task);
-    loop.Run({range.begin + part.begin, range.begin + part.end});
-  });
-}
-
-bool PhaseRunner::Weave(const cpu::StridedLoop& loop, const PhaseSchedule::Receive& receive) {
-  const int64_t bytes = receive.elements * SizeOf(DTypeOf(receive));
-  if (bytes < kTaskBytes || !outflows_.empty() || !loop.leaves_gaps_in_lines()) return false;
-  woven_.push_back({loop, receive.elements});
-  woven_bytes_ += bytes;
-  return true;
-}
-
-void PhaseRunner::RunWoven() {
-  if (woven_.empty()) return;
-  const int64_t turns = woven_bytes_ / std::max<int64_t>(kTurnBytes, std::ssize(woven_) << 10);
-  threads_.ParallelFor(threads_.size(), [&](int64_t thread) {
-    const Range own = EvenPart(turns, threads_.size(), thread);
-    for (int64_t turn = own.begin; turn < own.end; ++turn) {
-      for (const auto& [loop, elements] : woven_) loop.Run(EvenPart(elements, turns, turn));
-    }
-  });
-  woven_.clear();
-  woven_bytes_ = 0;
+void PhaseRunner::RunOrWeave(const cpu::StridedLoop& loop, const PhaseSchedule::Receive& receive,
+                             Range range) {
+  const DType dtype = DTypeOf(receive);
+  if (!outflows_.empty() || !loops_.Weave(loop, receive.elements, dtype))
+    loops_.Run(loop, range, dtype);
 }
 
 }  // namespace dtensor::shm

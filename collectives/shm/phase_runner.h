@@ -4,12 +4,12 @@
 #include <optional>
 #include <vector>
 
+#include "dtensor/collectives/shm/loop_runner.h"
 #include "dtensor/collectives/shm/pipe.h"
+#include "dtensor/collectives/shm/private_reader.h"
 #include "dtensor/collectives/shm/schedule.h"
 #include "dtensor/collectives/shm/waiter.h"
 #include "dtensor/collectives/world.h"
-#include "dtensor/tensor/cpu/strided_loop.h"
-#include "dtensor/tensor/cpu/thread_pool.h"
 
 namespace dtensor::shm {
 
@@ -29,18 +29,20 @@ class PhaseRunner {
   // written in place.
   absl::Status Run(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream,
                    absl::Span<const std::byte* const> staged = {});
-  int threads() const { return threads_.size(); }
+  int threads() const { return loops_.threads(); }
   // Of the last phase run.
   int64_t bytes_piped() const { return bytes_piped_; }
 
  private:
-  static constexpr int64_t kPiped = -1;
-
   struct Link {
     uint32_t phase;
     // The peer's description of its next send to this rank.
     const int64_t* descriptor = nullptr;
     PipeEnd inbound;
+    // This rank's own.
+    Channel::Terms terms;
+    bool reads_direct = false;
+    bool reads_parcel = false;
   };
 
   // The piped sends to one peer.
@@ -62,13 +64,14 @@ class PhaseRunner {
     int place;
   };
 
-  struct WovenLoop {
-    cpu::StridedLoop loop;
-    int64_t elements;
-  };
-
   void Post();
-  void DescribeSends(const PhaseSchedule::Peer& peer, int64_t*& descriptor, bool& any_piped);
+  // Returns whether any is outside the arena.
+  bool DescribeSends(const PhaseSchedule::Peer& peer, int64_t*& descriptor, Channel::Terms& terms);
+  bool SuitsParcel(const PhaseSchedule::Peer& peer) const;
+  // Returns its descriptors.
+  const int64_t* PackParcel(const PhaseSchedule::Peer& peer, uint32_t phase);
+  void SetUpPacking(const Exchange::Region& region, const RegionView& view);
+  bool AcceptsDirect(const PhaseSchedule::Peer& peer) const;
   // Each of these returns whether it got anything done.
   bool FillPipe(Outflow& outflow);
   bool FillPipes();
@@ -80,14 +83,12 @@ class PhaseRunner {
   absl::Status Await(FindBlocker find_blocker);
   absl::Status AwaitPosts();
   absl::Status ReadFromPeers();
+  absl::Status ReadDirectly(const PhaseSchedule::Receive& receive, int place);
   absl::Status AwaitReaders();
   absl::Status Mismatch(int peer);
 
   void SetUpLoop(const PhaseSchedule::Receive& receive, cpu::StridedLoop& loop);
-  void RunLoop(const cpu::StridedLoop& loop, Range range, DType dtype);
-  // Large receives that each write a part of the same cache lines are put aside, and run by turns.
-  bool Weave(const cpu::StridedLoop& loop, const PhaseSchedule::Receive& receive);
-  void RunWoven();
+  void RunOrWeave(const cpu::StridedLoop& loop, const PhaseSchedule::Receive& receive, Range range);
   DType DTypeOf(const PhaseSchedule::Receive& receive) const {
     return (*tensors_)[receive.receive->region.slot].dtype();
   }
@@ -101,8 +102,10 @@ class PhaseRunner {
   Allocator& arena_;
   const int64_t pipe_bytes_;
   const int64_t all_pipes_bytes_;
+  const int64_t parcel_bytes_;
   Waiter waiter_;
-  cpu::ThreadPool threads_;
+  PrivateReader private_reader_;
+  LoopRunner loops_;
   Storage descriptors_;
   int64_t descriptor_capacity_ = 0;
   // The last phase shared with each rank. Reading it back from the channel would cost a cache miss.
@@ -123,8 +126,6 @@ class PhaseRunner {
   int starved_place_ = 0;
   cpu::StridedLoop remote_loop_;
   cpu::StridedLoop side_loop_;
-  std::vector<WovenLoop> woven_;
-  int64_t woven_bytes_ = 0;
 };
 
 }  // namespace dtensor::shm

@@ -2,10 +2,31 @@
 
 #include <unordered_map>
 
+#include "dtensor/collectives/shm/private_reader.h"
+
 namespace dtensor::shm {
 
-PhaseSchedule PhaseSchedule::Of(const Exchange::Phase& phase, int world_rank,
-                                absl::Span<const int> local_ranks,
+namespace {
+
+void FindLongCopies(const Exchange& exchange, PhaseSchedule& schedule) {
+  std::vector<bool> has_others(schedule.peers.size());
+  for (const PhaseSchedule::Receive& receive : schedule.remote_receives) {
+    const Exchange::Region& region = receive.receive->region;
+    const bool is_long_copy =
+        receive.sources.size() == 1 && exchange.BytesOf(region) >= PrivateReader::kLeastBytes;
+    for (const int place : receive.sources) {
+      if (place < 0) continue;
+      if (!is_long_copy) has_others[place] = true;
+      std::vector<const Exchange::Region*>& copies = schedule.peers[place].long_copies;
+      has_others[place] ? copies.clear() : copies.push_back(&region);
+    }
+  }
+}
+
+}  // namespace
+
+PhaseSchedule PhaseSchedule::Of(const Exchange& exchange, const Exchange::Phase& phase,
+                                int world_rank, absl::Span<const int> local_ranks,
                                 const std::map<int, uint64_t>& fingerprints) {
   PhaseSchedule schedule;
   std::unordered_map<int, int> places;
@@ -22,7 +43,12 @@ PhaseSchedule PhaseSchedule::Of(const Exchange::Phase& phase, int world_rank,
   for (const Exchange::Send& send : phase.sends) {
     if (local_ranks[send.peer] < 0 || send.region.box.empty()) continue;
     const int place = place_of(send.peer);
-    schedule.peers[place].sends.push_back(&send.region);
+    PhaseSchedule::Peer& peer = schedule.peers[place];
+    const int64_t bytes = exchange.BytesOf(send.region);
+    peer.sends.push_back(&send.region);
+    peer.sends_are_long &= bytes >= PrivateReader::kLeastBytes;
+    peer.packed_bytes += InWholeLines(bytes);
+    peer.descriptor_words += 1 + send.region.box.ndim();
     schedule.descriptor_words += 1 + send.region.box.ndim();
   }
   int next_staged = kFirstStaged;
@@ -41,6 +67,7 @@ PhaseSchedule PhaseSchedule::Of(const Exchange::Phase& phase, int world_rank,
     (reads_peer ? schedule.remote_receives : schedule.local_receives)
         .push_back(std::move(arranged));
   }
+  FindLongCopies(exchange, schedule);
   return schedule;
 }
 

@@ -15,6 +15,13 @@ struct PhaseSchedule {
     uint64_t fingerprint = 0;
     std::vector<const Exchange::Region*> sends;
     bool is_source = false;
+    // What its sends take in a parcel, and the words that describe them.
+    int64_t packed_bytes = 0;
+    int64_t descriptor_words = 0;
+    // Whether every send is worth a system call.
+    bool sends_are_long = true;
+    // The receives that read it, if they are all copies that are worth a system call each.
+    std::vector<const Exchange::Region*> long_copies = {};
   };
 
   struct Receive {
@@ -29,7 +36,7 @@ struct PhaseSchedule {
 
   // `local_ranks` is from Segment::LocalRanks. Every rank of this host in `fingerprints` is met,
   // and any other peer is met with a fingerprint of 0.
-  static PhaseSchedule Of(const Exchange::Phase& phase, int world_rank,
+  static PhaseSchedule Of(const Exchange& exchange, const Exchange::Phase& phase, int world_rank,
                           absl::Span<const int> local_ranks,
                           const std::map<int, uint64_t>& fingerprints);
 
@@ -38,9 +45,12 @@ struct PhaseSchedule {
   // sends.
   std::vector<Receive> remote_receives;
   std::vector<Receive> local_receives;
-  // A send is described by its offset in the segment and one stride per dim.
+  // A send is described by its offset in the segment, or else the complement of its address, and
+  // one stride per dim.
   int64_t descriptor_words = 0;
 };
+
+inline int64_t InWholeLines(int64_t bytes) { return (bytes + 63) / 64 * 64; }
 
 // Whether the results are so large that they would push themselves out of the cache anyway.
 bool ShouldStream(const Exchange& exchange);

@@ -40,6 +40,12 @@ int64_t LimitOf(decltype(RLIMIT_AS) resource) {
   return static_cast<int64_t>(std::min<rlim_t>(limit.rlim_cur, 2 * kMostAddressSpace));
 }
 
+// They shrink as the pairs of ranks grow in number.
+int64_t ParcelBytes(int64_t ranks) {
+  constexpr int64_t kLargest = 16 << 10, kInAll = 16 << 20;
+  return std::min(kLargest, kInAll / (2 * ranks * ranks)) / 128 * 128;
+}
+
 // A lock on one byte of the file stands for one rank. The kernel drops it when the process ends,
 // however it ends, and a forked child doesn't inherit it.
 struct flock LockOf(int rank) {
@@ -98,7 +104,9 @@ Segment::Segment(int file, std::byte* base, int ranks, int64_t arena_bytes)
       bytes_(ControlBytes(ranks) + ranks * arena_bytes),
       header_(reinterpret_cast<Header*>(base)),
       states_(reinterpret_cast<RankState*>(header_ + 1)),
-      channels_(reinterpret_cast<Channel*>(states_ + ranks)) {}
+      channels_(reinterpret_cast<Channel*>(states_ + ranks)),
+      parcel_bytes_(ParcelBytes(ranks)),
+      parcels_(reinterpret_cast<std::byte*>(&channel(ranks, 0))) {}
 
 Segment::~Segment() {
   munmap(base_, bytes_);
@@ -106,8 +114,9 @@ Segment::~Segment() {
 }
 
 int64_t Segment::ControlBytes(int ranks) {
-  const auto bytes =
-      static_cast<int64_t>(sizeof(Header) + ranks * (sizeof(RankState) + ranks * sizeof(Channel)));
+  const auto bytes = static_cast<int64_t>(
+      sizeof(Header) +
+      ranks * (sizeof(RankState) + ranks * (sizeof(Channel) + 2 * ParcelBytes(ranks))));
   return (bytes / kHugePage + 1) * kHugePage;
 }
 

@@ -24,6 +24,9 @@ namespace dtensor::shm {
 // Two posts are enough. A rank writes post n + 2 only after finishing phase n + 1, for which it saw
 // the peer's post n + 1, which the peer wrote after it had finished with post n. So the ranks are
 // never more than one phase apart, and the counters may wrap.
+//
+// For the same reason, two parcels are enough. A rank that has copied its sends into the phase's
+// parcel needs no `done`, which saves small sends from outside the arena all the trips of a ring.
 struct alignas(128) Channel {
   struct Post {
     // Of the call, and of the sizes that pass between the two in both directions.
@@ -33,10 +36,22 @@ struct alignas(128) Channel {
     int64_t ring;
   };
 
+  // The rest of a post, about the sends that are outside the arena.
+  struct Terms {
+    uint32_t ring_bytes : 29;
+    uint32_t is_parcel : 1;
+    // They skip the ring if their sender offers and their reader accepts.
+
+    // Each of this rank's is long and contiguous.
+    uint32_t offers_direct : 1;
+    // This rank can read the peer's memory, and only copies from it, to contiguous regions.
+    uint32_t accepts_direct : 1;
+  };
+
   std::atomic<uint32_t> posted;
   std::atomic<uint32_t> done;
   Post posts[2];
-  int32_t ring_bytes[2];
+  Terms terms[2];
 
   // Bytes ever put into this rank's rings for the peer, and ever taken from the peer's.
   alignas(64) std::atomic<int64_t> written;
@@ -54,6 +69,9 @@ struct alignas(128) RankState {
   std::atomic<Presence> presence;
   int32_t pid;
   int32_t world_rank;
+  // See PrivateReader.
+  uint64_t token;
+  uintptr_t token_address;
 
   // Whom it is waiting for; see Waiter.
   alignas(64) std::atomic<uint64_t> blocked;
@@ -85,6 +103,11 @@ class Segment {
   std::vector<int> LocalRanks(int world_size) const;
   RankState& state(int rank) const { return states_[rank]; }
   Channel& channel(int from, int to) const { return channels_[from * ranks_ + to]; }
+
+  int64_t parcel_bytes() const { return parcel_bytes_; }
+  std::byte* Parcel(int from, int to, uint32_t phase) const {
+    return parcels_ + ((from * ranks_ + to) * 2 + phase % 2) * parcel_bytes_;
+  }
 
   // Peers exchange offsets, never pointers.
   std::byte* At(int64_t offset) const { return base_ + offset; }
@@ -149,6 +172,8 @@ class Segment {
   Header* const header_;
   RankState* const states_;
   Channel* const channels_;
+  const int64_t parcel_bytes_;
+  std::byte* const parcels_;
 };
 
 // Copies `text` into `buffer` with a NUL after it, ending in "..." if it had to be cut.

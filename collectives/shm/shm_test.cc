@@ -163,6 +163,30 @@ TEST_F(Faults, BadLaunchesAreRefused) {
                         "each of the 2 ranks"));
 }
 
+// A sender goes on, and reuses its tensor, while its reader may still be at the last parcel.
+TEST(Parcels, AreNeverOverwrittenBeforeTheyAreRead) {
+  RunOptions options = TestOptions();
+  options.world.pipe_bytes = WorldOptions().pipe_bytes;
+  OnRanks(
+      3,
+      [](World& world) {
+        std::mt19937 random(world.size());
+        for (int round = 0; round < 3000 / kSweepStride; ++round) {
+          // Some are too large for a parcel.
+          const int64_t count =
+              1 + static_cast<int64_t>(random() % (random() % 8 == 0 ? 6000 : 100));
+          const int root = round / 50 % 3;
+          const Tensor values =
+              Tensor::Full({count, 2}, world.rank() == root ? round : -1, DType::kI32)
+                  .Slice(1, 0, 1 + round % 2);
+          ASSERT_OK(Broadcast(world, world.ranks(), values, root));
+          ASSERT_EQ(values.ToVector<int32_t>(), std::vector<int32_t>(values.num_elements(), round));
+          values.Fill(-2);
+        }
+      },
+      options);
+}
+
 TEST(Arena, OutlivesItsWorldAndGivesIdlePagesBack) {
   Tensor kept;
   RunOptions options = TestOptions();

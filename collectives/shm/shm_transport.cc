@@ -38,8 +38,8 @@ std::shared_ptr<const PreparedExchange> ShmTransport::Prepare(Exchange exchange)
   auto schedule = std::make_shared<Schedule>(std::move(exchange));
   const Exchange& kept = schedule->exchange();
   for (const Exchange::Phase& phase : kept.phases) {
-    schedule->phases.push_back(
-        PhaseSchedule::Of(phase, rank(), local_ranks_, FingerprintsByPeer(kept, phase, rank())));
+    schedule->phases.push_back(PhaseSchedule::Of(kept, phase, rank(), local_ranks_,
+                                                 FingerprintsByPeer(kept, phase, rank())));
   }
   schedule->streams = ShouldStream(kept);
   schedule->bytes_received = kept.BytesReceived(rank(), [](int) { return true; });

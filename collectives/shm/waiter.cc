@@ -6,7 +6,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "dtensor/tensor/cpu/thread_pool.h"
+#include "dtensor/collectives/call_queue.h"
+#include "dtensor/tensor/cpu/relax.h"
 
 namespace dtensor::shm {
 namespace {
@@ -74,6 +75,10 @@ absl::Status Waiter::Pause(Blocker blocker) {
 
 bool Waiter::Spin() {
   ++pauses_;
+  if (pauses_ == 1 && CallQueue::IsRunningAhead()) {
+    began_ = Clock::now();
+    return false;
+  }
   if (!has_own_core_) {
     if (pauses_ == 1) began_ = Clock::now();
     sched_yield();

@@ -1,0 +1,72 @@
+"""Two hosts made of network namespaces, with one link between them. It needs root, and iproute2."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+SYSTEM_PATH = "/usr/sbin:/sbin:/usr/bin:/bin"
+IP = shutil.which("ip", path=SYSTEM_PATH) or "ip"
+TC = shutil.which("tc", path=SYSTEM_PATH) or "tc"
+HOSTS = [f"dtensor-{os.getpid()}-{letter}" for letter in "ab"]
+ADDRESSES = ["10.77.0.1", "10.77.0.2"]
+# Stands in for ssh. A host also needs a name of its own, or MPI would share memory with it.
+REMOTE_SHELL = """#!/bin/sh
+shift
+exec {ip} netns exec {host} unshare --uts sh -c "echo second >/proc/sys/kernel/hostname; $*"
+"""
+
+
+class Unavailable(Exception):
+    """This user or this kernel can't make the hosts."""
+
+
+def ip(*words: str) -> str:
+    try:
+        return subprocess.run([IP, *words], capture_output=True, text=True, check=True).stdout
+    except subprocess.CalledProcessError as error:
+        raise Unavailable(f"ip {' '.join(words)}: {error.stderr.strip()}") from error
+    except FileNotFoundError as error:
+        raise Unavailable("iproute2 is not installed") from error
+
+
+@dataclass(frozen=True)
+class TwoHosts:
+    remote_shell: Path
+
+    def spanning(self, mpirun: list[str], ranks_per_host: int) -> list[str]:
+        """Makes a command of Open MPI's mpirun start its ranks on both hosts."""
+        command = [IP, "netns", "exec", HOSTS[0], *mpirun, "--mca", "btl", "self,sm,tcp"]
+        command += ["--host", ",".join(f"{address}:{ranks_per_host}" for address in ADDRESSES)]
+        command += ["--prtemca", "plm_ssh_agent", str(self.remote_shell), "--bind-to", "none"]
+        return [*command, "--map-by", f"ppr:{ranks_per_host}:node:oversubscribe"]
+
+    def link_bytes(self) -> int:
+        (wire,) = json.loads(ip("-n", HOSTS[0], "-json", "-stats", "link", "show", "wire"))
+        return int(wire["stats64"]["rx"]["bytes"] + wire["stats64"]["tx"]["bytes"])
+
+
+@contextmanager
+def two_hosts(rate: str | None = None) -> Iterator[TwoHosts]:
+    """`rate` limits each direction, as in "2gbit"."""
+    with ExitStack() as cleanup:
+        for host in HOSTS:
+            ip("netns", "add", host)
+            cleanup.callback(ip, "netns", "delete", host)
+        ip("-n", HOSTS[0], "link", "add", "wire", "type", "veth", "peer", "wire", "netns", HOSTS[1])
+        for host, address in zip(HOSTS, ADDRESSES, strict=True):
+            ip("-n", host, "address", "add", address + "/24", "dev", "wire")
+            for device in ("lo", "wire"):
+                ip("-n", host, "link", "set", device, "up")
+            if rate:
+                bucket = ["tbf", "rate", rate, "burst", "128kb", "latency", "50ms"]
+                ip("netns", "exec", host, TC, "qdisc", "add", "dev", "wire", "root", *bucket)
+        shell = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "shell"
+        shell.write_text(REMOTE_SHELL.format(ip=IP, host=HOSTS[1]))
+        shell.chmod(0o700)
+        yield TwoHosts(shell)
