@@ -72,9 +72,9 @@ bool IsRecorded(absl::Span<const DTensor> inputs) {
   return std::ranges::any_of(inputs, &DTensor::requires_grad) && is_recording;
 }
 
-void Record(absl::Span<const DTensor> inputs, absl::Span<DTensor> outputs,
-            BackwardFunction backward, absl::Span<const BoundLayout> gradient_layouts) {
-  if (!IsRecorded(inputs)) return;
+Node* Record(absl::Span<const DTensor> inputs, absl::Span<DTensor> outputs,
+             BackwardFunction backward, absl::Span<const BoundLayout> gradient_layouts) {
+  if (!IsRecorded(inputs)) return nullptr;
   const auto node = std::make_shared<Node>();
   node->world = &inputs[0].world();
   node->operation = Cause::Current().operation;
@@ -88,6 +88,11 @@ void Record(absl::Span<const DTensor> inputs, absl::Span<DTensor> outputs,
                              outputs[i].original_dtype()});
     if (IsFloating(outputs[i].dtype())) Access::EdgeOf(outputs[i]) = {node, i};
   }
+  return node.use_count() > 1 ? node.get() : nullptr;
+}
+
+bool IsWorthOverlapping(const World& world, const Layout& gradient_layout) {
+  return world.options().overlap_bytes > 0 && gradient_layout.reduction().has_value();
 }
 
 void TakeFloat8Gradient(const DTensor& output) {

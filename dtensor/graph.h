@@ -12,9 +12,32 @@
 // source's, and the gradient moves once, straight to the layout that this node wants.
 namespace dtensor::autograd {
 
-// One for each input; empty where there is none.
-using Gradients = absl::InlinedVector<std::optional<DTensor>, 3>;
+// An input's gradient: none, its value, or a function that Backward calls when it suits. All ranks
+// must choose alike.
+struct Gradient {
+  Gradient() = default;
+  Gradient(DTensor given) : value(std::move(given)) {}
+
+  static Gradient Later(std::function<DTensor()> compute) {
+    Gradient gradient;
+    gradient.later = std::move(compute);
+    return gradient;
+  }
+
+  std::optional<DTensor> value;
+  std::function<DTensor()> later;
+};
+
+// One for each input.
+using Gradients = absl::InlinedVector<Gradient, 3>;
 using BackwardFunction = std::function<Gradients(absl::Span<const DTensor> of_outputs)>;
+
+// An input that was freed after the forward pass. Backward sets `gathered` before it runs the node.
+struct Regather {
+  DTensor shards;
+  Layout to;
+  std::optional<DTensor> gathered = std::nullopt;
+};
 
 struct Node {
   // How it takes an output's gradient.
@@ -41,6 +64,7 @@ struct Node {
   absl::InlinedVector<Slot, 1> outputs;
   // It holds what was saved, and is dropped once it has run.
   BackwardFunction backward;
+  std::vector<std::shared_ptr<Regather>> regathers;
   // A leaf's total.
   std::optional<DTensor> gradient;
 };
@@ -49,9 +73,13 @@ struct Node {
 bool IsRecorded(absl::Span<const DTensor> inputs);
 
 // Makes the floats among `outputs` depend on `inputs`. Each takes its gradient in the layout of
-// `gradient_layouts`, or by default in its own with no Partial.
-void Record(absl::Span<const DTensor> inputs, absl::Span<DTensor> outputs,
-            BackwardFunction backward, absl::Span<const BoundLayout> gradient_layouts = {});
+// `gradient_layouts`, or by default in its own with no Partial. Returns null if nothing is
+// recorded.
+Node* Record(absl::Span<const DTensor> inputs, absl::Span<DTensor> outputs,
+             BackwardFunction backward, absl::Span<const BoundLayout> gradient_layouts = {});
+
+// Whether a node's other gradients had best be computed while this one is being reduced.
+bool IsWorthOverlapping(const World& world, const Layout& gradient_layout);
 
 // For an output that was just recorded.
 void TakeFloat8Gradient(const DTensor& output);

@@ -25,7 +25,7 @@ Trace::Record DescribeMoves(const World& world, const Redistribution& moves) {
   int moved = 0;
   for (const Redistribution::Item& item : moves.items) {
     const Plan plan =
-        OrThrow(Plan::Create(item.from, item.to, item.dtype, {.hosts = world.hosts()}));
+        OrThrow(Plan::Create(item.dtype, item.from, item.to, {.hosts = world.hosts()}));
     const PlanReport report = OrThrow(PlanReport::Create({plan}));
     if (report.summary.bytes_received == 0) continue;
     for (const Step& step : report.steps[0]) {

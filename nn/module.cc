@@ -8,6 +8,7 @@
 
 #include "absl/strings/match.h"
 #include "dtensor/dtensor/ops/support.h"
+#include "dtensor/nn/gather_order.h"
 #include "dtensor/tensor/text.h"
 
 namespace dtensor::nn {
@@ -34,6 +35,7 @@ const DTensor& Values::operator[](std::string_view name) const {
 
 Values Module::Call(Values inputs) {
   const ScopedValue inside(Cause::Current().module, name_);
+  const GatherOrder::Pass pass(gather_order_);
   for (const Hook& hook : input_hooks_) hook(inputs);
   Values outputs = Forward(inputs);
   for (const Hook& hook : output_hooks_) hook(outputs);
@@ -70,10 +72,20 @@ void Module::Replace(std::string_view name, std::shared_ptr<Module> child) {
   child->is_training_ = old.is_training_;
   child->input_hooks_ = old.input_hooks_;
   child->output_hooks_ = old.output_hooks_;
+  child->gather_order_ = old.gather_order_;
   for (const auto& [path, module] : Modules()) {
     for (auto& [own, slot] : module->children_) {
       if (slot.get() == &old) return slot.swap(child);
     }
+  }
+}
+
+void Module::GatherAhead() {
+  if (world_.options().overlap_bytes == 0) return;
+  for (const auto& [name, parameter] : Parameters()) {
+    if (!parameter->is_gathered()) continue;
+    if (gather_order_ == nullptr) gather_order_ = std::make_shared<GatherOrder>();
+    parameter->gather_order_ = gather_order_;
   }
 }
 
@@ -103,6 +115,8 @@ void Module::Tie(std::string_view name, Parameter& other) {
     throw Error(Invalid("can't tie ", Quoted(name), ", of shape ", ShapeToString(slot->shape()),
                         ", to shape ", ShapeToString(other.shape())));
   }
+  // Whether the old one lives on may differ between ranks, so it must not be gathered ahead.
+  if (slot.get() != &other) slot->gather_order_ = nullptr;
   slot = other.shared_from_this();
 }
 

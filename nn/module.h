@@ -81,6 +81,9 @@ class Module {
   // Internal. Puts `child`, which is of a subclass of the old one's type, in its place, with its
   // hooks.
   void Replace(std::string_view name, std::shared_ptr<Module> child);
+  // Internal. Makes its calls gather the fully sharded parameters, all on one mesh, ahead of their
+  // use.
+  void GatherAhead();
   // A tied one is listed once, by its first name.
   std::vector<NamedParameter> Parameters();
   Parameter& FindParameter(std::string_view name) { return *SlotOf(name); }
@@ -127,6 +130,7 @@ class Module {
   Slots<Parameter> parameters_;
   std::vector<Hook> input_hooks_;
   std::vector<Hook> output_hooks_;
+  std::shared_ptr<GatherOrder> gather_order_;
 };
 
 }  // namespace dtensor::nn

@@ -195,6 +195,7 @@ void Parallelize(Module& module, const DeviceMesh& mesh, const ParallelPlan& pla
     parameters[i].parameter->SetLayout(layouts[i].first, layouts[i].second,
                                        options.reshard_after_forward);
   }
+  module.GatherAhead();
   for (auto& [styled, effect] : effects) {
     if (effect.on_inputs) styled->AddInputHook(std::move(effect.on_inputs));
     if (effect.on_outputs) styled->AddOutputHook(std::move(effect.on_outputs));

@@ -2,6 +2,7 @@
 
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/support.h"
+#include "dtensor/nn/gather_order.h"
 #include "dtensor/tensor/hash.h"
 
 namespace dtensor::nn {
@@ -49,13 +50,24 @@ const DTensor& Parameter::value() {
   return *value_;
 }
 
-DTensor Parameter::Use(const DTensor& stored) const {
-  if (!used_layout_) return stored;
+DTensor Parameter::UseAs(const SharedStandIn& stand_in) {
+  const auto stored = [&] { return stand_in != nullptr ? (*stand_in)(value()) : value(); };
+  if (!used_layout_) return stored();
+  const Layout to = *used_layout_;
   const OperationScope scope("gathering a parameter");
-  DTensor gathered = OrThrow(stored.Redistribute(*used_layout_));
+  std::optional<GatherOrder::Gathered> gathered;
+  if (gather_order_ != nullptr) gathered = gather_order_->Take(*this, stand_in);
+  if (!gathered) {
+    const DTensor shards = stored().Detach();
+    gathered = {shards, OrThrow(shards.Redistribute(to))};
+  }
+  // Only now is it known whether gradients are being recorded.
+  if (autograd::IsRecorded({&value(), 1}))
+    autograd::Access::EdgeOf(gathered->whole) = autograd::Access::EdgeOf(value());
   if (regathers_)
-    autograd::Access::ShardsOf(gathered) = std::make_shared<const DTensor>(stored.Detach());
-  return gathered;
+    autograd::Access::ShardsOf(gathered->whole) =
+        std::make_shared<const DTensor>(std::move(gathered->shards));
+  return std::move(gathered->whole);
 }
 
 void Parameter::ZeroGrad() {
@@ -90,6 +102,7 @@ void Parameter::SetLayout(const Layout& stored, const std::optional<Layout>& use
   layout_ = stored;
   used_layout_ = used == stored ? std::nullopt : used;
   regathers_ = regathers;
+  gather_order_ = nullptr;
 }
 
 }  // namespace dtensor::nn

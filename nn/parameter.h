@@ -11,6 +11,8 @@
 
 namespace dtensor::nn {
 
+class GatherOrder;
+
 // Fills a new parameter, in whichever layout it has.
 using Initializer = std::function<void(const DTensor& tensor, RandomStream& stream)>;
 
@@ -37,9 +39,12 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // As it is stored.
   const DTensor& value();
   // As a module computes with it. Collective for a fully sharded one, which is gathered.
-  DTensor Use() { return Use(value()); }
-  // The same for a tensor that stands in for value(), such as its cast.
-  DTensor Use(const DTensor& stored) const;
+  DTensor Use() { return UseAs(nullptr); }
+  // Internal. The same for a tensor that stands in for value(), such as its cast, and has its
+  // gradient. It may be made early.
+  using StandIn = std::function<DTensor(const DTensor& value)>;
+  using SharedStandIn = std::shared_ptr<const StandIn>;
+  DTensor UseAs(const SharedStandIn& stand_in);
   bool is_gathered() const { return used_layout_.has_value(); }
   std::optional<DTensor> grad() const { return value_ ? value_->grad() : std::nullopt; }
   void ZeroGrad();
@@ -59,6 +64,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   std::vector<std::string> gradient_summed_over;
 
  private:
+  friend class GatherOrder;
   friend class Module;
 
   DTensor Allocate() const;
@@ -76,6 +82,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   std::optional<Layout> used_layout_;
   bool regathers_ = true;
   std::optional<DTensor> value_;
+  std::shared_ptr<GatherOrder> gather_order_;
 };
 
 struct NamedParameter {

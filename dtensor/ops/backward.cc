@@ -1,46 +1,27 @@
 #include "dtensor/dtensor/ops/backward.h"
 
 #include <algorithm>
+#include <deque>
 #include <unordered_map>
 
 #include "dtensor/dtensor/cause.h"
 #include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/ops/gradient_sums.h"
 #include "dtensor/dtensor/ops/operator.h"
 #include "dtensor/dtensor/ops/rank_threads.h"
-#include "dtensor/dtensor/ops/scaling.h"
-#include "dtensor/tensor/math/math.h"
+#include "dtensor/dtensor/prefetcher.h"
 #include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace autograd {
 namespace {
 
-// Leaves' gradients are reduced in batches of about this many bytes, which share their waits.
-constexpr int64_t kBatchBytes = int64_t{32} << 20;
-
-bool MayOverwrite(const Tensor& tensor) {
-  return tensor.storage().is_unique() && tensor.is_contiguous();
-}
-
-// Both have one layout.
-void Accumulate(DTensor& total, const DTensor& addend) {
-  World& world = total.world();
-  const Tensor sum = MayOverwrite(total.local()) ? total.local()
-                     : MayOverwrite(addend.local())
-                         ? addend.local()
-                         : Tensor::Empty(total.local().shape(), total.dtype(), world.allocator());
-  math::Map(sum, math::Function::kAdd, total.local(), addend.local());
-  total = Access::Make(world, total.bound_layout(), sum);
-}
+// Each keeps its operator's input and output gradient in memory.
+constexpr size_t kMostPostponed = 8;
 
 DTensor Moved(DTensor tensor, const BoundLayout& layout) {
   if (tensor.bound_layout() == layout) return tensor;
   return OrThrow(tensor.Redistribute(layout.layout()));
-}
-
-DTensor InHighPrecision(DTensor gradient) {
-  return gradient.has_scale() ? ops::Dequantized(gradient, gradient.original_dtype())
-                              : std::move(gradient);
 }
 
 Cause BackwardOf(const Node& node) { return {node.operation, node.module, /*is_backward=*/true}; }
@@ -51,11 +32,8 @@ class Walk {
     Discover(root.node.get());
     Deliver(root, std::move(gradient), *root.node);
     for (Node* node : order_) Process(*node);
-    AwaitBatch();
-    const ScopedValue cause(Cause::Current(), batch_.cause);
-    std::vector<DTensor> moved = OrThrow(Redistribute(batch_.gradients, batch_.layouts));
-    batch_.gradients.clear();
-    AddToLeaves(batch_.leaves, std::move(moved));
+    for (auto& [from, to, postponed] : postponed_) CatchUp(postponed);
+    leaves_.Finish();
   }
 
  private:
@@ -71,12 +49,16 @@ class Walk {
     absl::InlinedVector<Addend, 1> addends;
   };
 
-  struct Batch {
-    std::vector<DTensor> gradients;
-    std::vector<Layout> layouts;
-    std::vector<Node*> leaves;
-    int64_t bytes = 0;
-    Cause cause;
+  // A gradient that is computed while the next reduction among its ranks is under way.
+  struct Postponed {
+    const Edge* edge;
+    std::function<DTensor()> compute;
+    const Node* source;
+  };
+
+  struct Regathers {
+    std::vector<std::weak_ptr<Regather>> in_order;
+    Prefetcher prefetcher;
   };
 
   void Discover(Node* root) {
@@ -97,6 +79,10 @@ class Walk {
       }
     }
     std::ranges::sort(order_, std::greater(), &Node::sequence);
+    for (const Node* node : order_) {
+      for (const auto& regather : node->regathers)
+        regathers_.Of(regather->shards.layout(), regather->to).in_order.push_back(regather);
+    }
   }
 
   void Deliver(const Edge& edge, std::optional<DTensor> gradient, const Node& source) {
@@ -116,20 +102,85 @@ class Walk {
       }
     }
     if (--inbox.expected > 0 || !edge.node->is_leaf()) return;
-    for (Addend& addend : std::exchange(inbox.addends, {})) Settle(*edge.node, std::move(addend));
+    for (Addend& addend : std::exchange(inbox.addends, {}))
+      leaves_.Add(*edge.node, std::move(addend.gradient), BackwardOf(*addend.source));
   }
 
   void Process(Node& node) {
+    if (inboxes_[&node].expected > 0) CatchUpFor(node);
     Gradients gradients = GradientsOf(node);
     gradients.resize(node.inputs.size());
     for (size_t i = 0; i < node.inputs.size(); ++i) {
-      if (node.inputs[i].node != nullptr)
-        Deliver(node.inputs[i], std::exchange(gradients[i], {}), node);
+      if (node.inputs[i].node == nullptr) continue;
+      Gradient gradient = std::exchange(gradients[i], {});
+      if (gradient.later) {
+        Postpone({&node.inputs[i], std::move(gradient.later), &node});
+      } else {
+        Deliver(node.inputs[i], std::move(gradient.value), node);
+      }
     }
+  }
+
+  std::deque<Postponed>& PostponedAmong(const Layout& layout) {
+    return postponed_.Of(layout, layout);
+  }
+
+  void Postpone(Postponed gradient) {
+    std::deque<Postponed>& postponed = PostponedAmong(gradient.source->outputs[0].layout.layout());
+    postponed.push_back(std::move(gradient));
+    if (postponed.size() > kMostPostponed) CatchUp(postponed);
+  }
+
+  void Complete(Postponed& postponed) {
+    const ScopedValue cause(Cause::Current(), BackwardOf(*postponed.source));
+    DTensor gradient = std::exchange(postponed.compute, nullptr)();
+    Deliver(*postponed.edge, std::move(gradient), *postponed.source);
+  }
+
+  void CatchUp(std::deque<Postponed>& postponed) {
+    for (; !postponed.empty(); postponed.pop_front()) Complete(postponed.front());
+  }
+
+  void CatchUpFor(const Node& node) {
+    for (auto& [from, to, postponed] : postponed_) {
+      for (Postponed& gradient : postponed) {
+        if (gradient.edge->node.get() == &node) Complete(gradient);
+      }
+      std::erase_if(postponed, [](const Postponed& gradient) { return !gradient.compute; });
+    }
+  }
+
+  DTensor MovedWhileCatchingUp(DTensor gradient, const BoundLayout& layout) {
+    if (!gradient.layout().reduction() || gradient.bound_layout() == layout)
+      return Moved(std::move(gradient), layout);
+    std::deque<Postponed>& postponed = PostponedAmong(gradient.layout());
+    if (postponed.empty()) return Moved(std::move(gradient), layout);
+    Pending<DTensor> moving = gradient.RedistributeAsync(layout.layout());
+    CatchUp(postponed);
+    return OrThrow(moving.Wait());
+  }
+
+  void GatherAgain(Regather& regather) {
+    Regathers& all = regathers_.Of(regather.shards.layout(), regather.to);
+    regather.gathered = all.prefetcher.Next(
+        regather.shards.world(), [&](size_t position) -> std::optional<Prefetcher::Gather> {
+          if (position == all.in_order.size()) return std::nullopt;
+          const std::shared_ptr<Regather> upcoming = all.in_order[position].lock();
+          return Prefetcher::Gather{upcoming->shards, upcoming->to};
+        });
   }
 
   Gradients GradientsOf(Node& node) {
     const BackwardFunction backward = std::exchange(node.backward, nullptr);
+    const absl::InlinedVector<DTensor, 1> totals = TotalsOf(node);
+    const ScopedValue cause(Cause::Current(), BackwardOf(node));
+    const auto regathers = std::exchange(node.regathers, {});
+    for (const auto& regather : regathers) GatherAgain(*regather);
+    return totals.empty() ? Gradients() : backward(totals);
+  }
+
+  // Each output's whole gradient, in the layout that the node wants. Empty if none has come.
+  absl::InlinedVector<DTensor, 1> TotalsOf(const Node& node) {
     auto addends = std::exchange(inboxes_[&node].addends, {});
     if (addends.empty()) return {};
     absl::InlinedVector<DTensor, 1> totals;
@@ -138,7 +189,7 @@ class Walk {
       for (Addend& addend : addends) {
         if (addend.output != output) continue;
         const ScopedValue cause(Cause::Current(), BackwardOf(*addend.source));
-        DTensor moved = Moved(std::move(addend.gradient), slot.layout);
+        DTensor moved = MovedWhileCatchingUp(std::move(addend.gradient), slot.layout);
         if (moved.has_scale() && (!slot.takes_float8 || addends.size() > 1))
           moved = InHighPrecision(std::move(moved));
         std::ssize(totals) > output ? Accumulate(totals.back(), moved)
@@ -148,65 +199,14 @@ class Walk {
       totals.push_back(OrThrow(
           DTensor::Zeros(*node.world, slot.layout.shape(), slot.dtype, slot.layout.layout())));
     }
-    const ScopedValue cause(Cause::Current(), BackwardOf(node));
-    return backward(totals);
-  }
-
-  void Settle(Node& leaf, Addend addend) {
-    const DTensor& gradient = addend.gradient;
-    const BoundLayout& layout = leaf.outputs[0].layout;
-    if (gradient.bound_layout() == layout) return AddToLeaf(leaf, std::move(addend.gradient));
-    // Only ranks that share all of a batch may make it together.
-    if (!batch_.leaves.empty() &&
-        (layout.layout().ranks() != batch_.layouts[0].ranks() ||
-         gradient.layout().ranks() != batch_.gradients[0].layout().ranks())) {
-      StartBatch();
-    }
-    batch_.bytes += NumElements(gradient.shape()) * SizeOf(gradient.dtype());
-    batch_.cause = batch_.leaves.empty() ? BackwardOf(*addend.source)
-                                         : Cause{.operation = "gradients", .is_backward = true};
-    batch_.gradients.push_back(std::move(addend.gradient));
-    batch_.layouts.push_back(layout.layout());
-    batch_.leaves.push_back(&leaf);
-    if (batch_.bytes >= kBatchBytes) StartBatch();
-  }
-
-  // It moves while the earlier layers' gradients are computed.
-  void StartBatch() {
-    AwaitBatch();
-    Batch batch = std::exchange(batch_, {});
-    const ScopedValue cause(Cause::Current(), batch.cause);
-    moving_.emplace(RedistributeAsync(batch.gradients, batch.layouts));
-    moving_leaves_ = std::move(batch.leaves);
-  }
-
-  void AwaitBatch() {
-    if (!moving_) return;
-    std::vector<DTensor> moved = OrThrow(moving_->Wait());
-    moving_.reset();
-    AddToLeaves(moving_leaves_, std::move(moved));
-  }
-
-  static void AddToLeaves(const std::vector<Node*>& leaves, std::vector<DTensor> gradients) {
-    for (size_t i = 0; i < leaves.size(); ++i) AddToLeaf(*leaves[i], std::move(gradients[i]));
-  }
-
-  // A leaf owns its gradient, which clipping and the like change in place.
-  static void AddToLeaf(Node& leaf, DTensor gradient) {
-    gradient = InHighPrecision(std::move(gradient));
-    if (leaf.gradient) return Accumulate(*leaf.gradient, gradient);
-    if (!MayOverwrite(gradient.local())) {
-      gradient = Access::Make(*leaf.world, gradient.bound_layout(),
-                              gradient.local().Clone(leaf.world->allocator()));
-    }
-    leaf.gradient = std::move(gradient);
+    return totals;
   }
 
   std::unordered_map<const Node*, Inbox> inboxes_;
   std::vector<Node*> order_;
-  Batch batch_;
-  std::optional<Pending<std::vector<DTensor>>> moving_;
-  std::vector<Node*> moving_leaves_;
+  ByRanks<std::deque<Postponed>> postponed_;
+  ByRanks<Regathers> regathers_;
+  LeafSums leaves_;
 };
 
 const Edge& RootOf(const DTensor& output) {

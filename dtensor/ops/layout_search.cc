@@ -206,7 +206,7 @@ class LayoutSearch {
     const auto [known, is_new] = bytes_.try_emplace({input, to.hash()}, -1);
     if (!is_new) return known->second;
     const absl::StatusOr<Plan> plan =
-        Plan::Create(inputs_[input].bound_layout(), to, inputs_[input].dtype());
+        Plan::Create(inputs_[input].dtype(), inputs_[input].bound_layout(), to);
     if (!plan.ok()) {
       refusal_ = plan.status();
       return -1;

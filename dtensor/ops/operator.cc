@@ -72,15 +72,35 @@ class Application {
   // What a call leaves for Backward.
   struct Memory {
     autograd::Gradients operator()(absl::Span<const DTensor> output_gradients) {
+      for (const auto& [input, regather] : std::exchange(regathered, {}))
+        slots[input].tensor = regather->gathered.value().local();
+      if (!SplitsInTwo()) return Compute(output_gradients);
+      Memory late = *this;
+      late.versions.clear();
+      late.slots[late_input].tensor = {};
+      for (int i = 0; i < std::ssize(slots); ++i)
+        (i == late_input ? slots : late.slots)[i].needs_gradient = false;
+      autograd::Gradients gradients = Compute(output_gradients);
+      gradients[late_input] = autograd::Gradient::Later(
+          [late = std::move(late),
+           kept = Outputs(output_gradients.begin(), output_gradients.end())]() mutable {
+            return late.Compute(kept)[late.late_input].value.value();
+          });
+      return gradients;
+    }
+
+    bool SplitsInTwo() const {
+      return late_input > 0 && late_input < std::ssize(slots) && slots[0].needs_gradient &&
+             slots[late_input].needs_gradient &&
+             autograd::IsWorthOverlapping(*world, sharding->inputs[0].gradient_layout.layout());
+    }
+
+    autograd::Gradients Compute(absl::Span<const DTensor> output_gradients) {
       LocalBackward call(*world, *sharding);
       call.slots_ = std::move(slots);
       call.saved_ = std::move(saved);
       call.output_gradients_ = output_gradients;
       call.results_.resize(call.slots_.size());
-      for (const auto& [input, shards] : regathered) {
-        call.slots_[input].tensor =
-            OrThrow(shards->Redistribute(sharding->inputs[input].layout.layout())).local();
-      }
       autograd::Gradients gradients(call.slots_.size());
       RunLocally(call, [&] {
         for (const auto& [storage, version] : versions) {
@@ -108,10 +128,11 @@ class Application {
     World* world;
     std::shared_ptr<const Sharding> sharding;
     std::function<void(LocalBackward&)> backward;
+    int late_input;
     absl::InlinedVector<LocalCall::Slot, 3> slots = {};
     std::vector<Tensor> saved = {};
     // Inputs that are kept as the shards that they were gathered from.
-    std::vector<std::pair<int, std::shared_ptr<const DTensor>>> regathered = {};
+    std::vector<std::pair<int, std::shared_ptr<autograd::Regather>>> regathered = {};
     absl::InlinedVector<std::pair<Storage, uint32_t>, 3> versions = {};
   };
 
@@ -190,19 +211,24 @@ class Application {
                        absl::Span<const DTensor> inputs, LocalForward& call,
                        absl::Span<DTensor> outputs) {
     if (!op.backward) {
-      return autograd::Record(
-          inputs, outputs, [](absl::Span<const DTensor>) -> autograd::Gradients {
-            throw Error(
-                InOperation(Invalid("it has no backward function; add one, or Detach its inputs")));
-          });
+      autograd::Record(inputs, outputs, [](absl::Span<const DTensor>) -> autograd::Gradients {
+        throw Error(
+            InOperation(Invalid("it has no backward function; add one, or Detach its inputs")));
+      });
+      return;
     }
-    Memory memory{&call.world_, sharding, op.backward};
+    Memory memory{&call.world_, sharding, op.backward, op.late_input};
+    std::vector<std::shared_ptr<autograd::Regather>> regathers;
     for (int i = 0; i < std::ssize(inputs); ++i) {
       LocalCall::Slot& slot = memory.slots.emplace_back(std::move(call.slots_[i]));
       const std::shared_ptr<const DTensor>& shards = Access::ShardsOf(inputs[i]);
       const bool is_kept = std::ranges::count(call.kept_, i) > 0;
       if (is_kept) memory.Watch(shards != nullptr ? shards->local() : slot.tensor);
-      if (is_kept && shards != nullptr) memory.regathered.emplace_back(i, shards);
+      if (is_kept && shards != nullptr) {
+        regathers.push_back(
+            std::make_shared<autograd::Regather>(*shards, sharding->inputs[i].layout.layout()));
+        memory.regathered.emplace_back(i, regathers.back());
+      }
       if (!is_kept || shards != nullptr) slot.tensor = {};
     }
     memory.saved = std::move(call.saved_);
@@ -210,7 +236,8 @@ class Application {
     absl::InlinedVector<BoundLayout, 1> layouts;
     for (const Sharding::Operand& output : sharding->outputs)
       layouts.push_back(output.gradient_layout);
-    autograd::Record(inputs, outputs, std::move(memory), layouts);
+    if (autograd::Node* node = autograd::Record(inputs, outputs, std::move(memory), layouts))
+      node->regathers = std::move(regathers);
   }
 };
 

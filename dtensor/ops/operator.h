@@ -105,6 +105,9 @@ struct Operator {
   std::function<void(LocalForward&)> forward;
   // It runs later, so it must own what it captures. Without it, Backward fails here.
   std::function<void(LocalBackward&)> backward = nullptr;
+  // An input after the first, such as a weight, whose gradient Backward may ask for alone, in a
+  // second call, while the first input's is being reduced. That call can't read this input.
+  int late_input = -1;
   // Internal. With these the inputs stay as they are, and the rule gives only shapes.
   std::vector<Layout> output_layouts = {};
   // Internal.

@@ -88,7 +88,8 @@ DTensor Linear(const DTensor& x, const DTensor& weight, const std::optional<DTen
                           {.bias = has_bias ? call.input(2) : Tensor()});
              ops::KeepFactors(call);
            },
-       .backward = [=](LocalBackward& call) { ops::LinearBackward(call, has_bias, is_out_in); }},
+       .backward = [=](LocalBackward& call) { ops::LinearBackward(call, has_bias, is_out_in); },
+       .late_input = 1},
       inputs);
 }
 

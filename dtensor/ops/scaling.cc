@@ -188,6 +188,7 @@ void ExpectEqualScales(const DTensor& local, const std::vector<int>& ranks) {
 }
 
 DTensor Arriving(const DTensor& x, const Layout& to) {
+  if (x.world().options().overlap_bytes == 0) return OrThrow(x.Redistribute(to));
   auto [handle, moved] = Access::Unpacked(x.RedistributeAsync(to));
   if (!moved) OrThrow(InOperation(handle.Wait()));
   Float8Scale scale = Access::ScaleOf(*moved);

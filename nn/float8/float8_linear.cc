@@ -49,9 +49,9 @@ bool Float8Linear::casts_stored_weight() const {
   return HasOneWeightCast(config_) && (config_.gather_weight_as_float8 || !weight().is_gathered());
 }
 
-DTensor Float8Linear::UseWeight() {
+DTensor Float8Linear::TakeWeightScale() {
   std::optional<KnownScale> known = std::exchange(known_scale_, std::nullopt);
-  if (!HasOneWeightCast(config_)) return weight().Use();
+
   const DTensor& stored = weight().value();
   const Storage& storage = stored.local().storage();
   // Other ranks may not see the change, so this one can't go and find a new scale with them.
@@ -61,12 +61,28 @@ DTensor Float8Linear::UseWeight() {
         InOperation(Invalid(
             "the weight has changed since PrecomputeFloat8Scales; call that after the change"))));
   }
-  const DType dtype = config_.output.second_dtype;
-  const DTensor scale =
-      known ? known->scale : ops::DynamicScale(stored, {}, dtype, config_.power_of_two_scales);
-  if (casts_stored_weight()) return weight().Use(ops::Quantized(stored, scale, {}, dtype));
+  return known ? known->scale
+               : ops::DynamicScale(stored, {}, config_.output.second_dtype,
+                                   config_.power_of_two_scales);
+}
+
+Parameter::SharedStandIn Float8Linear::MakeWeightCast() {
+  return std::make_shared<const Parameter::StandIn>([this](const DTensor& stored) {
+    return ops::Quantized(stored, TakeWeightScale(), {}, config_.output.second_dtype);
+  });
+}
+
+DTensor Float8Linear::UseWeight() {
+  if (!HasOneWeightCast(config_)) return weight().Use();
+  if (casts_stored_weight()) {
+    DTensor used = weight().UseAs(cast_weight_);
+    // The cast may have been made before this scale was found.
+    known_scale_.reset();
+    return used;
+  }
+  const DTensor scale = TakeWeightScale();
   const DTensor gathered = weight().Use();
-  DTensor cast = ops::Quantized(gathered, scale, {}, dtype);
+  DTensor cast = ops::Quantized(gathered, scale, {}, config_.output.second_dtype);
   autograd::Access::ShardsOf(cast) = autograd::Access::ShardsOf(gathered);
   return cast;
 }

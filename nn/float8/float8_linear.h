@@ -64,10 +64,13 @@ class Float8Linear final : public Linear {
 
   Values Forward(const Values& inputs) override;
   DTensor UseWeight();
+  DTensor TakeWeightScale();
+  Parameter::SharedStandIn MakeWeightCast();
   bool casts_stored_weight() const;
 
   const Float8Config config_;
   std::optional<KnownScale> known_scale_;
+  const Parameter::SharedStandIn cast_weight_ = MakeWeightCast();
 };
 
 // Replaces each Linear inside `module`, for which `filter` holds, by a Float8Linear with the same

@@ -125,8 +125,7 @@ TEST(Float8Linear, GathersInFloat8AndSumsInHighPrecision) {
     EXPECT_EQ(CallsWith(calls, "f32[3]"), "all_reduce f32[3]\n");
     EXPECT_EQ(CallsWith(calls, "all_gather"),
               "all_gather e4m3[22x12]\nall_gather e4m3[22x12]\nall_gather e4m3[12x22]\n"
-              "backward all_gather e4m3[12x22]\nbackward all_gather e4m3[22x12]\nbackward "
-              "all_gather e4m3[22x12]\n");
+              "backward all_gather e4m3[12x22] and 2 more\n");
     // The other amaxes are of the three inputs and the three gradients.
     EXPECT_EQ(std::ranges::count(CallsWith(calls, "all_reduce"), '\n'), 7);
   });

@@ -86,23 +86,25 @@ struct Matmul {
 // An operand that is kept for Backward: as its shards if it was gathered from some.
 class Kept {
  public:
-  explicit Kept(const DTensor& x)
+  // It adds to `regathers` what Backward must gather for it.
+  Kept(const DTensor& x, std::vector<std::shared_ptr<autograd::Regather>>& regathers)
       : tensor_(Access::ShardsOf(x) != nullptr ? *Access::ShardsOf(x) : x.Detach()),
-        layout_(x.layout()),
-        version_(tensor_.local().storage().version()) {}
+        version_(tensor_.local().storage().version()) {
+    if (tensor_.layout() != x.layout())
+      regather_ = regathers.emplace_back(std::make_shared<autograd::Regather>(tensor_, x.layout()));
+  }
 
   DTensor Get() const {
-    // The other ranks may not see the change, and gather whatever this one finds.
-    DTensor x = tensor_.layout() == layout_ ? tensor_ : OrThrow(tensor_.Redistribute(layout_));
+    DTensor x = regather_ != nullptr ? regather_->gathered.value() : tensor_;
     if (tensor_.local().storage().version() == version_) return x;
-    throw Error(FailTogether(x.world(), layout_.ranks(),
+    throw Error(FailTogether(x.world(), x.layout().ranks(),
                              InOperation(Invalid(autograd::kSavedTensorHasChanged))));
   }
 
  private:
   DTensor tensor_;
-  Layout layout_;
   uint32_t version_;
+  std::shared_ptr<autograd::Regather> regather_;
 };
 
 struct LinearGradients {
@@ -129,8 +131,16 @@ struct LinearGradients {
     }
     if (x) {
       const DTensor first = to_weight.First(gradient);
-      gradients[1] = to_weight.Run(is_out_in ? "...n,...k->nk" : "...n,...k->kn",
-                                   {first, to_weight.Second(x->Get())}, weight_dtype, !is_out_in);
+      // The casts come now, since finding their scales would wait for the reduction.
+      auto multiply = [matmul = to_weight, first, second = to_weight.Second(x->Get()),
+                       dtype = weight_dtype, is_out_in = is_out_in] {
+        return matmul.Run(is_out_in ? "...n,...k->nk" : "...n,...k->kn", {first, second}, dtype,
+                          !is_out_in);
+      };
+      const std::optional<DTensor>& of_input = gradients[0].value;
+      gradients[1] = of_input && autograd::IsWorthOverlapping(first.world(), of_input->layout())
+                         ? autograd::Gradient::Later(std::move(multiply))
+                         : multiply();
     }
     return gradients;
   }
@@ -197,12 +207,16 @@ DTensor ScaledLinear(const DTensor& x, const DTensor& weight, const std::optiona
                             HasOneGradientCast(config),
                             autograd::WithoutPartials(y.bound_layout()).layout(),
                             weight.original_dtype()};
+  std::vector<std::shared_ptr<autograd::Regather>> regathers;
   if (x.requires_grad())
     gradients.weight.emplace(
-        HasOneWeightCast(config) && Access::ShardsOf(weight) == nullptr ? operands[1] : weight);
-  if (weight.requires_grad()) gradients.x.emplace(HasOneInputCast(config) ? operands[0] : x);
+        HasOneWeightCast(config) && Access::ShardsOf(weight) == nullptr ? operands[1] : weight,
+        regathers);
+  if (weight.requires_grad())
+    gradients.x.emplace(HasOneInputCast(config) ? operands[0] : x, regathers);
   if (bias && bias->requires_grad()) gradients.bias_dtype = bias->dtype();
-  autograd::Record(inputs, {&y, 1}, std::move(gradients));
+  if (autograd::Node* node = autograd::Record(inputs, {&y, 1}, std::move(gradients)))
+    node->regathers = std::move(regathers);
   autograd::TakeFloat8Gradient(y);
   return y;
 }
