@@ -3,7 +3,6 @@
 // argument, it is the limit for generating a token.
 
 #include <immintrin.h>
-#include <sched.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -74,17 +73,6 @@ T* MapShared(int64_t count) {
       mmap(nullptr, count * sizeof(T), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) std::abort();
   return static_cast<T*>(memory);
-}
-
-// Each rank gets one of the cores that the process may use.
-void BindToCore(int rank) {
-  cpu_set_t allowed, own;
-  sched_getaffinity(0, sizeof(allowed), &allowed);
-  CPU_ZERO(&own);
-  for (int core = 0, seen = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &allowed) && seen++ == rank) CPU_SET(core, &own);
-  }
-  sched_setaffinity(0, sizeof(own), &own);
 }
 
 class Pair {

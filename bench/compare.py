@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 from bench import chart, ratios, surveys, tables
@@ -22,6 +23,8 @@ def main() -> None:
         parser.error(f"there is no folder {arguments.chart.parent} for the chart")
 
     results = {}
+    if os.geteuid() != 0:
+        names = [name for name in names if name not in SUITES or not SUITES[name].needs_root]
     for name in arguments.suites or names:
         if name in SUITES:
             results[name] = ratios.measure(SUITES[name], arguments.rounds)

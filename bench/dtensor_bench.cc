@@ -18,6 +18,8 @@ int main(int argc, char** argv) try {
       {"training", MeasureTraining},
       {"generation", [&] { MeasureGeneration(argc > 2 ? argv[2] : ""); }},
       {"float8", MeasureFloat8},
+      {"overlap", MeasureOverlap},
+      {"overlap-across-hosts", MeasureOverlapAcrossHosts},
       {"memory", MeasureMemory},
   };
   const auto suite = suites.find(argc > 1 ? argv[1] : "");

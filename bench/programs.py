@@ -31,6 +31,10 @@ def mpi(*sides: str) -> Command:
     return [*KEEP_PAGES, *MPIRUN, BUILT / "bench/mpi_bench", *sides]
 
 
+def across_slow_link(command: Command) -> Command:
+    return [sys.executable, "-B", "-m", "bench.slow_link", *command]
+
+
 def python(module: str, *arguments: str) -> Command:
     peers = ["peers", "--jax"] if module.startswith("jax") else ["peers"]
     return [*KEEP_PAGES, ROOT / "dev", *peers, "python", "-B", "-m", f"bench.{module}", *arguments]

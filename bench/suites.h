@@ -24,6 +24,10 @@ void MeasureTraining();
 void MeasureGeneration(const std::string& folder);
 void MeasureFloat8();
 
+void MeasureOverlap();
+// As a rank under mpirun.
+void MeasureOverlapAcrossHosts();
+
 void MeasureMemory();
 
 // Each rank is bound to its own cores, if there are enough.

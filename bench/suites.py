@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from bench.programs import Command, bare, mpi, ours, python, run
+from bench.programs import Command, across_slow_link, bare, mpi, ours, python, run
 
 SIDES = ["32", "512", "4096"]
 SIZES = ["4 KiB", "1 MiB", "64 MiB"]
@@ -30,6 +30,7 @@ class Suite:
     comparisons: Sequence[Comparison]
     # How far the contenders' digests of a result may differ, as a fraction, by case.
     tolerances: Mapping[str, float] = field(default_factory=dict)
+    needs_root: bool = False
 
 
 def generation_commands() -> list[Command]:
@@ -101,6 +102,12 @@ SUITES = {
         ],
         # A step's loss, times the norm of the input's gradient. bf16 has 8 bits.
         tolerances={"f32": 1e-4, "bf16": 2**-7},
+    ),
+    "overlap": Suite(lambda: [ours("overlap")], [Comparison("shared memory", "dtensor, blocking")]),
+    "slow-link": Suite(
+        lambda: [across_slow_link(ours("overlap-across-hosts"))],
+        [Comparison("2 Gbit/s link", "dtensor, blocking")],
+        needs_root=True,
     ),
     "generation": Suite(
         generation_commands,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sched.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
@@ -32,6 +34,17 @@ inline std::string SizeName(int64_t bytes) {
   return bytes >> 30 != 0   ? std::to_string(bytes >> 30) + " GiB"
          : bytes >> 20 != 0 ? std::to_string(bytes >> 20) + " MiB"
                             : std::to_string(bytes >> 10) + " KiB";
+}
+
+// Each rank gets one of the cores that the process may use.
+inline void BindToCore(int rank) {
+  cpu_set_t allowed, own;
+  sched_getaffinity(0, sizeof(allowed), &allowed);
+  CPU_ZERO(&own);
+  for (int core = 0, seen = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &allowed) && seen++ == rank) CPU_SET(core, &own);
+  }
+  sched_setaffinity(0, sizeof(own), &own);
 }
 
 // Returns this rank's time for each repeat, in microseconds. Only `work` is timed. `rewrite` gives

@@ -1,0 +1,19 @@
+"""Runs a program as two ranks, on two hosts with a link of 2 Gbit/s between them."""
+
+import subprocess
+import sys
+
+from testing.two_hosts import Unavailable, two_hosts
+
+
+def main() -> int:
+    mpirun = ["mpirun", "--allow-run-as-root", "-n", "2", "--mca", "pml", "ob1"]
+    try:
+        with two_hosts(rate="2gbit") as hosts:
+            return subprocess.run([*hosts.spanning(mpirun, 1), *sys.argv[1:]]).returncode
+    except Unavailable as error:
+        sys.exit(f"bench: the slow link needs root, and iproute2: {error}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
