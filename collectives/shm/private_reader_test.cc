@@ -1,5 +1,7 @@
 // Tensors outside the arena, which the kernel copies once where it may.
 
+#include "dtensor/collectives/shm/private_reader.h"
+
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/uio.h>
@@ -86,21 +88,21 @@ TEST(PrivateReader, PipesWhereTheSystemRefuses) {
   EXPECT_OK(TryOnRanks(2, body, TestOptions(RunOptions::Mode::kProcesses)));
 }
 
-TEST(PrivateReader, PipesMemoryThatTheKernelCannotPin) {
-  constexpr int kMemfdSecret = 447;
-  constexpr int64_t kBytes = kRowsOfEach * kRowLength * 4;
-  const auto file = static_cast<int>(syscall(kMemfdSecret, 0));
-  void* memory = file >= 0 && ftruncate(file, kBytes) == 0
-                     ? mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)
-                     : MAP_FAILED;
-  close(file);
-  if (memory == MAP_FAILED) GTEST_SKIP() << "this system has no secret memory";
-  const Tensor secret = OrThrow(Tensor::Borrow(memory, {kRowsOfEach, kRowLength}, DType::kI32));
-  secret.Fill(7);
-  OnRanks(2, [&](World& world) {
-    for (int call = 0; call < 3; ++call) EXPECT_EQ(PipedByGathering(world, secret), kBytes);
-  });
-  munmap(memory, kBytes);
+TEST(PrivateReader, OffersNoMemoryThatTheKernelCannotRead) {
+  const shm::Seat seat{OrThrow(shm::Segment::Create(1)), 0, 1, {1, 1}};
+  seat.segment->Join(0);
+  const shm::PrivateReader reader(seat, /*is_enabled=*/true);
+  constexpr size_t kBytes = 4096;
+  void* page = mmap(nullptr, kBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  ASSERT_NE(page, MAP_FAILED);
+  EXPECT_FALSE(reader.MayOffer(static_cast<std::byte*>(page)));
+
+  ASSERT_EQ(mprotect(page, kBytes, PROT_READ), 0);
+  char copy = 0;
+  const iovec local{&copy, 1}, remote{page, 1};
+  EXPECT_EQ(reader.MayOffer(static_cast<std::byte*>(page)),
+            process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == 1);
+  munmap(page, kBytes);
 }
 
 TEST(PrivateReader, AKillAtAnyMomentGivesAnErrorAndNeverAWrongValue) {
