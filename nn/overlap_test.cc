@@ -211,9 +211,9 @@ TEST(Overlap, ALateGradientIsFoundAfterTheReductionHasBegun) {
                            .late_input = 1};
       const DTensor x = Spread(world, "tp=2:R", {1}, {1}).RequireGrad();
       const DTensor factors = Spread(world, "tp=2:S(0)", {2}, {1, 1}).RequireGrad();
-      // Neither input is a leaf.
-      const DTensor scaled = x * 3;
-      const DTensor y = Apply(outer, {scaled, factors * 5});
+      // Neither input is a leaf. Backward comes to the later one first.
+      const DTensor weights = factors * 5;
+      const DTensor y = Apply(outer, {x * 3, weights});
       Backward(y, y.Detach());
       EXPECT_EQ(ValuesOf(*x.grad()), (Floats{6}));
       EXPECT_EQ(ValuesOf(*factors.grad()), (Floats{10, 10}));
