@@ -48,6 +48,9 @@ absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& te
   local_ = {};
   loops_.DropWoven();
   Post();
+  // A source that is in this core's cache leaves it once a peer has read it.
+  while (!stream && outflows_.empty() && CopyLocally()) {
+  }
   DT_RETURN_IF_ERROR(AwaitPosts());
   DT_RETURN_IF_ERROR(ReadFromPeers());
   DT_RETURN_IF_ERROR(AwaitReaders());

@@ -69,13 +69,16 @@ HWY_INLINE void CopyLongRow(uint8_t* to, const uint8_t* from, int64_t bytes,
   const auto lanes = static_cast<int64_t>(hn::Lanes(d));
   int64_t at = BytesToLineEnd(to);
   if (at != 0) std::memcpy(to, from, kStream ? at : kCacheLine);
-  for (; at + kCacheLine <= bytes; at += kCacheLine) {
-    ahead.From(from, at);
-    for (int64_t lane = at; lane < at + kCacheLine; lane += lanes) {
-      if constexpr (kStream) {
-        hn::Stream(hn::LoadU(d, from + lane), d, to + lane);
-      } else {
-        hn::Store(hn::LoadU(d, from + lane), d, to + lane);
+  for (int stretch = 0; stretch < Lookahead::kStretches; ++stretch) {
+    const int64_t last = ahead.end(stretch) - kCacheLine, distance = ahead.distance(stretch);
+    for (; at <= last; at += kCacheLine) {
+      PrefetchAhead(from + at, distance);
+      for (int64_t lane = 0; lane < kCacheLine; lane += lanes) {
+        if constexpr (kStream) {
+          hn::Stream(hn::LoadU(d, from + at + lane), d, to + at + lane);
+        } else {
+          hn::Store(hn::LoadU(d, from + at + lane), d, to + at + lane);
+        }
       }
     }
   }

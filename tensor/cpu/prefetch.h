@@ -23,26 +23,29 @@ inline bool IsWorthPrefetching(const Rows& rows) {
          rows.count * rows.length * SizeOf(rows.dtype) > 2 * kPrefetchDistance;
 }
 
-// Prefetches one source of long rows, and steps over the gaps between them.
+// How far ahead to prefetch one source of long rows, so as to step over the gaps between them. A
+// row has two stretches, each with one distance, which keeps the choice out of the inner loop.
 class Lookahead {
  public:
+  static constexpr int kStretches = 2;
+
   Lookahead(const Rows& rows, int source) {
-    if (!IsWorthPrefetching(rows)) return;
     const int64_t bytes = rows.length * SizeOf(rows.dtype);
-    gap_ = rows.count > 1 ? rows.source_strides[source] - bytes : 0;
-    distance_ = kPrefetchDistance + kPrefetchDistance / bytes * gap_;
-    turn_ = bytes - kPrefetchDistance % bytes;
+    ends_[0] = ends_[1] = bytes;
+    if (!IsWorthPrefetching(rows)) return;
+    const int64_t gap = rows.count > 1 ? rows.source_strides[source] - bytes : 0;
+    distances_[0] = kPrefetchDistance + kPrefetchDistance / bytes * gap;
+    distances_[1] = distances_[0] + gap;
+    ends_[0] = bytes - kPrefetchDistance % bytes;
   }
 
-  // `at` is in bytes.
-  [[gnu::always_inline]] void From(const void* row, int64_t at) const {
-    PrefetchAhead(row, at + distance_ + (at >= turn_ ? gap_ : 0));
-  }
+  // In bytes. The ends are the same for all sources.
+  int64_t end(int stretch) const { return ends_[stretch]; }
+  int64_t distance(int stretch) const { return distances_[stretch]; }
 
  private:
-  int64_t gap_ = 0;
-  int64_t distance_ = 0;
-  int64_t turn_ = 0;
+  int64_t ends_[kStretches];
+  int64_t distances_[kStretches] = {};
 };
 
 inline int64_t BytesToLineEnd(const void* address) {

@@ -144,18 +144,30 @@ void ReduceVectors(const Rows& shared, int64_t divisor) {
     reduce_ragged(0, at);
     const Stored* first = source(0);
     const Stored* second = source(1);
-    for (; at + lanes <= rows.length; at += lanes) {
-      first_ahead.From(first, at * kSize);
-      second_ahead.From(second, at * kSize);
-      auto total = Combine<kReduction>(Format::Widen(hn::LoadU(stored, first + at)),
-                                       Format::Widen(hn::LoadU(stored, second + at)));
-      for (int index = 2; index < rows.source_count; ++index) {
-        total = Combine<kReduction>(total, Format::Widen(hn::LoadU(stored, source(index) + at)));
+    for (int stretch = 0; stretch < Lookahead::kStretches; ++stretch) {
+      const int64_t last = first_ahead.end(stretch) / kSize - lanes;
+      const int64_t first_distance = first_ahead.distance(stretch);
+      const int64_t second_distance = second_ahead.distance(stretch);
+      const auto first_two = [&]() HWY_ATTR {
+        PrefetchAhead(first + at, first_distance);
+        PrefetchAhead(second + at, second_distance);
+        return Combine<kReduction>(Format::Widen(hn::LoadU(stored, first + at)),
+                                   Format::Widen(hn::LoadU(stored, second + at)));
+      };
+      // In cache, the branches below would be a fifth of the time.
+      if (rows.source_count == 2 && divisor == 1 && !stream) {
+        for (; at <= last; at += lanes) hn::StoreU(Format::Narrow(first_two()), stored, to + at);
       }
-      if (stream) {
-        hn::Stream(finish(total), stored, to + at);
-      } else {
-        hn::StoreU(finish(total), stored, to + at);
+      for (; at <= last; at += lanes) {
+        auto total = first_two();
+        for (int index = 2; index < rows.source_count; ++index) {
+          total = Combine<kReduction>(total, Format::Widen(hn::LoadU(stored, source(index) + at)));
+        }
+        if (stream) {
+          hn::Stream(finish(total), stored, to + at);
+        } else {
+          hn::StoreU(finish(total), stored, to + at);
+        }
       }
     }
     reduce_ragged(at, rows.length);
