@@ -30,7 +30,7 @@ namespace dtensor {
 class Tensor {
  public:
   // A placeholder with no elements and no storage.
-  Tensor() = default;
+  Tensor();
   // A contiguous view from the start of `storage`, which must be large enough.
   Tensor(Storage storage, DimsView shape, DType dtype);
 
@@ -147,6 +147,9 @@ class Tensor {
   Dims strides_ = {1};
   DType dtype_ = DType::kF32;
 };
+
+// Defaulted in the class, `Tensor{}` would first zero all of its bytes, slowly.
+inline Tensor::Tensor() = default;
 
 // Internal. From the address of the tensor's lowest byte to just past its highest; 0 to 0 if it is
 // empty.

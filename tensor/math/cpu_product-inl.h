@@ -4,6 +4,10 @@
 constexpr int kStreams = 8;
 // The sums of one tile, which stay in the nearest cache.
 constexpr int64_t kTileSums = 4096;
+// A tile of b that is no larger stays in the nearest cache too, so it can be read again for each
+// block of rows, whose sums are then kept in registers.
+constexpr int64_t kCachedBytes = 16 << 10;
+constexpr int kBlockRows = 8;
 
 DT_KERNEL Vector Widened(const float* at) { return hn::LoadU(kTag, at); }
 DT_KERNEL Vector Widened(const float* at, int64_t count) { return hn::LoadN(kTag, at, count); }
@@ -35,10 +39,14 @@ class Tile {
 
   DT_KERNEL void Run() {
     if (product_.b.column_stride == sizeof(T)) {
-      std::fill_n(sums_, product_.rows * pitch_, 0.0f);
+      const bool is_cached = product_.depth * width_ * int64_t{sizeof(T)} <= kCachedBytes;
+      int64_t row = 0;
+      for (; is_cached && row + kBlockRows <= product_.rows; row += kBlockRows) SumBlock(row);
+      std::fill(sums_ + row * pitch_, sums_ + product_.rows * pitch_, 0.0f);
       const int64_t apart = product_.depth / kStreams;
-      for (int64_t level = 0; level < apart; ++level) AddRows<kStreams>(level, apart);
-      for (int64_t level = apart * kStreams; level < product_.depth; ++level) AddRows<1>(level, 0);
+      for (int64_t level = 0; level < apart; ++level) AddRows<kStreams>(row, level, apart);
+      for (int64_t level = apart * kStreams; level < product_.depth; ++level)
+        AddRows<1>(row, level, 0);
     } else {
       const int64_t apart = width_ / kStreams;
       for (int64_t column = 0; column < apart; ++column) DotColumns<kStreams>(column, apart);
@@ -68,10 +76,10 @@ class Tile {
 
   // Adds kCount rows of b, each times its element of a.
   template <int kCount>
-  DT_KERNEL void AddRows(int64_t level, int64_t apart) {
+  DT_KERNEL void AddRows(int64_t first_row, int64_t level, int64_t apart) {
     const T* weights = At(product_.b, level, first_);
     const int64_t gap = apart * product_.b.row_stride / static_cast<int64_t>(sizeof(T));
-    for (int64_t row = 0; row < product_.rows; ++row) {
+    for (int64_t row = first_row; row < product_.rows; ++row) {
       Vector factors[kCount];
       HWY_UNROLL(8)
       for (int i = 0; i < kCount; ++i)
@@ -86,6 +94,29 @@ class Tile {
         hn::Store(sum, kTag, sums + at);
       });
     }
+  }
+
+  // It adds in the order of AddRows.
+  DT_KERNEL void SumBlock(int64_t first_row) {
+    const int64_t apart = product_.depth / kStreams;
+    ForEachVector(width_, [&](int64_t at, auto... count) HWY_ATTR {
+      Vector sums[kBlockRows] = {};
+      const auto add = [&](int64_t level) DT_STEP {
+        const Vector weights = Widened(At(product_.b, level, first_) + at, count...);
+        HWY_UNROLL(8)
+        for (int row = 0; row < kBlockRows; ++row) {
+          const float factor = hwy::ConvertScalarTo<float>(*At(product_.a, first_row + row, level));
+          sums[row] = hn::MulAdd(hn::Set(kTag, factor), weights, sums[row]);
+        }
+      };
+      for (int64_t level = 0; level < apart; ++level) {
+        for (int i = 0; i < kStreams; ++i) add(level + i * apart);
+      }
+      for (int64_t level = apart * kStreams; level < product_.depth; ++level) add(level);
+      HWY_UNROLL(8)
+      for (int row = 0; row < kBlockRows; ++row)
+        hn::Store(sums[row], kTag, sums_ + (first_row + row) * pitch_ + at);
+    });
   }
 
   template <int kCount>
