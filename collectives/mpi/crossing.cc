@@ -27,7 +27,7 @@ void Crossing::Begin(const Round& round, const BoundTensors& tensors, Allocator&
   for (int place = 0; place < std::ssize(round.peers); ++place) {
     const Round::Peer& peer = round.peers[place];
     if (!round.begins_phase) {
-      PostReceives(place);
+      if (!peer.is_swap) PostReceives(place);
       continue;
     }
     requests_.Post({peer.rank, kHeaderTag, true, place}, &peer.header, peer.header_bytes);
@@ -37,8 +37,10 @@ void Crossing::Begin(const Round& round, const BoundTensors& tensors, Allocator&
     const Message& message = round.messages.sends[index];
     if (sends_[index].is_staged && message.same_as < 0) Pack(message, sends_[index].data);
     const int place = PlaceOf(message.peer);
-    unsent_parts_[place] +=
-        requests_.Post({message.peer, kDataTag, true, place}, sends_[index].data, message.bytes);
+    if (!round.peers[place].is_swap) PostSend(static_cast<int>(index), place);
+  }
+  for (int place = 0; !round.begins_phase && place < std::ssize(round.peers); ++place) {
+    if (round.peers[place].is_swap) PostReceives(place);
   }
 }
 
@@ -114,8 +116,17 @@ void Crossing::Pack(const Message& message, std::byte* buffer) const {
   }
 }
 
+void Crossing::PostSend(int index, int place) {
+  const Message& message = round_->messages.sends[index];
+  unsent_parts_[place] +=
+      requests_.Post({message.peer, kDataTag, true, place}, sends_[index].data, message.bytes);
+}
+
 void Crossing::PostReceives(int place) {
   const Round::Peer& peer = round_->peers[place];
+  if (peer.is_swap) {
+    for (const int index : peer.sends) PostSend(index, place);
+  }
   for (const int index : peer.receives) {
     requests_.Post({peer.rank, kDataTag, false, place}, receives_[index].data,
                    round_->messages.receives[index].bytes);

@@ -14,6 +14,10 @@ namespace dtensor::mpi {
 // posts its receives only once the other's header has the right fingerprint, so the data of a
 // different call never reaches a tensor.
 //
+// In a swap, the sends wait too, and are posted just before the receives. A large send asks for
+// leave, and the answer shares a connection with the data. In any other order, one rank's answer
+// can queue behind its data, and the two directions then take turns.
+//
 // A rank that gives up can't take back a send, and its caller may then overwrite the tensor that
 // MPI is still reading. So only large messages are sent in place, and an empty trailer follows once
 // they have left. Without the trailer, the receiver fails too.
@@ -36,6 +40,8 @@ class Crossing {
   std::byte* PlaceOfReceive(const Message& message) const;
   void Place(Allocator& arena);
   void Pack(const Message& message, std::byte* buffer) const;
+  void PostSend(int index, int place);
+  // And a swap's sends.
   void PostReceives(int place);
   void Advance(const Requests::Entry& done);
   int PlaceOf(int rank) const;

@@ -9,6 +9,15 @@
 namespace dtensor::mpi {
 namespace {
 
+// Over TCP, MPI sends less than this without asking the receiver first.
+constexpr int64_t kLeastSwappedBytes = 64 << 10;
+
+bool AreMuch(const std::vector<Message>& messages, const std::vector<int>& chosen) {
+  int64_t bytes = 0;
+  for (const int index : chosen) bytes += messages[index].bytes;
+  return bytes >= kLeastSwappedBytes;
+}
+
 void ListPeers(const Exchange& exchange, const std::map<int, uint64_t>& fingerprints,
                absl::FunctionRef<bool(int)> is_remote, Round& round) {
   std::map<int, Round::Peer> peers;
@@ -22,7 +31,9 @@ void ListPeers(const Exchange& exchange, const std::map<int, uint64_t>& fingerpr
     shm::CopyText(exchange.description, absl::MakeSpan(header.call));
     peer(rank).header_bytes = offsetof(Header, call) + std::strlen(header.call) + 1;
   }
-  for (const Message& message : round.messages.sends) {
+  for (int index = 0; index < std::ssize(round.messages.sends); ++index) {
+    const Message& message = round.messages.sends[index];
+    peer(message.peer).sends.push_back(index);
     peer(message.peer).sends_trailer |= message.bytes >= Message::kSmallestAlone;
   }
   for (int index = 0; index < std::ssize(round.messages.receives); ++index) {
@@ -30,7 +41,11 @@ void ListPeers(const Exchange& exchange, const std::map<int, uint64_t>& fingerpr
     peer(message.peer).receives.push_back(index);
     peer(message.peer).awaits_trailer |= message.bytes >= Message::kSmallestAlone;
   }
-  for (auto& [rank, listed] : peers) round.peers.push_back(std::move(listed));
+  for (auto& [rank, listed] : peers) {
+    listed.is_swap = AreMuch(round.messages.sends, listed.sends) &&
+                     AreMuch(round.messages.receives, listed.receives);
+    round.peers.push_back(std::move(listed));
+  }
 }
 
 }  // namespace

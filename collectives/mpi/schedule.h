@@ -27,7 +27,10 @@ struct Round {
     Header header;
     int64_t header_bytes = 0;
     // Places in the round's messages.
+    std::vector<int> sends = {};
     std::vector<int> receives = {};
+    // Whether much goes in each direction; see Crossing.
+    bool is_swap = false;
     // Whether a message is large enough to be sent in place, and so needs a trailer.
     bool sends_trailer = false;
     bool awaits_trailer = false;
