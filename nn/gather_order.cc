@@ -11,9 +11,13 @@ GatherOrder::Pass::Pass(std::shared_ptr<GatherOrder> order) : order_(std::move(o
 
 GatherOrder::Pass::~Pass() {
   if (order_ == nullptr || --order_->depth_ > 0) return;
+  // Other ranks may have gone on with what was gathered ahead, and all must keep one order.
+  const bool was_cut_short =
+      order_->prefetcher_ && std::uncaught_exceptions() > exceptions_at_start_;
   order_->StopPrefetching();
+  std::vector<Use> seen = std::exchange(order_->seen_, {});
   // A call that gathered nothing may have been this rank's alone.
-  if (!order_->seen_.empty()) order_->expected_ = std::exchange(order_->seen_, {});
+  if (!was_cut_short && !seen.empty()) order_->expected_ = std::move(seen);
 }
 
 bool GatherOrder::Use::Is(const Use& other) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <exception>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -25,6 +26,7 @@ class GatherOrder {
 
    private:
     const std::shared_ptr<GatherOrder> order_;
+    const int exceptions_at_start_ = std::uncaught_exceptions();
   };
 
   // Collective. The parameter's value, or its stand-in, and the gathered form. Empty if the caller

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <set>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "dtensor/dtensor/ops/support.h"
 #include "dtensor/nn/gather_order.h"
@@ -36,6 +37,9 @@ const DTensor& Values::operator[](std::string_view name) const {
 Values Module::Call(Values inputs) {
   const ScopedValue inside(Cause::Current().module, name_);
   const GatherOrder::Pass pass(gather_order_);
+  const absl::Cleanup clean_up = [this] {
+    for (const auto& cleanup : cleanups_) cleanup();
+  };
   for (const Hook& hook : input_hooks_) hook(inputs);
   Values outputs = Forward(inputs);
   for (const Hook& hook : output_hooks_) hook(outputs);
@@ -72,6 +76,7 @@ void Module::Replace(std::string_view name, std::shared_ptr<Module> child) {
   child->is_training_ = old.is_training_;
   child->input_hooks_ = old.input_hooks_;
   child->output_hooks_ = old.output_hooks_;
+  child->cleanups_ = old.cleanups_;
   child->gather_order_ = old.gather_order_;
   for (const auto& [path, module] : Modules()) {
     for (auto& [own, slot] : module->children_) {

@@ -81,6 +81,8 @@ class Module {
   // Internal. Puts `child`, which is of a subclass of the old one's type, in its place, with its
   // hooks.
   void Replace(std::string_view name, std::shared_ptr<Module> child);
+  // Internal. `cleanup` runs when a call ends, even by an exception, and must not throw.
+  void AddCleanup(std::function<void()> cleanup) { cleanups_.push_back(std::move(cleanup)); }
   // Internal. Makes its calls gather the fully sharded parameters, all on one mesh, ahead of their
   // use.
   void GatherAhead();
@@ -130,6 +132,7 @@ class Module {
   Slots<Parameter> parameters_;
   std::vector<Hook> input_hooks_;
   std::vector<Hook> output_hooks_;
+  std::vector<std::function<void()>> cleanups_;
   std::shared_ptr<GatherOrder> gather_order_;
 };
 

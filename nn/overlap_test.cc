@@ -167,6 +167,41 @@ TEST(Overlap, ACallThatOneRankGivesUpAtOnceKeepsTheOrder) {
   });
 }
 
+TEST(Overlap, RanksKeepOneOrderWhenOnlyOneOfThemThrows) {
+  const std::vector<int> straight = {0, 1, 2, 3}, crossed = {0, 2, 1, 3};
+  // While it follows the order, with all gathers started, and after it has left the order.
+  for (const auto& [route, last_step] : {std::pair(straight, 0), std::pair(crossed, 3)}) {
+    WithWindow(2, kWindows[2], [&](World& world) {
+      Chain found(world), expected(world);
+      const DTensor x = Parallelized(found, "fsdp=2");
+      found(x);
+      found.route = expected.route = route;
+      if (world.rank() == 0) {
+        found.after_step = [&](int step) {
+          if (step == last_step) throw Error(absl::AbortedError("enough"));
+        };
+        EXPECT_TRUE(ThrowsWith([&] { found(x); }, "enough"));
+        found.after_step = [](int) {};
+      } else {
+        found(x);
+      }
+      EXPECT_TRUE(IsClose(found(x), expected(DTensor::Local(world, ChainInput())).local(), 1e-4));
+    });
+  }
+}
+
+TEST(Overlap, APassThatThrowsLeavesNoFloat8ScaleBehind) {
+  WithWindow(2, kWindows[2], [](World& world) {
+    Chain chain(world);
+    nn::ConvertToFloat8(chain);
+    const DTensor x = Parallelized(chain, "fsdp=2");
+    chain.after_step = [](int) { throw Error(absl::AbortedError("enough")); };
+    EXPECT_TRUE(ThrowsWith([&] { chain(x); }, "enough"));
+    chain.FindParameter("2.weight").value().local().Fill(0);
+    EXPECT_EQ(ValuesOf(chain.FindModule("2")(x)), Floats(5 * kChainWidth));
+  });
+}
+
 // Its second pass zeroes a weight that is yet to be used.
 Floats OutputAfterAWrite(World& world, bool writes) {
   Chain chain(world);

@@ -25,6 +25,7 @@ bool ReadProcess(pid_t process, std::byte* to, uintptr_t from, int64_t bytes) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     const iovec remote{reinterpret_cast<void*>(from + at), left};
     const ssize_t count = process_vm_readv(process, &local, 1, &remote, 1, 0);
+    if (count == 0) errno = EIO;
     if (count <= 0) return false;
     at += count;
   }

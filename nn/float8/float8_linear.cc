@@ -153,7 +153,7 @@ int ConvertToFloat8(Module& module, const Float8Config& config,
     module.Replace(name, std::move(layer));
   }
   module.AddInputHook([weights, &world = module.world()](Values&) { weights.FindScales(world); });
-  module.AddOutputHook([weights](Values&) { weights.ForgetScales(); });
+  module.AddCleanup([weights] { weights.ForgetScales(); });
   return static_cast<int>(names.size());
 }
 
