@@ -15,6 +15,7 @@ IP = shutil.which("ip", path=SYSTEM_PATH) or "ip"
 TC = shutil.which("tc", path=SYSTEM_PATH) or "tc"
 HOSTS = [f"dtensor-{os.getpid()}-{letter}" for letter in "ab"]
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
+SEGMENT_BYTES = 1448  # What TCP carries in a frame of 1,500 bytes.
 # Stands in for ssh. A host also needs a name of its own, or MPI would share memory with it.
 REMOTE_SHELL = """#!/bin/sh
 shift
@@ -35,6 +36,12 @@ def ip(*words: str) -> str:
         raise Unavailable("iproute2 is not installed") from error
 
 
+def resent_segments(host: str) -> int:
+    lines = ip("netns", "exec", host, "cat", "/proc/net/snmp").splitlines()
+    names, values = (line.split() for line in lines if line.startswith("Tcp:"))
+    return int(values[names.index("RetransSegs")])
+
+
 @dataclass(frozen=True)
 class TwoHosts:
     remote_shell: Path
@@ -47,8 +54,10 @@ class TwoHosts:
         return [*command, "--map-by", f"ppr:{ranks_per_host}:node:oversubscribe"]
 
     def link_bytes(self) -> int:
+        """Without what TCP sent again, as it does when two cores reorder the link's packets."""
         (wire,) = json.loads(ip("-n", HOSTS[0], "-json", "-stats", "link", "show", "wire"))
-        return int(wire["stats64"]["rx"]["bytes"] + wire["stats64"]["tx"]["bytes"])
+        carried = int(wire["stats64"]["rx"]["bytes"] + wire["stats64"]["tx"]["bytes"])
+        return carried - SEGMENT_BYTES * sum(resent_segments(host) for host in HOSTS)
 
 
 @contextmanager
