@@ -11,7 +11,6 @@ import time
 import unittest
 from pathlib import Path
 
-
 from jsonschema import Draft202012Validator
 from referencing import Registry, Resource
 
