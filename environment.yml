@@ -16,6 +16,7 @@ dependencies:
   - onednn-cpu-threadpool=3.13.4
   - xxhash=0.8.3
   - libdeflate=1.25
+  - zstd=1.5.7
   - dlpack=1.3
   - cli11=2.7.2
   - cmake=4.4.4
