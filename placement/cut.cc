@@ -57,20 +57,30 @@ absl::Status CheckSum(const std::vector<int64_t>& values, std::string_view name,
                  "; make them add up to ", length);
 }
 
-// Appends the global indices at positions `local` of `held`.
-void AppendPart(const Segments& held, Range local, Segments& kept) {
-  for (const Range& segment : held) {
-    const Range part{segment.begin + std::clamp<int64_t>(local.begin, 0, segment.size()),
-                     segment.begin + std::clamp<int64_t>(local.end, 0, segment.size())};
-    local = {local.begin - segment.size(), local.end - segment.size()};
-    if (part.empty()) continue;
-    if (!kept.empty() && kept.back().end == part.begin) {
-      kept.back().end = part.end;
-    } else {
-      kept.push_back(part);
+// Gives the global indices at local positions of `held`, which are asked for in rising order.
+class SegmentWalk {
+ public:
+  explicit SegmentWalk(const Segments& held) : next_(held.begin()), end_(held.end()) {}
+
+  void Append(Range local, Segments& kept) {
+    for (; next_ != end_ && start_ < local.end; start_ += next_++->size()) {
+      const Range part{next_->begin + std::clamp<int64_t>(local.begin - start_, 0, next_->size()),
+                       next_->begin + std::min(local.end - start_, next_->size())};
+      if (!part.empty() && !kept.empty() && kept.back().end == part.begin) {
+        kept.back().end = part.end;
+      } else if (!part.empty()) {
+        kept.push_back(part);
+      }
+      if (part.end < next_->end) return;
     }
   }
-}
+
+ private:
+  const Range* next_;
+  const Range* const end_;
+  // The local position of `next_`.
+  int64_t start_ = 0;
+};
 
 }  // namespace
 
@@ -137,8 +147,9 @@ absl::Status Cut::CheckLength(int64_t length) const {
 
 Segments Cut::Apply(const Segments& held, int64_t index) const {
   Segments kept;
+  SegmentWalk walk(held);
   if (!shard->sizes.empty()) {
-    AppendPart(held, {starts[index], starts[index] + shard->sizes[index]}, kept);
+    walk.Append({starts[index], starts[index] + shard->sizes[index]}, kept);
     return kept;
   }
   const int64_t length = TotalLength(held);
@@ -146,7 +157,7 @@ Segments Cut::Apply(const Segments& held, int64_t index) const {
   for (size_t number = 0; number < SectionCount(*shard); ++number) {
     const Section section(*shard, number, length);
     const Range part = section.Part(shard->split, parts, index);
-    AppendPart(held, {start + part.begin, start + part.end}, kept);
+    walk.Append({start + part.begin, start + part.end}, kept);
     start += section.length;
   }
   return kept;

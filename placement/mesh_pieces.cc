@@ -95,11 +95,15 @@ class MeshPieces final : public PieceSource {
     Dims choice(ndim(), 0);
     do {
       Piece& piece = pieces.emplace_back();
+      const Piece* previous = pieces.size() > 1 ? &piece - 1 : nullptr;
       for (int dim = 0; dim < ndim(); ++dim) {
         piece.box.offsets.push_back(held[dim][choice[dim]].begin);
         piece.box.sizes.push_back(held[dim][choice[dim]].size());
-        piece.local_offsets.push_back(
-            TotalLength({held[dim].begin(), held[dim].begin() + choice[dim]}));
+        // Along each dim, a piece starts over, stays with the one before, or follows it.
+        int64_t offset = choice[dim] == 0 ? 0 : previous->local_offsets[dim];
+        if (choice[dim] > 0 && previous->box.offsets[dim] != piece.box.offsets[dim])
+          offset += previous->box.sizes[dim];
+        piece.local_offsets.push_back(offset);
       }
     } while (Advance(choice, counts));
     return pieces;

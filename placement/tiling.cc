@@ -1,15 +1,23 @@
 #include "dtensor/placement/tiling.h"
 
 namespace dtensor {
+namespace {
 
-void Tiling::Add(const Box& box, absl::Span<const int> holders, int turn) {
-  if (size() % kBlockSize == 0) block_bounds_.push_back(box);
-  Box& bounds = block_bounds_.back();
+void Enclose(const Box& box, Box& bounds) {
   for (int dim = 0; dim < box.ndim(); ++dim) {
     const int64_t end = std::max(bounds.end(dim), box.end(dim));
     bounds.offsets[dim] = std::min(bounds.offsets[dim], box.offsets[dim]);
     bounds.sizes[dim] = end - bounds.offsets[dim];
   }
+}
+
+}  // namespace
+
+void Tiling::Add(const Box& box, absl::Span<const int> holders, int turn) {
+  if (size() % kBlockSize == 0) block_bounds_.push_back(box);
+  if (size() % (kBlockSize * kBlockSize) == 0) group_bounds_.push_back(box);
+  Enclose(box, block_bounds_.back());
+  Enclose(box, group_bounds_.back());
   holders_.insert(holders_.end(), holders.begin(), holders.end());
   tiles_.emplace_back(box, holders_.size(), turn);
 }

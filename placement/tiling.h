@@ -34,9 +34,13 @@ class Tiling {
   // Calls visit(first, last) for runs of tiles that together include all that meet `box`.
   template <typename Visit>
   void ForEachBlockNear(const Box& box, Visit visit) const {
-    for (int block = 0; block < std::ssize(block_bounds_); ++block) {
-      if (OverlapVolume(block_bounds_[block], box) == 0) continue;
-      visit(block * kBlockSize, std::min(size(), (block + 1) * kBlockSize));
+    for (int group = 0; group < std::ssize(group_bounds_); ++group) {
+      if (group_bounds_.size() > 1 && OverlapVolume(group_bounds_[group], box) == 0) continue;
+      const int end = std::min<int>(std::ssize(block_bounds_), (group + 1) * kBlockSize);
+      for (int block = group * kBlockSize; block < end; ++block) {
+        if (OverlapVolume(block_bounds_[block], box) == 0) continue;
+        visit(block * kBlockSize, std::min(size(), (block + 1) * kBlockSize));
+      }
     }
   }
 
@@ -67,6 +71,8 @@ class Tiling {
   std::vector<Tile> tiles_;
   std::vector<int> holders_;
   std::vector<Box> block_bounds_;
+  // Each is around kBlockSize blocks.
+  std::vector<Box> group_bounds_;
 };
 
 }  // namespace dtensor
