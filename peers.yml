@@ -7,4 +7,5 @@ dependencies:
   - transformers=5.9.0
   - safetensors
   - numpy
+  - zstandard
   - pip
