@@ -22,7 +22,7 @@ Checkpoint::Checkpoint(Contents contents)
     if (!item.is_tensor()) continue;
     entries.push_back({item.name, item.shape, item.type->dtype,
                        item.problem.ok() ? item.type->name : "?", item.layout, item.chunks,
-                       item.problem});
+                       item.problem, item.bytes()});
   }
   entries_ = std::make_shared<const std::vector<Entry>>(std::move(entries));
 }
@@ -47,14 +47,17 @@ bool Checkpoint::HasChecksums() const {
   for (int extent = 0; extent < contents_->store->extent_count(); ++extent) {
     if (contents_->store->extent(extent).crc) return true;
   }
-  return false;
+  return contents_->has_compressed_checksums;
 }
+
+absl::Status Checkpoint::CheckWhole() const { return contents_->incomplete; }
 
 absl::StatusOr<Tensor> Checkpoint::Read(std::string_view name, Allocator& allocator) const {
   DT_ASSIGN_OR_RETURN(const Item* item, FindReadable(*contents_, name));
   DT_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(item->shape, item->type->dtype, allocator));
   Tally tally(*contents_->store);
-  DT_RETURN_IF_ERROR(FillTensors({{item, Box::Whole(item->shape), tensor}}, &tally, {}));
+  DT_RETURN_IF_ERROR(
+      FillTensors(*contents_, {{item, Box::Whole(item->shape), tensor}}, &tally, {}));
   DT_RETURN_IF_ERROR(tally.Check());
   return tensor;
 }
@@ -73,10 +76,11 @@ absl::Status Checkpoint::ReadBox(std::string_view name, const Box& box,
                    " needs a writable tensor of ", ToString(dtype), "[", ShapeToString(box.sizes),
                    "]");
   }
-  return FillTensors({{item, box, destination}}, nullptr, {.threads = 1});
+  return FillTensors(*contents_, {{item, box, destination}}, nullptr, {.threads = 1});
 }
 
 absl::Status Checkpoint::Verify(const StreamingOptions& options) const {
+  DT_RETURN_IF_ERROR(CheckWhole());
   DT_RETURN_IF_ERROR(CheckReadable(*contents_));
   std::vector<const Item*> items;
   std::vector<Stream> streams;
@@ -86,15 +90,15 @@ absl::Status Checkpoint::Verify(const StreamingOptions& options) const {
     streams.push_back(StreamOf(item, Box::Whole(item.shape), 1));
   }
   Tally tally(*contents_->store);
-  DT_RETURN_IF_ERROR(
+  const absl::Status status =
       Streamer(std::move(streams), options)
           .Run([&](int index, const Box& slab, Workspace& workspace) {
             const Item& item = *items[index];
             const Workspace::Buffer buffer(workspace, slab.volume() * item.type->size());
-            return item.values->Read(slab, View::Packed(buffer.data(), slab, item.type->dtype),
+            return item.values->Read(slab, View::Packed(buffer.data(), slab, item.type->size()),
                                      {workspace, &tally});
-          }));
-  return tally.Check();
+          });
+  return UnlessChanged(*contents_, status.ok() ? tally.Check() : status);
 }
 
 }  // namespace dtensor

@@ -22,13 +22,15 @@ struct Contents;
 // A checkpoint in any format of docs/checkpoints.md. Opening it reads and checks only what
 // describes the tensors. Copies share the open files, and reading is thread-safe.
 //
-// Damage to the files is a DataLoss, and a wrong argument an InvalidArgument.
+// Damage to the files, or a change since they were opened, is a DataLoss, and a wrong argument an
+// InvalidArgument.
 class Checkpoint {
  public:
   struct Entry {
     std::string name;
     Shape shape;
-    // A type that dtensor lacks, such as "u32" or "c64", is read as an integer of its width.
+    // A type that dtensor lacks, such as "u32" or "c64", is read as an integer of its width. One
+    // of a width that no integer has, such as "c128", can only be resharded and compared.
     DType dtype;
     std::string_view stored_type;
     // If the format records one, or OpenOptions::from gave it.
@@ -37,6 +39,7 @@ class Checkpoint {
     int64_t chunks;
     // OK, or why it can't be read.
     absl::Status problem;
+    int64_t bytes = 0;
   };
 
   static absl::StatusOr<Checkpoint> Open(const std::string& path, const OpenOptions& options = {});
@@ -53,13 +56,16 @@ class Checkpoint {
   // Of its safetensors files, but for the keys that describe the format.
   const std::map<std::string, std::string>& metadata() const;
   bool HasChecksums() const;
+  // Fails if this looks like only a part of a checkpoint, unless OpenOptions::partial allows that.
+  absl::Status CheckWhole() const;
 
-  // The whole tensor, whose checksums it checks.
+  // The whole tensor, whose checksums and replicas it checks.
   absl::StatusOr<Tensor> Read(std::string_view name, Allocator& allocator = HeapAllocator()) const;
-  // One box, unchecked. `destination` has the box's sizes, the tensor's dtype and any strides.
+  // One box of the first replica, with no checksum. `destination` has the box's sizes, the tensor's
+  // dtype and any strides.
   absl::Status ReadBox(std::string_view name, const Box& box, const Tensor& destination) const;
 
-  // Reads everything, checks every checksum, and compares all replicas.
+  // Checks that it is whole, reads everything, checks every checksum, and compares all replicas.
   absl::Status Verify(const StreamingOptions& options = {}) const;
 
   // Internal.
@@ -78,13 +84,18 @@ struct TensorDifference {
   Kind kind;
   // In words.
   std::string detail;
-  // For kValues: how many elements have other bits, the first of them, and by how much at most.
+  // For kValues of a tensor: how many elements have other bits, the first of them, and by how much
+  // at most.
   int64_t count = 0;
   Dims first_index = {};
   double largest = 0;
 };
 
-// Compares tensors bit for bit, whatever the formats and layouts. Sorted by name.
+// Whether both formats can hold entries that aren't tensors, so that Diff compares those.
+bool ComparesOtherEntries(const Checkpoint& first, const Checkpoint& second);
+
+// Compares tensors bit for bit, whatever the formats and layouts, and other entries by value.
+// Sorted by name.
 absl::StatusOr<std::vector<TensorDifference>> Diff(const Checkpoint& first,
                                                    const Checkpoint& second,
                                                    const StreamingOptions& options = {});

@@ -1,12 +1,11 @@
 #include <algorithm>
-#include <cmath>
-#include <cstring>
 #include <mutex>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "dtensor/checkpoint/checkpoint.h"
 #include "dtensor/checkpoint/reading.h"
+#include "dtensor/checkpoint/storage/mismatch.h"
 #include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
@@ -18,24 +17,8 @@ using Kind = TensorDifference::Kind;
 struct Pair {
   const Item* first;
   const Item* second;
-  TensorDifference values;
+  Mismatch values = {};
 };
-
-// NaN stays, once it is met.
-double Larger(double a, double b) { return std::isnan(b) || b > a ? b : a; }
-
-TensorDifference CompareSlabs(const Box& slab, DType dtype, const std::byte* first,
-                              const std::byte* second) {
-  TensorDifference found{};
-  const int64_t size = SizeOf(dtype);
-  for (int64_t i = 0, count = slab.volume(); i < count; ++i, first += size, second += size) {
-    if (std::memcmp(first, second, size) == 0) continue;
-    if (found.count++ == 0) found.first_index = slab.IndexAt(i);
-    found.largest = Larger(found.largest, std::abs(Scalar::Load(dtype, first).ToDouble() -
-                                                   Scalar::Load(dtype, second).ToDouble()));
-  }
-  return found;
-}
 
 absl::Status CompareValues(std::vector<Pair>& pairs, const Store& first_store,
                            const Store& second_store, const StreamingOptions& options) {
@@ -50,21 +33,17 @@ absl::Status CompareValues(std::vector<Pair>& pairs, const Store& first_store,
   std::mutex mutex;
   const auto compare = [&](int index, const Box& slab, Workspace& workspace) {
     auto& [first, second, total] = pairs[index];
-    const DType dtype = first->type->dtype;
-    const int64_t bytes = slab.volume() * SizeOf(dtype);
+    const int64_t size = first->type->size();
+    const int64_t bytes = slab.volume() * size;
     const Workspace::Buffer a(workspace, bytes);
     const Workspace::Buffer b(workspace, bytes);
     DT_RETURN_IF_ERROR(
-        first->values->Read(slab, View::Packed(a.data(), slab, dtype), {workspace, &first_tally}));
-    DT_RETURN_IF_ERROR(second->values->Read(slab, View::Packed(b.data(), slab, dtype),
-                                            {workspace, &second_tally}));
-    if (std::memcmp(a.data(), b.data(), bytes) == 0) return absl::OkStatus();
-    const TensorDifference found = CompareSlabs(slab, dtype, a.data(), b.data());
+        first->values->Read(slab, View::Packed(a.data(), slab, size), {workspace, &first_tally}));
+    DT_RETURN_IF_ERROR(
+        second->values->Read(slab, View::Packed(b.data(), slab, size), {workspace, &second_tally}));
+    const Mismatch found = Mismatch::Find(slab, *first->type, a.data(), b.data());
     const std::scoped_lock lock(mutex);
-    if (total.count == 0 || found.first_index < total.first_index)
-      total.first_index = found.first_index;
-    total.count += found.count;
-    total.largest = Larger(total.largest, found.largest);
+    total.Merge(found);
     return absl::OkStatus();
   };
   DT_RETURN_IF_ERROR(Streamer(std::move(streams), options).Run(compare));
@@ -77,7 +56,42 @@ const Item* FindTensor(const Contents& contents, const std::string& name) {
   return item != nullptr && item->is_tensor() ? item : nullptr;
 }
 
+absl::StatusOr<std::map<std::string, PlainValue>> OtherEntriesOf(const Contents& contents) {
+  std::map<std::string, PlainValue> leaves;
+  for (const Item& item : contents.items) {
+    if (item.is_tensor()) continue;
+    DT_ASSIGN_OR_RETURN(const PlainValue value, item.read_plain());
+    value.Flatten(item.name, leaves);
+  }
+  return leaves;
+}
+
+absl::Status CompareOtherEntries(const Contents& first, const Contents& second,
+                                 std::vector<TensorDifference>& differences) {
+  DT_ASSIGN_OR_RETURN(const auto first_leaves, OtherEntriesOf(first));
+  DT_ASSIGN_OR_RETURN(auto second_leaves, OtherEntriesOf(second));
+  for (const auto& [name, value] : first_leaves) {
+    const auto other = second_leaves.extract(name);
+    if (!other) {
+      differences.push_back({name, Kind::kOnlyInFirst, "only in the first"});
+    } else if (value != other.mapped()) {
+      differences.push_back(
+          {name, Kind::kValues, value.ToString() + " against " + other.mapped().ToString(), 1});
+    }
+  }
+  for (const auto& [name, value] : second_leaves)
+    differences.push_back({name, Kind::kOnlyInSecond, "only in the second"});
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+bool ComparesOtherEntries(const Checkpoint& first, const Checkpoint& second) {
+  const auto can_hold_them = [](const Checkpoint& one) {
+    return one.format() == "dcp" || one.format() == "torch" || !one.OtherEntries().empty();
+  };
+  return can_hold_them(first) && can_hold_them(second);
+}
 
 absl::StatusOr<std::vector<TensorDifference>> Diff(const Checkpoint& first,
                                                    const Checkpoint& second,
@@ -94,7 +108,7 @@ absl::StatusOr<std::vector<TensorDifference>> Diff(const Checkpoint& first,
     DT_RETURN_IF_ERROR(a.problem);
     DT_RETURN_IF_ERROR(b->problem);
     if (a.shape == b->shape && a.type == b->type) {
-      pairs.push_back({&a, b, {a.name, Kind::kValues}});
+      pairs.push_back({&a, b});
     } else {
       differences.push_back({a.name, a.shape != b->shape ? Kind::kShape : Kind::kDType,
                              absl::StrCat(a.Describe(), " against ", b->Describe())});
@@ -105,16 +119,19 @@ absl::StatusOr<std::vector<TensorDifference>> Diff(const Checkpoint& first,
     differences.push_back({entry.name, Kind::kOnlyInSecond, "only in the second"});
   }
 
-  DT_RETURN_IF_ERROR(
-      CompareValues(pairs, *first.contents().store, *second.contents().store, options));
-  for (auto& [item, other, values] : pairs) {
+  absl::Status status =
+      CompareValues(pairs, *first.contents().store, *second.contents().store, options);
+  if (status.ok() && ComparesOtherEntries(first, second))
+    status = CompareOtherEntries(first.contents(), second.contents(), differences);
+  DT_RETURN_IF_ERROR(UnlessChanged(first.contents(), UnlessChanged(second.contents(), status)));
+  for (const auto& [item, other, values] : pairs) {
     if (values.count == 0) continue;
-    values.detail =
+    std::string detail =
         absl::StrFormat("%d of %d elements differ, the first at [%s]", values.count,
                         NumElements(item->shape), absl::StrJoin(values.first_index, ", "));
-    if (item->type->is_native())
-      absl::StrAppendFormat(&values.detail, ", by at most %g", values.largest);
-    differences.push_back(std::move(values));
+    if (item->type->is_native()) absl::StrAppendFormat(&detail, ", by at most %g", values.largest);
+    differences.push_back({item->name, Kind::kValues, std::move(detail), values.count,
+                           values.first_index, values.largest});
   }
   std::ranges::sort(differences, {}, &TensorDifference::name);
   return differences;

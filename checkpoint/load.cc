@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <iostream>
 
 #include "dtensor/checkpoint/float8_state.h"
 #include "dtensor/checkpoint/formats/readers.h"
@@ -68,7 +69,13 @@ absl::Status FillAll(const Team& team, const Contents& contents, const StateDict
           Hasher().Add(contents.store->extent_count()).Add(contents.items.size()).value()));
   if (!is_same)
     return Invalid("the ranks see different checkpoints; give each the same path and options");
-  if (options.on_warning) std::ranges::for_each(contents.warnings, options.on_warning);
+  for (const std::string& warning : contents.warnings) {
+    if (options.on_warning) {
+      options.on_warning(warning);
+    } else if (team.rank() == 0) {
+      std::cerr << "dtensor: warning: " + Escaped(warning) + "\n";
+    }
+  }
   std::vector<Fill> fills;
   PartMaps maps;
   absl::Status status;
@@ -76,12 +83,13 @@ absl::Status FillAll(const Team& team, const Contents& contents, const StateDict
     status.Update(AddFills(contents, name, tensor, maps, fills));
   DT_RETURN_IF_ERROR(team.Agree(status));
   Tally tally(*contents.store);
-  DT_RETURN_IF_ERROR(team.Agree(FillTensors(fills, &tally, options.streaming)));
+  DT_RETURN_IF_ERROR(team.Agree(FillTensors(contents, fills, &tally, options.streaming)));
   DT_RETURN_IF_ERROR(team.Combine(tally));
-  return team.Agree(tally.Check());
+  return team.Agree(UnlessChanged(contents, tally.Check()));
 }
 
 absl::StatusOr<StateDict> MakeTensors(World& world, Contents& contents, const std::string& layout) {
+  DT_RETURN_IF_ERROR(contents.incomplete);
   DT_RETURN_IF_ERROR(CheckReadable(contents));
   DT_ASSIGN_OR_RETURN(const LayoutChooser chooser, LayoutChooser::Load(layout, "the layout"));
   DT_ASSIGN_OR_RETURN(const ItemLayouts layouts,

@@ -13,8 +13,14 @@ namespace dtensor {
 struct OpenOptions {
   // The layout of bare per-rank files: short text, a preset like "tp=4:llama", JSON, or a file.
   std::optional<std::string> from = std::nullopt;
-  // The model's config.json or params.json, or "none". By default the one beside the weights.
+  // The model's config.json or params.json, its folder, or "none". By default the one beside the
+  // weights.
   std::optional<std::string> config = std::nullopt;
+  // Accepts what looks like only a part of a checkpoint: one rank's file, or a model that lacks a
+  // tensor.
+  bool partial = false;
+  // Where ranks saved the same thing, takes the first one's without comparing the others.
+  bool first_replica = false;
 };
 
 // How a checkpoint's values are gone through.
@@ -24,6 +30,7 @@ struct StreamingOptions {
   // If 0, the cores, up to 8.
   int threads = 0;
   // Called often, on the calling thread, with counts of bytes. A failure stops the work.
+  // Reshard first calls it before it writes anything, and last before the result is put in place.
   std::function<absl::Status(int64_t done, int64_t total)> on_progress = nullptr;
 };
 

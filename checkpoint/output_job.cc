@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "dtensor/checkpoint/storage/model_files.h"
+#include "dtensor/checkpoint/storage/replacing.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
@@ -64,24 +66,39 @@ absl::Status OutputJob::CheckSpace() const {
   return absl::OkStatus();
 }
 
-absl::Status OutputJob::Begin(bool overwrite) {
-  DT_RETURN_IF_ERROR(team_.Agree(team_.rank() == 0 ? Prepare(overwrite) : absl::OkStatus()));
+absl::Status OutputJob::Begin(Staging::Options options,
+                              const std::function<absl::Status()>& may_go_on) {
   const OutputPlace& place = output_->place();
+  options.is_folder = !place.is_file;
+  const auto prepare = [&](OnBlock tell_others) {
+    return Prepare(options, [&] {
+      DT_RETURN_IF_ERROR(tell_others());
+      return may_go_on ? may_go_on() : absl::OkStatus();
+    });
+  };
+  DT_RETURN_IF_ERROR(team_.OnFirstRank(prepare));
   if (access(place.staged.c_str(), F_OK) == 0) return team_.Agree(absl::OkStatus());
   return team_.Agree(Invalid("it doesn't see what rank 0 has begun at ", Quoted(place.destination),
                              "; use a file system that all ranks share"));
 }
 
-absl::Status OutputJob::Prepare(bool overwrite) {
+absl::Status OutputJob::Prepare(Staging::Options options, OnBlock on_block) {
   const OutputPlace& place = output_->place();
-  DT_ASSIGN_OR_RETURN(staging_, Staging::Begin(place.destination, !place.is_file, overwrite));
+  DT_ASSIGN_OR_RETURN(staging_, Staging::Begin(place.destination, options));
   DT_RETURN_IF_ERROR(CheckSpace());
   for (int file = 0; file < std::ssize(output_->files()); ++file) {
     if (output_->files()[file].same_as >= 0) continue;
     DT_ASSIGN_OR_RETURN(const auto opened, output_->store().files().Open(file));
     opened->Reserve(output_->files()[file].bytes);
   }
-  return absl::OkStatus();
+  for (const Companion& index : output_->MakeIndex(tally_)) {
+    if (std::ranges::count(companions_, index.name, &Companion::name) == 0) continue;
+    return Invalid("the source has a ", Quoted(index.name),
+                   " of its own, and the result needs that name; rename it");
+  }
+  for (const Companion& companion : companions_)
+    DT_RETURN_IF_ERROR(WriteCompanion(companion, on_block));
+  return CheckNothingIsLost(place.destination, place.staged);
 }
 
 absl::Status OutputJob::FinishFiles(absl::FunctionRef<bool(int file)> is_own) {
@@ -99,35 +116,42 @@ absl::Status OutputJob::FinishFiles(absl::FunctionRef<bool(int file)> is_own) {
   return files.CloseAll();
 }
 
-absl::Status OutputJob::Commit(const absl::Status& own) {
+absl::Status OutputJob::Commit(const absl::Status& own,
+                               absl::FunctionRef<absl::Status()> may_go_on) {
   DT_RETURN_IF_ERROR(team_.Agree(own));
-  return team_.Agree(team_.rank() == 0 ? Publish() : absl::OkStatus());
+  DT_RETURN_IF_ERROR(
+      team_.OnFirstRank([&](OnBlock tell_others) { return WriteLinksAndIndex(tell_others); }));
+  DT_RETURN_IF_ERROR(team_.Agree(may_go_on()));
+  return team_.Agree(team_.rank() == 0 ? staging_->Commit(sync_) : absl::OkStatus());
 }
 
-absl::Status OutputJob::Publish() const {
+absl::Status OutputJob::WriteLinksAndIndex(OnBlock on_block) const {
   const FileSet& files = output_->store().files();
   for (int file = 0; file < files.size(); ++file) {
     const Output::DataFile& data = output_->files()[file];
     // Some file systems have no hard links.
     if (data.same_as >= 0 &&
         link(files.path(data.same_as).c_str(), files.path(file).c_str()) != 0) {
-      DT_RETURN_IF_ERROR(WriteCompanion({data.name, files.path(data.same_as)}));
+      DT_RETURN_IF_ERROR(WriteCompanion({data.name, files.path(data.same_as)}, on_block));
     }
   }
-  for (const Companion& companion : companions_) DT_RETURN_IF_ERROR(WriteCompanion(companion));
   for (const Companion& index : output_->MakeIndex(tally_))
-    DT_RETURN_IF_ERROR(WriteCompanion(index));
-  return staging_->Commit(sync_);
+    DT_RETURN_IF_ERROR(WriteCompanion(index, on_block));
+  return staging_->Prepare(sync_);
 }
 
-absl::Status OutputJob::WriteCompanion(const Companion& companion) const {
+absl::Status OutputJob::WriteCompanion(const Companion& companion, OnBlock on_block) const {
   const OutputPlace& place = output_->place();
-  const std::string folder =
-      std::filesystem::path(place.staged + "/" + companion.name).parent_path();
-  const bool is_nested = folder != place.staged;
-  if (is_nested) mkdir(folder.c_str(), 0777);  // Opening the file reports any failure.
-  DT_ASSIGN_OR_RETURN(File file, File::OpenForWriting(place.staged + "/" + companion.name,
-                                                      place.destination + "/" + companion.name));
+  const std::filesystem::path path = place.staged + "/" + companion.name;
+  const std::string shown_as = place.destination + "/" + companion.name;
+  // A copy is no more public than its source.
+  struct stat about{.st_mode = 0666};
+  stat(companion.path.c_str(), &about);
+  const unsigned mode = (about.st_mode & 0777) | S_IRUSR | S_IWUSR;
+  if (S_ISDIR(about.st_mode))
+    return mkdir(path.c_str(), mode | S_IXUSR) == 0 ? absl::OkStatus() : WriteError(shown_as);
+
+  DT_ASSIGN_OR_RETURN(File file, File::OpenForWriting(path, shown_as, false, mode));
   if (companion.path.empty()) {
     DT_RETURN_IF_ERROR(file.Append(companion.text.data(), std::ssize(companion.text)));
   } else {
@@ -137,10 +161,17 @@ absl::Status OutputJob::WriteCompanion(const Companion& companion) const {
       DT_ASSIGN_OR_RETURN(const std::string block,
                           source.ReadText({done, std::min(done + kBlockBytes, source.size())}));
       DT_RETURN_IF_ERROR(file.Append(block.data(), std::ssize(block)));
+      if (sync_) file.StartSyncing(done, std::ssize(block));
+      DT_RETURN_IF_ERROR(on_block());
     }
+    // A log may go on growing, but half of one save and half of the next is of no use.
+    if (IsSavedWithModels(path.filename()))
+      DT_RETURN_IF_ERROR(File::CheckUnchanged(source.path(), source.version()));
   }
   if (sync_) DT_RETURN_IF_ERROR(file.Sync());
-  if (sync_ && is_nested) SyncFolder(folder);
+  for (auto folder = path.parent_path(); sync_ && folder != place.staged;
+       folder = folder.parent_path())
+    SyncFolder(folder);
   return file.Close();
 }
 

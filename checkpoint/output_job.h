@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -30,17 +31,20 @@ class OutputJob {
   // Names the first file and tensor that wouldn't fit.
   absl::Status CheckSpace() const;
 
-  // Collective.
-  absl::Status Begin(bool overwrite);
+  // Collective. It copies the companions, and meanwhile calls `may_go_on`, unless that is null.
+  absl::Status Begin(Staging::Options options, const std::function<absl::Status()>& may_go_on);
   // Frames the files that are this rank's to frame, and syncs all that it wrote to.
   absl::Status FinishFiles(absl::FunctionRef<bool(int file)> is_own);
-  // Collective. `own` is how this rank's writing ended.
-  absl::Status Commit(const absl::Status& own);
+  // Collective. `own` is how this rank's writing ended. `may_go_on` is asked when all is on the
+  // disk, as the last thing before the destination changes.
+  absl::Status Commit(const absl::Status& own, absl::FunctionRef<absl::Status()> may_go_on);
 
  private:
-  absl::Status Prepare(bool overwrite);
-  absl::Status WriteCompanion(const Companion& companion) const;
-  absl::Status Publish() const;
+  using OnBlock = absl::FunctionRef<absl::Status()>;
+
+  absl::Status Prepare(Staging::Options options, OnBlock on_block);
+  absl::Status WriteCompanion(const Companion& companion, OnBlock on_block) const;
+  absl::Status WriteLinksAndIndex(OnBlock on_block) const;
 
   const Team team_;
   const std::unique_ptr<Output> output_;

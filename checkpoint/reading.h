@@ -22,13 +22,19 @@ struct Fill {
   // False if another rank tallies the same bytes.
   bool counts = true;
 };
-// Reads one replica of each. `tally` may be null.
-absl::Status FillTensors(const std::vector<Fill>& fills, Tally* tally, StreamingOptions options);
+// With no `tally` it reads one replica of each, and checks no checksum.
+absl::Status FillTensors(const Contents& contents, const std::vector<Fill>& fills, Tally* tally,
+                         StreamingOptions options);
 
+// `status`, unless a file has changed since it was opened, which explains any other failure.
+absl::Status UnlessChanged(const Contents& contents, const absl::Status& status);
+
+// Fails unless a Tensor can hold it.
+absl::Status CheckHasDType(const Item& item);
 absl::StatusOr<const Item*> FindReadable(const Contents& contents, std::string_view name);
-// The first item's problem.
+// The first tensor's problem.
 absl::Status CheckReadable(const Contents& contents);
-// Fails, or warns, if the caller gave a layout and the checkpoint is not bare rank files.
-absl::Status CheckLayoutWasNeeded(const OpenOptions& options, Contents& contents);
+// Fails if the caller gave a layout that contradicts what the checkpoint records.
+absl::Status CheckLayoutWasNeeded(const OpenOptions& options, const Contents& contents);
 
 }  // namespace dtensor::checkpoint

@@ -38,7 +38,7 @@ absl::StatusOr<std::unique_ptr<Output>> LayOut(const ReshardTarget& target,
     place.destination.pop_back();
   switch (target.report.format) {
     case CheckpointFormat::kRanks:
-      return LayOutRanks(target.contents, std::move(place));
+      return LayOutRanks(target.contents, std::move(place), options.hard_links);
     case CheckpointFormat::kHf:
       return LayOutHf(target.contents, std::move(place), options.max_file_size);
     default:
@@ -77,7 +77,7 @@ absl::Status Copy(const Contents& contents, OutputJob& job, const Team& team,
   const auto copy_slab = [&](int index, const Box& slab, Workspace& workspace) {
     const Item& item = contents.items[index];
     const Workspace::Buffer buffer(workspace, slab.volume() * item.type->size());
-    const View values = View::Packed(buffer.data(), slab, item.type->dtype);
+    const View values = View::Packed(buffer.data(), slab, item.type->size());
     DT_RETURN_IF_ERROR(item.values->Read(slab, values, {workspace, &read}));
     return writer.Write(destinations[index], slab, values, workspace);
   };
@@ -87,11 +87,12 @@ absl::Status Copy(const Contents& contents, OutputJob& job, const Team& team,
       team.size() == 1 ? 1 : streamer.total_bytes() / team.size() / kBytesPerRound + 1;
   for (int64_t round = 0; round < rounds; ++round) {
     const Range part = EvenPart(share.size(), rounds, round);
-    DT_RETURN_IF_ERROR(team.Agree(
-        streamer.Run({share.begin + part.begin, share.begin + part.end}, share, copy_slab)));
+    DT_RETURN_IF_ERROR(team.Agree(UnlessChanged(
+        contents,
+        streamer.Run({share.begin + part.begin, share.begin + part.end}, share, copy_slab))));
   }
   DT_RETURN_IF_ERROR(team.Combine(read));
-  DT_RETURN_IF_ERROR(team.Agree(read.Check()));
+  DT_RETURN_IF_ERROR(team.Agree(UnlessChanged(contents, read.Check())));
   return team.Combine(job.tally());
 }
 
@@ -110,7 +111,7 @@ void Describe(const OutputJob& job, const ReshardOptions& options, ReshardTarget
   }
   if (!options.dry_run) return;
   for (const absl::Status& status :
-       {Staging::CheckDestination(output.place().destination, options.overwrite),
+       {Staging::CheckDestination(output.place().destination, {!target.is_file, options.overwrite}),
         job.CheckSpace()}) {
     if (!status.ok())
       report.warnings.push_back(absl::StrCat("this would fail: ", status.message()));
@@ -145,18 +146,28 @@ absl::StatusOr<ReshardReport> Reshard(const std::string& source, const std::stri
     return Invalid(
         "the ranks would write different checkpoints; give each the same source and options");
 
-  OutputJob job(team, *std::move(output), contents.companions, options.sync);
+  OutputJob job(team, *std::move(output), target->companions, options.sync);
   Describe(job, options, *target);
   ReshardReport& report = target->report;
   if (options.on_warning) std::ranges::for_each(report.warnings, options.on_warning);
   if (options.dry_run) return std::move(report);
 
-  DT_RETURN_IF_ERROR(job.Begin(options.overwrite));
+  int64_t total = 0;
+  for (const Item& item : contents.items) total += item.bytes();
+  const int64_t share = EvenPart(total, team.size(), team.rank()).size();
+  const auto report_progress = [&](int64_t done) {
+    const auto& on_progress = options.streaming.on_progress;
+    return on_progress ? on_progress(done, share) : absl::OkStatus();
+  };
+  DT_RETURN_IF_ERROR(team.Agree(report_progress(0)));
+  DT_RETURN_IF_ERROR(job.Begin({.overwrite = options.overwrite, .replaces_config = true},
+                               [&] { return report_progress(0); }));
   DT_RETURN_IF_ERROR(Copy(contents, job, team, options.streaming));
   DT_ASSIGN_OR_RETURN(const auto counts, team.Gather(absl::StrCat(contents.store->bytes_read())));
   for (const std::string& count : counts) report.bytes_read += *ParseInteger(count, "a count");
   DT_RETURN_IF_ERROR(
-      job.Commit(job.FinishFiles([&](int file) { return file % team.size() == team.rank(); })));
+      job.Commit(job.FinishFiles([&](int file) { return file % team.size() == team.rank(); }),
+                 [&] { return UnlessChanged(contents, report_progress(share)); }));
   return std::move(report);
 }
 

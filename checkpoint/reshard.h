@@ -33,6 +33,7 @@ struct ReshardOptions {
   std::optional<CheckpointFormat> format = std::nullopt;
   // For hf and dcp. A tensor or a chunk that is larger gets a file to itself.
   int64_t max_file_size = 5'000'000'000;
+  // Replaces the checkpoint at the destination. Other files there stay.
   bool overwrite = false;
   // Waits until the result is on the disk before it is renamed into place.
   bool sync = true;
@@ -44,6 +45,8 @@ struct ReshardOptions {
   World* world = nullptr;
   // Called with each warning, before anything is written.
   std::function<void(const std::string&)> on_warning = nullptr;
+  // Rank files that would be identical become links to one, so that writing to one changes all.
+  bool hard_links = false;
 };
 
 // What Reshard wrote, or in a dry run would write.
@@ -76,6 +79,8 @@ struct ReshardReport {
   int64_t bytes_free = 0;
   // Of the source's tensors, by all ranks.
   int64_t bytes_read = 0;
+  // The source's files that don't come along, by their paths within it.
+  std::vector<std::string> left_out = {};
 };
 
 // Rewrites a checkpoint in another layout or format, in fixed memory. The source is only read, and

@@ -4,7 +4,8 @@
 #include <filesystem>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_join.h"
+#include "dtensor/checkpoint/formats/companions.h"
+#include "dtensor/checkpoint/formats/other_entries.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/checkpoint/models/layout_chooser.h"
 #include "dtensor/checkpoint/models/transforms.h"
@@ -43,7 +44,7 @@ bool IsWithin(const std::string& path, const std::string& folder) {
 }
 
 absl::Status CheckSourceIsSafe(const std::string& source, const std::string& destination,
-                               const Contents& contents) {
+                               const Contents& contents, const std::vector<Companion>& companions) {
   const std::string real = RealPath(destination);
   std::error_code error;
   if (std::filesystem::is_directory(source, error) && IsWithin(real, RealPath(source))) {
@@ -55,7 +56,7 @@ absl::Status CheckSourceIsSafe(const std::string& source, const std::string& des
   paths.reserve(contents.store->files().size());
   for (int file = 0; file < contents.store->files().size(); ++file)
     paths.emplace_back(contents.store->files().path(file));
-  for (const Companion& companion : contents.companions) {
+  for (const Companion& companion : companions) {
     if (!companion.path.empty()) paths.emplace_back(companion.path);
   }
   for (const std::filesystem::path& path : paths) {
@@ -91,7 +92,7 @@ absl::StatusOr<ItemLayouts> LayoutsOfPlan(const PlanFile& plan, const std::vecto
   return layouts;
 }
 
-void LeaveOutWhatCannotBeHeld(CheckpointFormat format, bool is_file, Contents& contents) {
+absl::Status KeepWhatCanBeHeld(CheckpointFormat format, Contents& contents) {
   std::vector<std::string> names;
   std::erase_if(contents.items, [&](const Item& item) {
     if (item.is_tensor() || (item.kind == Item::Kind::kOpaque && format == CheckpointFormat::kDcp))
@@ -99,6 +100,14 @@ void LeaveOutWhatCannotBeHeld(CheckpointFormat format, bool is_file, Contents& c
     names.push_back(item.name);
     return true;
   });
+  if (contents.items.empty()) {
+    return Invalid("there are no tensors to write",
+                   names.empty() ? "" : ": dtensor finds none in " + ListNames(names));
+  }
+  for (Item& item : contents.items) {
+    DT_RETURN_IF_ERROR(item.problem);
+    if (!item.is_tensor() && item.values == nullptr) DT_RETURN_IF_ERROR(EncodeOpaqueEntry(item));
+  }
   if (!names.empty()) {
     contents.warnings.push_back(absl::StrCat(
         "left out ",
@@ -108,7 +117,23 @@ void LeaveOutWhatCannotBeHeld(CheckpointFormat format, bool is_file, Contents& c
   if (format == CheckpointFormat::kDcp && !contents.metadata.empty()) {
     contents.warnings.emplace_back("left out the safetensors metadata, which dcp can't hold");
   }
-  if (is_file) contents.companions.clear();
+  return absl::OkStatus();
+}
+
+absl::Status TakeCompanions(const std::string& source, const std::string& destination,
+                            ReshardTarget& target) {
+  Contents& contents = target.contents;
+  DT_ASSIGN_OR_RETURN(Companions companions, Companions::Of(source, contents));
+  DT_RETURN_IF_ERROR(CheckSourceIsSafe(source, destination, contents, companions.files));
+  std::vector<std::string>& left_out = target.report.left_out = companions.left_out;
+  if (target.is_file) {
+    for (const Companion& file : companions.files) left_out.push_back(file.name);
+    return absl::OkStatus();
+  }
+  if (!contents.ignores_config) DT_RETURN_IF_ERROR(contents.stale_config);
+  contents.weights_name = WeightsNameFor(contents, companions);
+  target.companions = std::move(companions.files);
+  return absl::OkStatus();
 }
 
 absl::Status GiveLayouts(const ItemLayouts& layouts, ReshardTarget& target) {
@@ -133,8 +158,6 @@ absl::Status GiveLayouts(const ItemLayouts& layouts, ReshardTarget& target) {
     target.report.tensors.push_back(
         {item.name, item.shape, item.type->name, item.chunks, from, item.layout});
   }
-  if (target.report.tensors.empty())
-    target.contents.warnings.emplace_back("there are no tensors to write");
   return absl::OkStatus();
 }
 
@@ -156,12 +179,10 @@ absl::StatusOr<ReshardTarget> ReshardTarget::Decide(const std::string& source,
   }
   std::optional<PlanFile> plan;
   std::map<std::string, BoundLayout> planned;
-  std::vector<std::string> transforms = options.transforms;
   if (options.plan) {
     DT_ASSIGN_OR_RETURN(plan, PlanFile::Load(*options.plan));
     for (size_t i = 0; i < plan->plans.size(); ++i)
       planned.emplace(plan->names[i], plan->plans[i].from());
-    transforms = {absl::StrCat("[", absl::StrJoin(plan->transforms, ","), "]")};
   }
 
   // A plan's layouts are of the tensors after its transforms, so with any they don't describe the
@@ -171,10 +192,10 @@ absl::StatusOr<ReshardTarget> ReshardTarget::Decide(const std::string& source,
       Contents contents,
       OpenContents(source, {options.source, plan_describes_files ? &planned : nullptr}));
   DT_RETURN_IF_ERROR(CheckLayoutWasNeeded(options.source, contents));
-  DT_RETURN_IF_ERROR(CheckSourceIsSafe(source, destination, contents));
-  DT_RETURN_IF_ERROR(ApplyTransforms(transforms, contents));
-  DT_RETURN_IF_ERROR(CheckReadable(contents));
-  LeaveOutWhatCannotBeHeld(format, is_file, contents);
+  DT_RETURN_IF_ERROR(contents.incomplete);
+  DT_RETURN_IF_ERROR(plan ? ApplyPlannedSteps(plan->transforms, contents)
+                          : ApplyTransforms(options.transforms, contents));
+  DT_RETURN_IF_ERROR(KeepWhatCanBeHeld(format, contents));
 
   ItemLayouts layouts;
   if (chooser || plan) {
@@ -182,9 +203,10 @@ absl::StatusOr<ReshardTarget> ReshardTarget::Decide(const std::string& source,
         layouts, chooser ? chooser->Choose(contents.items, contents.model(), contents.warnings)
                          : LayoutsOfPlan(*plan, contents.items));
   }
-  ReshardTarget target{std::move(contents), is_file, {.format = format}};
+  ReshardTarget target{std::move(contents), is_file, {}, {.format = format}};
   target.report.source_format = target.contents.format;
   DT_RETURN_IF_ERROR(GiveLayouts(layouts, target));
+  DT_RETURN_IF_ERROR(TakeCompanions(source, destination, target));
   return target;
 }
 

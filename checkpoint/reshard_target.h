@@ -18,7 +18,8 @@ struct ReshardTarget {
   Contents contents;
   // Whether the destination is one safetensors file.
   bool is_file;
-  // It has the formats and the tensors.
+  std::vector<Companion> companions;
+  // It has the formats, the tensors and what is left out.
   ReshardReport report;
 };
 

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <random>
 #include <set>
+#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "dtensor/checkpoint/checkpoint.h"
@@ -44,6 +45,7 @@ TEST(Reshard, AnyLayoutBecomesAnyOtherInAnyMemory) {
     SCOPED_TRACE(absl::StrCat("seed ", seed, ": ", move.ToString()));
     const DType dtype = seed % 2 == 0 ? DType::kI16 : DType::kF64;
     ASSERT_OK(WriteSafetensors(whole, {{"t", Tensor::Iota(shape, dtype)}}));
+    const bool links = seed % 5 < 2;
     const auto reshard = [&](const std::string& from, const char* to, const Layout& layout,
                              CheckpointFormat format) {
       return Reshard(from, TempPath(to),
@@ -51,7 +53,8 @@ TEST(Reshard, AnyLayoutBecomesAnyOtherInAnyMemory) {
                       .format = format,
                       .overwrite = true,
                       .sync = false,
-                      .streaming = {.memory_budget = 1 << generator.Below(14)}});
+                      .streaming = {.memory_budget = 1 << generator.Below(14)},
+                      .hard_links = links});
     };
     const auto format = seed % 3 == 0 ? CheckpointFormat::kDcp : CheckpointFormat::kRanks;
     ASSERT_OK(reshard(whole, "from", move.from, format));
@@ -60,14 +63,15 @@ TEST(Reshard, AnyLayoutBecomesAnyOtherInAnyMemory) {
     ExpectRankFiles(TempPath("to"), move.to, shape);
     EXPECT_OK(OrThrow(Checkpoint::Open(TempPath("to"))).Verify());
 
-    // Each stored byte is read once.
+    // Each stored byte is read once, however many links lead to it.
     int64_t stored = NumElements(shape);
     if (format == CheckpointFormat::kRanks) {
       stored = 0;
       const DenseLayout dense(move.from, shape);
       std::set<std::vector<int64_t>> distinct;
-      for (const auto& [rank, shard] : dense.by_rank) distinct.insert(shard.elements);
-      for (const auto& elements : distinct) stored += std::ssize(elements);
+      for (const auto& [rank, shard] : dense.by_rank) {
+        if (distinct.insert(shard.elements).second || !links) stored += std::ssize(shard.elements);
+      }
     }
     EXPECT_EQ(report.bytes_read, stored * SizeOf(dtype));
   }
@@ -101,13 +105,66 @@ TEST(Reshard, ThreadsShareLargeTensorsWithTransforms) {
 }
 
 TEST(Reshard, AFailingProgressCallbackStopsItAndLeavesNothing) {
-  const auto stop = [](int64_t /*done*/, int64_t /*total*/) {
-    return absl::CancelledError("enough");
+  const auto stop = [](int64_t done, int64_t /*total*/) {
+    return done > 0 ? absl::CancelledError("enough") : absl::OkStatus();
   };
   EXPECT_TRUE(FailsWith(Reshard("testing/golden/checkpoints/dcp", TempPath("parent/out"),
                                 {.streaming = {.threads = 1, .on_progress = stop}}),
                         "enough"));
   EXPECT_TRUE(fs::is_empty(TempPath("parent")));
+}
+
+// What a trainer does to its "latest".
+TEST(Reshard, ASourceThatChangesAtAnyPointIsRefused) {
+  const std::string source = TempPath("in.safetensors");
+  const auto save = [](const std::string& path, int value) {
+    const Tensor tensor = Tensor::Full({64}, value, DType::kF32);
+    EXPECT_OK(WriteSafetensors(path, {{"a", tensor}, {"b", tensor}}));
+  };
+  save(TempPath("next.safetensors"), 2);
+  const std::function<void()> changes[] = {
+      [&] { save(source, 2); }, [&] { fs::remove(source); },
+      [&] {
+        // In place, and with its time set back.
+        const auto time = fs::last_write_time(source);
+        std::this_thread::sleep_for(std::chrono::milliseconds(20));  // A tick of the file clock.
+        WriteTempFile("in.safetensors", ReadWholeFile(TempPath("next.safetensors")));
+        fs::last_write_time(source, time);
+      }};
+  for (const auto& change : changes) {
+    // Progress comes before the start, after each tensor, and before the commit.
+    for (int when = 0; when < 4; ++when) {
+      save(source, 1);
+      const Checkpoint opened = OrThrow(Checkpoint::Open(source));
+      int calls = 0;
+      const auto on_progress = [&](int64_t /*done*/, int64_t /*total*/) {
+        if (calls++ == when) change();
+        return absl::OkStatus();
+      };
+      EXPECT_TRUE(FailsWith(Reshard(source, TempPath("out"),
+                                    {.streaming = {.threads = 1, .on_progress = on_progress}}),
+                            "changed"));
+      EXPECT_FALSE(fs::exists(TempPath("out")));
+      EXPECT_TRUE(FailsWith(opened.Verify(), "changed"));
+      EXPECT_TRUE(FailsWith(opened.Read("a"), "changed"));
+      EXPECT_TRUE(FailsWith(Diff(opened, opened), "changed"));
+    }
+  }
+}
+
+TEST(Reshard, ItCanBeStoppedAfterTheLastSync) {
+  ASSERT_OK(Reshard("testing/golden/torch_files/views.pt", TempPath("out")));
+  const std::string before = ReadWholeFile(TempPath("out/model.safetensors"));
+  const auto stop_when_written = [](int64_t /*done*/, int64_t /*total*/) {
+    return fs::exists(TempPath(".out.dtensor-partial/new/model.safetensors.index.json"))
+               ? absl::CancelledError("enough")
+               : absl::OkStatus();
+  };
+  EXPECT_TRUE(
+      FailsWith(Reshard("testing/golden/checkpoints/dcp", TempPath("out"),
+                        {.overwrite = true, .streaming = {.on_progress = stop_when_written}}),
+                "enough"));
+  EXPECT_EQ(ReadWholeFile(TempPath("out/model.safetensors")), before);
 }
 
 TEST(Checkpoint, ReadsAnyBoxOfAStridedTensorIntoAStridedOne) {

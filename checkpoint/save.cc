@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <atomic>
+#include <iostream>
 #include <optional>
 #include <thread>
 
@@ -103,9 +104,12 @@ class PendingSave::Job {
 
   bool IsDone() const { return is_done_; }
 
+  bool was_waited_for() const { return was_waited_for_; }
+
   absl::Status Wait() {
+    was_waited_for_ = true;
     if (thread_.joinable()) thread_.join();
-    if (!result_) result_ = output_->Commit(written_);
+    if (!result_) result_ = output_->Commit(written_, [] { return absl::OkStatus(); });
     output_.reset();
     return *result_;
   }
@@ -128,7 +132,7 @@ class PendingSave::Job {
                         LayOutDcp(contents_, place, std::numeric_limits<int64_t>::max()));
     output_.emplace(team_, std::move(output), std::vector<Companion>(), options_.sync);
     DT_RETURN_IF_ERROR(team_.Agree(TakeChunks(state, copies)));
-    return output_->Begin(options_.overwrite);
+    return output_->Begin({.overwrite = options_.overwrite}, nullptr);
   }
 
   bool IsOwn(int file) const { return output_->output().files()[file].rank == team_.rank(); }
@@ -174,14 +178,15 @@ class PendingSave::Job {
       streams.push_back({chunk.box, size, {.scratch_bytes = size}});
     }
     const SlabWriter writer = output_->writer();
-    written_ = Streamer(std::move(streams), options_.streaming)
-                   .Run([&](int index, const Box& slab, Workspace& workspace) {
-                     const auto& [item, box, values] = chunks_[index];
-                     return writer.Write(
-                         output_->output().destinations()[item], slab,
-                         View{values.bytes(), values.strides(), values.dtype()}.Part(slab, box),
-                         workspace);
-                   });
+    written_ =
+        Streamer(std::move(streams), options_.streaming)
+            .Run([&](int index, const Box& slab, Workspace& workspace) {
+              const auto& [item, box, values] = chunks_[index];
+              return writer.Write(
+                  output_->output().destinations()[item], slab,
+                  View{values.bytes(), values.strides(), SizeOf(values.dtype())}.Part(slab, box),
+                  workspace);
+            });
     chunks_.clear();
     if (written_.ok()) written_ = output_->FinishFiles([this](int file) { return IsOwn(file); });
     is_done_ = true;
@@ -196,6 +201,7 @@ class PendingSave::Job {
   absl::Status written_;
   std::optional<absl::Status> result_;
   std::atomic<bool> is_done_ = false;
+  bool was_waited_for_ = false;
   std::thread thread_;
 };
 
@@ -203,7 +209,9 @@ PendingSave::PendingSave(std::unique_ptr<Job> job) : job_(std::move(job)) {}
 PendingSave::PendingSave(PendingSave&&) noexcept = default;
 
 PendingSave::~PendingSave() {
-  if (job_ != nullptr) job_->Wait().IgnoreError();
+  if (job_ == nullptr || job_->was_waited_for()) return;
+  if (const absl::Status status = job_->Wait(); !status.ok())
+    std::cerr << "dtensor: a checkpoint was not saved: " + Escaped(status.message()) + "\n";
 }
 
 bool PendingSave::IsDone() const { return job_->IsDone(); }

@@ -20,6 +20,7 @@ namespace dtensor {
 using StateDict = std::map<std::string, DTensor>;
 
 struct SaveOptions {
+  // Replaces the checkpoint at the path. Other files there stay.
   bool overwrite = false;
   // Waits until the checkpoint is on the disk before it is renamed into place.
   bool sync = true;
@@ -38,7 +39,7 @@ class [[nodiscard]] PendingSave {
   // Internal.
   explicit PendingSave(std::unique_ptr<Job> job);
   PendingSave(PendingSave&&) noexcept;
-  // Waits.
+  // Waits, and prints a failure that Wait has not returned.
   ~PendingSave();
 
   // Whether this rank has written its part, so that Wait would wait only for the others.
@@ -59,7 +60,7 @@ struct LoadOptions {
   std::vector<std::string> transforms = {};
   OpenOptions source = {};
   StreamingOptions streaming = {};
-  // Called on every rank, with each warning that the command would print.
+  // Called on every rank with each warning. By default, rank 0 prints them to standard error.
   std::function<void(const std::string&)> on_warning = nullptr;
 };
 

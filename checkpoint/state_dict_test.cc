@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "dtensor/checkpoint/checkpoint.h"
+#include "dtensor/checkpoint/safetensors.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/testing/dense_reference.h"
 #include "dtensor/testing/layouts.h"
@@ -105,6 +106,23 @@ TEST(StateDicts, EachRankReadsOnlyItsPiecesAndTogetherTheyCheckTheChecksums) {
           "checksum"));
       EXPECT_EQ(read, target.local().num_bytes());
     }
+  });
+}
+
+TEST(StateDicts, ALoadPrintsItsWarningsAndComparesReplicas) {
+  const std::string path = TempPath("bare");
+  std::filesystem::create_directory(path);
+  for (const int rank : {0, 1}) {
+    ASSERT_OK(WriteSafetensors(absl::StrCat(path, "/rank_", rank, ".safetensors"),
+                               {{"w", Tensor::Full({2}, rank, DType::kF32)}}));
+  }
+  OnRanks(1, [&](World& world) {
+    EXPECT_TRUE(FailsWith(LoadStateDict(world, path, "x=1:R", {.source = {.from = "x=2:R"}}),
+                          "by up to 1"));
+    EXPECT_TRUE(FailsWith(LoadStateDict(world, path + "/rank_1.safetensors", "x=1:R"), "rank_0"));
+    ::testing::internal::CaptureStderr();
+    EXPECT_OK(LoadStateDict(world, path, "x=1:R", {.source = {.from = "x=2:S(0)"}}));
+    EXPECT_NE(::testing::internal::GetCapturedStderr().find("unchecked"), std::string::npos);
   });
 }
 

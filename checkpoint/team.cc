@@ -49,6 +49,18 @@ absl::StatusOr<bool> Team::AreEqual(uint64_t own) const {
   return std::ranges::count(all, all.front()) == size();
 }
 
+absl::Status Team::OnFirstRank(
+    absl::FunctionRef<absl::Status(absl::FunctionRef<absl::Status()>)> work) const {
+  absl::Status own;
+  if (rank() == 0) own = work([&] { return Gather("+").status(); });
+  for (bool goes_on = true; goes_on;) {
+    const auto all = Gather("");
+    if (!all.ok()) return own.ok() ? all.status() : own;
+    goes_on = !all->front().empty();
+  }
+  return Agree(own);
+}
+
 absl::Status Team::Combine(Tally& tally) const {
   if (size() == 1) return absl::OkStatus();
   DT_ASSIGN_OR_RETURN(const std::vector<std::string> all, Gather(tally.Encode()));

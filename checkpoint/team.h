@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "dtensor/checkpoint/storage/tally.h"
 #include "dtensor/collectives/world.h"
@@ -25,6 +26,10 @@ class Team {
   // The first rank's failure, on every rank, so that all stop together and the world stays usable.
   absl::Status Agree(const absl::Status& own) const;
   absl::StatusOr<bool> AreEqual(uint64_t own) const;
+  // Only rank 0 runs `work`, however long that takes: each call of its argument tells the others
+  // that it has not stalled. All get the result.
+  absl::Status OnFirstRank(
+      absl::FunctionRef<absl::Status(absl::FunctionRef<absl::Status()>)> work) const;
   // Adds the other ranks' tallies to this one's.
   absl::Status Combine(Tally& tally) const;
 

@@ -43,9 +43,9 @@ CLI::App& AddCommand(CLI::App& app, Arguments& arguments, Arguments::Command kin
 }
 
 void AddConfig(CLI::App& command, Arguments& arguments) {
-  AddValue(
-      command, "--config", "FILE", arguments.config,
-      "The model's config.json or params.json, or 'none' (default: the one beside the weights)");
+  AddValue(command, "--config", "PATH", arguments.config,
+           "The model's config.json or params.json, its folder, or 'none' (default: the one beside "
+           "the weights)");
 }
 
 void AddTransforms(CLI::App& command, Arguments& arguments) {
@@ -134,6 +134,10 @@ void AddSource(CLI::App& command, Arguments& arguments, const char* name) {
       ->required()
       ->type_name("");
   AddValue(command, "--from", "LAYOUT", arguments.from, "The layout of bare files, one per rank");
+  command.add_flag("--partial", arguments.partial,
+                   "Accept what looks like only a part of a checkpoint");
+  command.add_flag("--first-replica", arguments.first_replica,
+                   "Take the first of each set of replicas, without comparing them");
   AddConfig(command, arguments);
 }
 
@@ -162,7 +166,9 @@ void AddReshard(CLI::App& app, Arguments& arguments) {
            "tensors; dcp");
   AddValue(reshard, "--max-file-size", "SIZE", arguments.max_file_size,
            "For hf and dcp (default: 5GB)");
-  reshard.add_flag("--overwrite", arguments.overwrite, "Replace DST, once the result is whole");
+  reshard.add_flag("--overwrite", arguments.overwrite,
+                   "Replace the checkpoint in DST, once the result is whole");
+  reshard.add_flag("--hard-links", arguments.hard_links, "Make identical rank files links to one");
   reshard.add_flag("--dry-run", arguments.dry_run, "Only print the plan and the space needed");
   reshard.add_flag("--no-sync", arguments.no_sync,
                    "Don't wait for the disk; a power cut may then lose the result");

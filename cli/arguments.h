@@ -62,6 +62,9 @@ struct Arguments {
   Value format;
   Value max_file_size;
   Value threads;
+  bool partial = false;
+  bool first_replica = false;
+  bool hard_links = false;
   bool overwrite = false;
   bool no_sync = false;
   bool dry_run = false;

@@ -13,7 +13,7 @@
 namespace dtensor::cli {
 
 inline OpenOptions ReadOpenOptions(const Arguments& arguments) {
-  return {arguments.from, arguments.config};
+  return {arguments.from, arguments.config, arguments.partial, arguments.first_replica};
 }
 
 // `bar` must outlive the result.

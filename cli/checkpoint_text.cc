@@ -8,14 +8,10 @@
 
 namespace dtensor::cli {
 
-int64_t BytesOf(const Checkpoint::Entry& entry) {
-  return NumElements(entry.shape) * SizeOf(entry.dtype);
-}
-
 int64_t BytesOf(const Checkpoint& checkpoint) {
   int64_t bytes = 0;
   for (const Checkpoint::Entry& entry : checkpoint.entries()) {
-    if (__builtin_add_overflow(bytes, BytesOf(entry), &bytes))
+    if (__builtin_add_overflow(bytes, entry.bytes, &bytes))
       return std::numeric_limits<int64_t>::max();
   }
   return bytes;
@@ -28,6 +24,8 @@ std::string Summarise(const Checkpoint& checkpoint) {
 
 void PrintWarnings(const Checkpoint& checkpoint, std::ostream& err) {
   for (const std::string& warning : checkpoint.warnings()) PrintWarning(warning, err);
+  if (const absl::Status whole = checkpoint.CheckWhole(); !whole.ok())
+    PrintWarning(std::string(whole.message()), err);
 }
 
 }  // namespace dtensor::cli

@@ -9,7 +9,6 @@
 // What inspect, verify and diff all say of a checkpoint.
 namespace dtensor::cli {
 
-int64_t BytesOf(const Checkpoint::Entry& entry);
 // The largest int64_t, if the sum overflows.
 int64_t BytesOf(const Checkpoint& checkpoint);
 // "3 tensors, 1.5 MiB".

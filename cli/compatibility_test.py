@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from testing.checkpoint_files import GOLDEN, Array, CommandTest, counting, load
+from testing.tiny_models import llama, write_model
 
 VERSION_1 = GOLDEN / "version_1"
 TENSORS = {
@@ -39,3 +40,27 @@ class Version1(CommandTest):
         self.dtensor("reshard", VERSION_1 / "ranks", "moved", "--plan", plan)
         first = load(Path("moved/rank-00000.safetensors"))
         self.assertEqual(first["model.embedding"], TENSORS["embedding"].rows(0, 2))
+
+    def transformed_model(self):
+        """Writes the source of transformed/, and returns what two drops and a pad left of it."""
+        whole = write_model(*llama(heads=2, kv_heads=1, hidden=4, ffn=6, vocab=5, layers=2))
+        left = {k: v for k, v in whole.items() if "lm_head" not in k and ".1.mlp." not in k}
+        up = "model.layers.0.mlp.up_proj.weight"
+        return left | {up: Array([8, 4], whole[up].values + [0] * 8)}
+
+    def test_checkpoints_open_whole_though_their_config_went_stale(self):
+        expected = self.transformed_model()
+        for name in ("hf", "ranks", "dcp"):
+            self.dtensor("verify", VERSION_1 / "transformed" / name)
+            self.dtensor("reshard", VERSION_1 / "transformed" / name, f"from_{name}")
+            self.assertEqual(load(Path(f"from_{name}/model.safetensors")), expected)
+
+    def test_a_plan_may_have_a_step_that_matches_nothing(self):
+        expected = self.transformed_model()
+        plan = json.loads((VERSION_1 / "transformed/plan.json").read_text())
+        plan["transforms"].append({"drop": "optimizer.*"})
+        Path("plan.json").write_text(json.dumps(plan))
+        self.dtensor("run", "--plan", "plan.json", "--tensors", "hf", "--repeat", 1)
+        self.dtensor("reshard", "hf", "cut", "--plan", "plan.json")
+        self.dtensor("reshard", "cut", "out.safetensors")
+        self.assertEqual(load(Path("out.safetensors")), expected)

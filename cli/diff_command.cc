@@ -59,8 +59,12 @@ absl::StatusOr<std::vector<TensorDifference>> Compare(const Arguments& arguments
   PrintWarnings(first, streams.err);
   PrintWarnings(second, streams.err);
   summary = Summarise(first);
-  if (!first.OtherEntries().empty() || !second.OtherEntries().empty()) {
-    summary += "; entries that are not tensors were not compared";
+  const int64_t others =
+      std::max(std::ssize(first.OtherEntries()), std::ssize(second.OtherEntries()));
+  if (others > 0) {
+    absl::StrAppend(&summary,
+                    ComparesOtherEntries(first, second) ? ", and " : "; one format can't hold the ",
+                    Counted(others, "other entry", "other entries"));
   }
   return Diff(first, second, options);
 }
@@ -80,7 +84,7 @@ absl::StatusOr<int> DiffCommand(const Arguments& arguments, const Streams& strea
     std::vector<std::vector<std::string>> rows;
     for (const TensorDifference& one : *differences)
       rows.push_back({Escaped(one.name), one.detail});
-    PrintLine("different", Counted(std::ssize(rows), "tensor"), streams.out);
+    PrintLine("different", Counted(std::ssize(rows), "entry", "entries"), streams.out);
     PrintTable(rows, streams.out);
   }
   return differences->empty() ? 0 : 1;

@@ -45,7 +45,7 @@ absl::Status InspectCommand(const Arguments& arguments, const Streams& streams) 
   for (const Checkpoint::Entry& entry : checkpoint->entries()) {
     rows.push_back({Escaped(entry.name),
                     absl::StrCat(entry.stored_type, "[", ShapeToString(entry.shape), "]"),
-                    FormatBytes(BytesOf(entry)),
+                    FormatBytes(entry.bytes),
                     entry.problem.ok() ? DescribeStorage(entry.layout, entry.chunks)
                                        : Escaped(entry.problem.message())});
   }

@@ -97,7 +97,7 @@ class LayoutPresetTest(ModelTest):
 
     def test_tp_cuts_before_fsdp_and_the_other_axes_replicate(self):
         whole = write_model(*llama())
-        ranks = self.cut("dp=2,fsdp=3,TP=2,cp=1:llama")
+        ranks = self.cut("dp=2,fsdp=3,TP=2,cp=1:llama", "--hard-links")
         for rank, held in enumerate(ranks):
             fsdp, tp = rank // 2 % 3, rank % 2
             start = 6 * tp + 2 * fsdp
@@ -346,7 +346,6 @@ class TransformTest(ModelTest):
             self.transformed([{"trim": "lm_head.*", "size": "vocab"}], "whole")["lm_head.weight"],
             whole,
         )
-        self.assertIn("another vocabulary size", self.warnings)
 
     def test_rope_reorders_each_head(self):
         whole = write_model({"q": counting([12, 3]), "bias": counting([6])}, {})
@@ -464,7 +463,11 @@ class TransformTest(ModelTest):
             ([{"rope": "a.x", "head_dim": 8, "to": "halves"}], "whole heads"),
             ([{"rope": "a.x", "head_dim": "2 +", "to": "halves"}], "not a size"),
             ([{"cast": "a.x", "to": "f12"}], "f12"),
+            ([{"drop": "a.x"}, {"drop": "c.*"}], "'c.*' matches no tensor"),
+            ([{"rename": "c", "to": "d"}], "optional"),
+            ([{"drop": "*"}], "no tensors"),
+            ([{"unfuse": "a.x", "into": ["p", "q"], "groups": 0}], "groups is 0"),
+            ([{"unfuse": "a.x", "into": ["p", "q"], "groups": 3}], "3 equal groups"),
         ]:
             self.refuses(["reshard", "hf", "out", "--transform", steps], phrase)
-        self.transformed([{"drop": "c.*"}])
-        self.assertIn("matches no tensor", self.warnings)
+        self.assertEqual(len(self.transformed([{"drop": "c.*", "optional": True}])), 3)

@@ -4,6 +4,7 @@
 #include <map>
 #include <ostream>
 
+#include "absl/strings/str_join.h"
 #include "dtensor/checkpoint/reshard.h"
 #include "dtensor/cli/checkpoint_options.h"
 #include "dtensor/cli/commands.h"
@@ -41,6 +42,8 @@ class Interruption {
     if (received_ != 0) std::raise(received_);
   }
 
+  // The result is in place, so the exit status must not say otherwise.
+  static void Forget() { received_ = 0; }
   static absl::Status Check() {
     return received_ == 0 ? absl::OkStatus() : absl::CancelledError("interrupted");
   }
@@ -57,7 +60,8 @@ absl::StatusOr<ReshardOptions> ReadOptions(const Arguments& arguments, ProgressB
                          .overwrite = arguments.overwrite,
                          .sync = !arguments.no_sync,
                          .dry_run = arguments.dry_run,
-                         .source = ReadOpenOptions(arguments)};
+                         .source = ReadOpenOptions(arguments),
+                         .hard_links = arguments.hard_links};
   if (arguments.format) {
     DT_ASSIGN_OR_RETURN(options.format, ParseCheckpointFormat(*arguments.format));
   }
@@ -96,6 +100,7 @@ void WriteJson(const ReshardReport& report, bool dry_run, double seconds, std::o
       .Integer(report.bytes_free);
   json.Key("bytes_read").Integer(report.bytes_read).Key("seconds").Number(seconds);
   json.Key("warnings").Strings(report.warnings).Key("transforms").Verbatim(report.transforms);
+  json.Key("left_out").Strings(report.left_out);
   json.Key("files").BeginList(JsonWriter::kLinePerItem);
   for (const ReshardReport::File& file : report.files) {
     json.BeginObject().Key("name").String(file.name).Key("bytes").Integer(file.bytes);
@@ -149,6 +154,8 @@ void PrintSummary(const ReshardReport& report, const Arguments& arguments, doubl
                          " in ", Counted(std::ssize(report.files), "file"),
                          links > 0 ? absl::StrCat(", with ", Counted(links, "hard link")) : ""),
             out);
+  if (!report.left_out.empty())
+    PrintLine("left out", Escaped(absl::StrJoin(report.left_out, ", ")), out);
   if (arguments.dry_run) {
     PrintLine("space needed",
               absl::StrCat(FormatBytes(report.bytes_needed), ", of ",
@@ -176,14 +183,16 @@ absl::Status ReshardCommand(const Arguments& arguments, const Streams& streams) 
   DT_ASSIGN_OR_RETURN(ReshardOptions options, ReadOptions(arguments, bar));
   options.world = world.get();
   options.on_warning = [&](const std::string& warning) { PrintWarning(warning, own.err); };
+  // Until the first progress there is nothing to remove, and a signal acts at once.
+  std::optional<Interruption> interruption;
   // The ranks' shares are equal, so rank 0's stands for them all.
   options.streaming.on_progress = [&, ranks = world != nullptr ? world->size() : 1](int64_t done,
                                                                                     int64_t total) {
+    if (!interruption) interruption.emplace();
     bar.Show(done * ranks, total * ranks);
     return Interruption::Check();
   };
 
-  const Interruption interruption;
   const absl::StatusOr<ReshardReport> report =
       Reshard(arguments.paths[0], arguments.paths[1], options);
   bar.Clear();
@@ -196,6 +205,7 @@ absl::Status ReshardCommand(const Arguments& arguments, const Streams& streams) 
     PrintSummary(*report, arguments, seconds, own.out);
   }
   own.out.flush();
+  Interruption::Forget();
   return absl::OkStatus();
 }
 

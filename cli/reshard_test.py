@@ -82,7 +82,7 @@ class ReadTest(CommandTest):
                     "'args', 'epoch', 'optimizer.param_groups'" in ran.stderr, "views" in name
                 )
 
-    def test_saved_dtensors_need_their_layout(self):
+    def test_saved_dtensors_agree_with_the_layout_given(self):
         folder = TORCH_FILES / "dtensors"
         layout = {
             "mesh": "x=2",
@@ -90,18 +90,17 @@ class ReadTest(CommandTest):
             "tensors": [{"match": "norm", "placements": ["R"]}],
         }
         self.dtensor("diff", folder, TORCH_FILES / "dtensors.safetensors", "--from", layout)
-        self.refuses(["reshard", folder, "out"], "--from")
         self.refuses(["reshard", folder, "out", "--from", "x=2:S(0)"], "'norm'", "DTensor of 4")
-        self.refuses(["reshard", folder / "model_world_size_2_rank_0.pt", "out"], "one rank's part")
+        self.refuses(["reshard", folder / "model_world_size_2_rank_0.pt", "out"], "rank_1.pt")
 
     def test_pickles_are_not_executed_and_no_tensor_is_lost_in_silence(self):
         source = TORCH_FILES / "unreadable.pt"
         listing = json.loads(self.dtensor("inspect", source, "--json").stdout)
         self.assertEqual(
             [entry["name"] for entry in listing["tensors"] if "problem" in entry],
-            ["bad.c128", "bad.conjugate", "bad.sparse"],
+            ["bad.conjugate", "bad.sparse"],
         )
-        self.refuses(["reshard", source, "out"], "bad.c128", "drop it")
+        self.refuses(["reshard", source, "out"], "bad.conjugate", "drop it")
         self.dtensor("reshard", source, "out.safetensors", "--transform", [{"drop": "bad.*"}])
         self.assertEqual(list(load(Path("out.safetensors"))), ["good"])
         self.assertFalse(Path("was_executed").exists())
@@ -206,7 +205,7 @@ class WriteTest(CommandTest):
             self.assertEqual(
                 entry["crc32"], [zlib.crc32(struct.pack(f"{len(v)}f", *v)) for v in held]
             )
-        self.assertEqual(len({path.stat().st_ino for path in Path("new/out").glob("rank-*")}), 2)
+        self.assertEqual(len({path.stat().st_ino for path in Path("new/out").glob("rank-*")}), 4)
         self.assertRegex(
             self.dtensor("inspect", "new/out").stdout, r"w +f32\[6x4\] +96 B +dp=2,tp=2:R,S\(0\)"
         )

@@ -84,8 +84,12 @@ absl::Status LoadStateDict(const Arguments& arguments, TensorList& list) {
   } else {
     DT_ASSIGN_OR_RETURN(list.contents,
                         checkpoint::OpenContents(argument, {ReadOpenOptions(arguments)}));
-    std::erase_if(items, [](const Item& item) { return !item.is_tensor(); });
+    const auto others = std::ranges::stable_partition(items, &Item::is_tensor);
+    list.other_entries.assign(others.begin(), others.end());
+    items.erase(others.begin(), others.end());
     list.has_values = true;
+    if (!list.contents.incomplete.ok())
+      list.contents.warnings.emplace_back(list.contents.incomplete.message());
   }
   for (const Item& item : items) list.places.emplace(item.name, list.places.size());
   return checkpoint::SortItems(items);
@@ -146,10 +150,15 @@ absl::StatusOr<std::vector<Layout>> TensorList::ChooseLayouts(const std::string&
   return layouts;
 }
 
-absl::Status TensorList::Transform(const std::vector<std::string>& texts) {
+absl::Status TensorList::Transform(const std::vector<std::string>& texts, bool are_planned) {
   contents.transforms.clear();
-  DT_RETURN_IF_ERROR(checkpoint::ApplyTransforms(texts, contents));
+  contents.items.insert(contents.items.end(), other_entries.begin(), other_entries.end());
+  DT_RETURN_IF_ERROR(checkpoint::SortItems(contents.items));
+  DT_RETURN_IF_ERROR(
+      (are_planned ? checkpoint::ApplyPlannedSteps : checkpoint::ApplyTransforms)(texts, contents));
+  std::erase_if(contents.items, [](const Item& item) { return !item.is_tensor(); });
   transforms = contents.transforms;
+  for (const Item& item : items()) DT_RETURN_IF_ERROR(checkpoint::CheckHasDType(item));
   return checkpoint::CheckReadable(contents);
 }
 

@@ -22,11 +22,14 @@ struct TensorList {
   // The layout of each tensor, from the LAYOUT argument `text` that `option` names in messages.
   absl::StatusOr<std::vector<Layout>> ChooseLayouts(const std::string& option,
                                                     const std::string& text);
-  // Afterwards, `transforms` has the steps that matched.
-  absl::Status Transform(const std::vector<std::string>& texts);
+  // Afterwards, `transforms` has the steps that matched. With `are_planned`, each text is one
+  // step of a plan.
+  absl::Status Transform(const std::vector<std::string>& texts, bool are_planned = false);
 
   // Only tensors. Its warnings are the command's notes.
   checkpoint::Contents contents;
+  // A checkpoint's entries that aren't tensors, which a step may name too.
+  std::vector<checkpoint::Item> other_entries;
   // False for --shape.
   bool is_state_dict = false;
   bool has_values = false;

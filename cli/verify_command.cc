@@ -14,7 +14,7 @@ absl::Status VerifyCommand(const Arguments& arguments, const Streams& streams) {
   DT_ASSIGN_OR_RETURN(const StreamingOptions options, ReadStreamingOptions(arguments, bar));
   const absl::StatusOr<Checkpoint> checkpoint =
       Checkpoint::Open(arguments.paths[0], ReadOpenOptions(arguments));
-  if (checkpoint.ok()) PrintWarnings(*checkpoint, streams.err);
+  if (checkpoint.ok() && checkpoint->CheckWhole().ok()) PrintWarnings(*checkpoint, streams.err);
   absl::Status status = checkpoint.ok() ? checkpoint->Verify(options) : checkpoint.status();
   bar.Clear();
   if (arguments.json && !absl::IsInvalidArgument(status)) {

@@ -3,7 +3,6 @@
 #include <map>
 #include <ostream>
 
-#include "absl/strings/str_join.h"
 #include "dtensor/checkpoint/formats/ranks_format.h"
 #include "dtensor/cli/tensor_list.h"
 #include "dtensor/placement/bound_layout.h"
@@ -89,8 +88,7 @@ absl::StatusOr<Workload> LoadPlanned(const Arguments& arguments) {
   }
   if (arguments.shape || arguments.dtype || arguments.tensors) {
     DT_ASSIGN_OR_RETURN(TensorList list, TensorList::Load(arguments));
-    DT_RETURN_IF_ERROR(
-        list.Transform({absl::StrCat("[", absl::StrJoin(workload.moves.transforms, ","), "]")}));
+    DT_RETURN_IF_ERROR(list.Transform(workload.moves.transforms, /*are_planned=*/true));
     DT_RETURN_IF_ERROR(CheckPlanIsFor(workload.moves, list));
     TakeValuesAndNotes(std::move(list), workload);
   }

@@ -30,7 +30,7 @@ class Manual(CommandTest):
     def make_checkpoints(self):
         weights, config = llama(heads=8, kv_heads=8, hidden=16, ffn=24, vocab=24)
         write_model(weights, config, "SmolLM2-135M-Instruct")
-        write_model(weights, config, "step-9000")
+        write_model(weights | {"optimizer.step": counting([])}, config, "step-9000")
         save(Path("gpt2/model.safetensors"), {"w": counting([6, 4]), "b": counting([4])})
         params = {"dim": 16, "n_heads": 8, "n_layers": 1, "vocab_size": 24, "norm_eps": 1e-6}
         write_model({meta_name(n): w for n, w in weights.items()}, params, "meta", "params.json")

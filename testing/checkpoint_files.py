@@ -94,11 +94,12 @@ class CommandTest(unittest.TestCase):
         self.addCleanup(os.chdir, Path.cwd())
         os.chdir(folder.name)
 
-    def dtensor(self, *words: object, status: int = 0) -> subprocess.CompletedProcess[str]:
-        """A list or a dict is passed as JSON."""
+    def dtensor(self, *words: object, status: int | None = 0) -> subprocess.CompletedProcess[str]:
+        """A list or a dict is passed as JSON. With no `status`, any will do."""
         texts = [json.dumps(word) if isinstance(word, list | dict) else str(word) for word in words]
         ran = jobs.run([jobs.DTENSOR, *texts])
-        self.assertEqual(ran.returncode, status, ran.stderr)
+        if status is not None:
+            self.assertEqual(ran.returncode, status, ran.stderr)
         return ran
 
     def refuses(self, words: Sequence[object], *phrases: str, status: int = 2) -> None:

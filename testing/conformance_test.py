@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from testing import jobs
@@ -293,6 +294,9 @@ class ConformanceTest(CommandTest):
         self.assertGreater((load_model("c")(TOKENS).logits - expected).abs().max(), 0.1)
 
     def test_pytorch_loads_our_dcp_of_every_dtype(self):
+        wide = torch.load(GOLDEN / "trainer_files/c128.pt")
+        self.reshard(GOLDEN / "trainer_files/c128.pt", "dcp", "--format", "dcp", "--to", "a=2:S(1)")
+        self.assert_same_bits(self.load_dcp("dcp", wide), wide)
         for name in ("checkpoints/expected", "torch_files/rare_dtypes", "torch_files/views"):
             expected = load_file(GOLDEN / f"{name}.safetensors")
             for options in ([], ["--to", "a=3,b=2:S(0),S(1)"]):
@@ -332,7 +336,6 @@ class ConformanceTest(CommandTest):
             torch.float32
         )
         sources = {name: values[~values.isnan()] for name, values in sources.items()}
-        save_file(sources, "in.safetensors")
         for dtype in (
             torch.float32,
             torch.float16,
@@ -340,15 +343,98 @@ class ConformanceTest(CommandTest):
             torch.float8_e4m3fn,
             torch.float8_e5m2,
         ):
-            self.reshard(
+            command = [
                 "in.safetensors",
                 "out.safetensors",
                 "--transform",
                 [{"cast": "*", "to": str(dtype)}],
-            )
+            ]
+            fitting = {}
+            for name, t in sources.items():
+                if dtype == torch.float8_e4m3fn:
+                    fits = t.float().abs() <= 464
+                else:
+                    fits = t.to(dtype).float().isfinite() | t.isinf()
+                fitting[name] = t[fits]
+                if not fits.all():
+                    save_file({name: t[~fits].abs().min().view(1)}, "in.safetensors")
+                    self.refuses(["reshard", *command, "--overwrite"], name, "doesn't fit")
+            save_file(fitting, "in.safetensors")
+            self.reshard(*command)
             self.assert_same_bits(
-                load_file("out.safetensors"), {name: t.to(dtype) for name, t in sources.items()}
+                load_file("out.safetensors"), {name: t.to(dtype) for name, t in fitting.items()}
             )
+
+    def test_a_scaled_weight_is_cast_as_pytorch_would(self):
+        torch.manual_seed(0)
+        weight = (torch.randn(3, 300, 520) * 100).to(torch.float8_e4m3fn)
+        for scales in (torch.rand(3, 3, 5), (torch.rand(3, 3, 5) * 9).to(torch.float8_e8m0fnu)):
+            save_file({"weight": weight, "weight_scale_inv": scales}, "in.safetensors")
+            self.reshard(
+                "in.safetensors", "out.safetensors", "--transform", [{"cast": "*", "to": "bf16"}]
+            )
+            spread = scales.float().repeat_interleave(128, 1).repeat_interleave(128, 2)
+            expected = (weight.float() * spread[:, :300, :520]).bfloat16()
+            self.assert_same_bits(load_file("out.safetensors"), {"weight": expected})
+
+    def test_transformers_loads_a_model_that_was_cast_and_padded(self):
+        for preset, embedding in [("gpt2", "wte.weight"), ("llama", "*.embed_tokens.weight")]:
+            source = download(preset)
+            expected = load_model(source)(TOKENS).logits
+            self.reshard(source, "padded", "--transform", [{"pad": embedding, "multiple": 1000}])
+            found = load_model("padded")(TOKENS).logits
+            self.assertEqual(found.shape[-1] % 1000, 0)
+            torch.testing.assert_close(found[..., : expected.shape[-1]], expected)
+            steps = [{"trim": embedding, "size": "vocab"}, {"cast": "*", "to": "f16"}]
+            self.reshard("padded", "half", "--transform", steps)
+            model = AutoModelForCausalLM.from_pretrained("half")
+            self.assertEqual(
+                (model.dtype, model.config.vocab_size), (torch.float16, expected.shape[-1])
+            )
+
+    def test_training_resumes_in_pytorch_after_a_fuse_and_a_rename(self):
+        def trainer(**rows):
+            torch.manual_seed(0)
+            model = torch.nn.ModuleDict({k: torch.nn.Linear(3, n) for k, n in rows.items()})
+            *most, last = model.values()
+            groups = [{"params": [p for layer in most for p in layer.parameters()]}]
+            return model, torch.optim.AdamW([*groups, {"params": last.parameters(), "lr": 0.5}])
+
+        def step(model, optimizer):
+            with torch.enable_grad():
+                sum(layer(torch.ones(3)).square().sum() for layer in model.values()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for is_flat in (False, True):
+            options = StateDictOptions(flatten_optimizer_state_dict=is_flat)
+            before = trainer(q=4, k=2, out=3)
+            step(*before)
+            weights, moments = get_state_dict(*before, options=options)
+            dcp.save({"model": weights, "optim": moments}, checkpoint_id=f"{is_flat}", no_dist=True)
+            steps = [
+                {"fuse": ["model.q.{s}", "model.k.{s}"], "into": "model.qk.{s}"},
+                {"rename": "model.out.{s}", "to": "model.head.{s}"},
+            ]
+            self.reshard(is_flat, "fused", "--format", "dcp", "--transform", steps)
+            after = trainer(qk=6, head=3)
+            state = dict(
+                zip(["model", "optim"], get_state_dict(*after, options=options), strict=True)
+            )
+            dcp.load(state, checkpoint_id="fused", no_dist=True)
+            set_state_dict(
+                *after,
+                model_state_dict=state["model"],
+                optim_state_dict=state["optim"],
+                options=options,
+            )
+            step(*before)
+            step(*after)
+            old, new = before[0], after[0]
+            torch.testing.assert_close(
+                new.qk.weight, torch.cat([old.q.weight, old.k.weight]), rtol=0, atol=0
+            )
+            torch.testing.assert_close(new.head.bias, old.out.bias, rtol=0, atol=0)
 
     def test_ranks_join_under_the_real_torchrun(self):
         torchrun = [

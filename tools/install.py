@@ -150,7 +150,7 @@ def lay_out(prefix: Path, with_cuda: bool) -> None:
     }
     for name in ("dtensorConfig.cmake", "dtensorConfigVersion.cmake"):
         write(prefix / "lib/cmake/dtensor" / name, filled(f"{name}.in", **quoted))
-    for path in [ROOT / "LICENSE", ROOT / "README.md", *(ROOT / "docs").glob("*.*")]:
+    for path in [ROOT / "LICENSE", *ROOT.glob("*.md"), *(ROOT / "docs").glob("*.*")]:
         if path.suffix in ("", ".md", ".svg", ".json"):
             copy(path, prefix / "share/doc/dtensor" / path.relative_to(ROOT))
 

@@ -18,7 +18,11 @@ struct Chunks {
   std::vector<int> files;
 };
 
-// Adds a safetensors file's own metadata to the checkpoint's.
+// `found` is what one of a DCP's chunks holds. Fails unless that is a tensor like this.
+absl::StatusOr<Part> PartOfChunk(const std::vector<FileEntry>& found, const StoredType& type,
+                                 const Shape& sizes);
+
+// Adds what a file says of itself to what is known of the checkpoint.
 void MergeMetadata(const FileListing& listing, Contents& contents);
 
 }  // namespace dtensor::checkpoint

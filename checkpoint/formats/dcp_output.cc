@@ -6,6 +6,7 @@
 #include "dtensor/checkpoint/formats/pickle_writer.h"
 #include "dtensor/checkpoint/formats/zip.h"
 #include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {
@@ -64,6 +65,11 @@ class DcpOutput final : public Output {
     PartMaps layout_maps;
     for (size_t index = 0; index < items_.size(); ++index) {
       const Item& item = items_[index];
+      if (item.type->torch.empty()) {
+        return Invalid(
+            "tensor ", Quoted(item.name), " is ", item.Describe(),
+            ", which PyTorch lacks; use --format hf or ranks, or drop it with --transform");
+      }
       if (!item.layout) {
         destinations_[index].map = maps_.ForWhole(item.shape);
         if (!item.is_tensor() || item.bytes() > 0) AddChunk(index, 0, max_file_size);
@@ -197,6 +203,13 @@ class DcpOutput final : public Output {
 };
 
 }  // namespace
+
+bool IsOwnDcpMetadata(std::string_view bytes) {
+  // Python's pickler would remember each object, and use a later protocol.
+  std::string start = PickleWriter().BeginObject(kMetadataModule, "Metadata").Finish();
+  start.pop_back();
+  return bytes.starts_with(start);
+}
 
 absl::StatusOr<std::unique_ptr<Output>> LayOutDcp(const Contents& contents, OutputPlace place,
                                                   int64_t max_file_size) {

@@ -7,10 +7,13 @@
 #include <utility>
 
 #include "dtensor/checkpoint/formats/chunks.h"
+#include "dtensor/checkpoint/formats/other_entries.h"
+#include "dtensor/checkpoint/formats/output.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/checkpoint/formats/torch_file.h"
 #include "dtensor/checkpoint/formats/torch_state.h"
 #include "dtensor/checkpoint/formats/zip.h"
+#include "dtensor/checkpoint/formats/zstd_chunks.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
@@ -39,6 +42,7 @@ class DcpReader {
     DT_ASSIGN_OR_RETURN(const auto file, store_.files().Open(store_.files().Add(path)));
     DT_ASSIGN_OR_RETURN(const std::string text,
                         file->ReadText({0, std::min<int64_t>(file->size(), 1 << 30)}));
+    contents_.is_own = IsOwnDcpMetadata(text);
     const auto pickle = Pickle::Parse(text);
     if (!pickle.ok()) return Damaged(Quoted(path), ": ", pickle.status().message());
     const Value root = (*pickle)->root();
@@ -76,10 +80,6 @@ class DcpReader {
       DT_RETURN_IF_ERROR(Assemble(entry));
       contents_.items.push_back(std::move(entry.item));
     }
-    if (!differing_.empty()) {
-      contents_.warnings.push_back("the ranks saved different values for these, and one is kept: " +
-                                   ListNames(differing_));
-    }
     return absl::OkStatus();
   }
 
@@ -102,6 +102,7 @@ class DcpReader {
   struct Place {
     const DataFile* file;
     Range bytes;
+    bool is_compressed = false;
   };
 
   absl::Status Assemble(Entry& entry) {
@@ -132,8 +133,10 @@ class DcpReader {
     if (found == places.end())
       return Damaged(Quoted(path_), " doesn't say where one of its chunks is");
     const Value info = found->second;
-    if (info["transform_descriptors"].size() > 0) {
-      return Invalid("it is stored through ", Quoted(info["transform_descriptors"][0].text()),
+    const Value extensions = info["transform_descriptors"];
+    const bool is_compressed = extensions.size() == 1 && extensions[0].text() == "stream.zstd/1";
+    if (extensions.size() > 0 && !is_compressed) {
+      return Invalid("it is stored through ", Quoted(extensions[extensions.size() - 1].text()),
                      ", which dtensor can't read; save it without that extension");
     }
     DT_ASSIGN_OR_RETURN(const DataFile* file,
@@ -145,7 +148,7 @@ class DcpReader {
       return Damaged(PathOf(*file), " is truncated: it has ", Counted(file->size, "byte"), ", but ",
                      length, " of this should start at ", offset, "; download or copy it again");
     }
-    return Place{file, {offset, offset + length}};
+    return Place{file, {offset, offset + length}, is_compressed};
   }
 
   std::string PathOf(const DataFile& file) const { return Quoted(store_.files().path(file.index)); }
@@ -166,7 +169,7 @@ class DcpReader {
       described.problem = Invalid("tensor ", Quoted(name), " has dtype ", Quoted(dtype.name()),
                                   ", which dtensor can't read; drop it with --transform");
     }
-    DT_RETURN_IF_ERROR(AsDamage(CheckShape(*shape, described.type->dtype)));
+    DT_RETURN_IF_ERROR(AsDamage(described.type->CheckShape(*shape)));
     Entry& entry = entries_.try_emplace(name, described).first->second;
     if (!entry.item.is_tensor() || entry.item.type != described.type ||
         entry.item.shape != *shape) {
@@ -194,18 +197,22 @@ class DcpReader {
     if (place.file->tensors) {
       const auto named = place.file->tensors->find(item.name);
       if (named != place.file->tensors->end()) found = {named->second};
+    } else if (place.is_compressed) {
+      contents_.has_compressed_checksums = true;
+      const int extent = AddExtent(place, item.name);
+      return Part{.extent = extent, .decoded = zstd_.ValuesOf(extent, item, box.sizes)};
     } else if (will_read_ && !will_read_(item.name, box)) {
       store_.AddExtent({});  // So that extents have the same numbers on every rank.
       return Part{};
     } else {
       DT_ASSIGN_OR_RETURN(found, ListTorchFile(place.file->index, place.bytes, item.name, store_));
     }
-    if (found.size() != 1 || !found[0].item.is_tensor())
-      return Damaged("its chunk is not a tensor");
-    DT_RETURN_IF_ERROR(found[0].item.problem);
-    if (found[0].item.type == item.type && found[0].item.shape == box.sizes) return found[0].part;
-    return Damaged("its chunk ", box.ToString(), " of ", item.type->name, " is stored as ",
-                   found[0].item.Describe());
+    return PartOfChunk(found, *item.type, box.sizes);
+  }
+
+  int AddExtent(const Place& place, const std::string& name) {
+    return store_.AddExtent(
+        {place.file->index, store_.AddName(name), place.bytes.begin, place.bytes.size()});
   }
 
   absl::Status AddOpaque(const std::string& name, const Places& places) {
@@ -217,23 +224,31 @@ class DcpReader {
     const auto [known, is_new] = entries_.try_emplace(name, made);
     if (known->second.item.is_tensor())
       return Damaged("it is a tensor in an earlier rank's metadata");
-    if (known->second.crcs != made.crcs && std::ranges::count(differing_, name) == 0)
-      differing_.push_back(name);
+    if (known->second.crcs != made.crcs && !store_.takes_first_replica) {
+      known->second.item.problem =
+          Invalid("the ranks saved different values for entry ", Quoted(name),
+                  ", and a DCP holds one; drop it with --transform, or keep the first rank's with "
+                  "--first-replica");
+    }
     return absl::OkStatus();
   }
 
   absl::Status ReadOpaque(const Place& place, Entry& entry) {
-    const int file = place.file->index;
+    ZstdChunks::Expanded stored{place.file->index, place.bytes};
+    if (place.is_compressed) {
+      DT_ASSIGN_OR_RETURN(stored, zstd_.ExpandEntry(AddExtent(place, entry.item.name)));
+    }
+    const auto [file, bytes] = stored;
     const int name = store_.AddName(entry.item.name);
     DT_ASSIGN_OR_RETURN(const auto opened, store_.files().Open(file));
-    DT_ASSIGN_OR_RETURN(
-        const std::string start,
-        opened->ReadText({place.bytes.begin, std::min(place.bytes.begin + 4, place.bytes.end)}));
+    DT_ASSIGN_OR_RETURN(const std::string start,
+                        opened->ReadText({bytes.begin, std::min(bytes.begin + 4, bytes.end)}));
     std::vector<int> members;
     // A custom planner may store any bytes.
     if (start == kZipSignature) {
-      DT_ASSIGN_OR_RETURN(const ZipArchive archive, ZipArchive::Open(*opened, place.bytes));
-      for (const std::string& member_name : archive.Names()) {
+      DT_ASSIGN_OR_RETURN(const ZipArchive archive, ZipArchive::Open(*opened, bytes));
+      if (archive.Has("byteorder")) DT_RETURN_IF_ERROR(archive.Find("data.pkl").status());
+      for (const auto& [member_name, crc] : archive.Crcs()) {
         const absl::StatusOr<ZipArchive::Member> member = archive.Find(member_name);
         if (absl::IsInvalidArgument(member.status())) continue;
         DT_RETURN_IF_ERROR(member.status());
@@ -242,11 +257,16 @@ class DcpReader {
         if (member_name.starts_with("data")) entry.crcs.push_back(member->crc);
       }
     }
-    const Part whole{store_.AddExtent({file, name, place.bytes.begin, place.bytes.size()})};
-    entry.item.kind = Item::Kind::kOpaque;
-    entry.item.shape = {place.bytes.size()};
-    entry.item.values = MakeStoredValues(store_, DType::kU8, maps_.ForWhole(entry.item.shape),
-                                         {whole}, std::move(members));
+    const Part whole{store_.AddExtent({file, name, bytes.begin, bytes.size()})};
+    Item& item = entry.item;
+    item.kind = Item::Kind::kOpaque;
+    item.shape = {bytes.size()};
+    item.values = MakeStoredValues(store_, *item.type, maps_.ForWhole(item.shape), {whole},
+                                   std::move(members));
+    item.read_plain = [&files = store_.files(), stored]() -> absl::StatusOr<PlainValue> {
+      DT_ASSIGN_OR_RETURN(const auto reopened, files.Open(stored.file));
+      return WithContext(ReadOpaqueEntry(*reopened, stored.bytes), Quoted(files.path(stored.file)));
+    };
     return absl::OkStatus();
   }
 
@@ -257,7 +277,7 @@ class DcpReader {
   std::string path_;
   std::map<std::string, DataFile> files_;
   std::map<std::string, Entry> entries_;
-  std::vector<std::string> differing_;
+  ZstdChunks zstd_{store_};
 };
 
 }  // namespace

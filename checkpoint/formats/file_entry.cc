@@ -34,7 +34,11 @@ absl::StatusOr<FileListing> ListSafetensors(int file, Store& store) {
     if (stored.type == nullptr) {
       entry.item.problem =
           Invalid("tensor ", Quoted(stored.name), " in ", Quoted(opened->path()), " has dtype ",
-                  Quoted(stored.dtype), ", which dtensor can't read; drop it with --transform");
+                  Quoted(stored.dtype),
+                  StoredType::Find(&StoredType::safetensors, stored.dtype) != nullptr
+                      ? " in rows that end inside a byte"
+                      : "",
+                  ", which dtensor can't read; drop it with --transform");
       continue;
     }
     entry.item.type = stored.type;
@@ -46,14 +50,13 @@ absl::StatusOr<FileListing> ListSafetensors(int file, Store& store) {
 
 Item WholeItem(FileEntry entry, const Store& store, PartMaps& maps) {
   Item& item = entry.item;
-  if (entry.global_shape) {
-    item.problem = Invalid("tensor ", Quoted(item.name),
-                           " is only one rank's part of a DTensor; "
-                           "name the folder with every rank's file, and give --from");
+  if (entry.shard != nullptr && entry.shard->global_shape != item.shape) {
+    item.problem.Update(Invalid("tensor ", Quoted(item.name), " is only one rank's part of ",
+                                ShapeToString(entry.shard->global_shape),
+                                "; name the folder with every rank's file"));
   }
   if (item.is_tensor() && item.problem.ok()) {
-    item.values =
-        MakeStoredValues(store, item.type->dtype, maps.ForWhole(item.shape), {entry.part});
+    item.values = MakeStoredValues(store, *item.type, maps.ForWhole(item.shape), {entry.part});
   }
   return std::move(item);
 }

@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "dtensor/checkpoint/formats/saved_shards.h"
 #include "dtensor/checkpoint/models/contents.h"
 #include "dtensor/checkpoint/storage/stored_values.h"
 
@@ -15,8 +16,10 @@ namespace dtensor::checkpoint {
 struct FileEntry {
   Item item;
   Part part = {};
-  // If it was saved as one rank's part of a DTensor.
-  std::optional<Shape> global_shape = std::nullopt;
+  // If it was saved as one rank's part of a tensor.
+  std::shared_ptr<const SavedShard> shard = nullptr;
+  // See SavedEntry.
+  int64_t model_parallel_size = 1;
 };
 
 struct FileListing {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "dtensor/checkpoint/formats/chunks.h"
+#include "dtensor/checkpoint/formats/output.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/placement/layout_json.h"
 #include "dtensor/tensor/status_util.h"
@@ -17,6 +18,7 @@ struct Index {
     DT_ASSIGN_OR_RETURN(const JsonValue json, WithContext(JsonValue::Parse(text), Quoted(path)));
     DT_ASSIGN_OR_RETURN(const auto pairs, WithContext(json["weight_map"].AsObject(), Quoted(path)));
     Index index{.path = path,
+                .is_own = IsOwnHfIndex(text),
                 .total_size = json["metadata"]["total_size"].AsInteger().value_or(-1)};
     for (const auto& [name, value] : pairs) {
       DT_ASSIGN_OR_RETURN(const std::string file, WithContext(value.AsString(), Quoted(path)));
@@ -27,6 +29,7 @@ struct Index {
   }
 
   std::string path;
+  bool is_own = false;
   int64_t total_size = -1;
   std::map<std::string, std::string> file_of = {};
 };
@@ -130,9 +133,13 @@ absl::Status ReadFiles(const std::vector<std::string>& files, const std::string&
   for (const std::string& file : files) to_read[file];
   Index index;
   if (!index_path.empty()) {
+    // So that a change to it is noticed.
+    DT_RETURN_IF_ERROR(
+        contents.store->files().Open(contents.store->files().Add(index_path)).status());
     absl::StatusOr<Index> loaded = Index::Load(index_path);
     if (!loaded.ok()) return AsDamage(loaded.status());
     index = *std::move(loaded);
+    contents.is_own = index.is_own;
     for (const auto& [name, file] : index.file_of) to_read.emplace(file, name);
     contents.format = "hf";
   }

@@ -75,9 +75,15 @@ class Output {
 // A file may pass `max_file_size` only if it has a single tensor.
 absl::StatusOr<std::unique_ptr<Output>> LayOutHf(const Contents& contents, OutputPlace place,
                                                  int64_t max_file_size);
-absl::StatusOr<std::unique_ptr<Output>> LayOutRanks(const Contents& contents, OutputPlace place);
+// With `hard_links`, files that would be identical are links to one.
+absl::StatusOr<std::unique_ptr<Output>> LayOutRanks(const Contents& contents, OutputPlace place,
+                                                    bool hard_links);
 // A chunk goes to the file of one of its holders. An item with no layout is one chunk.
 absl::StatusOr<std::unique_ptr<Output>> LayOutDcp(const Contents& contents, OutputPlace place,
                                                   int64_t max_file_size);
+
+// Whether dtensor wrote it, in any release.
+bool IsOwnHfIndex(std::string_view text);
+bool IsOwnDcpMetadata(std::string_view bytes);
 
 }  // namespace dtensor::checkpoint

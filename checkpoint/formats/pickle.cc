@@ -4,7 +4,9 @@
 #include <bit>
 #include <vector>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "dtensor/checkpoint/formats/little_endian.h"
 #include "dtensor/checkpoint/formats/pickle_opcodes.h"
 
@@ -17,10 +19,10 @@ class Pickle::Parser {
 
   absl::Status Run() {
     while (status_.ok()) {
-      const auto code = static_cast<char>(TakeNumber(1));
+      const char code = code_ = static_cast<char>(TakeNumber(1));
       if (code == opcode::kStop) break;
       if (!ReadLeaf(code) && !ReadContainer(code) && !ReadCall(code) && !ReadControl(code)) {
-        Fail(absl::StrFormat("0x%02x is not an opcode of protocols 2 to 5",
+        Fail(absl::StrFormat("0x%02x is not an opcode of protocols 1 to 5",
                              static_cast<uint8_t>(code)));
       }
     }
@@ -47,7 +49,7 @@ class Pickle::Parser {
   Node& node(uint32_t id) { return pickle_.nodes_[id]; }
   void Push(Kind kind, int64_t value = 0, size_t size = 0) {
     stack_.push_back(pickle_.nodes_.size());
-    pickle_.nodes_.push_back({kind, static_cast<uint32_t>(size), value});
+    pickle_.nodes_.push_back({kind, code_, static_cast<uint32_t>(size), value});
   }
   size_t Available() const { return stack_.size() - (marks_.empty() ? 0 : marks_.back()); }
   uint32_t Top() {
@@ -71,20 +73,25 @@ class Pickle::Parser {
     return count;
   }
 
-  void PushText(uint64_t bytes) {
+  void PushText(uint64_t bytes, Kind kind = Kind::kString) {
     const size_t start = at_;
-    Push(Kind::kString, static_cast<int64_t>(start), Take(bytes).size());
+    Push(kind, static_cast<int64_t>(start), Take(bytes).size());
   }
   void PushLine() {
     PushText(pickle_.bytes_.substr(at_).find('\n'));
     Take(1);
   }
-  void PushOther(uint64_t bytes) {
-    Take(bytes);
-    Push(Kind::kOther);
+  // Protocol 1 spells out bools, as 00 and 01, and integers beyond 32 bits.
+  void PushDecimal() {
+    PushLine();
+    const std::string_view digits = absl::StripSuffix(Value(&pickle_, Top()).text(), "L");
+    Node& number = node(Top());
+    number.kind = Kind::kOther;
+    if (int64_t value = 0; absl::SimpleAtoi(digits, &value))
+      number = {digits == "00" || digits == "01" ? Kind::kBool : Kind::kInteger, code_, 0, value};
   }
   void PushLong(uint64_t bytes) {
-    if (bytes > 8) return PushOther(bytes);
+    if (bytes > 8) return PushText(bytes, Kind::kOther);
     const uint64_t unused = 64 - 8 * bytes;
     Push(Kind::kInteger,
          bytes == 0 ? 0 : static_cast<int64_t>(TakeNumber(bytes) << unused) >> unused);
@@ -130,6 +137,9 @@ class Pickle::Parser {
     stack_.push_back(0);
     Collect(Kind::kObject, 3);
     const Value object(&pickle_, Top());
+    // Protocol 1 makes every object through one function, which takes its class first.
+    if (object.name() == "_reconstructor")
+      pickle_.items_[node(object.id()).value] = object.arguments()[0].id();
     if (object.module() != "collections" ||
         (object.name() != "OrderedDict" && object.name() != "defaultdict")) {
       return;
@@ -168,13 +178,14 @@ class Pickle::Parser {
       case kInt4: PushLong(4); break;
       case kLong1: PushLong(TakeNumber(1)); break;
       case kLong4: PushLong(TakeNumber(4)); break;
-      case kFloat: PushOther(8); break;
+      case kDecimalInt: case kDecimalLong: PushDecimal(); break;
+      case kFloat: Push(Kind::kFloat, static_cast<int64_t>(__builtin_bswap64(TakeNumber(8)))); break;
       case kString1: case kOldString1: PushText(TakeNumber(1)); break;
       case kString4: case kOldString4: PushText(TakeNumber(4)); break;
       case kString8: PushText(TakeNumber(8)); break;
-      case kBytes1: PushOther(TakeNumber(1)); break;
-      case kBytes4: PushOther(TakeNumber(4)); break;
-      case kBytes8: case kByteArray8: PushOther(TakeNumber(8)); break;
+      case kBytes1: PushText(TakeNumber(1), Kind::kBytes); break;
+      case kBytes4: PushText(TakeNumber(4), Kind::kBytes); break;
+      case kBytes8: case kByteArray8: PushText(TakeNumber(8), Kind::kBytes); break;
       default: return false;
     }
     return true;
@@ -238,6 +249,7 @@ class Pickle::Parser {
 
   Pickle& pickle_;
   size_t at_ = 0;
+  char code_ = 0;
   absl::Status status_;
   std::vector<uint32_t> stack_;
   std::vector<size_t> marks_;
@@ -257,8 +269,11 @@ std::optional<int64_t> Pickle::Value::integer() const {
   return node().value;
 }
 
-std::string_view Pickle::Value::text() const {
-  return kind() == Kind::kString ? pickle_->bytes_.substr(node().value, node().size) : "";
+std::string_view Pickle::Value::text() const { return kind() == Kind::kString ? raw() : ""; }
+
+std::string_view Pickle::Value::raw() const {
+  const bool has_bytes = kind() >= Kind::kString && kind() <= Kind::kOther;
+  return has_bytes ? pickle_->bytes_.substr(node().value, node().size) : "";
 }
 
 std::optional<Dims> Pickle::Value::dims() const {
@@ -279,9 +294,13 @@ Pickle::Value Pickle::Value::operator[](size_t index) const {
 }
 
 Pickle::Value Pickle::Value::operator[](std::string_view key) const {
-  const Value dict = kind() == Kind::kObject ? state() : *this;
-  for (size_t i = 0; dict.kind() == Kind::kDict && i < dict.size(); i += 2) {
-    if (dict[i].text() == key) return dict[i + 1];
+  // With slots, an object's state is a pair of dicts.
+  for (const Value& dict : {kind() == Kind::kObject ? state() : *this,
+                            state().kind() == Kind::kSequence ? state()[0] : Value(pickle_, 0),
+                            state().kind() == Kind::kSequence ? state()[1] : Value(pickle_, 0)}) {
+    for (size_t i = 0; dict.kind() == Kind::kDict && i < dict.size(); i += 2) {
+      if (dict[i].text() == key) return dict[i + 1];
+    }
   }
   return {pickle_, 0};
 }

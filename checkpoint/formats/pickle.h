@@ -21,8 +21,10 @@ class Pickle {
     kNone,
     kBool,
     kInteger,
+    kFloat,
     kString,
-    // A float, bytes, or an integer beyond 64 bits.
+    kBytes,
+    // An integer beyond 64 bits.
     kOther,
     // A tuple, a list or a set.
     kSequence,
@@ -47,12 +49,18 @@ class Pickle {
     std::optional<int64_t> integer() const;
     // Empty unless it is a string.
     std::string_view text() const;
+    // Of a string, of bytes, or of an integer beyond 64 bits, as the pickle has them.
+    std::string_view raw() const;
+    // Of a float, an integer or a bool.
+    int64_t bits() const { return node().value; }
+    // The opcode that made a sequence, which tells a list from a tuple or a set.
+    char maker() const { return node().maker; }
     // Of a sequence of integers, or a torch.Size.
     std::optional<Dims> dims() const;
 
     size_t size() const;
     Value operator[](size_t index) const;
-    // A dict's value, or an object's attribute.
+    // A dict's value, or an object's attribute, in a slot or not.
     Value operator[](std::string_view key) const;
 
     // Of a global, or of an object's callee.
@@ -65,6 +73,7 @@ class Pickle {
     friend class Pickle;
     struct Node {
       Kind kind;
+      char maker;
       // Of the items, or of the text.
       uint32_t size;
       // The integer, or where the items or the text start.
@@ -92,7 +101,7 @@ class Pickle {
   using Node = Value::Node;
 
   std::string_view bytes_;
-  std::deque<Node> nodes_ = {{Kind::kMissing, 0, 0}};
+  std::deque<Node> nodes_ = {{Kind::kMissing, 0, 0, 0}};
   std::deque<uint32_t> items_;
   uint32_t root_ = 0;
   size_t bytes_used_ = 0;

@@ -1,6 +1,6 @@
 #pragma once
 
-// The opcodes of pickle protocols 2 to 5.
+// The opcodes of pickle protocols 1 to 5.
 namespace dtensor::checkpoint::opcode {
 
 inline constexpr char kMark = '(';
@@ -12,8 +12,10 @@ inline constexpr char kDup = '2';
 inline constexpr char kBytes4 = 'B';
 inline constexpr char kBytes1 = 'C';
 inline constexpr char kFloat = 'G';
+inline constexpr char kDecimalInt = 'I';
 inline constexpr char kInt4 = 'J';
 inline constexpr char kInt1 = 'K';
+inline constexpr char kDecimalLong = 'L';
 inline constexpr char kInt2 = 'M';
 inline constexpr char kNone = 'N';
 inline constexpr char kPersistentId = 'Q';

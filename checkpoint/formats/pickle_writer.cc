@@ -1,5 +1,7 @@
 #include "dtensor/checkpoint/formats/pickle_writer.h"
 
+#include <bit>
+
 #include "absl/strings/str_cat.h"
 #include "dtensor/checkpoint/formats/little_endian.h"
 
@@ -14,6 +16,12 @@ PickleWriter& PickleWriter::Integer(int64_t value) {
   const int bytes = value >= 0 && value < 256 ? 1 : value == static_cast<int32_t>(value) ? 4 : 8;
   bytes == 8 ? Op(opcode::kLong1).Op(8) : Op(bytes == 1 ? opcode::kInt1 : opcode::kInt4);
   AppendLittleEndian(bytes_, bytes, value);
+  return *this;
+}
+
+PickleWriter& PickleWriter::Float(double value) {
+  AppendLittleEndian(Op(opcode::kFloat).bytes_, 8,
+                     __builtin_bswap64(std::bit_cast<uint64_t>(value)));
   return *this;
 }
 

@@ -16,6 +16,7 @@ class PickleWriter {
  public:
   PickleWriter& Op(char code);
   PickleWriter& Integer(int64_t value);
+  PickleWriter& Float(double value);
   // Each string and global is spelled out once, and then referred to.
   PickleWriter& String(std::string_view text);
   PickleWriter& Global(std::string_view module, std::string_view name);

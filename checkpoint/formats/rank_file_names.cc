@@ -1,17 +1,22 @@
 #include "dtensor/checkpoint/formats/rank_file_names.h"
 
 #include <algorithm>
+#include <cstring>
+#include <filesystem>
 #include <map>
 #include <set>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_format.h"
+#include "dtensor/checkpoint/storage/file.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {
+
+namespace fs = std::filesystem;
 
 // A path as the text between its numbers, and the numbers.
 struct Numbered {
@@ -41,6 +46,25 @@ struct Numbered {
     return path;
   }
 
+  // The first number that follows one of these, and any separators.
+  std::optional<size_t> PlaceAfter(std::initializer_list<std::string_view> endings) const {
+    for (size_t place = 0; place < numbers.size(); ++place) {
+      const std::string word =
+          "_" + words[place].substr(0, words[place].find_last_not_of("_-.") + 1);
+      for (const std::string_view ending : endings) {
+        if (absl::EndsWithIgnoreCase(word, ending)) return place;
+      }
+    }
+    return std::nullopt;
+  }
+  std::optional<size_t> PlaceOfRank() const { return PlaceAfter({"rank", "consolidated"}); }
+
+  // -1 if it is too large to count anything.
+  int64_t NumberAt(size_t place) const {
+    int number = 0;
+    return absl::SimpleAtoi(numbers[place], &number) ? number : -1;
+  }
+
   std::vector<std::string> words = {""};
   std::vector<std::string> numbers;
 };
@@ -66,6 +90,74 @@ absl::StatusOr<size_t> FindVaryingNumber(const std::vector<std::string>& files) 
     }
   }
   return varying.value_or(0);
+}
+
+absl::Status NotAmongThem(const fs::path& path) {
+  std::error_code error;
+  return absl::DataLossError(
+      Quoted(path.string()) +
+      (fs::exists(path, error) ? " is missing from what is read; name the folder that has them all"
+                               : " is missing"));
+}
+
+// For "00001-of-00003", and for "world_size_4_rank_0".
+absl::Status CheckCountInNames(const std::set<fs::path>& files) {
+  const Numbered first(files.begin()->filename().string());
+  std::optional<size_t> count = first.PlaceAfter({"world_size", "worldsize"});
+  std::optional<size_t> place = first.PlaceOfRank();
+  int64_t number = 0;
+  if (!count || !place) {
+    count = first.PlaceAfter({"-of", "_of"});
+    if (count.value_or(0) == 0 || first.words[*count].size() > 4) return absl::OkStatus();
+    place = *count - 1;
+    number = first.NumberAt(*place) == 0 ? 0 : 1;
+  }
+  std::set<int64_t> numbers;
+  for (const fs::path& file : files) {
+    const Numbered name(file.filename().string());
+    if (name.words != first.words) continue;
+    if (name.numbers[*count] != first.numbers[*count]) {
+      return absl::DataLossError(absl::StrCat(Quoted(files.begin()->string()), " and ",
+                                              Quoted(file.string()), " are not of one save"));
+    }
+    numbers.insert(name.NumberAt(*place));
+  }
+  for (const int64_t end = number + first.NumberAt(*count); number < end; ++number) {
+    if (!numbers.contains(number))
+      return NotAmongThem(files.begin()->parent_path() / first.With(*place, number));
+  }
+  return absl::OkStatus();
+}
+
+// `paths` are files, or their folders.
+absl::Status CheckOtherRanks(const std::set<fs::path>& paths, bool has_layout) {
+  const fs::path folder = paths.begin()->parent_path();
+  const Numbered first(paths.begin()->filename().string());
+  const std::optional<size_t> place = first.PlaceOfRank();
+  if (!place) return absl::OkStatus();
+  std::set<int64_t> numbers;
+  std::optional<fs::path> unread;
+  for (const fs::path& entry : EntriesOf(folder.empty() ? "." : folder)) {
+    const Numbered name(entry.filename().string());
+    // The numbers before the rank's are a step's, or the like.
+    if (name.words != first.words ||
+        !std::equal(&name.numbers[0], &name.numbers[*place], first.numbers.begin())) {
+      continue;
+    }
+    numbers.insert(name.NumberAt(*place));
+    if (!unread && !paths.contains(folder / entry.filename())) unread = folder / entry.filename();
+  }
+  // A rank in a name may be a LoRA's, which never counts from 0.
+  const bool counts_from_0 =
+      numbers.contains(0) || first.PlaceAfter({"mp_rank", "tp_rank", "pp_rank", "consolidated"}) ||
+      (!has_layout && paths.begin()->has_extension() && first.words[0].starts_with("rank"));
+  if (!counts_from_0 || numbers.empty()) return absl::OkStatus();
+  if (unread) return NotAmongThem(*unread);
+  for (int64_t number = 0; number < *numbers.rbegin() && !(has_layout && numbers.contains(0));
+       ++number) {
+    if (!numbers.contains(number)) return NotAmongThem(folder / first.With(*place, number));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -106,21 +198,37 @@ absl::StatusOr<std::vector<std::string>> OrderRankFiles(const std::vector<std::s
   return ordered;
 }
 
-absl::Status CheckSeriesIsWhole(const std::vector<std::string>& files) {
-  const std::string& first = files.front();
-  const size_t of = first.rfind("-of-");
-  int count = 0;
-  if (of == std::string::npos || of < 6 || first[of - 6] != '-' ||
-      !absl::SimpleAtoi(first.substr(of + 4, 5), &count) || std::ssize(files) >= count) {
-    return absl::OkStatus();
+absl::StatusOr<std::vector<std::string>> SortRankFiles(std::vector<std::string> files) {
+  for (const std::string& file : files) {
+    if (!AreOfOneSeries(files.front(), file))
+      return FindVaryingNumber({files.front(), file}).status();
   }
-  for (int number = 1; number <= count; ++number) {
-    const std::string file =
-        absl::StrFormat("%s%05d%s", first.substr(0, of - 5), number, first.substr(of));
-    if (std::ranges::count(files, file) == 0)
-      return absl::DataLossError(Quoted(file) + " is missing");
+  std::ranges::sort(files, [](auto& a, auto& b) { return strverscmp(a.c_str(), b.c_str()) < 0; });
+  return files;
+}
+
+bool AreOfOneSeries(const std::string& a, const std::string& b) {
+  return Numbered(a).words == Numbered(b).words;
+}
+
+bool NamesARank(const std::string& name) { return Numbered(name).PlaceOfRank().has_value(); }
+
+absl::Status CheckNamesShowNoMore(const std::vector<std::string>& files, bool has_layout) {
+  std::set<fs::path> read;
+  std::set<fs::path> folders;
+  for (const std::string& file : files) {
+    if (absl::StrContains(fs::path(file).filename().string(), "zero_pp_rank_")) {
+      return absl::DataLossError(Quoted(file) +
+                                 " is one rank's part of a DeepSpeed ZeRO checkpoint, and the "
+                                 "weights are missing from it; "
+                                 "merge them with DeepSpeed's zero_to_fp32.py first");
+    }
+    read.insert(file);
+    folders.insert(fs::absolute(file).lexically_normal().parent_path());
   }
-  return absl::OkStatus();
+  DT_RETURN_IF_ERROR(CheckCountInNames(read));
+  DT_RETURN_IF_ERROR(CheckOtherRanks(read, has_layout));
+  return CheckOtherRanks(folders, has_layout);
 }
 
 std::optional<std::string> FindGap(const std::vector<std::string>& files, int first) {

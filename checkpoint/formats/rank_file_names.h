@@ -13,8 +13,18 @@ namespace dtensor::checkpoint {
 absl::StatusOr<std::vector<std::string>> OrderRankFiles(const std::vector<std::string>& files,
                                                         const std::vector<int>& ranks);
 
-// Fails if one is missing of "model-00001-of-00003.safetensors" and so on.
-absl::Status CheckSeriesIsWhole(const std::vector<std::string>& files);
+// In the order of their numbers, of which any may differ.
+absl::StatusOr<std::vector<std::string>> SortRankFiles(std::vector<std::string> files);
+
+// Whether two paths differ only in their numbers.
+bool AreOfOneSeries(const std::string& a, const std::string& b);
+// Whether a file's or a folder's name has a rank's number, as "mp_rank_01" has.
+bool NamesARank(const std::string& name);
+
+// Fails if the names of these files, or of those beside them, show that they are not all: as
+// "model-00001-of-00003.safetensors", "model_world_size_4_rank_0.pt" or "mp_rank_01/model.pt" alone
+// do. With `has_layout`, the ranks may start anywhere.
+absl::Status CheckNamesShowNoMore(const std::vector<std::string>& files, bool has_layout);
 
 // Of files whose names have their number first: one that is missing between `first` and the
 // highest.

@@ -1,63 +1,17 @@
-// Reads a file for each rank: with our manifest, or bare, with a layout from the caller.
+// Reads our own format: a file for each rank, and a manifest.
 
 #include <algorithm>
-#include <set>
 
-#include "absl/strings/str_join.h"
 #include "dtensor/checkpoint/formats/chunks.h"
-#include "dtensor/checkpoint/formats/rank_file_names.h"
+#include "dtensor/checkpoint/formats/rank_parts.h"
 #include "dtensor/checkpoint/formats/ranks_format.h"
 #include "dtensor/checkpoint/formats/readers.h"
-#include "dtensor/checkpoint/models/layout_chooser.h"
-#include "dtensor/placement/infer_layout.h"
 #include "dtensor/placement/layout_json.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {
-
-// Tells which ranks' files are links to one file, whose bytes need be read only once.
-class Links {
- public:
-  // For the file that the store got last.
-  absl::Status Add(int rank, const Store& store) {
-    DT_ASSIGN_OR_RETURN(const auto file, store.files().Open(store.files().size() - 1));
-    const int first = first_rank_.try_emplace(file->version(), rank).first->second;
-    if (first != rank) same_as_[rank] = first;
-    return absl::OkStatus();
-  }
-
-  bool IsRepeat(int rank, const BoundLayout& layout) const {
-    const auto same = same_as_.find(rank);
-    return same != same_as_.end() && layout.Pieces(rank) == layout.Pieces(same->second);
-  }
-
- private:
-  std::map<File::Version, int> first_rank_;
-  std::map<int, int> same_as_;
-};
-
-// `parts` are in the order of the layout's mesh.
-absl::Status Assemble(Item& item, const BoundLayout& layout, std::vector<Part> parts,
-                      const Links& links, const Store& store, PartMaps& maps) {
-  if (layout.layout().reduction()) {
-    return Invalid("tensor ", Quoted(item.name),
-                   " has a Partial layout, but a checkpoint holds "
-                   "values, not addends; reduce it first");
-  }
-  DT_RETURN_IF_ERROR(CheckShape(layout.shape(), item.type->dtype));
-  for (size_t index = 0; index < parts.size(); ++index) {
-    if (links.IsRepeat(layout.layout().ranks()[index], layout)) parts[index] = {};
-  }
-  auto map = maps.ForLayout(layout);
-  item.shape = layout.shape();
-  item.layout = layout.layout();
-  item.chunks = map->tiles.size();
-  if (item.problem.ok())
-    item.values = MakeStoredValues(store, item.type->dtype, std::move(map), std::move(parts));
-  return absl::OkStatus();
-}
 
 struct Listed {
   Item item;
@@ -140,72 +94,11 @@ absl::Status ReadRankFile(int rank, const std::string& path, std::map<std::strin
   return absl::OkStatus();
 }
 
-// A tensor, as the bare files have it.
-struct Gathered {
-  Item item;
-  LocalShapes shapes = {};
-  std::map<int, Part> parts = {};
-  std::optional<Shape> global_shape = std::nullopt;
-};
-
-absl::Status Gather(int rank, const std::string& path, std::map<std::string, Gathered>& tensors,
-                    Contents& contents) {
-  DT_ASSIGN_OR_RETURN(const FileListing listing, ListFile(path, *contents.store));
-  MergeMetadata(listing, contents);
-  for (const FileEntry& entry : listing.entries) {
-    auto& [item, shapes, parts, global_shape] =
-        tensors.try_emplace(entry.item.name, entry.item).first->second;
-    item.problem.Update(entry.item.problem);
-    if (item.problem.ok() && (item.kind != entry.item.kind || item.type != entry.item.type)) {
-      return Damaged("tensor ", Quoted(item.name), " is ", entry.item.Describe(), " in ",
-                     Quoted(path), ", but ", item.Describe(), " in an earlier rank's file");
-    }
-    if (!shapes.emplace(rank, entry.item.shape).second) {
-      return Damaged(Quoted(path), " has two tensors with the name ", Quoted(item.name));
-    }
-    parts[rank] = entry.part;
-    if (entry.global_shape) global_shape = entry.global_shape;
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<ItemLayouts> PlannedLayouts(const std::vector<Item>& items,
-                                           const std::vector<LocalShapes>& locals,
-                                           const std::map<std::string, BoundLayout>& planned) {
-  ItemLayouts layouts(items.size());
-  for (size_t index = 0; index < items.size(); ++index) {
-    const auto found = planned.find(items[index].name);
-    if (found == planned.end()) {
-      return Invalid("the plan lacks tensor ", Quoted(items[index].name),
-                     "; plan again, or give --from too");
-    }
-    DT_RETURN_IF_ERROR(WithContext(CheckLocalShapes(found->second, locals[index]),
-                                   "tensor " + Quoted(found->first)));
-    layouts[index] = found->second;
-  }
-  return layouts;
-}
-
-absl::StatusOr<BoundLayout> AsReplicas(const LocalShapes& shapes) {
-  std::vector<int> ranks;
-  for (const auto& [rank, shape] : shapes) ranks.push_back(rank);
-  DT_ASSIGN_OR_RETURN(const Layout layout, Layout::Replicated(std::move(ranks)));
-  DT_ASSIGN_OR_RETURN(BoundLayout bound, BoundLayout::Create(layout, shapes.begin()->second));
-  DT_RETURN_IF_ERROR(CheckLocalShapes(bound, shapes));
-  return bound;
-}
-
-std::vector<int> RanksOf(const std::map<std::string, BoundLayout>& layouts) {
-  std::set<int> ranks;
-  for (const auto& [name, layout] : layouts)
-    ranks.insert(layout.layout().ranks().begin(), layout.layout().ranks().end());
-  return {ranks.begin(), ranks.end()};
-}
-
 }  // namespace
 
 absl::Status ReadRanks(const std::string& manifest, Contents& contents) {
   contents.format = "ranks";
+  contents.is_own = true;
   auto tensors = WithContext(ParseManifest(manifest, contents), Quoted(manifest));
   if (!tensors.ok()) return AsDamage(tensors.status());
   std::map<std::string, BoundLayout> layouts;
@@ -218,73 +111,9 @@ absl::Status ReadRanks(const std::string& manifest, Contents& contents) {
   }
   PartMaps maps;
   for (auto& [name, listed] : *tensors) {
-    DT_RETURN_IF_ERROR(Assemble(listed.item, listed.layout, std::move(listed.parts), links,
-                                *contents.store, maps));
+    DT_RETURN_IF_ERROR(AssembleFromRanks(listed.item, listed.layout, std::move(listed.parts), links,
+                                         *contents.store, maps));
     contents.items.push_back(std::move(listed.item));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status ReadBareRanks(const std::vector<std::string>& files, const SourceOptions& options,
-                           Contents& contents) {
-  std::optional<LayoutChooser> chooser;
-  if (options.open.from) {
-    DT_ASSIGN_OR_RETURN(chooser, LayoutChooser::Load(*options.open.from, "--from"));
-  }
-  const std::vector<int> ranks = chooser ? chooser->Ranks() : RanksOf(*options.planned);
-  if (!chooser && ranks.size() == 1) return ReadFiles(files, "", contents);
-  contents.format = kBareRanksFormat;
-  contents.shapes_are_inferred = chooser.has_value();
-  DT_ASSIGN_OR_RETURN(const std::vector<std::string> ordered, OrderRankFiles(files, ranks));
-  std::map<std::string, Gathered> tensors;
-  Links links;
-  for (size_t index = 0; index < ranks.size(); ++index) {
-    DT_RETURN_IF_ERROR(Gather(ranks[index], ordered[index], tensors, contents));
-    DT_RETURN_IF_ERROR(links.Add(ranks[index], *contents.store));
-  }
-
-  // Among DTensors, a plain tensor is the same on every rank, whatever the layout says of the rest.
-  const bool has_dtensors =
-      std::ranges::any_of(tensors, [](auto& one) { return one.second.global_shape.has_value(); });
-  std::vector<Item> items;
-  std::vector<LocalShapes> locals;
-  PartMaps maps;
-  const auto assemble = [&](Item& item, const BoundLayout& layout) {
-    Gathered tensor = std::move(tensors.at(item.name));
-    if (tensor.global_shape.value_or(layout.shape()) != layout.shape()) {
-      return Invalid("tensor ", Quoted(item.name), " was saved as a DTensor of ",
-                     ShapeToString(*tensor.global_shape), ", but its parts make ",
-                     ShapeToString(layout.shape()), " on ", layout.layout().ToString(),
-                     "; give the layout that it was saved in");
-    }
-    std::vector<Part> parts;
-    for (const int rank : layout.layout().ranks()) parts.push_back(tensor.parts[rank]);
-    return Assemble(item, layout, std::move(parts), links, *contents.store, maps);
-  };
-  for (auto& [name, tensor] : tensors) {
-    if (!tensor.item.is_tensor() || !tensor.item.problem.ok()) {
-      contents.items.push_back(std::move(tensor.item));
-    } else if (has_dtensors && !tensor.global_shape) {
-      DT_ASSIGN_OR_RETURN(const BoundLayout layout,
-                          WithContext(AsReplicas(tensor.shapes), "tensor " + Quoted(name)));
-      DT_RETURN_IF_ERROR(assemble(contents.items.emplace_back(std::move(tensor.item)), layout));
-    } else {
-      items.push_back(std::move(tensor.item));
-      locals.push_back(std::move(tensor.shapes));
-    }
-  }
-
-  const std::string context =
-      absl::StrCat("in ", Quoted(ordered.front()), " and the other ranks' files");
-  DT_ASSIGN_OR_RETURN(
-      const ItemLayouts layouts,
-      WithContext(chooser ? chooser->Infer(items, locals, contents.model(), contents.warnings)
-                          : PlannedLayouts(items, locals, *options.planned),
-                  context));
-  for (size_t index = 0; index < items.size(); ++index) {
-    Item& item = contents.items.emplace_back(std::move(items[index]));
-    if (layouts[index]) DT_RETURN_IF_ERROR(assemble(item, *layouts[index]));
-    item.problem = WithContext(item.problem, context);
   }
   return absl::OkStatus();
 }

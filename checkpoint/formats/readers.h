@@ -39,7 +39,11 @@ absl::Status ReadDcp(const std::vector<std::string>& metadata, const WillRead& w
 
 absl::Status ReadRanks(const std::string& manifest, Contents& contents);
 
-// `files` are in any order, and their names differ in one number.
+// Whether it is a torch.save file with a DTensor or a ShardedTensor.
+bool HoldsSavedShards(const std::string& file);
+
+// `files` are in any order, and their names differ only in numbers. Without a layout in `options`
+// they hold saved shards.
 absl::Status ReadBareRanks(const std::vector<std::string>& files, const SourceOptions& options,
                            Contents& contents);
 

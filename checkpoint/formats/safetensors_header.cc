@@ -58,9 +58,16 @@ absl::StatusOr<Entry> ReadEntry(const std::string& name, const JsonValue& json) 
                       json["shape"].AsListOf(&JsonValue::AsInteger));
   DT_RETURN_IF_ERROR(json.Locate(CheckShape(shape, entry.type ? entry.type->dtype : DType::kU8)));
   entry.shape.assign(shape.begin(), shape.end());
+  if (entry.type != nullptr && entry.type->packed > 1) {
+    if (shape.empty() || shape.back() % entry.type->packed != 0) {
+      entry.type = nullptr;
+    } else {
+      entry.shape.back() /= entry.type->packed;
+    }
+  }
   DT_ASSIGN_OR_RETURN(const std::vector<int64_t> offsets,
                       json["data_offsets"].AsListOf(&JsonValue::AsInteger));
-  const int64_t needed = NumElements(shape) * (entry.type ? entry.type->size() : 1);
+  const int64_t needed = NumElements(entry.shape) * (entry.type ? entry.type->size() : 1);
   if (offsets.size() != 2 || offsets[0] < 0 || offsets[1] < offsets[0] ||
       (entry.type != nullptr && offsets[1] - offsets[0] != needed)) {
     return Invalid("the data_offsets of tensor ", Quoted(name), " don't span the ", needed,
@@ -158,15 +165,24 @@ absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header) {
       return Invalid("the name ", Quoted(name), " is taken; give each tensor its own");
     }
     DT_RETURN_IF_ERROR(CheckUtf8(name));
+    const StoredType& type = *ordered[i]->type;
+    if (type.safetensors.empty() || (type.packed > 1 && ordered[i]->shape.empty())) {
+      return Invalid(
+          "tensor ", Quoted(name), " is ", type.name, "[", ShapeToString(ordered[i]->shape),
+          "], which safetensors can't hold; use --format dcp, or drop it with --transform");
+    }
   }
   // Widest first, so that every tensor is aligned to its elements.
-  std::ranges::stable_sort(ordered, {}, [](const Entry* entry) { return -entry->type->size(); });
+  std::ranges::stable_sort(ordered, {},
+                           [](const Entry* entry) { return -SizeOf(entry->type->dtype); });
   int64_t end = 0;
   for (Entry* entry : ordered) {
     entry->bytes = {end, end + NumElements(entry->shape) * entry->type->size()};
     end = entry->bytes.end;
     json.Key(entry->name).BeginObject().Key("dtype").String(entry->type->safetensors);
-    json.Key("shape").Integers(entry->shape);
+    Shape shape = entry->shape;
+    if (!shape.empty()) shape.back() *= entry->type->packed;
+    json.Key("shape").Integers(shape);
     json.Key("data_offsets").Integers(Dims{entry->bytes.begin, end}).End();
   }
   std::string text = json.End().text();

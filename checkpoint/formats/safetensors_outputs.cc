@@ -94,10 +94,11 @@ class HfOutput final : public SafetensorsOutput {
       filled += bytes;
     }
     for (size_t group = 0; group < groups_.size(); ++group) {
-      DT_RETURN_IF_ERROR(LayOutFile(AddFile(
-          {groups_.size() == 1
-               ? "model.safetensors"
-               : absl::StrFormat("model-%05d-of-%05d.safetensors", group + 1, groups_.size())})));
+      DT_RETURN_IF_ERROR(
+          LayOutFile(AddFile({groups_.size() == 1 ? contents_.weights_name + ".safetensors"
+                                                  : absl::StrFormat("%s-%05d-of-%05d.safetensors",
+                                                                    contents_.weights_name,
+                                                                    group + 1, groups_.size())})));
     }
     return absl::OkStatus();
   }
@@ -105,7 +106,8 @@ class HfOutput final : public SafetensorsOutput {
   bool has_checksums() const override { return false; }
 
   std::vector<Companion> MakeIndex(const Tally& /*tally*/) const override {
-    if (place_.is_file) return {};
+    // The loaders of adapters and of diffusion models don't expect an index beside one file.
+    if (place_.is_file || (groups_.size() == 1 && contents_.weights_name != "model")) return {};
     int64_t total = 0;
     for (const Item& item : items_) total += item.bytes();
     JsonWriter json;
@@ -116,7 +118,8 @@ class HfOutput final : public SafetensorsOutput {
       for (const Held& held : groups_[file])
         json.Key(items_[held.item].name).String(files_[file].name);
     }
-    return {{"model.safetensors.index.json", "", json.End().End().text() + "\n"}};
+    return {
+        {contents_.weights_name + ".safetensors.index.json", "", json.End().End().text() + "\n"}};
   }
 
  private:
@@ -130,7 +133,7 @@ class RanksOutput final : public SafetensorsOutput {
   RanksOutput(const Contents& contents, OutputPlace place)
       : SafetensorsOutput(contents, std::move(place)) {}
 
-  absl::Status LayOut() {
+  absl::Status LayOut(bool hard_links) {
     // Two ranks' files are the same if every layout gives them the same.
     std::map<int, std::vector<std::pair<const PartMap*, size_t>>> shares_of_rank;
     std::set<const PartMap*> seen;
@@ -149,7 +152,7 @@ class RanksOutput final : public SafetensorsOutput {
     std::map<std::vector<std::pair<const PartMap*, size_t>>, int> first_file;
     for (const auto& [rank, shares] : shares_of_rank) {
       const int file = AddFile({.name = RankFileName(rank), .rank = rank});
-      const int first = first_file.emplace(shares, file).first->second;
+      const int first = hard_links ? first_file.emplace(shares, file).first->second : file;
       written_rank_[rank] = files_[first].rank;
       if (first == file) {
         DT_RETURN_IF_ERROR(LayOutFile(file));
@@ -208,6 +211,11 @@ class RanksOutput final : public SafetensorsOutput {
 
 }  // namespace
 
+bool IsOwnHfIndex(std::string_view text) {
+  // Python puts either every key on a line of its own, or none.
+  return text.starts_with("{\n  \"metadata\": {\"total_size\": ");
+}
+
 absl::StatusOr<std::unique_ptr<Output>> LayOutHf(const Contents& contents, OutputPlace place,
                                                  int64_t max_file_size) {
   auto output = std::make_unique<HfOutput>(contents, std::move(place));
@@ -215,9 +223,10 @@ absl::StatusOr<std::unique_ptr<Output>> LayOutHf(const Contents& contents, Outpu
   return output;
 }
 
-absl::StatusOr<std::unique_ptr<Output>> LayOutRanks(const Contents& contents, OutputPlace place) {
+absl::StatusOr<std::unique_ptr<Output>> LayOutRanks(const Contents& contents, OutputPlace place,
+                                                    bool hard_links) {
   auto output = std::make_unique<RanksOutput>(contents, std::move(place));
-  DT_RETURN_IF_ERROR(output->LayOut());
+  DT_RETURN_IF_ERROR(output->LayOut(hard_links));
   return output;
 }
 

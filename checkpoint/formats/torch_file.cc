@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "dtensor/checkpoint/formats/little_endian.h"
+#include "dtensor/checkpoint/formats/other_entries.h"
 #include "dtensor/checkpoint/formats/pickle_opcodes.h"
 #include "dtensor/checkpoint/formats/torch_state.h"
 #include "dtensor/checkpoint/formats/zip.h"
@@ -15,6 +16,15 @@ namespace dtensor::checkpoint {
 namespace {
 
 constexpr std::string_view kOldMagic = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+// The same number, in protocol 1.
+constexpr std::string_view kOldDecimalMagic = "L119547037146038801333356L";
+
+// Entries that aren't tensors keep it, to be read if they are compared.
+struct ParsedState {
+  std::string text;
+  std::unique_ptr<const Pickle> pickle;
+  std::map<std::string, uint32_t> crcs;
+};
 
 using FindStorage = absl::FunctionRef<absl::StatusOr<ZipArchive::Member>(const std::string& key)>;
 
@@ -42,8 +52,11 @@ bool Claim(std::map<int64_t, int64_t>& end_by_begin, Range span) {
   return true;
 }
 
-absl::StatusOr<std::vector<FileEntry>> PlaceEntries(std::vector<SavedEntry> saved_entries, int file,
+absl::StatusOr<std::vector<FileEntry>> PlaceEntries(const std::shared_ptr<const ParsedState>& state,
+                                                    const std::string& root_name, int file,
                                                     FindStorage find, Store& store) {
+  DT_ASSIGN_OR_RETURN(std::vector<SavedEntry> saved_entries,
+                      FlattenSavedState(*state->pickle, root_name));
   struct Storage {
     int extent = -1;
     std::map<int64_t, int64_t> counted;
@@ -73,10 +86,18 @@ absl::StatusOr<std::vector<FileEntry>> PlaceEntries(std::vector<SavedEntry> save
   std::vector<FileEntry> entries;
   for (SavedEntry& saved : saved_entries) {
     Part part;
-    if (saved.item.is_tensor() && saved.item.problem.ok() && saved.item.bytes() > 0) {
+    if (saved.other) {
+      saved.item.read_plain = [state, value = *saved.other] {
+        return ToPlainValue(*state->pickle, value, state->crcs);
+      };
+    } else if (saved.item.values != nullptr) {
+      part.extent = store.AddExtent({file, store.AddName(saved.item.name)});
+      part.decoded = std::move(saved.item.values);
+    } else if (saved.item.problem.ok() && saved.item.bytes() > 0) {
       DT_ASSIGN_OR_RETURN(part, WithContext(place(saved), "tensor " + Quoted(saved.item.name)));
     }
-    entries.push_back({std::move(saved.item), std::move(part), saved.global_shape});
+    entries.push_back(
+        {std::move(saved.item), std::move(part), saved.shard, saved.model_parallel_size});
   }
   return entries;
 }
@@ -91,11 +112,12 @@ absl::StatusOr<std::vector<FileEntry>> ListArchive(const File& opened, int file,
     DT_ASSIGN_OR_RETURN(const std::string order, archive.Read("byteorder"));
     if (order != "little") return Invalid("it is big-endian; load and save it with PyTorch here");
   }
-  DT_ASSIGN_OR_RETURN(const std::string text, archive.Read("data.pkl"));
-  DT_ASSIGN_OR_RETURN(const auto pickle, Pickle::Parse(text));
-  DT_ASSIGN_OR_RETURN(std::vector<SavedEntry> saved, FlattenSavedState(*pickle, root_name));
+  const auto state = std::make_shared<ParsedState>();
+  DT_ASSIGN_OR_RETURN(state->text, archive.Read("data.pkl"));
+  DT_ASSIGN_OR_RETURN(state->pickle, Pickle::Parse(state->text));
+  state->crcs = archive.Crcs();
   return PlaceEntries(
-      std::move(saved), file, [&](const std::string& key) { return archive.Find("data/" + key); },
+      state, root_name, file, [&](const std::string& key) { return archive.Find("data/" + key); },
       store);
 }
 
@@ -120,7 +142,8 @@ std::map<std::string_view, int64_t> ElementSizes(const Pickle& pickle) {
 // Then each storage, after its length in elements.
 absl::StatusOr<std::vector<FileEntry>> ListOldFormat(const File& opened, int file, Range bytes,
                                                      const std::string& root_name, Store& store) {
-  std::string text;
+  const auto state = std::make_shared<ParsedState>();
+  std::string& text = state->text;
   std::vector<std::unique_ptr<const Pickle>> pickles;
   int64_t used = 0;
   for (int64_t length = 64 << 10; pickles.size() < 5; length *= 4) {
@@ -151,8 +174,8 @@ absl::StatusOr<std::vector<FileEntry>> ListOldFormat(const File& opened, int fil
     if (const auto found = members.find(key); found != members.end()) return found->second;
     return Damaged("the file is truncated before its data ends; download or copy it again");
   };
-  DT_ASSIGN_OR_RETURN(std::vector<SavedEntry> saved, FlattenSavedState(*pickles[3], root_name));
-  return PlaceEntries(std::move(saved), file, find, store);
+  state->pickle = std::move(pickles[3]);
+  return PlaceEntries(state, root_name, file, find, store);
 }
 
 }  // namespace
@@ -165,7 +188,7 @@ absl::StatusOr<bool> IsTorchFile(const File& file) {
       (start[8] == '{' || start[8] == ' ')) {
     return false;
   }
-  return start.starts_with(kZipSignature) ||
+  return start.starts_with(kZipSignature) || start == kOldDecimalMagic.substr(0, 9) ||
          (start.size() == 9 && start[0] == opcode::kProtocol && start[1] >= 2 && start[1] <= 5);
 }
 
@@ -174,7 +197,7 @@ absl::StatusOr<std::vector<FileEntry>> ListTorchFile(int file, Range bytes,
   DT_ASSIGN_OR_RETURN(const auto opened, store.files().Open(file));
   DT_ASSIGN_OR_RETURN(const std::string start,
                       opened->ReadText({bytes.begin, std::min(bytes.begin + 32, bytes.end)}));
-  const bool is_old = absl::StrContains(start, kOldMagic);
+  const bool is_old = absl::StrContains(start, kOldMagic) || start.starts_with(kOldDecimalMagic);
   if (!is_old && !start.starts_with(kZipSignature)) {
     return Damaged("this is not what torch.save writes: it is damaged, or a plain pickle");
   }

@@ -145,11 +145,10 @@ absl::StatusOr<std::string> ZipArchive::ReadAt(uint64_t offset, uint64_t size) c
   return file_->ReadText(range);
 }
 
-std::vector<std::string> ZipArchive::Names() const {
-  std::vector<std::string> names;
-  names.reserve(records_.size());
-  for (const auto& [name, record] : records_) names.push_back(name);
-  return names;
+std::map<std::string, uint32_t> ZipArchive::Crcs() const {
+  std::map<std::string, uint32_t> crcs;
+  for (const auto& [name, record] : records_) crcs.emplace(name, record.crc);
+  return crcs;
 }
 
 absl::StatusOr<ZipArchive::Member> ZipArchive::Find(const std::string& name) const {

@@ -31,8 +31,9 @@ class ZipArchive {
   static absl::StatusOr<ZipArchive> Open(const File& file, Range bytes);
 
   // Names are without the folder.
-  std::vector<std::string> Names() const;
   bool Has(const std::string& name) const { return records_.contains(name); }
+  // As the directory gives them, by name.
+  std::map<std::string, uint32_t> Crcs() const;
   absl::StatusOr<Member> Find(const std::string& name) const;
   // Checks the CRC.
   absl::StatusOr<std::string> Read(const std::string& name) const;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -10,6 +11,8 @@
 
 #include "absl/status/status.h"
 #include "dtensor/checkpoint/models/model_config.h"
+#include "dtensor/checkpoint/models/plain_value.h"
+#include "dtensor/checkpoint/storage/part_map.h"
 #include "dtensor/checkpoint/storage/stored_type.h"
 #include "dtensor/checkpoint/storage/values.h"
 #include "dtensor/placement/layout.h"
@@ -23,9 +26,9 @@ using KeyPath = std::vector<std::variant<std::string, int64_t>>;
 struct Item {
   enum class Kind : uint8_t {
     kTensor,
-    // Not a tensor. Its values are the bytes that DCP keeps it in.
+    // Not a tensor. Its values are the bytes that DCP keeps it in, or null once it has changed.
     kOpaque,
-    // Not a tensor, and only its name is known.
+    // Not a tensor, and it is never written.
     kLeftOut,
   };
 
@@ -40,20 +43,28 @@ struct Item {
   const StoredType* type = &StoredType::Of(DType::kU8);
   Shape shape = {0};
   std::shared_ptr<const Values> values = nullptr;
-  // Why the values can't be read. The rest of the checkpoint can, once this is dropped.
+  // Of an entry that is not a tensor. Null if it was passed over.
+  std::function<absl::StatusOr<PlainValue>()> read_plain = nullptr;
+  // Why the values can't be read, or an entry that is not a tensor can't be written. The rest of
+  // the checkpoint can, once this is dropped.
   absl::Status problem = {};
   // If the format records one, or the caller gave one.
   std::optional<Layout> layout = std::nullopt;
   // How many different boxes it is stored in.
   int64_t chunks = 1;
+  // Those boxes, if there is no layout.
+  std::shared_ptr<const PartMap> stored_as = nullptr;
   // Empty if the name is the whole path.
   KeyPath path = {};
+  // The dim that was last padded or trimmed, and its length before.
+  std::optional<std::pair<int, int64_t>> resized = std::nullopt;
 };
 
-// A file that goes with the weights, such as a config or a tokenizer.
+// A file or a folder that goes with the weights, such as a config or a tokenizer.
 struct Companion {
   std::string name;
-  // It is copied from `path` if that isn't empty, and otherwise holds `text`.
+  // It is copied from `path` if that isn't empty, and otherwise holds `text`. A folder is made
+  // empty, before what is in it.
   std::string path;
   std::string text = {};
 };
@@ -62,7 +73,7 @@ struct Companion {
 // to them.
 struct Contents {
   // Null if there is no config.
-  const ModelConfig* model() const { return config ? &*config : nullptr; }
+  const ModelConfig* model() const { return config && !ignores_config ? &*config : nullptr; }
 
   std::string format;
   // What the values read from.
@@ -71,11 +82,31 @@ struct Contents {
   std::vector<Item> items;
   // Of safetensors files, without what describes the format.
   std::map<std::string, std::string> metadata;
-  std::vector<Companion> companions;
+  // What the files of whole tensors are to be called, before ".safetensors".
+  std::string weights_name = "model";
+  // Texts that are written in place of the source's files of these names.
+  std::map<std::string, std::string> made_files;
+
   std::optional<ModelConfig> config;
-  // Whether the config was named by the caller, and whether shapes were worked out from chunks.
+  // Its path within the checkpoint.
+  std::string config_name;
+  // Whether the caller named the config, or asked for none. It is then only kept true.
   bool config_is_given = false;
+  bool ignores_config = false;
+  // Why no config can describe what the transforms have made.
+  absl::Status stale_config;
+
+  // Whether the files record no global shapes, so that they were worked out from the chunks.
   bool shapes_are_inferred = false;
+  bool has_compressed_checksums = false;
+  // Whether dtensor wrote it. It then lists all that it was meant to hold.
+  bool is_own = false;
+  // Among how many files a trainer says that it has cut the model.
+  int64_t model_parallel_size = 1;
+  // Why this looks like only a part of a checkpoint. It can be looked at, but not taken for a
+  // whole.
+  absl::Status incomplete;
+
   // As JSON, with every size a number: those that a manifest records, and then those made since.
   std::vector<std::string> transforms;
   std::vector<std::string> warnings;

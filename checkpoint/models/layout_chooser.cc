@@ -199,6 +199,7 @@ class LayoutChooser::Choice {
       DT_ASSIGN_OR_RETURN(const std::vector<Layout> layouts, preset_->LayoutsOf(tensor));
       return Bind(index, layouts.front());
     }
+    tensor.held_by = (*locals_)[index].begin()->first;
     DT_ASSIGN_OR_RETURN(const std::vector<Layout> sketches, preset_->LayoutsOf(tensor));
     const auto complete = [&](size_t way) -> absl::StatusOr<BoundLayout> {
       DT_ASSIGN_OR_RETURN(const BoundLayout sketch, Bind(index, sketches[way]));
@@ -332,6 +333,30 @@ absl::Status CheckLocalShapes(const BoundLayout& layout, const LocalShapes& loca
     }
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckGivenLayout(const Item& item, const BoundLayout& given, PartMaps& maps) {
+  bool agrees = false;
+  if (item.layout) {
+    DT_ASSIGN_OR_RETURN(const BoundLayout saved, BoundLayout::Create(*item.layout, item.shape));
+    // Files are numbered from 0, whichever ranks the layout has.
+    const int shift =
+        std::ranges::min(given.layout().ranks()) - std::ranges::min(saved.layout().ranks());
+    agrees = maps.ForLayout(saved)->HasSameTiles(*maps.ForLayout(given)) &&
+             std::ranges::any_of(std::array{0, shift}, [&](int by) {
+               return std::ranges::all_of(saved.layout().ranks(), [&](int rank) {
+                 return saved.Pieces(rank) == given.Pieces(rank + by);
+               });
+             });
+  } else {
+    agrees = item.stored_as == nullptr || item.stored_as->HasSameTiles(*maps.ForLayout(given));
+  }
+  if (agrees) return absl::OkStatus();
+  return Invalid("--from gives tensor ", Quoted(item.name), " the layout ",
+                 given.layout().ToString(), ", but it was saved ",
+                 item.layout ? "as " + item.layout->ToString()
+                             : "otherwise, in " + Counted(item.chunks, "chunk"),
+                 "; leave --from out, unless files are missing");
 }
 
 }  // namespace dtensor::checkpoint

@@ -28,6 +28,9 @@ class LayoutChooser {
 
   // Null for a preset.
   const LayoutRules* rules() const { return rules_ ? &*rules_ : nullptr; }
+  // Null for rules.
+  const LayoutPreset* preset() const { return preset_ ? &*preset_ : nullptr; }
+  const DeviceMesh& preset_mesh() const { return *mesh_; }
   // Every rank that it may give anything, sorted.
   std::vector<int> Ranks() const;
 
@@ -35,8 +38,7 @@ class LayoutChooser {
   absl::StatusOr<ItemLayouts> Choose(const std::vector<Item>& items, const ModelConfig* config,
                                      std::vector<std::string>& warnings) const;
   // The same, but works out each shape from `locals`, which has an entry for each item. An item
-  // that
-  // doesn't fit gets a problem instead, so that it can still be dropped.
+  // that doesn't fit gets a problem instead, so that it can still be dropped.
   absl::StatusOr<ItemLayouts> Infer(std::vector<Item>& items,
                                     const std::vector<LocalShapes>& locals,
                                     const ModelConfig* config,
@@ -56,5 +58,8 @@ class LayoutChooser {
 // Fails unless exactly the layout's ranks have the tensor, in the shapes that it gives them. A rank
 // whose share is empty may lack it.
 absl::Status CheckLocalShapes(const BoundLayout& layout, const LocalShapes& locals);
+
+// Fails unless `given`, which is from --from, cuts the item as its files say that it is cut.
+absl::Status CheckGivenLayout(const Item& item, const BoundLayout& given, PartMaps& maps);
 
 }  // namespace dtensor::checkpoint

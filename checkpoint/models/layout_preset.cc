@@ -78,13 +78,14 @@ absl::StatusOr<Rule> ReadRule(const JsonValue& json) {
   return rule;
 }
 
-std::optional<int64_t> LayerOf(std::string_view tensor, std::string_view word) {
-  std::string_view previous;
-  for (const std::string_view component : absl::StrSplit(tensor, '.')) {
-    if (uint32_t layer = 0; previous == word && absl::SimpleAtoi(component, &layer)) return layer;
-    previous = component;
+absl::StatusOr<LayoutPreset::Need> ReadNeed(const JsonValue& json) {
+  DT_RETURN_IF_ERROR(json.CheckKeys({"any", "if"}));
+  LayoutPreset::Need need;
+  DT_ASSIGN_OR_RETURN(need.names, json["any"].AsListOf(&JsonValue::AsString));
+  if (const auto conditions = json.Find("if")) {
+    DT_ASSIGN_OR_RETURN(need.conditions, conditions->AsListOf(&JsonValue::AsString));
   }
-  return std::nullopt;
+  return need;
 }
 
 }  // namespace
@@ -112,7 +113,7 @@ absl::StatusOr<LayoutPreset> LayoutPreset::Parse(std::string name, std::string_v
   DT_ASSIGN_OR_RETURN(const JsonValue json, JsonValue::Parse(text));
   DT_RETURN_IF_ERROR(json.CheckVersion(1));
   DT_RETURN_IF_ERROR(
-      json.CheckKeys({"version", "about", "model_types", "axes", "layer", "tensors"}));
+      json.CheckKeys({"version", "about", "model_types", "axes", "layer", "tensors", "needs"}));
   LayoutPreset preset{.name = std::move(name), .axes = {std::begin(kAxes), std::end(kAxes)}};
   if (const auto types = json.Find("model_types")) {
     DT_ASSIGN_OR_RETURN(preset.model_types, types->AsListOf(&JsonValue::AsString));
@@ -132,21 +133,50 @@ absl::StatusOr<LayoutPreset> LayoutPreset::Parse(std::string name, std::string_v
   for (const JsonValue& item : items) {
     DT_ASSIGN_OR_RETURN(preset.rules.emplace_back(), ReadRule(item));
   }
+  for (const JsonValue& item :
+       json.Find("needs") ? OneOrMore(json["needs"]) : std::vector<JsonValue>()) {
+    DT_ASSIGN_OR_RETURN(preset.needs.emplace_back(), ReadNeed(item));
+  }
   return preset;
 }
 
-std::optional<LayoutPreset> LayoutPreset::For(const ModelConfig& config) {
-  const std::string type = config.is_params() ? "llama" : config.model_type();
-  for (const Preset& known : AllPresets()) {
-    if (!known.is_layout()) continue;
-    LayoutPreset preset = *Parse(std::string(known.name), known.text);
-    if (std::ranges::count(preset.model_types, type) > 0) return preset;
+const std::vector<LayoutPreset>& LayoutPreset::OfModels() {
+  static const std::vector<LayoutPreset> presets = [] {
+    std::vector<LayoutPreset> parsed;
+    for (const Preset& known : AllPresets()) {
+      if (known.is_layout()) parsed.push_back(*Parse(std::string(known.name), known.text));
+    }
+    std::erase_if(parsed, [](const LayoutPreset& one) { return one.model_types.empty(); });
+    return parsed;
+  }();
+  return presets;
+}
+
+const LayoutPreset* LayoutPreset::For(const ModelConfig* config) {
+  if (config == nullptr) return nullptr;
+  const std::string type = config->is_params() ? "llama" : config->model_type();
+  for (const LayoutPreset& preset : OfModels()) {
+    if (std::ranges::count(preset.model_types, type) > 0) return &preset;
+  }
+  return nullptr;
+}
+
+std::optional<LayoutPreset::Layer> LayoutPreset::LayerOf(std::string_view tensor) const {
+  if (layer.empty()) return std::nullopt;
+  std::string_view previous;
+  for (const std::string_view word : absl::StrSplit(tensor, '.')) {
+    if (uint32_t number = 0; previous == layer && absl::SimpleAtoi(word, &number)) {
+      const size_t begin = word.data() - tensor.data();
+      return Layer{number, begin, begin + word.size()};
+    }
+    previous = word;
   }
   return std::nullopt;
 }
 
 std::optional<LayoutPreset::Match> LayoutPreset::Find(std::string_view tensor) const {
-  const std::optional<int64_t> number = layer.empty() ? std::nullopt : LayerOf(tensor, layer);
+  std::optional<int64_t> number;
+  if (const std::optional<Layer> found = LayerOf(tensor)) number = found->number;
   for (const Rule& rule : rules) {
     if (!layer.empty() && (rule.stage == Stage::kLayer) != number.has_value()) continue;
     for (const NamePattern& pattern : rule.match) {

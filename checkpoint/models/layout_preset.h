@@ -39,16 +39,33 @@ struct LayoutPreset {
     Stage stage = Stage::kLayer;
   };
 
+  // A tensor that a model must have, under one of these names.
+  struct Need {
+    std::vector<std::string> names;
+    // Always if empty. Otherwise if one of them is the model type, or a key that is true.
+    std::vector<std::string> conditions;
+  };
+
+  // A layer's number, and where a name has it.
+  struct Layer {
+    int64_t number;
+    size_t begin;
+    size_t end;
+  };
+
   struct Match {
     const Rule* rule;
     std::optional<int64_t> layer;
   };
 
   static absl::StatusOr<LayoutPreset> Parse(std::string name, std::string_view text);
-  // The built-in one that knows the config's model.
-  static std::optional<LayoutPreset> For(const ModelConfig& config);
+  // The built-in one that knows the config's model, or null. `config` may be null.
+  static const LayoutPreset* For(const ModelConfig* config);
+  // The built-in ones that know models.
+  static const std::vector<LayoutPreset>& OfModels();
 
   std::optional<Match> Find(std::string_view tensor) const;
+  std::optional<Layer> LayerOf(std::string_view tensor) const;
 
   std::string name;
   // Any, if empty.
@@ -57,6 +74,7 @@ struct LayoutPreset {
   // The word before a layer's number in a name.
   std::string layer;
   std::vector<Rule> rules;
+  std::vector<Need> needs;
 };
 
 }  // namespace dtensor::checkpoint

@@ -1,6 +1,7 @@
 #include "dtensor/checkpoint/models/model_config.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
@@ -116,7 +117,21 @@ class Evaluator {
 
 }  // namespace
 
+std::string ModelConfig::NameIn(const std::string& folder) {
+  for (const char* name : {"config.json", "params.json", "huggingface/config.json"}) {
+    std::error_code error;
+    if (std::filesystem::exists(std::filesystem::symlink_status(folder + "/" + name, error)))
+      return name;
+  }
+  return "";
+}
+
 absl::StatusOr<ModelConfig> ModelConfig::Load(const std::string& path) {
+  if (std::error_code error; std::filesystem::is_directory(path, error)) {
+    const std::string name = NameIn(path);
+    if (name.empty()) return Invalid(Quoted(path), " has no config.json or params.json");
+    return Load(std::filesystem::path(path) / name);
+  }
   DT_ASSIGN_OR_RETURN(std::string text, ReadDocumentFile(path));
   return Parse(std::move(text), path);
 }
@@ -125,12 +140,13 @@ absl::StatusOr<ModelConfig> ModelConfig::Parse(std::string text, std::string pat
   absl::StatusOr<JsonValue> json = JsonValue::Parse(text);
   if (!json.ok()) {
     // Python writes these where JSON has no word.
-    absl::StrReplaceAll({{"-Infinity", "null"}, {"Infinity", "null"}, {"NaN", "null"}}, &text);
-    if (auto lenient = JsonValue::ParseMachineWritten(text); lenient.ok()) json = *lenient;
+    const std::string finite =
+        absl::StrReplaceAll(text, {{"-Infinity", "null"}, {"Infinity", "null"}, {"NaN", "null"}});
+    if (auto lenient = JsonValue::ParseMachineWritten(finite); lenient.ok()) json = *lenient;
   }
   DT_RETURN_IF_ERROR(
       WithContext(json.ok() ? json->AsObject().status() : json.status(), Quoted(path)));
-  return ModelConfig(*std::move(json), std::move(path));
+  return ModelConfig(std::move(text), *std::move(json), std::move(path));
 }
 
 std::string ModelConfig::model_type() const { return json_["model_type"].AsString().value_or(""); }
@@ -143,6 +159,15 @@ std::optional<int64_t> ModelConfig::Find(std::string_view name) const {
     if (known != name) continue;
     if (const auto value = Evaluator(meaning, this, true).Whole(); value.ok()) return *value;
   }
+  return std::nullopt;
+}
+
+std::optional<std::string> ModelConfig::KeyOf(std::string_view name) const {
+  if (json_.Find(name)) return std::string(name);
+  for (const auto& [known, meaning] : kMeanings) {
+    if (known == name && json_.Find(meaning)) return std::string(meaning);
+  }
+  if (name == "ffn" && json_.Find("n_embd")) return "n_inner";
   return std::nullopt;
 }
 

@@ -129,7 +129,7 @@ absl::StatusOr<std::vector<Layout>> PresetLayouts::LayoutsOf(const Tensor& tenso
   std::vector<Placement> tp;
   Placement fsdp = Replicate{};
   if (match) {
-    DT_ASSIGN_OR_RETURN(meshes, MeshesOf(*match));
+    DT_ASSIGN_OR_RETURN(meshes, MeshesOf(*match, tensor.held_by));
   }
   if (!is_scalar && match->rule->fsdp) {
     fsdp = tensor.row_block > 1 ? Shard{.dim = 0, .unit = {tensor.row_block}} : Shard{0};
@@ -187,8 +187,8 @@ absl::StatusOr<Shard> PresetLayouts::CutHeads(const LayoutPreset::TpCut& cut) co
   return shard;
 }
 
-absl::StatusOr<std::vector<DeviceMesh>> PresetLayouts::MeshesOf(
-    const LayoutPreset::Match& match) const {
+absl::StatusOr<std::vector<DeviceMesh>> PresetLayouts::MeshesOf(const LayoutPreset::Match& match,
+                                                                std::optional<int> held_by) const {
   const int64_t stages = SizeOfAxis("pp");
   const Stage stage = match.rule->stage;
   if (stages == 1 || stage == Stage::kAll) return std::vector{*mesh_};
@@ -198,6 +198,8 @@ absl::StatusOr<std::vector<DeviceMesh>> PresetLayouts::MeshesOf(
     return std::vector{StageMesh({0, stages - 1}), StageMesh({0})};
   }
   if (stage != Stage::kLayer) return std::vector{StageMesh({0})};
+  if (held_by && *match.layer < layers_)
+    return std::vector{StageMesh({(*mesh_->CoordinatesOf(*held_by))[*mesh_->FindAxis("pp")]})};
   const Shard by_layers{.split = SplitRule::kNonEmpty};
   const Cut cut(0, stages, by_layers);
   for (int64_t index = 0; index < stages; ++index) {

@@ -24,6 +24,8 @@ class PresetLayouts {
     const Shape* shape;
     // fsdp keeps this many rows together.
     int64_t row_block;
+    // A rank whose file has it. Files may share the layers among the stages in any way.
+    std::optional<int> held_by = std::nullopt;
   };
 
   // All three must outlive it, and `config` may be null. Only the items' names are used.
@@ -46,7 +48,8 @@ class PresetLayouts {
   int64_t SizeOfAxis(std::string_view name) const;
   absl::StatusOr<Shard> CutFor(const LayoutPreset::TpCut& cut, const Tensor& tensor) const;
   absl::StatusOr<Shard> CutHeads(const LayoutPreset::TpCut& cut) const;
-  absl::StatusOr<std::vector<DeviceMesh>> MeshesOf(const LayoutPreset::Match& match) const;
+  absl::StatusOr<std::vector<DeviceMesh>> MeshesOf(const LayoutPreset::Match& match,
+                                                   std::optional<int> held_by) const;
   DeviceMesh StageMesh(const std::vector<int64_t>& stages) const;
   absl::StatusOr<Layout> Assemble(const DeviceMesh& mesh, const Placement& tp,
                                   const Placement& fsdp) const;

@@ -24,9 +24,12 @@ absl::StatusOr<int64_t> BlockAlong(const Family& family, size_t member, int dim,
   const Shape& weight = family.front().shape;
   const Shape& scales = family[member].shape;
   if (dim >= std::ssize(scales)) return kShared;
-  // Such as input_scale.
+  // Such as input_scale, or an optimiser's step.
+  const std::string& name = family.front().name;
   if (member == 0)
-    return NumElements(weight) == 1 && family.front().name.ends_with("_scale") ? kShared : 1;
+    return NumElements(weight) == 1 && (name.ends_with("_scale") || name.ends_with(".step"))
+               ? kShared
+               : 1;
   const std::optional<Blocks> blocks = FindBlocks(weight, scales, config);
   if (!blocks) {
     return Invalid("the scales ", Quoted(family[member].name), " of ", ShapeToString(scales),
@@ -39,13 +42,23 @@ absl::StatusOr<int64_t> BlockAlong(const Family& family, size_t member, int dim,
 }
 
 absl::StatusOr<int> DimOf(const Family& family, int dim) {
-  return family.front().shape.empty() ? 0 : ResolveDim(dim, family.front().shape);
+  const Item& item = family.front();
+  if (item.shape.empty()) return 0;
+  DT_ASSIGN_OR_RETURN(dim, ResolveDim(dim, item.shape));
+  // Sizes would count the packs, where they are meant to count values.
+  if (item.type->packed == 1 || dim + 1 < std::ssize(item.shape)) return dim;
+  return Invalid("its last dim is packed, as ", item.type->name, ", and can only be carried");
 }
 
 absl::Status CheckBetweenBlocks(const Item& scales, int64_t position, int64_t block) {
   if (position % block == 0) return absl::OkStatus();
   return Invalid("the parts meet at ", position, ", inside a block of ", block, " of the scales ",
                  Quoted(scales.name));
+}
+
+absl::StatusOr<int64_t> GroupLength(int64_t length, int64_t groups) {
+  if (length % groups == 0) return length / groups;
+  return Invalid("a part of ", length, " doesn't make ", groups, " equal groups");
 }
 
 absl::StatusOr<Item> Join(Item like, std::string name, std::vector<Stretch> stretches, int dim) {
@@ -55,7 +68,7 @@ absl::StatusOr<Item> Join(Item like, std::string name, std::vector<Stretch> stre
       return Invalid("its size would overflow");
     }
   }
-  DT_RETURN_IF_ERROR(CheckShape(like.shape, like.type->dtype));
+  DT_RETURN_IF_ERROR(like.type->CheckShape(like.shape));
   like.values = JoinedView(std::move(stretches), dim);
   // A layout suits the same tensor at another length, but not one that is fused or split.
   if (like.layout && (name != like.name || !BoundLayout::Create(*like.layout, like.shape).ok()))
@@ -65,12 +78,10 @@ absl::StatusOr<Item> Join(Item like, std::string name, std::vector<Stretch> stre
 }
 
 absl::StatusOr<Item> FuseMember(const std::vector<Family>& parts, size_t member, std::string name,
-                                int dim, const ModelConfig* config) {
+                                int dim, int64_t groups, const ModelConfig* config) {
   Item first = parts.front()[member];
   DT_ASSIGN_OR_RETURN(const int64_t block, BlockAlong(parts.front(), member, dim, config));
-  std::vector<Stretch> stretches;
   std::vector<SharedValues> copies;
-  int64_t position = 0;
   for (const Family& part : parts) {
     const Item& item = part[member];
     Shape comparable = item.shape;
@@ -86,14 +97,22 @@ absl::StatusOr<Item> FuseMember(const std::vector<Family>& parts, size_t member,
       return Invalid(Quoted(item.name), " and ", Quoted(first.name), " have different blocks");
     }
     copies.push_back(item.values);
-    if (block == kShared) continue;
-    DT_RETURN_IF_ERROR(CheckBetweenBlocks(item, position, block));
-    stretches.push_back({item.values, 0, item.shape[dim]});
-    position += part.front().shape[dim];
   }
-  if (block != kShared) return Join(std::move(first), std::move(name), std::move(stretches), dim);
+  if (block != kShared) {
+    std::vector<Stretch> stretches;
+    for (int64_t group = 0, position = 0; group < groups; ++group) {
+      for (const Family& part : parts) {
+        DT_ASSIGN_OR_RETURN(const int64_t length, GroupLength(part.front().shape[dim], groups));
+        DT_RETURN_IF_ERROR(CheckBetweenBlocks(part[member], position, block));
+        stretches.push_back(
+            {part[member].values, group * length / block, BlockCount(length, block)});
+        position += length;
+      }
+    }
+    return Join(std::move(first), std::move(name), std::move(stretches), dim);
+  }
   first.values = AgreedView(
-      std::move(copies), first.type->dtype,
+      std::move(copies), first.shape,
       absl::StrCat("fuse: ", Quoted(first.name), " differs from its like in another part, and ",
                    Quoted(name), " can hold only one; leave them unfused"));
   first.Rename(std::move(name));
@@ -103,6 +122,7 @@ absl::StatusOr<Item> FuseMember(const std::vector<Family>& parts, size_t member,
 // Cuts the family short along `dim`, or lengthens it with zeros.
 absl::StatusOr<Family> Resize(const Family& family, int dim, int64_t length,
                               const ModelConfig* config) {
+  if (length == family.front().shape[dim]) return family;
   Family resized = family;
   for (size_t member = 0; member < family.size(); ++member) {
     const Item& item = family[member];
@@ -114,6 +134,8 @@ absl::StatusOr<Family> Resize(const Family& family, int dim, int64_t length,
         resized[member],
         Join(item, item.name, {{item.values, 0, kept}, {nullptr, 0, count - kept}}, dim));
   }
+  const auto& earlier = family.front().resized;
+  if (!earlier || earlier->first != dim) resized.front().resized = {dim, family.front().shape[dim]};
   return resized;
 }
 
@@ -137,7 +159,7 @@ Family FamilyOf(const Item& weight, const std::vector<Item>& items) {
 }
 
 absl::StatusOr<Family> Fuse(const std::vector<Family>& parts, const std::string& name, int dim,
-                            const ModelConfig* config) {
+                            int64_t groups, const ModelConfig* config) {
   const Family& first = parts.front();
   DT_ASSIGN_OR_RETURN(dim, DimOf(first, dim));
   Family fused;
@@ -147,15 +169,17 @@ absl::StatusOr<Family> Fuse(const std::vector<Family>& parts, const std::string&
         continue;
       return Invalid("it and ", Quoted(part.front().name), " don't have the same kind of scales");
     }
-    DT_ASSIGN_OR_RETURN(fused.emplace_back(),
-                        FuseMember(parts, member, name + SuffixOf(first, member), dim, config));
+    DT_ASSIGN_OR_RETURN(
+        fused.emplace_back(),
+        FuseMember(parts, member, name + SuffixOf(first, member), dim, groups, config));
   }
   return fused;
 }
 
 absl::StatusOr<std::vector<Family>> Unfuse(const Family& whole,
                                            const std::vector<std::string>& names, int dim,
-                                           std::vector<int64_t> sizes, const ModelConfig* config) {
+                                           std::vector<int64_t> sizes, int64_t groups,
+                                           const ModelConfig* config) {
   DT_ASSIGN_OR_RETURN(dim, DimOf(whole, dim));
   DT_ASSIGN_OR_RETURN(const int64_t own_block, BlockAlong(whole, 0, dim, config));
   if (own_block != kShared) {
@@ -172,17 +196,23 @@ absl::StatusOr<std::vector<Family>> Unfuse(const Family& whole,
   for (size_t member = 0; member < whole.size(); ++member) {
     const Item& item = whole[member];
     DT_ASSIGN_OR_RETURN(const int64_t block, BlockAlong(whole, member, dim, config));
-    int64_t position = 0;
+    std::vector<std::vector<Stretch>> stretches(names.size());
+    for (int64_t group = 0, position = 0; group < groups && block != kShared; ++group) {
+      for (size_t part = 0; part < names.size(); ++part) {
+        DT_ASSIGN_OR_RETURN(const int64_t length, GroupLength(sizes[part], groups));
+        DT_RETURN_IF_ERROR(CheckBetweenBlocks(item, position, block));
+        stretches[part].push_back({item.values, position / block, BlockCount(length, block)});
+        position += length;
+      }
+    }
     for (size_t part = 0; part < names.size(); ++part) {
       std::string name = names[part] + SuffixOf(whole, member);
       if (block == kShared) {
         parts[part].emplace_back(item).Rename(std::move(name));
         continue;
       }
-      DT_RETURN_IF_ERROR(CheckBetweenBlocks(item, position, block));
-      const Stretch stretch{item.values, position / block, BlockCount(sizes[part], block)};
-      DT_ASSIGN_OR_RETURN(parts[part].emplace_back(), Join(item, std::move(name), {stretch}, dim));
-      position += sizes[part];
+      DT_ASSIGN_OR_RETURN(parts[part].emplace_back(),
+                          Join(item, std::move(name), stretches[part], dim));
     }
   }
   return parts;

@@ -1,74 +1,143 @@
 #include "dtensor/checkpoint/models/shape_check.h"
 
 #include <algorithm>
-#include <set>
 
+#include "absl/strings/strip.h"
 #include "dtensor/checkpoint/models/layout_preset.h"
+#include "dtensor/checkpoint/models/leaders.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
+namespace {
 
-absl::Status CheckShapesAgainstConfig(Contents& contents) {
-  constexpr std::string_view kAdvice =
-      "; a file may be missing, or the layout or the config wrong (--config none skips this check)";
+// Quantisers pack integers into shapes of their own.
+bool HasTheModelsShape(const Item& item) {
+  return item.is_tensor() && item.problem.ok() && IsFloating(item.type->dtype) &&
+         !SoundsLikeOptimiserState(item.name);
+}
+
+absl::Status CheckAgainstConfig(const LayoutPreset& preset, Contents& contents, bool& has_checked,
+                                absl::Status& shortfall) {
   const ModelConfig* config = contents.model();
-  const auto preset = config != nullptr ? LayoutPreset::For(*config) : std::nullopt;
-  const auto is_merged = [&](const Item& item) {
-    return item.is_tensor() && (item.chunks > 1 || contents.shapes_are_inferred);
-  };
-  bool has_checked = false;
+  const bool is_quantised = config->json().Find("quantization_config").has_value();
   std::vector<std::string> unchecked;
-  std::set<int64_t> layers;
-  std::vector<std::string> other_shapes;
-  std::vector<std::string> other_vocabularies;
+  std::vector<std::string> padded;
   for (const Item& item : contents.items) {
-    const auto match = preset && item.is_tensor() ? preset->Find(item.name) : std::nullopt;
-    if (!match && item.chunks > 1) unchecked.push_back(item.name);
-    if (match && match->layer) layers.insert(*match->layer);
-    if (!match || !item.problem.ok()) continue;
+    const auto match = HasTheModelsShape(item) ? preset.Find(item.name) : std::nullopt;
+    if (!match && item.chunks > 1 && !SoundsLikeOptimiserState(item.name))
+      unchecked.push_back(item.name);
+    // bitsandbytes may keep its packed bytes as a column of floats.
+    if (!match || (is_quantised && item.shape.size() == 2 && item.shape[1] == 1)) continue;
     has_checked = true;
     std::optional<std::pair<int, int64_t>> vocabulary;
     absl::Status status = match->rule->CheckShape(item.shape, config, vocabulary);
+    const bool is_inferred = contents.shapes_are_inferred;
     if (status.ok() && vocabulary) {
       // Padding is usual. Too few rows mean a missing shard, and twice as many that replicas were
       // joined.
       const auto [dim, size] = *vocabulary;
-      if (!contents.shapes_are_inferred ||
-          (item.shape[dim] > size && item.shape[dim] != size * item.chunks)) {
-        other_vocabularies.push_back(item.name);
+      if (item.resized ||
+          (item.shape[dim] > size && !(is_inferred && item.shape[dim] == size * item.chunks))) {
+        if (!item.resized) padded.push_back(item.name);
         continue;
       }
       status = Invalid("its shape is ", ShapeToString(item.shape), ", but the config ",
                        Quoted(config->path()), " gives a vocabulary of ", size);
     }
-    if (status.ok()) continue;
-    if (is_merged(item) || contents.config_is_given) {
-      return Invalid("tensor ", Quoted(item.name), ": ", status.message(), kAdvice);
+    status = WithContext(status, "tensor " + Quoted(item.name));
+    if (!status.ok() && (is_inferred || (contents.config_is_given && !vocabulary))) {
+      return Invalid(status.message(),
+                     "; a file may be missing, or the layout or the config wrong (--config none "
+                     "skips this check)");
     }
-    other_shapes.push_back(item.name);
+    shortfall.Update(status);
   }
-
-  for (const auto [names, what] : {std::pair{&other_shapes, " gives another shape for "},
-                                   {&other_vocabularies, " gives another vocabulary size for "}}) {
-    if (!names->empty())
-      contents.warnings.push_back(Quoted(config->path()) + what + ListNames(*names));
-  }
-  if (!layers.empty() && std::ssize(layers) < config->Find("layers").value_or(0)) {
-    std::string shortfall = absl::StrCat(Quoted(config->path()), " gives ", *config->Find("layers"),
-                                         " layers, but there are tensors for only ", layers.size());
-    if (contents.shapes_are_inferred) return Invalid(shortfall, kAdvice);
-    contents.warnings.push_back(std::move(shortfall));
+  if (!padded.empty()) {
+    contents.warnings.push_back(absl::StrCat(Quoted(config->path()),
+                                             " gives another vocabulary size for ",
+                                             ListNames(padded), "; a trim step removes padding"));
   }
   if (has_checked && contents.shapes_are_inferred && !unchecked.empty()) {
     contents.warnings.push_back("the config gives no shape for these, so theirs are unchecked: " +
-                                ListNames(unchecked));
+                                ListNames(unchecked) + "; look at them with dtensor inspect");
   }
-  if (!has_checked && std::ranges::any_of(contents.items, is_merged)) {
+  return absl::OkStatus();
+}
+
+// Tensors with the same key have one hidden size. Where names that the preset doesn't know hint at
+// another architecture, that is assumed only within a layer.
+std::string_view ModelKeyOf(std::string_view name, const LayoutPreset& preset, bool knows_all) {
+  const std::optional<LayoutPreset::Layer> layer = preset.LayerOf(name);
+  if (!knows_all) return layer ? name.substr(0, layer->end) : name;
+  std::string_view key = name.substr(0, layer ? layer->end : name.rfind('.'));
+  for (int word = 0; word < (layer ? 2 : 1); ++word) {
+    const size_t dot = key.rfind('.');
+    key = key.substr(0, dot == std::string_view::npos ? 0 : dot);
+  }
+  while (absl::ConsumeSuffix(&key, "model") || absl::ConsumeSuffix(&key, "transformer") ||
+         absl::ConsumeSuffix(&key, ".")) {
+  }
+  return key;
+}
+
+// With `transposed`, the layers' matrices are taken the other way round, as nanoGPT has GPT-2's.
+absl::Status CheckHiddenSizes(const LayoutPreset& preset, const std::vector<Item>& items,
+                              bool knows_all, bool transposed) {
+  std::map<std::string_view, std::pair<const Item*, int64_t>> first_of_model;
+  for (const Item& item : items) {
+    const auto match = HasTheModelsShape(item) ? preset.Find(item.name) : std::nullopt;
+    if (!match || !match->rule->shape || match->rule->shape->size() != item.shape.size()) continue;
+    for (size_t dim = 0; dim < item.shape.size(); ++dim) {
+      if ((*match->rule->shape)[dim].text() != "hidden") continue;
+      const int64_t size =
+          item.shape[transposed && match->layer ? item.shape.size() - 1 - dim : dim];
+      const auto [first, its_size] =
+          first_of_model.try_emplace(ModelKeyOf(item.name, preset, knows_all), &item, size)
+              .first->second;
+      if (its_size == size) continue;
+      return Invalid("tensor ", Quoted(item.name), " of ", ShapeToString(item.shape),
+                     " has a hidden size of ", size, ", but ", Quoted(first->name), " of ",
+                     ShapeToString(first->shape), " has ", its_size,
+                     "; files are missing, or the layout is wrong");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckWithoutConfig(const Contents& contents) {
+  for (const LayoutPreset& preset : LayoutPreset::OfModels()) {
+    const bool knows_all = std::ranges::all_of(contents.items, [&](const Item& item) {
+      return !HasTheModelsShape(item) || item.shape.empty() || preset.Find(item.name);
+    });
+    // Whole tensors of another architecture may use some of these names in other ways.
+    if (!knows_all && !contents.shapes_are_inferred) continue;
+    const absl::Status status = CheckHiddenSizes(preset, contents.items, knows_all, false);
+    if (!status.ok() && !CheckHiddenSizes(preset, contents.items, knows_all, true).ok())
+      return status;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckShapes(Contents& contents, absl::Status& shortfall) {
+  const ModelConfig* config = contents.model();
+  bool has_checked = false;
+  if (const LayoutPreset* preset = LayoutPreset::For(config)) {
+    DT_RETURN_IF_ERROR(CheckAgainstConfig(*preset, contents, has_checked, shortfall));
+  }
+  if (!has_checked && !contents.ignores_config && !contents.is_own &&
+      (config == nullptr || contents.shapes_are_inferred)) {
+    shortfall.Update(CheckWithoutConfig(contents));
+  }
+  if (!has_checked && contents.shapes_are_inferred && shortfall.ok() &&
+      std::ranges::any_of(contents.items, [](const Item& item) { return item.chunks > 1; })) {
     contents.warnings.push_back(absl::StrCat(
         "the merged shapes are unchecked: ",
         config == nullptr ? "give a config.json or params.json with --config to check them"
-                          : "no preset knows the model of " + Quoted(config->path())));
+                          : "no preset knows the model of " + Quoted(config->path()) +
+                                "; look at them with dtensor inspect"));
   }
   return absl::OkStatus();
 }

@@ -5,9 +5,9 @@
 
 namespace dtensor::checkpoint {
 
-// Compares the shapes with those that the config gives. A difference is an error in a tensor that
-// is merged from chunks, or if the caller named the config, and otherwise a warning. So is a merge
-// that can't be checked.
-absl::Status CheckShapesAgainstConfig(Contents& contents);
+// Compares the shapes with those that the config gives, or without one with each other. It fails
+// for a tensor that is merged wrongly, or that contradicts a config which the caller named. Any
+// other sign that this is only a part of the model goes into `shortfall`.
+absl::Status CheckShapes(Contents& contents, absl::Status& shortfall);
 
 }  // namespace dtensor::checkpoint

@@ -87,8 +87,12 @@ absl::StatusOr<TransformStep> ReadStep(const JsonValue& json) {
         fields.empty() ? "this is empty" : "no transform has the key " + Quoted(fields[0].first),
         "; use rename, drop, cast, fuse, unfuse, pad, trim or rope"));
   }
-  std::vector<std::string_view> keys = {syntax->name, syntax->target_key, syntax->size_key,
-                                        syntax->has_dim ? "dim" : "", "optional"};
+  std::vector<std::string_view> keys = {syntax->name,
+                                        syntax->target_key,
+                                        syntax->size_key,
+                                        syntax->has_dim ? "dim" : "",
+                                        syntax->target_key == "into" ? "groups" : "",
+                                        "optional"};
   std::erase(keys, "");
   DT_RETURN_IF_ERROR(json.CheckKeys(keys));
 
@@ -103,6 +107,9 @@ absl::StatusOr<TransformStep> ReadStep(const JsonValue& json) {
   }
   if (const auto dim = json.Find("dim")) {
     DT_ASSIGN_OR_RETURN(step.dim, dim->AsInt());
+  }
+  if (const auto groups = json.Find("groups")) {
+    DT_ASSIGN_OR_RETURN(step.groups, Size::Read(*groups));
   }
   if (const auto optional = json.Find("optional")) {
     DT_ASSIGN_OR_RETURN(step.optional, optional->AsBool());
@@ -139,7 +146,7 @@ void WritePatterns(const std::vector<NamePattern>& patterns, bool is_list, JsonW
 
 std::string_view TransformStep::op_name() const { return kSyntax[static_cast<int>(op)].name; }
 
-std::string TransformStep::ToJson(const std::vector<int64_t>& numbers) const {
+std::string TransformStep::ToJson(const std::vector<int64_t>& numbers, int64_t group_count) const {
   const Syntax& syntax = kSyntax[static_cast<int>(op)];
   JsonWriter json;
   WritePatterns(from, syntax.takes_list, json.BeginObject().Key(syntax.name));
@@ -149,6 +156,7 @@ std::string TransformStep::ToJson(const std::vector<int64_t>& numbers) const {
     json.Key(syntax.size_key);
     op == Op::kUnfuse ? json.Integers(numbers) : json.Integer(numbers.front());
   }
+  if (group_count != 1) json.Key("groups").Integer(group_count);
   if (op == Op::kCast) json.Key("to").String(ToString(dtype));
   if (op == Op::kRope) json.Key("to").String(to_halves ? "halves" : "pairs");
   return json.End().text();

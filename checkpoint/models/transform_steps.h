@@ -29,8 +29,8 @@ struct TransformStep {
 
   // "fuse".
   std::string_view op_name() const;
-  // With these numbers in place of `sizes`.
-  std::string ToJson(const std::vector<int64_t>& numbers) const;
+  // With these numbers in place of `sizes` and `groups`.
+  std::string ToJson(const std::vector<int64_t>& numbers, int64_t group_count = 1) const;
 
   Op op;
   std::vector<NamePattern> from = {};
@@ -38,9 +38,11 @@ struct TransformStep {
   int dim = 0;
   // The sizes of unfuse, or the one multiple, size or head_dim.
   std::vector<Size> sizes = {};
+  // Of fuse and unfuse.
+  std::optional<Size> groups = std::nullopt;
   DType dtype = DType::kF32;
   bool to_halves = false;
-  // It may match nothing without a warning.
+  // It may match nothing.
   bool optional = false;
 };
 

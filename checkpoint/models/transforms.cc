@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/str_join.h"
+#include "dtensor/checkpoint/models/casting.h"
+#include "dtensor/checkpoint/models/config_update.h"
+#include "dtensor/checkpoint/models/following_state.h"
 #include "dtensor/checkpoint/models/hugging_face_config.h"
 #include "dtensor/checkpoint/models/leaders.h"
 #include "dtensor/checkpoint/models/reshaping.h"
 #include "dtensor/checkpoint/models/transform_steps.h"
-#include "dtensor/checkpoint/models/views.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
@@ -17,11 +20,26 @@ namespace {
 using Op = TransformStep::Op;
 using Captures = NamePattern::Captures;
 
+// Reading recurses through them.
+constexpr int64_t kMostNestedSteps = 1000;
+constexpr int64_t kMostGroups = 1 << 16;
+
+// What the steps so far have done.
+struct History {
+  CastLog casts;
+  // The old names of state that went with its parameter.
+  std::vector<std::string> followed;
+};
+
 // Carries out one step that matches tensors by name.
 class StepRun {
  public:
-  StepRun(const TransformStep& step, Contents& contents)
-      : step_(step), contents_(contents), items_(contents.items), config_(contents.model()) {}
+  StepRun(const TransformStep& step, Contents& contents, History& history)
+      : step_(step),
+        contents_(contents),
+        history_(history),
+        items_(contents.items),
+        config_(contents.model()) {}
 
   // Returns whether anything matched.
   absl::StatusOr<bool> Run() {
@@ -32,17 +50,33 @@ class StepRun {
       if (!captures || !Applies(item)) continue;
       DT_RETURN_IF_ERROR(WithContext(Apply(item, *captures), Quoted(item.name)));
     }
-    if (step_.op == Op::kFuse) DT_RETURN_IF_ERROR(CheckNoPartIsLeft());
-    Warn(uncast_, "only floats are cast to a float by a pattern, which leaves ");
-    Warn(unscaled_, "a cast doesn't apply scales, so these still need theirs: ");
-    if (taken_.empty()) return !uncast_.empty();
-
-    for (const Item& item : items_) {
-      if (!taken_.contains(item.name)) made_.push_back(item);
+    if (!regroupings_.empty()) {
+      DT_ASSIGN_OR_RETURN(
+          const std::vector<std::string> followed,
+          RegroupState(
+              items_, regroupings_, step_.dim,
+              [&](const Regrouping& state, int dim) { return Regroup(state, dim); }, result_));
+      history_.followed.insert(history_.followed.end(), followed.begin(), followed.end());
     }
-    DT_RETURN_IF_ERROR(SortItems(made_));
-    contents_.items = std::move(made_);
-    contents_.transforms.push_back(step_.ToJson(sizes_));
+    RefuseNumberedState(items_, moved_, result_);
+    if (step_.op == Op::kFuse) DT_RETURN_IF_ERROR(CheckNoPartIsLeft());
+    if (!uncast_.empty()) {
+      contents_.warnings.push_back("only floats are cast to a float by a pattern, which leaves " +
+                                   ListNames(uncast_) + "; name one to cast it");
+    }
+    if (result_.taken.empty()) return !uncast_.empty();
+
+    for (const Item& item : result_.made) {
+      if (item.values == nullptr || item.values->hints().depth <= kMostNestedSteps) continue;
+      return Invalid(Quoted(item.name), " goes through more than ", kMostNestedSteps,
+                     " steps; use fewer");
+    }
+    for (const Item& item : items_) {
+      if (!result_.taken.contains(item.name)) result_.made.push_back(item);
+    }
+    DT_RETURN_IF_ERROR(SortItems(result_.made));
+    contents_.items = std::move(result_.made);
+    contents_.transforms.push_back(step_.ToJson(sizes_, groups_));
     return true;
   }
 
@@ -76,56 +110,98 @@ class StepRun {
   // Scales that match along with their weight are left to it, unless each is handled alone anyway.
   bool Applies(const Item& item) const {
     if (step_.op == Op::kRename || step_.op == Op::kDrop) return true;
-    return item.is_tensor() && (step_.op == Op::kCast || !Matches(WeightOf(item, items_)));
+    const Item* weight = WeightOf(item, items_);
+    return item.is_tensor() &&
+           (!Matches(weight) || (step_.op == Op::kCast && weight->type->size() > 1));
   }
 
   Family Take(const Item& item) {
     Family family = FamilyOf(item, items_);
-    for (const Item& member : family) taken_.insert(member.name);
+    for (const Item& member : family) result_.taken.insert(member.name);
     return family;
   }
 
   absl::Status Add(absl::StatusOr<Family> family) {
-    if (family.ok()) std::ranges::move(*family, std::back_inserter(made_));
+    if (family.ok()) std::ranges::move(*family, std::back_inserter(result_.made));
     return family.status();
   }
 
-  absl::Status Apply(const Item& item, const Captures& captures) {
+  absl::Status EvaluateSizes() {
     while (sizes_.size() < step_.sizes.size()) {
-      DT_ASSIGN_OR_RETURN(const int64_t size, step_.sizes[sizes_.size()].Evaluate(config_));
-      sizes_.push_back(size);
+      const Size& size = step_.sizes[sizes_.size()];
+      DT_ASSIGN_OR_RETURN(sizes_.emplace_back(), size.Evaluate(config_));
+      if (step_.op == Op::kTrim && size.text() == "vocab")
+        sizes_.back() = config_->Find(kUnpaddedVocabularyKey).value_or(sizes_.back());
     }
+    if (!step_.groups) return absl::OkStatus();
+    DT_ASSIGN_OR_RETURN(groups_, step_.groups->Evaluate(config_));
+    if (groups_ >= 1 && groups_ <= kMostGroups) return absl::OkStatus();
+    return Invalid("groups is ", groups_, "; use 1 to ", kMostGroups);
+  }
+
+  absl::Status Apply(const Item& item, const Captures& captures) {
+    if (result_.taken.empty()) DT_RETURN_IF_ERROR(EvaluateSizes());
     switch (step_.op) {
       case Op::kRename:
-        return Rename(item, step_.to.front().Fill(captures));
-      case Op::kCast:
-        return Cast(item);
       case Op::kFuse:
-        return FuseGroup(captures);
       case Op::kUnfuse:
-        return UnfuseOne(item, captures);
+        return RegroupByPatterns(item, captures);
+      case Op::kCast:
+        return CastOne(item);
       case Op::kPad:
-        return Add(Pad(Take(item), step_.dim, sizes_.front(), config_));
+        return AddMoved(item, Pad(Take(item), step_.dim, sizes_.front(), config_));
       case Op::kTrim:
-        return Add(Trim(Take(item), step_.dim, sizes_.front(), config_));
+        return AddMoved(item, Trim(Take(item), step_.dim, sizes_.front(), config_));
       case Op::kRope:
-        return Add(Rope(Take(item), sizes_.front(), step_.to_halves, config_));
+        return AddMoved(item, Rope(Take(item), sizes_.front(), step_.to_halves, config_));
       default:
         Take(item);
         return absl::OkStatus();
     }
   }
 
-  absl::Status Rename(const Item& item, const std::string& name) {
-    for (Item& member : Take(item)) {
-      if (member.name != item.name && Matches(&member)) continue;
-      member.Rename(name + member.name.substr(item.name.size()));
-      made_.push_back(std::move(member));
+  absl::Status AddMoved(const Item& item, absl::StatusOr<Family> family) {
+    if (family.ok() && family->front().values != item.values) moved_.push_back(&item);
+    return Add(std::move(family));
+  }
+
+  absl::Status RegroupByPatterns(const Item& item, const Captures& captures) {
+    Regrouping& regrouping = regroupings_.emplace_back(std::vector{&item});
+    for (size_t i = 1; i < step_.from.size(); ++i) {
+      const std::string name = step_.from[i].Fill(captures);
+      const Item* part = regrouping.from.emplace_back(FindItem(items_, name));
+      if (part == nullptr || !part->is_tensor())
+        return Invalid("there is no tensor ", Quoted(name), " to go with it");
     }
+    for (const NamePattern& pattern : step_.to) regrouping.to.push_back(pattern.Fill(captures));
+    if (step_.op != Op::kRename)
+      moved_.insert(moved_.end(), regrouping.from.begin(), regrouping.from.end());
+    return Regroup(regrouping, step_.dim);
+  }
+
+  absl::Status Regroup(const Regrouping& regrouping, int dim) {
+    const Item& item = *regrouping.from.front();
+    if (step_.op == Op::kRename) {
+      for (Item& member : Take(item)) {
+        if (member.name != item.name && Matches(&member)) continue;
+        member.Rename(regrouping.to.front() + member.name.substr(item.name.size()));
+        result_.made.push_back(std::move(member));
+      }
+      return absl::OkStatus();
+    }
+    if (step_.op == Op::kFuse) {
+      std::vector<Family> parts;
+      parts.reserve(regrouping.from.size());
+      for (const Item* part : regrouping.from) parts.push_back(Take(*part));
+      return Add(Fuse(parts, regrouping.to.front(), dim, groups_, config_));
+    }
+    DT_ASSIGN_OR_RETURN(std::vector<Family> parts,
+                        Unfuse(Take(item), regrouping.to, dim, sizes_, groups_, config_));
+    for (Family& part : parts) DT_RETURN_IF_ERROR(Add(std::move(part)));
     return absl::OkStatus();
   }
 
-  absl::Status Cast(const Item& item) {
+  absl::Status CastOne(const Item& item) {
     DT_RETURN_IF_ERROR(item.problem);
     // Step counters, token ids and masks would lose their values to a pattern meant for weights.
     if (IsFloating(step_.dtype) && !IsFloating(item.type->dtype) &&
@@ -133,60 +209,56 @@ class StepRun {
       uncast_.push_back(item.name);
       return absl::OkStatus();
     }
-    if (!item.type->is_native()) return Invalid("dtensor can't convert ", item.type->name);
-    taken_.insert(item.name);
-    Item& cast = made_.emplace_back(item);
-    if (item.type->dtype == step_.dtype) return absl::OkStatus();
-    if (FamilyOf(item, items_).size() > 1) unscaled_.push_back(item.name);
-    cast.values = CastView(item.values, item.type->dtype, step_.dtype);
-    cast.type = &StoredType::Of(step_.dtype);
-    return CheckShape(cast.shape, step_.dtype);
+    history_.casts.targets.insert(step_.dtype);
+    // From one float8 to the other, the scales still hold.
+    const bool stays_quantised =
+        item.type->dtype == step_.dtype || (IsFloating(step_.dtype) && SizeOf(step_.dtype) == 1);
+    if (item.type->size() == 1 && !stays_quantised && FamilyOf(item, items_).size() > 1)
+      return DequantiseOne(Take(item));
+    result_.taken.insert(item.name);
+    DT_ASSIGN_OR_RETURN(result_.made.emplace_back(), Cast(item, step_.dtype));
+    return absl::OkStatus();
   }
 
-  absl::Status FuseGroup(const Captures& captures) {
-    std::vector<Family> parts;
-    for (const NamePattern& pattern : step_.from) {
-      const Item* part = FindItem(items_, pattern.Fill(captures));
-      if (part == nullptr || !part->is_tensor()) {
-        return Invalid("there is no tensor ", Quoted(pattern.Fill(captures)), " to go with it");
-      }
-      parts.push_back(Take(*part));
+  absl::Status DequantiseOne(const Family& family) {
+    const Item& weight = family.front();
+    const bool has_more = std::ranges::any_of(
+        std::array{"_zero_point", "_offset", "_scale_2", "_global_scale"},
+        [&](const char* suffix) { return FindItem(items_, weight.name + suffix) != nullptr; });
+    if (family.size() > 2 || has_more || !IsFloating(step_.dtype) || !weight.type->is_native() ||
+        !(IsFloating(weight.type->dtype) || weight.type->dtype == DType::kI8)) {
+      return Invalid(
+          "it is ", weight.Describe(), " with the scales ", Quoted(family[1].name),
+          ", and only one set of scales can be applied, from float8 or i8 to a float; leave it "
+          "out of the step");
     }
-    return Add(Fuse(parts, step_.to.front().Fill(captures), step_.dim, config_));
+    history_.casts.dequantised.push_back(weight.name);
+    DT_ASSIGN_OR_RETURN(result_.made.emplace_back(),
+                        Dequantise(weight, family[1], step_.dtype, config_));
+    return absl::OkStatus();
   }
 
   absl::Status CheckNoPartIsLeft() const {
     for (const Item& item : items_) {
-      if (!item.is_tensor() || taken_.contains(item.name) || !Matches(&item)) continue;
+      if (!item.is_tensor() || result_.taken.contains(item.name) || !Matches(&item)) continue;
       return Invalid(Quoted(item.name), ": there is no tensor ", Quoted(step_.from.front().text()),
                      " to go with it");
     }
     return absl::OkStatus();
   }
 
-  absl::Status UnfuseOne(const Item& item, const Captures& captures) {
-    std::vector<std::string> names;
-    names.reserve(step_.to.size());
-    for (const NamePattern& pattern : step_.to) names.push_back(pattern.Fill(captures));
-    DT_ASSIGN_OR_RETURN(std::vector<Family> parts,
-                        Unfuse(Take(item), names, step_.dim, sizes_, config_));
-    for (Family& part : parts) DT_RETURN_IF_ERROR(Add(std::move(part)));
-    return absl::OkStatus();
-  }
-
-  void Warn(const std::vector<std::string>& names, std::string_view words) {
-    if (!names.empty()) contents_.warnings.push_back(absl::StrCat(words, ListNames(names)));
-  }
-
   const TransformStep& step_;
   Contents& contents_;
+  History& history_;
   const std::vector<Item>& items_;
   const ModelConfig* const config_;
   std::vector<int64_t> sizes_;
-  std::set<std::string> taken_;
-  std::vector<Item> made_;
+  int64_t groups_ = 1;
+  StepResult result_;
+  std::vector<Regrouping> regroupings_;
+  // The tensors whose elements have other places now.
+  std::vector<const Item*> moved_;
   std::vector<std::string> uncast_;
-  std::vector<std::string> unscaled_;
 };
 
 absl::Status CheckNames(const TransformStep& step, const Contents& contents) {
@@ -201,7 +273,14 @@ absl::Status CheckNames(const TransformStep& step, const Contents& contents) {
                  "; rename or drop those in a transform before it, or edit a copy of the preset");
 }
 
-absl::Status Apply(const Transform& transform, Contents& contents) {
+// A step that was written for state to follow its parameter finds that done.
+bool IsDoneAlready(const TransformStep& step, const History& history) {
+  return !step.to.empty() && std::ranges::any_of(history.followed, [&](const std::string& name) {
+    return step.from.front().Match(name).has_value();
+  });
+}
+
+absl::Status Apply(const Transform& transform, Contents& contents, History& history) {
   bool has_matched = false;
   for (const TransformStep& step : transform.steps) {
     if (step.op == Op::kExpect || step.op == Op::kRefuse) {
@@ -211,12 +290,14 @@ absl::Status Apply(const Transform& transform, Contents& contents) {
       contents.transforms.push_back(step.ToJson({}));
     } else {
       DT_ASSIGN_OR_RETURN(const bool matched,
-                          WithContext(StepRun(step, contents).Run(), step.op_name()));
+                          WithContext(StepRun(step, contents, history).Run(), step.op_name()));
       has_matched |= matched;
-      if (matched || step.optional) continue;
-      contents.warnings.push_back(absl::StrCat("the transform ", step.op_name(), " ",
-                                               Quoted(step.from.front().text()),
-                                               " matches no tensor"));
+      // A preset of ours is not mistyped, and is judged as a whole.
+      if (matched || step.optional || !transform.preset.empty() || IsDoneAlready(step, history))
+        continue;
+      return Invalid(step.op_name(), " ", Quoted(step.from.front().text()),
+                     " matches no tensor; see the names with dtensor inspect, or give the step "
+                     "\"optional\": true");
     }
   }
   if (has_matched || transform.preset.empty()) return absl::OkStatus();
@@ -229,13 +310,28 @@ absl::Status Apply(const Transform& transform, Contents& contents) {
 }  // namespace
 
 absl::Status ApplyTransforms(const std::vector<std::string>& transforms, Contents& contents) {
+  History history;
   for (const std::string& text : transforms) {
     DT_ASSIGN_OR_RETURN(const Transform transform,
                         WithContext(Transform::Load(text), "--transform"));
     DT_RETURN_IF_ERROR(
-        WithContext(Apply(transform, contents),
+        WithContext(Apply(transform, contents, history),
                     transform.preset.empty() ? "--transform" : "--transform " + transform.preset));
   }
+  return UpdateConfig(history.casts, contents);
+}
+
+absl::Status ApplyPlannedSteps(const std::vector<std::string>& steps, Contents& contents) {
+  DT_ASSIGN_OR_RETURN(
+      Transform transform,
+      WithContext(Transform::Load("[" + absl::StrJoin(steps, ",") + "]"), "--plan"));
+  for (TransformStep& step : transform.steps) step.optional = true;
+  History history;
+  DT_RETURN_IF_ERROR(WithContext(Apply(transform, contents, history), "--plan"));
+  DT_RETURN_IF_ERROR(UpdateConfig(history.casts, contents));
+  // A stored plan must go on running.
+  if (const absl::Status stale = std::exchange(contents.stale_config, {}); !stale.ok())
+    contents.warnings.emplace_back(stale.message());
   return absl::OkStatus();
 }
 

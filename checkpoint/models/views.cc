@@ -1,28 +1,17 @@
 #include "dtensor/checkpoint/models/views.h"
 
 #include <algorithm>
-#include <cstring>
+#include <mutex>
 
-#include "dtensor/tensor/cpu/convert.h"
-#include "dtensor/tensor/cpu/strided_loop.h"
 #include "dtensor/tensor/status_util.h"
 
 namespace dtensor::checkpoint {
 namespace {
 
-Values::Hints WithScratch(Values::Hints hints, int64_t bytes) {
-  hints.scratch_bytes += bytes;
-  return hints;
-}
-
 // Enough for any of the two.
 Values::Hints Widest(const Values::Hints& a, const Values::Hints& b) {
   return {std::max(a.scratch_bytes, b.scratch_bytes), std::max(a.runs, b.runs),
-          std::max(a.row_unit, b.row_unit)};
-}
-
-void Copy(const Box& box, const View& to, const View& from) {
-  cpu::CopyStrided(to.dtype, box.sizes, to.data, to.strides, from.data, from.strides);
+          std::max(a.row_unit, b.row_unit), std::max(a.depth, b.depth)};
 }
 
 Box WithRange(Box box, int dim, Range range) {
@@ -31,34 +20,13 @@ Box WithRange(Box box, int dim, Range range) {
   return box;
 }
 
-class Cast final : public Values {
+class Joined final : public DerivedValues {
  public:
-  Cast(SharedValues source, DType from, DType to)
-      : source_(std::move(source)), from_(from), to_(to) {}
-
-  absl::Status Read(const Box& box, const View& to, const Reading& reading) const override {
-    const Workspace::Buffer stored(reading.workspace, box.volume() * SizeOf(from_));
-    DT_RETURN_IF_ERROR(source_->Read(box, View::Packed(stored.data(), box, from_), reading));
-    const bool is_packed = IsContiguous(box.sizes, to.strides.data());
-    const Workspace::Buffer cast(reading.workspace, is_packed ? 0 : box.volume() * SizeOf(to_));
-    cpu::Convert(box.volume(), to_, is_packed ? to.data : cast.data(), from_, stored.data());
-    if (!is_packed) Copy(box, to, View::Packed(cast.data(), box, to_));
-    return absl::OkStatus();
+  Joined(std::vector<Stretch> stretches, int dim) : stretches_(std::move(stretches)), dim_(dim) {
+    for (const Stretch& stretch : stretches_) {
+      AddSource(stretch.source, 0);
+    }
   }
-
-  Hints hints() const override {
-    return WithScratch(source_->hints(), SizeOf(from_) + SizeOf(to_));
-  }
-
- private:
-  const SharedValues source_;
-  const DType from_;
-  const DType to_;
-};
-
-class Joined final : public Values {
- public:
-  Joined(std::vector<Stretch> stretches, int dim) : stretches_(std::move(stretches)), dim_(dim) {}
 
   absl::Status Read(const Box& box, const View& to, const Reading& reading) const override {
     int64_t start = 0;
@@ -72,8 +40,9 @@ class Joined final : public Values {
         if (stretch.source != nullptr) {
           DT_RETURN_IF_ERROR(stretch.source->Read(part, view, reading));
         } else {
-          int64_t zero = 0;
-          Copy(part, view, {reinterpret_cast<std::byte*>(&zero), Dims(box.ndim(), 0), to.dtype});
+          int64_t zero[2] = {};
+          view.CopyFrom({reinterpret_cast<std::byte*>(zero), Dims(box.ndim(), 0), to.element_bytes},
+                        part.sizes);
         }
       }
       start += stretch.length;
@@ -81,23 +50,17 @@ class Joined final : public Values {
     return absl::OkStatus();
   }
 
-  Hints hints() const override {
-    Hints hints;
-    for (const Stretch& stretch : stretches_) {
-      if (stretch.source != nullptr) hints = Widest(hints, stretch.source->hints());
-    }
-    return hints;
-  }
-
  private:
   const std::vector<Stretch> stretches_;
   const int dim_;
 };
 
-class Reordered final : public Values {
+class Reordered final : public DerivedValues {
  public:
   Reordered(SharedValues source, int64_t head_dim, bool to_halves)
-      : source_(std::move(source)), head_dim_(head_dim), groups_(to_halves ? 2 : head_dim / 2) {}
+      : source_(std::move(source)), head_dim_(head_dim), groups_(to_halves ? 2 : head_dim / 2) {
+    AddSource(source_, sizeof(int64_t), head_dim);
+  }
 
   absl::Status Read(const Box& box, const View& to, const Reading& reading) const override {
     for (int64_t row = box.offsets[0]; row < box.end(0);) {
@@ -116,16 +79,12 @@ class Reordered final : public Values {
     return absl::OkStatus();
   }
 
-  Hints hints() const override {
-    return Widest(WithScratch(source_->hints(), sizeof(int64_t)), {.row_unit = head_dim_});
-  }
-
  private:
   int64_t group_size() const { return head_dim_ / groups_; }
 
   absl::Status ReadWholeHeads(const Box& box, View to, const Reading& reading) const {
-    const Workspace::Buffer buffer(reading.workspace, box.volume() * SizeOf(to.dtype));
-    View from = View::Packed(buffer.data(), box, to.dtype);
+    const Workspace::Buffer buffer(reading.workspace, box.volume() * to.element_bytes);
+    View from = View::Packed(buffer.data(), box, to.element_bytes);
     DT_RETURN_IF_ERROR(source_->Read(box, from, reading));
     const auto split_rows = [](Dims& dims, int64_t head, int64_t group, int64_t row) {
       dims[0] = row;
@@ -137,7 +96,7 @@ class Reordered final : public Values {
     const int64_t from_row = from.strides[0];
     split_rows(to.strides, head_dim_ * to_row, group_size() * to_row, to_row);
     split_rows(from.strides, head_dim_ * from_row, from_row, groups_ * from_row);
-    Copy(Box::Whole(sizes), to, from);
+    to.CopyFrom(from, sizes);
     return absl::OkStatus();
   }
 
@@ -147,36 +106,52 @@ class Reordered final : public Values {
   const int64_t groups_;
 };
 
-class Agreed final : public Values {
+class Agreed final : public DerivedValues {
  public:
-  Agreed(std::vector<SharedValues> sources, DType dtype, std::string message)
-      : sources_(std::move(sources)), dtype_(dtype), message_(std::move(message)) {}
+  Agreed(std::vector<SharedValues> sources, DimsView shape, std::string message)
+      : sources_(std::move(sources)), whole_(Box::Whole(shape)), message_(std::move(message)) {
+    for (const SharedValues& source : sources_) AddSource(source, 0);
+  }
 
   absl::Status Read(const Box& box, const View& to, const Reading& reading) const override {
-    const int64_t bytes = box.volume() * SizeOf(dtype_);
-    const Workspace::Buffer first(reading.workspace, bytes);
-    const Workspace::Buffer other(reading.workspace, bytes);
-    for (size_t i = 0; i < sources_.size(); ++i) {
-      std::byte* data = i == 0 ? first.data() : other.data();
-      DT_RETURN_IF_ERROR(sources_[i]->Read(box, View::Packed(data, box, dtype_), reading));
-      if (std::memcmp(first.data(), data, bytes) != 0) return Invalid(message_);
-    }
-    Copy(box, to, View::Packed(first.data(), box, dtype_));
+    DT_RETURN_IF_ERROR(ReadSources(to.element_bytes, reading));
+    const View all = View::Packed(agreed_.data(), whole_, to.element_bytes);
+    to.CopyFrom(all.Part(box, whole_), box.sizes);
     return absl::OkStatus();
   }
 
-  Hints hints() const override { return WithScratch(sources_[0]->hints(), 2 * SizeOf(dtype_)); }
-
  private:
+  // Only once, since the sources may all lead back to one like this, and so on.
+  absl::Status ReadSources(int64_t element_bytes, const Reading& reading) const {
+    const std::scoped_lock lock(mutex_);
+    if (!agreed_.empty()) return absl::OkStatus();
+    std::vector<std::byte> first;
+    for (const SharedValues& source : sources_) {
+      std::vector<std::byte> bytes(whole_.volume() * element_bytes);
+      DT_RETURN_IF_ERROR(
+          source->Read(whole_, View::Packed(bytes.data(), whole_, element_bytes), reading));
+      if (!first.empty() && bytes != first) return Invalid(message_);
+      first = std::move(bytes);
+    }
+    agreed_ = std::move(first);
+    return absl::OkStatus();
+  }
+
   const std::vector<SharedValues> sources_;
-  const DType dtype_;
+  const Box whole_;
   const std::string message_;
+  mutable std::mutex mutex_;
+  mutable std::vector<std::byte> agreed_;
 };
 
 }  // namespace
 
-SharedValues CastView(SharedValues source, DType from, DType to) {
-  return std::make_shared<Cast>(std::move(source), from, to);
+void DerivedValues::AddSource(const SharedValues& source, int64_t scratch_bytes, int64_t row_unit) {
+  Hints own = source != nullptr ? source->hints() : Hints();
+  own.scratch_bytes += scratch_bytes;
+  own.row_unit = std::max(own.row_unit, row_unit);
+  ++own.depth;
+  hints_ = Widest(hints_, own);
 }
 
 SharedValues JoinedView(std::vector<Stretch> stretches, int dim) {
@@ -187,8 +162,8 @@ SharedValues RopeView(SharedValues source, int64_t head_dim, bool to_halves) {
   return std::make_shared<Reordered>(std::move(source), head_dim, to_halves);
 }
 
-SharedValues AgreedView(std::vector<SharedValues> sources, DType dtype, std::string message) {
-  return std::make_shared<Agreed>(std::move(sources), dtype, std::move(message));
+SharedValues AgreedView(std::vector<SharedValues> sources, DimsView shape, std::string message) {
+  return std::make_shared<Agreed>(std::move(sources), shape, std::move(message));
 }
 
 }  // namespace dtensor::checkpoint

@@ -6,6 +6,7 @@
 #include <sys/statfs.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
@@ -28,12 +29,54 @@ std::string TemporaryPathBeside(const std::string& path) {
 
 std::string LinkTo(int descriptor) { return absl::StrCat("/proc/self/fd/", descriptor); }
 
+File::Version VersionOf(const struct stat& about) {
+  return {static_cast<int64_t>(about.st_dev),
+          static_cast<int64_t>(about.st_ino),
+          about.st_size,
+          about.st_mtim.tv_sec,
+          about.st_mtim.tv_nsec,
+          about.st_ctim.tv_sec,
+          about.st_ctim.tv_nsec};
+}
+
 }  // namespace
+
+absl::Status CopyPermissions(const std::string& model, const std::string& path) {
+  struct stat about{};
+  if (stat(model.c_str(), &about) != 0) return absl::OkStatus();
+  // Another group must not gain what was meant for the model's.
+  if (chown(path.c_str(), -1, about.st_gid) != 0) about.st_mode &= ~S_IRWXG | about.st_mode << 3;
+  // These two come from file systems that have no permissions.
+  return chmod(path.c_str(), about.st_mode & 03777) == 0 || errno == EPERM || errno == ENOTSUP
+             ? absl::OkStatus()
+             : WriteError(model);
+}
+
+absl::Status File::CheckUnchanged(const std::string& path, const Version& version) {
+  struct stat about{};
+  const bool exists = stat(path.c_str(), &about) == 0;
+  if (exists && VersionOf(about) == version) return absl::OkStatus();
+  return absl::DataLossError(absl::StrCat(
+      Quoted(path),
+      exists && about.st_size < version[2] ? " changed, and was truncated" : " changed",
+      " while it was being read; wait until its writer has finished, or read a copy"));
+}
 
 absl::Status WriteError(const std::string& path) {
   return absl::Status(errno == ENOSPC || errno == EDQUOT ? absl::StatusCode::kResourceExhausted
                                                          : absl::StatusCode::kUnavailable,
                       absl::StrCat("can't write ", Quoted(path), ": ", std::strerror(errno)));
+}
+
+std::vector<std::filesystem::path> EntriesOf(const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> entries;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    entries.push_back(entry->path());
+  }
+  std::ranges::sort(entries);
+  return entries;
 }
 
 void SyncFolder(const std::string& path) {
@@ -54,22 +97,30 @@ absl::StatusOr<File> File::OpenForReading(const std::string& path) {
     return Invalid(Quoted(path), S_ISDIR(about.st_mode) ? " is a folder" : " is not a regular file",
                    "; name a file");
   }
-  file.version_ = {static_cast<int64_t>(about.st_dev), static_cast<int64_t>(about.st_ino),
-                   about.st_size, about.st_mtim.tv_sec, about.st_mtim.tv_nsec};
+  file.version_ = VersionOf(about);
   return file;
 }
 
 absl::StatusOr<File> File::OpenForWriting(const std::string& path, const std::string& shown_as,
-                                          bool other_hosts_write_it) {
+                                          bool other_hosts_write_it, unsigned mode) {
   // Unless writes are synchronous, an NFS client widens them to whole pages, over other hosts'
   // bytes.
   struct statfs about{};
   const bool is_exact = other_hosts_write_it && statfs(FolderOf(path).c_str(), &about) == 0 &&
                         about.f_type == NFS_SUPER_MAGIC;
-  File file(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | (is_exact ? O_DSYNC : 0), 0666),
+  File file(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | (is_exact ? O_DSYNC : 0), mode),
             shown_as);
   if (file.descriptor_ < 0) return WriteError(shown_as);
   return file;
+}
+
+absl::StatusOr<File> File::CreateTemporary() {
+  std::error_code error;
+  std::string path = std::filesystem::temp_directory_path(error) / "dtensor-XXXXXX";
+  const int descriptor = error ? -1 : mkostemp(path.data(), O_CLOEXEC);
+  if (descriptor < 0) return WithContext(WriteError(path), "set TMPDIR to a folder with room");
+  unlink(path.c_str());
+  return File(descriptor, path);
 }
 
 absl::StatusOr<File> File::CreatePending(const std::string& path) {
@@ -84,12 +135,14 @@ absl::StatusOr<File> File::CreatePending(const std::string& path) {
   const std::string real = error ? path : target.string();
   File unnamed(open(FolderOf(real).c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666), real);
   if (unnamed.descriptor_ >= 0 && access(LinkTo(unnamed.descriptor_).c_str(), F_OK) == 0) {
+    DT_RETURN_IF_ERROR(CopyPermissions(real, LinkTo(unnamed.descriptor_)));
     return unnamed;
   }
   const std::string temporary = TemporaryPathBeside(real);
   File named(open(temporary.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666), real);
   if (named.descriptor_ < 0) return WriteError(real);
   named.temporary_path_ = temporary;
+  DT_RETURN_IF_ERROR(CopyPermissions(real, temporary));
   return named;
 }
 
@@ -139,6 +192,10 @@ void File::StartSyncing(int64_t offset, int64_t bytes) const {
   const int64_t begin = offset / kBlockBytes * kBlockBytes;
   const int64_t end = (offset + bytes) / kBlockBytes * kBlockBytes;
   if (begin < end) sync_file_range(descriptor_, begin, end - begin, SYNC_FILE_RANGE_WRITE);
+}
+
+void File::Discard(Range bytes) const {
+  fallocate(descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, bytes.begin, bytes.size());
 }
 
 absl::Status File::Sync() const {

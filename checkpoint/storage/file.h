@@ -3,8 +3,10 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "dtensor/tensor/box.h"
@@ -15,17 +17,24 @@ namespace dtensor {
 // share one.
 class File {
  public:
-  // Device, inode, size and time of change: equal for links to one file, while it is not written.
-  using Version = std::array<int64_t, 5>;
+  // Device, inode, size, and the times of change to its data and to its inode, which a writer can't
+  // set back. Equal for links to one file, while it is not written.
+  using Version = std::array<int64_t, 7>;
+
+  // Fails unless that version is still at `path`.
+  static absl::Status CheckUnchanged(const std::string& path, const Version& version);
 
   // Refuses anything but a regular file, or a link to one.
   static absl::StatusOr<File> OpenForReading(const std::string& path);
   // Creates it if need be, and keeps what it holds. Errors call it `shown_as`.
   static absl::StatusOr<File> OpenForWriting(const std::string& path, const std::string& shown_as,
-                                             bool other_hosts_write_it = false);
+                                             bool other_hosts_write_it = false,
+                                             unsigned mode = 0666);
+  // For reading and writing, in $TMPDIR. It has no name, so it ends with the process.
+  static absl::StatusOr<File> CreateTemporary();
   // A file that appears at `path`, whole, only when it is committed. Until then it has no name
   // where the file system allows, so that a kill leaves nothing behind. A link is followed, and a
-  // device or a pipe is written to, not replaced.
+  // device or a pipe is written to, not replaced. It has the permissions of the file it replaces.
   static absl::StatusOr<File> CreatePending(const std::string& path);
 
   File(File&& other) noexcept
@@ -49,6 +58,8 @@ class File {
   // Hints, which not every file system takes: to set space aside, and to start writing bytes out.
   void Reserve(int64_t bytes) const;
   void StartSyncing(int64_t offset, int64_t bytes) const;
+  // A hint too: these bytes won't be read again.
+  void Discard(Range bytes) const;
   absl::Status Sync() const;
   absl::Status Close();
   // Syncs the file, and then replaces whatever is at its path.
@@ -64,8 +75,12 @@ class File {
   bool is_stream_ = false;
 };
 
+// Sorted. Empty unless it is a folder that can be listed.
+std::vector<std::filesystem::path> EntriesOf(const std::filesystem::path& folder);
 // From errno.
 absl::Status WriteError(const std::string& path);
+// Gives `path` the permissions and, if it may, the group of `model`, if that exists.
+absl::Status CopyPermissions(const std::string& model, const std::string& path);
 // So that the names in it last. Not every file system can.
 void SyncFolder(const std::string& path);
 

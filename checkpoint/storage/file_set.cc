@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {
@@ -26,9 +25,16 @@ int FileSet::Add(std::string path, std::string shown_as) {
   return size() - 1;
 }
 
+int FileSet::Adopt(std::shared_ptr<File> file, std::string shown_as) {
+  members_.push_back({.path = shown_as, .shown_as = std::move(shown_as), .file = std::move(file)});
+  return size() - 1;
+}
+
 absl::StatusOr<std::shared_ptr<const File>> FileSet::Open(int index) const {
   const std::scoped_lock lock(mutex_);
   Member& member = members_[index];
+  if (member.file != nullptr && !member.version) return member.file;
+  member.last_use = ++uses_;
   if (member.file != nullptr) {
     oldest_first_.splice(oldest_first_.end(), oldest_first_, member.place);
     return member.file;
@@ -38,13 +44,26 @@ absl::StatusOr<std::shared_ptr<const File>> FileSet::Open(int index) const {
                                      ? File::OpenForReading(member.path)
                                      : File::OpenForWriting(member.path, member.shown_as,
                                                             mode_ == Mode::kWriteWithOtherHosts));
-  if (mode_ == Mode::kRead && member.version && member.version != file.version()) {
-    return absl::DataLossError(Quoted(member.path) + " changed while it was being read");
-  }
+  if (mode_ == Mode::kRead && member.version)
+    DT_RETURN_IF_ERROR(File::CheckUnchanged(member.path, *member.version));
   member.version = file.version();
   member.file = std::make_shared<File>(std::move(file));
   member.place = oldest_first_.insert(oldest_first_.end(), index);
   return member.file;
+}
+
+int64_t FileSet::uses() const {
+  const std::scoped_lock lock(mutex_);
+  return uses_;
+}
+
+absl::Status FileSet::CheckUnchanged(int64_t since) const {
+  const std::scoped_lock lock(mutex_);
+  for (const Member& member : members_) {
+    if (member.last_use > since && member.version)
+      DT_RETURN_IF_ERROR(File::CheckUnchanged(member.path, *member.version));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status FileSet::CloseAll() const {

@@ -63,24 +63,36 @@ void PartMap::ForEachSpot(const Box& box,
   });
 }
 
+bool PartMap::HasSameTiles(const PartMap& other) const {
+  bool is_same = tiles.size() == other.tiles.size();
+  for (int tile = 0; tile < tiles.size() && is_same; ++tile) {
+    other.tiles.ForEachOverlap(tiles.box(tile), [&](int met, int64_t /*volume*/) {
+      is_same &= other.tiles.box(met) == tiles.box(tile);
+    });
+  }
+  return is_same;
+}
+
 std::shared_ptr<const PartMap> PartMaps::ForLayout(const BoundLayout& layout) {
   for (auto [known, end] = by_layout_.equal_range(layout.hash()); known != end; ++known) {
     if (known->second.first == layout) return known->second.second;
   }
   auto map = std::make_shared<PartMap>();
   std::vector<std::vector<Piece>> pieces;
+  std::vector<Tiling> piece_index;
   for (const int rank : layout.layout().ranks()) {
     map->part_shapes.push_back(layout.LocalShape(rank));
-    pieces.push_back(layout.Pieces(rank));
+    Tiling& index = piece_index.emplace_back();
+    for (const Piece& piece : pieces.emplace_back(layout.Pieces(rank))) index.Add(piece.box, {}, 0);
   }
   const Tiling tiling = layout.source().MakeTiling();
   for (int tile = 0; tile < tiling.size(); ++tile) {
     const Box& box = tiling.box(tile);
     std::vector<PartMap::Spot> spots;
     for (const int part : tiling.holders(tile)) {
-      const auto piece = std::ranges::find_if(
-          pieces[part], [&](const Piece& held) { return held.box.Contains(box); });
-      spots.push_back(SpotInPiece(part, box, *piece, map->part_shapes[part]));
+      piece_index[part].ForEachOverlap(box, [&](int piece, int64_t /*volume*/) {
+        spots.push_back(SpotInPiece(part, box, pieces[part][piece], map->part_shapes[part]));
+      });
     }
     std::ranges::sort(spots, {}, &PartMap::Spot::part);
     AddTile(*map, box, std::move(spots), tiling.turn(tile));

@@ -26,6 +26,8 @@ struct PartMap {
   // each tile that meets `box`. The copies of a tile follow each other.
   void ForEachSpot(const Box& box,
                    absl::FunctionRef<void(const Spot&, const Box&, int64_t)> visit) const;
+  // Of two maps of one shape.
+  bool HasSameTiles(const PartMap& other) const;
 
   // A tile's holders are indices into `spots`.
   Tiling tiles;

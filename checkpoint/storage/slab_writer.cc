@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "dtensor/checkpoint/storage/strided_read.h"
-#include "dtensor/tensor/cpu/strided_loop.h"
 #include "dtensor/tensor/status_util.h"
 
 namespace dtensor::checkpoint {
@@ -20,14 +19,14 @@ struct Fragment {
 absl::Status WriteRun(const SlabWriter& writer, absl::Span<const Fragment> run, int64_t count,
                       const Box& slab, const View& values, Workspace& workspace) {
   const Fragment& first = run.front();
-  const int64_t element_bytes = SizeOf(values.dtype);
+  const int64_t element_bytes = values.element_bytes;
   const int64_t bytes = count * element_bytes;
   const bool is_packed = run.size() == 1 && IsContiguous(first.box.sizes, values.strides.data());
   const Workspace::Buffer buffer(workspace, is_packed ? 0 : bytes);
   for (size_t i = 0; i < run.size() && !is_packed; ++i) {
-    cpu::CopyStrided(values.dtype, run[i].box.sizes,
-                     buffer.data() + (run[i].start - first.start) * element_bytes, *run[i].strides,
-                     values.Part(run[i].box, slab).data, values.strides);
+    View{buffer.data() + (run[i].start - first.start) * element_bytes, *run[i].strides,
+         element_bytes}
+        .CopyFrom(values.Part(run[i].box, slab), run[i].box.sizes);
   }
   const std::byte* data = is_packed ? values.Part(first.box, slab).data : buffer.data();
   const int64_t offset = first.start * element_bytes;

@@ -7,12 +7,15 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
 #include <limits>
 
 #include "dtensor/checkpoint/storage/file.h"
+#include "dtensor/checkpoint/storage/model_files.h"
+#include "dtensor/checkpoint/storage/replacing.h"
 #include "dtensor/tensor/hash.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
@@ -25,6 +28,7 @@ namespace fs = std::filesystem;
 // The flags of renameat2, which the oldest C library that we build for doesn't declare.
 constexpr unsigned kNoReplace = 1;
 constexpr unsigned kExchange = 2;
+constexpr const char* kHiddenSuffix = ".dtensor-partial";
 
 bool Rename(const std::string& from, const std::string& to, unsigned flags) {
   return syscall(SYS_renameat2, AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), flags) == 0;
@@ -35,22 +39,48 @@ bool Exists(const std::string& path) {
   return lstat(path.c_str(), &about) == 0;
 }
 
+// For an exchange. Afterwards the folder's inode is the one in its name, which tells a later run
+// that it holds the old checkpoint and not the new.
+std::string SwapNameFor(const fs::path& old) {
+  struct stat about{};
+  lstat(old.c_str(), &about);
+  return absl::StrCat("old-", about.st_ino);
+}
+
+bool IsMountPoint(const fs::path& folder) {
+  struct stat about{};
+  struct stat parent{};
+  return lstat(folder.c_str(), &about) == 0 && S_ISDIR(about.st_mode) &&
+         stat(folder.parent_path().c_str(), &parent) == 0 &&
+         (parent.st_dev != about.st_dev || parent.st_ino == about.st_ino);
+}
+
+bool MustStay(const fs::path& folder) {
+  return IsMountPoint(folder) || (RealPath(".") + "/").starts_with(folder.string() + "/");
+}
+
 std::string HiddenFolderFor(const fs::path& destination) {
+  if (MustStay(destination)) return destination / kHiddenSuffix;
   std::string name = destination.filename();
   if (name.size() > 200) name = absl::StrCat(Hasher().AddBytes(name).value());
-  return destination.parent_path() / ("." + name + ".dtensor-partial");
+  return destination.parent_path() / ("." + name + kHiddenSuffix);
+}
+
+bool IsEmptyFolder(const fs::path& folder) {
+  std::error_code error;
+  return fs::is_directory(folder, error) && access(folder.c_str(), R_OK) == 0 &&
+         std::ranges::all_of(EntriesOf(folder), [](const fs::path& entry) {
+           return entry.filename() == kHiddenSuffix || entry.filename() == "lost+found";
+         });
 }
 
 // Such as the folder of a whole training run: it has folders, and no weights of its own.
 bool HoldsOtherThings(const fs::path& folder) {
   bool has_folders = false;
   std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    for (const char* weights : {".safetensors", ".distcp", ".bin", ".pt", ".pth"}) {
-      if (entry->path().extension() == weights) return false;
-    }
-    has_folders |= entry->is_directory(error);
+  for (const fs::path& entry : EntriesOf(folder)) {
+    if (MatchesAny(entry.filename(), {"*.@(safetensors|distcp|bin|pt|pth)"})) return false;
+    has_folders |= fs::is_directory(entry, error);
   }
   return has_folders;
 }
@@ -74,36 +104,39 @@ std::string Staging::PathFor(const std::string& destination) {
   return HiddenFolderFor(RealPath(destination)) + "/new";
 }
 
-absl::Status Staging::CheckDestination(const std::string& destination, bool overwrite) {
+absl::Status Staging::CheckDestination(const std::string& destination, const Options& options) {
   if (destination.empty()) return Invalid("the destination is empty; name a folder or a file");
   const fs::path real = RealPath(destination);
   struct stat about{};
   if (lstat(real.c_str(), &about) != 0) return absl::OkStatus();
+  if (S_ISDIR(about.st_mode) && !options.is_folder) {
+    return Invalid(Quoted(destination),
+                   " is a folder, and the result is one file; name another place");
+  }
+  if (IsEmptyFolder(real)) return absl::OkStatus();
   if (HoldsOtherThings(real)) {
     return Invalid(Quoted(destination),
                    " exists and holds other folders, not a checkpoint, so --overwrite won't "
                    "replace it; name a new folder inside it");
   }
-  if (!overwrite) return AlreadyThere(destination);
+  if (!options.overwrite) return AlreadyThere(destination);
   if (!S_ISDIR(about.st_mode) && !S_ISREG(about.st_mode)) {
     return Invalid(Quoted(destination), " is not a file or a folder; name another place");
   }
-  struct stat parent{};
-  const bool is_mount_point = S_ISDIR(about.st_mode) &&
-                              stat(real.parent_path().c_str(), &parent) == 0 &&
-                              (parent.st_dev != about.st_dev || parent.st_ino == about.st_ino);
-  if (is_mount_point || (RealPath(".") + "/").starts_with(real.string() + "/")) {
+  if (MustStay(real)) {
     return Invalid(Quoted(destination),
-                   is_mount_point ? " is a mount point" : " holds the current folder",
+                   IsMountPoint(real) ? " is a mount point" : " holds the current folder",
                    ", so it can't be replaced; name a new folder inside it");
   }
+  if (S_ISDIR(about.st_mode) && access(real.c_str(), R_OK | W_OK | X_OK) != 0)
+    return WriteError(destination);
   return absl::OkStatus();
 }
 
 int64_t Staging::FreeBytes(const std::string& destination) {
   const fs::path real = RealPath(destination);
   struct statvfs about{};
-  fs::path existing = real.parent_path();
+  fs::path existing = fs::path(HiddenFolderFor(real)).parent_path();
   while (statvfs(existing.c_str(), &about) != 0 && existing.has_relative_path()) {
     existing = existing.parent_path();
   }
@@ -118,20 +151,26 @@ int64_t Staging::FreeBytes(const std::string& destination) {
   return bytes;
 }
 
-Staging::Staging(std::string destination, bool overwrite)
+Staging::Staging(std::string destination, const Options& options)
     : destination_(std::move(destination)),
       folder_(HiddenFolderFor(destination_)),
-      overwrite_(overwrite) {}
+      options_(options) {}
 
 absl::StatusOr<std::unique_ptr<Staging>> Staging::Begin(const std::string& destination,
-                                                        bool is_folder, bool overwrite) {
-  std::unique_ptr<Staging> staging(new Staging(RealPath(destination), overwrite));
+                                                        const Options& options) {
+  std::unique_ptr<Staging> staging(new Staging(RealPath(destination), options));
   // A refusal leaves everything as it was, unless there is something to clear.
-  if (!Exists(staging->folder_)) DT_RETURN_IF_ERROR(CheckDestination(destination, overwrite));
+  if (!Exists(staging->folder_)) DT_RETURN_IF_ERROR(CheckDestination(destination, options));
   DT_RETURN_IF_ERROR(staging->Lock());
   DT_RETURN_IF_ERROR(staging->Clear());
-  DT_RETURN_IF_ERROR(CheckDestination(destination, overwrite));
-  if (is_folder && mkdir((staging->folder_ + "/new").c_str(), 0777) != 0) {
+  DT_RETURN_IF_ERROR(CheckDestination(destination, options));
+  // What replaces a private checkpoint must not be readable meanwhile.
+  std::error_code error;
+  if (Exists(staging->destination_)) {
+    fs::permissions(staging->folder_, fs::perms::group_all | fs::perms::others_all,
+                    fs::perm_options::remove, error);
+  }
+  if (options.is_folder && mkdir((staging->folder_ + "/new").c_str(), 0777) != 0) {
     return WriteError(destination);
   }
   return staging;
@@ -182,34 +221,67 @@ absl::Status Staging::Lock() {
       "another process is writing ", Quoted(destination_), "; wait for it, or name another place"));
 }
 
-absl::Status Staging::Clear() const {
-  const std::string old = folder_ + "/old";
-  if (Exists(old) && !Exists(destination_) && rename(old.c_str(), destination_.c_str()) != 0) {
-    return WriteError(destination_);
-  }
-  for (const std::string& left : {old, folder_ + "/new"}) {
-    std::error_code error;
-    fs::remove_all(left, error);
-    if (error) {
-      return absl::UnavailableError(
-          absl::StrCat("can't remove ", Quoted(left), ": ", error.message()));
+absl::Status Staging::RescueFromReplaced() const {
+  for (const fs::path& left : EntriesOf(folder_)) {
+    if (left.filename() != "old" && left.filename() != SwapNameFor(left)) continue;
+    if (Exists(destination_)) {
+      DT_RETURN_IF_ERROR(WithContext(MoveOtherFiles(left, destination_, options_.replaces_config),
+                                     "some of your files are still in " + Quoted(left.string())));
+    } else if (rename(left.c_str(), destination_.c_str()) != 0) {
+      return WriteError(destination_);
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status Staging::Commit(bool sync) {
-  if (sync) SyncFolder(folder_ + "/new");
-  DT_RETURN_IF_ERROR(Replace());
-  if (sync) SyncFolder(fs::path(destination_).parent_path());
+absl::Status Staging::Clear() const {
+  DT_RETURN_IF_ERROR(RescueFromReplaced());
+  for (const fs::path& left : EntriesOf(folder_)) {
+    std::error_code error;
+    if (left.filename() != "lock") fs::remove_all(left, error);
+    if (error) {
+      return absl::UnavailableError(
+          absl::StrCat("can't remove ", Quoted(left.string()), ": ", error.message()));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Staging::Prepare(bool sync) const {
+  const std::string built = folder_ + "/new";
+  DT_RETURN_IF_ERROR(TakeOverPermissions(destination_, built));
+  if (sync) SyncFolder(built);
+  return absl::OkStatus();
+}
+
+absl::Status Staging::Commit(bool sync) const {
+  DT_RETURN_IF_ERROR(MustStay(destination_) ? MoveIn() : Replace());
+  DT_RETURN_IF_ERROR(RescueFromReplaced());
+  if (!sync) return absl::OkStatus();
+  SyncFolder(destination_);
+  SyncFolder(fs::path(destination_).parent_path());
+  return absl::OkStatus();
+}
+
+absl::Status Staging::MoveIn() const {
+  if (!IsEmptyFolder(destination_)) return AlreadyThere(destination_);
+  std::vector<fs::path> entries = EntriesOf(folder_ + "/new");
+  std::ranges::stable_partition(entries, [](auto& one) { return !IsWeightsFile(one.filename()); });
+  for (const fs::path& entry : entries) {
+    if (rename(entry.c_str(), (destination_ / entry.filename()).c_str()) != 0)
+      return WriteError(destination_);
+  }
   return absl::OkStatus();
 }
 
 absl::Status Staging::Replace() const {
-  const std::string built = folder_ + "/new";
+  std::string built = folder_ + "/new";
   if (Rename(built, destination_, kNoReplace)) return absl::OkStatus();
   if (Exists(destination_)) {
-    if (!overwrite_) return AlreadyThere(destination_);
+    if (!options_.overwrite && !IsEmptyFolder(destination_)) return AlreadyThere(destination_);
+    const std::string swapped = folder_ + "/" + SwapNameFor(destination_);
+    if (rename(built.c_str(), swapped.c_str()) != 0) return WriteError(destination_);
+    built = swapped;
     if (Rename(built, destination_, kExchange)) return absl::OkStatus();
     // NFS can't exchange. After a kill between the two renames, Clear puts the old one back.
     if (rename(destination_.c_str(), (folder_ + "/old").c_str()) != 0) {

@@ -50,6 +50,9 @@ class Store {
                      bool start_syncing) const;
   int64_t bytes_read() const { return bytes_read_; }
 
+  // Otherwise replicas are compared.
+  bool takes_first_replica = false;
+
  private:
   FileSet files_;
   std::deque<Extent> extents_;

@@ -1,6 +1,9 @@
 #include "dtensor/checkpoint/storage/stored_type.h"
 
 #include <algorithm>
+#include <limits>
+
+#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::checkpoint {
 namespace {
@@ -26,11 +29,24 @@ constexpr StoredType kTypes[] = {
     {"e8m0", DType::kU8, "F8_E8M0", "float8_e8m0fnu", ""},
     {"e4m3fnuz", DType::kU8, "F8_E4M3FNUZ", "float8_e4m3fnuz", ""},
     {"e5m2fnuz", DType::kU8, "F8_E5M2FNUZ", "float8_e5m2fnuz", ""},
+    {"c128", DType::kI64, "", "complex128", "ComplexDoubleStorage", 2},
+    {"e2m1x2", DType::kU8, "F4", "float4_e2m1fn_x2", "", 1, 2},
+    {"e2m3x4", DType::kU8, "F6_E2M3", "", "", 3, 4},
+    {"e3m2x4", DType::kU8, "F6_E3M2", "", "", 3, 4},
 };
 
 }  // namespace
 
 const StoredType& StoredType::Of(DType dtype) { return kTypes[static_cast<int>(dtype)]; }
+
+absl::Status StoredType::CheckShape(DimsView shape) const {
+  DT_RETURN_IF_ERROR(dtensor::CheckShape(shape, dtype));
+  if (lanes == 1 && packed == 1) return absl::OkStatus();
+  const int64_t most = std::numeric_limits<int64_t>::max() / size() / packed;
+  if (NumElements(shape) <= most && (shape.empty() || shape.back() <= most))
+    return absl::OkStatus();
+  return Invalid("the size of ", name, "[", ShapeToString(shape), "] overflows");
+}
 
 const StoredType* StoredType::Find(std::string_view StoredType::* field, std::string_view value) {
   const StoredType* found = std::ranges::find(kTypes, value, field);

@@ -1,11 +1,11 @@
 #include "dtensor/checkpoint/storage/stored_values.h"
 
 #include <algorithm>
-#include <cstring>
 #include <limits>
 
+#include "absl/strings/str_format.h"
+#include "dtensor/checkpoint/storage/mismatch.h"
 #include "dtensor/checkpoint/storage/strided_read.h"
-#include "dtensor/tensor/cpu/strided_loop.h"
 #include "dtensor/tensor/status_util.h"
 
 namespace dtensor::checkpoint {
@@ -30,10 +30,10 @@ StoredBox Locate(const Part& part, const PartMap::Spot& spot, const Box& box, in
 
 class StoredValues final : public Values {
  public:
-  StoredValues(const Store& store, DType dtype, std::shared_ptr<const PartMap> map,
+  StoredValues(const Store& store, const StoredType& type, std::shared_ptr<const PartMap> map,
                std::vector<Part> parts, std::vector<int> also_checked)
       : store_(store),
-        dtype_(dtype),
+        type_(type),
         map_(std::move(map)),
         parts_(std::move(parts)),
         also_checked_(std::move(also_checked)) {}
@@ -50,13 +50,12 @@ class StoredValues final : public Values {
       if (part.extent < 0 || !status.ok()) return;
       Reading own = reading;
       own.counts &= part.counts;
-      const StoredBox stored = Locate(part, spot, overlap, start);
       if (last_read != overlap) {
-        status = ReadStrided(store_, stored, to.Part(overlap, box), own);
+        status = ReadPart(spot, overlap, start, to.Part(overlap, box), own);
         last_read = overlap;
         first_extent = part.extent;
-      } else if (reading.compares_replicas) {
-        status = CompareReplica(stored, overlap, to.Part(overlap, box), first_extent, own);
+      } else if (reading.compares_replicas && !store_.takes_first_replica) {
+        status = CompareReplica(spot, overlap, start, to.Part(overlap, box), first_extent, own);
       }
     });
     return status;
@@ -66,35 +65,57 @@ class StoredValues final : public Values {
     const bool has_replicas = std::ssize(map_->spots) > map_->tiles.size();
     // A slab of a transposed part is many short runs, which only a large slab makes longer.
     const bool is_strided = std::ranges::any_of(parts_, [](auto& part) { return !!part.strides; });
-    return {.scratch_bytes = has_replicas ? 2 * SizeOf(dtype_) : 0,
+    return {.scratch_bytes = has_replicas ? 2 * type_.size() : 0,
             .runs = is_strided ? std::numeric_limits<int>::max() : map_->columns};
   }
 
  private:
-  absl::Status CompareReplica(const StoredBox& stored, const Box& box, const View& first,
-                              int first_extent, const Reading& reading) const {
-    const int64_t bytes = box.volume() * SizeOf(dtype_);
+  absl::Status ReadPart(const PartMap::Spot& spot, const Box& box, int64_t start, const View& to,
+                        const Reading& reading) const {
+    const Part& part = parts_[spot.part];
+    if (part.decoded == nullptr)
+      return ReadStrided(store_, Locate(part, spot, box, start), to, reading);
+    const Shape& shape = map_->part_shapes[spot.part];
+    if (shape.size() == box.sizes.size())
+      return part.decoded->Read({Box::Whole(shape).IndexAt(start), box.sizes}, to, reading);
+    // A piece of a flat layout is read through the run of the part that it spans.
+    const Box run{{start}, {SpanOf(box.sizes, spot.strides)}};
+    const Workspace::Buffer buffer(reading.workspace, run.volume() * type_.size());
+    DT_RETURN_IF_ERROR(
+        part.decoded->Read(run, View::Packed(buffer.data(), run, type_.size()), reading));
+    to.CopyFrom({buffer.data(), spot.strides, type_.size()}, box.sizes);
+    return absl::OkStatus();
+  }
+
+  absl::Status CompareReplica(const PartMap::Spot& spot, const Box& box, int64_t start,
+                              const View& first, int first_extent, const Reading& reading) const {
+    const int64_t bytes = box.volume() * type_.size();
     const Workspace::Buffer replica(reading.workspace, bytes);
-    const View packed = View::Packed(replica.data(), box, dtype_);
-    DT_RETURN_IF_ERROR(ReadStrided(store_, stored, packed, reading));
+    DT_RETURN_IF_ERROR(
+        ReadPart(spot, box, start, View::Packed(replica.data(), box, type_.size()), reading));
     const bool is_packed = IsContiguous(box.sizes, first.strides.data());
     const Workspace::Buffer copy(reading.workspace, is_packed ? 0 : bytes);
-    if (!is_packed) {
-      cpu::CopyStrided(dtype_, box.sizes, copy.data(), packed.strides, first.data, first.strides);
-    }
-    if (std::memcmp(is_packed ? first.data : copy.data(), replica.data(), bytes) == 0) {
-      return absl::OkStatus();
-    }
-    const bool has_checksums = store_.extent(first_extent).crc.has_value();
-    return absl::DataLossError(
-        absl::StrCat("the replicas of ", store_.TensorOf(first_extent), " differ in ",
-                     box.ToString(), " between ", store_.FileOf(first_extent), " and ",
-                     store_.FileOf(stored.extent), "; one file is damaged",
-                     has_checksums ? " and fails its checksum" : "", ", or they are not replicas"));
+    if (!is_packed) View::Packed(copy.data(), box, type_.size()).CopyFrom(first, box.sizes);
+    const Mismatch mismatch =
+        Mismatch::Find(box, type_, is_packed ? first.data : copy.data(), replica.data());
+    if (mismatch.count == 0) return absl::OkStatus();
+
+    const int extent = parts_[spot.part].extent;
+    // Damage explains a difference, and has another remedy.
+    Tally both(store_);
+    both.Include(first_extent);
+    both.Include(extent);
+    DT_RETURN_IF_ERROR(both.Check());
+    return absl::DataLossError(absl::StrFormat(
+        "the replicas of %s differ between %s and %s: in %d of the %d elements of %s%s; they have "
+        "drifted apart, or are not replicas. To keep the first file's, give --first-replica",
+        store_.TensorOf(extent), store_.FileOf(first_extent), store_.FileOf(extent), mismatch.count,
+        box.volume(), box.ToString(),
+        type_.is_native() ? absl::StrFormat(", by up to %g", mismatch.largest) : ""));
   }
 
   const Store& store_;
-  const DType dtype_;
+  const StoredType& type_;
   const std::shared_ptr<const PartMap> map_;
   const std::vector<Part> parts_;
   const std::vector<int> also_checked_;
@@ -102,11 +123,11 @@ class StoredValues final : public Values {
 
 }  // namespace
 
-std::shared_ptr<const Values> MakeStoredValues(const Store& store, DType dtype,
+std::shared_ptr<const Values> MakeStoredValues(const Store& store, const StoredType& type,
                                                std::shared_ptr<const PartMap> map,
                                                std::vector<Part> parts,
                                                std::vector<int> also_checked) {
-  return std::make_shared<StoredValues>(store, dtype, std::move(map), std::move(parts),
+  return std::make_shared<StoredValues>(store, type, std::move(map), std::move(parts),
                                         std::move(also_checked));
 }
 

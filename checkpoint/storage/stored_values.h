@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "dtensor/checkpoint/storage/part_map.h"
+#include "dtensor/checkpoint/storage/stored_type.h"
 #include "dtensor/checkpoint/storage/values.h"
 
 namespace dtensor::checkpoint {
@@ -19,11 +20,13 @@ struct Part {
   int64_t start = 0;
   // Row-major if null.
   std::shared_ptr<const Dims> strides = nullptr;
+  // For a part whose elements must be decoded. Its extent then only names it in errors.
+  SharedValues decoded = nullptr;
 };
 
 // Values that lie in a store, which must outlive them. Reading any of them also has the extents
 // `also_checked` checked.
-std::shared_ptr<const Values> MakeStoredValues(const Store& store, DType dtype,
+std::shared_ptr<const Values> MakeStoredValues(const Store& store, const StoredType& type,
                                                std::shared_ptr<const PartMap> map,
                                                std::vector<Part> parts,
                                                std::vector<int> also_checked = {});

@@ -4,7 +4,6 @@
 #include <cstring>
 #include <numeric>
 
-#include "dtensor/tensor/cpu/strided_loop.h"
 #include "dtensor/tensor/status_util.h"
 
 namespace dtensor::checkpoint {
@@ -28,8 +27,7 @@ class StridedReader {
   StridedReader(const Store& store, const StoredBox& from, const View& to, const Reading& reading)
       : store_(store),
         extent_(from.extent),
-        dtype_(to.dtype),
-        element_bytes_(SizeOf(to.dtype)),
+        element_bytes_(to.element_bytes),
         workspace_(reading.workspace),
         tally_(reading.counts && store.extent(extent_).crc ? reading.tally : nullptr) {
     for (const int64_t dim : DimsInFileOrder(from.sizes, from.strides)) {
@@ -83,13 +81,15 @@ class StridedReader {
   absl::Status ReadThroughBuffer(int64_t start, int64_t span, std::byte* to) {
     const Workspace::Buffer buffer(workspace_, span);
     DT_RETURN_IF_ERROR(store_.Read(extent_, start * element_bytes_, span, buffer.data()));
-    cpu::CopyStrided(dtype_, sizes_, to, memory_strides_, buffer.data(), file_strides_);
+    const View stored{buffer.data(), file_strides_, element_bytes_};
+    const View target{to, memory_strides_, element_bytes_};
+    target.CopyFrom(stored, sizes_);
     if (tally_ == nullptr) return absl::OkStatus();
     const int64_t bytes = NumElements(sizes_) * element_bytes_;
     if (bytes < span) {
       // The gaps are another read's to count.
       std::memset(buffer.data(), 0, span);
-      cpu::CopyStrided(dtype_, sizes_, buffer.data(), file_strides_, to, memory_strides_);
+      stored.CopyFrom(target, sizes_);
     }
     tally_->Add(extent_, start * element_bytes_, buffer.data(), span, bytes);
     return absl::OkStatus();
@@ -97,7 +97,6 @@ class StridedReader {
 
   const Store& store_;
   const int extent_;
-  const DType dtype_;
   const int64_t element_bytes_;
   Workspace& workspace_;
   Tally* const tally_;

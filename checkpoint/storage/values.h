@@ -2,6 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <string>
 
 #include "absl/status/status.h"
 #include "dtensor/checkpoint/storage/tally.h"
@@ -21,17 +23,18 @@ inline int64_t DistanceTo(const Box& inner, const Box& outer, DimsView strides) 
 
 // Memory for the elements of a box. Strides are in elements.
 struct View {
-  static View Packed(std::byte* data, const Box& box, DType dtype) {
-    return {data, ContiguousStrides(box.sizes), dtype};
+  static View Packed(std::byte* data, const Box& box, int64_t element_bytes) {
+    return {data, ContiguousStrides(box.sizes), element_bytes};
   }
   // The part for `inner`, if this is for `outer`.
   View Part(const Box& inner, const Box& outer) const {
-    return {data + DistanceTo(inner, outer, strides) * SizeOf(dtype), strides, dtype};
+    return {data + DistanceTo(inner, outer, strides) * element_bytes, strides, element_bytes};
   }
+  void CopyFrom(const View& source, DimsView sizes) const;
 
   std::byte* data;
   Dims strides;
-  DType dtype;
+  int64_t element_bytes;
 };
 
 // What one thread brings to a read.
@@ -56,6 +59,8 @@ class Values {
     int64_t runs = 1;
     // Slabs should be a multiple of this many rows.
     int64_t row_unit = 1;
+    // How many transforms a read goes through.
+    int64_t depth = 0;
   };
 
   virtual ~Values() = default;
@@ -64,5 +69,10 @@ class Values {
   virtual absl::Status Read(const Box& box, const View& to, const Reading& reading) const = 0;
   virtual Hints hints() const = 0;
 };
+
+using SharedValues = std::shared_ptr<const Values>;
+
+// Values that lie in `bytes` with these strides.
+SharedValues MakeMemoryValues(std::string bytes, Dims strides);
 
 }  // namespace dtensor::checkpoint

@@ -144,6 +144,9 @@ bool RunPlanJson(std::string_view input, const std::string&) {
 bool RunCheckpoint(const std::string& path) {
   const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(path, {.config = "none"});
   if (!Accepted(checkpoint.status())) return false;
+  if (std::ranges::all_of(checkpoint->entries(),
+                          [](auto& one) { return one.bytes <= kMostElementsRead; }))
+    Accepted(Diff(*checkpoint, *checkpoint, {.threads = 1}).status());
   for (const Checkpoint::Entry& entry : checkpoint->entries()) {
     if (!Accepted(entry.problem) || NumElements(entry.shape) > kMostElementsRead) continue;
     Accepted(checkpoint->ReadBox(entry.name, Box::Whole(entry.shape),
@@ -167,15 +170,20 @@ Inputs TorchFiles() {
           Golden("torch_files/unreadable.pt"),
           Golden("torch_files/views_protocol_4.pt"),
           Golden("torch_files/dtensors/model_world_size_2_rank_0.pt"),
+          Golden("trainer_files/sharded_tensors/rank_0.pt"),
+          Golden("trainer_files/numpy_2.pt"),
+          Golden("trainer_files/protocol_1_old.pt"),
           Golden("torch_files/views_old_format.pt")};
 }
 
 Inputs Pickles() {
   Inputs pickles = {Golden("checkpoints/dcp/.metadata")};
-  for (const char* name : {"views", "rare_dtypes", "unreadable", "views_protocol_4",
-                           "dtensors/model_world_size_2_rank_0"}) {
-    const File file =
-        OrThrow(File::OpenForReading(absl::StrCat("testing/golden/torch_files/", name, ".pt")));
+  for (const char* name :
+       {"torch_files/views", "torch_files/rare_dtypes", "torch_files/unreadable",
+        "torch_files/views_protocol_4", "torch_files/dtensors/model_world_size_2_rank_0",
+        "trainer_files/dtensors/rank_0", "trainer_files/sharded_tensors/rank_0",
+        "trainer_files/numpy_5", "trainer_files/protocol_1"}) {
+    const File file = OrThrow(File::OpenForReading(absl::StrCat("testing/golden/", name, ".pt")));
     pickles.push_back(
         OrThrow(OrThrow(checkpoint::ZipArchive::Open(file, {0, file.size()})).Read("data.pkl")));
   }
@@ -197,6 +205,10 @@ bool RunPickle(std::string_view input, const std::string& folder) {
   const checkpoint::ZipFrame frame =
       checkpoint::FrameAsZip(entries, "data/0", std::ssize(data), checkpoint::Crc32(data));
   const bool is_dcp = RunCheckpoint(folder + "/dcp");
+  // Saved shards are put together only from several files.
+  for (const char* name : {"/ranks/rank_0.pt", "/ranks/rank_1.pt"})
+    WriteInput(folder + name, frame.before + data + frame.after);
+  RunCheckpoint(folder + "/ranks");
   return RunFile(frame.before + data + frame.after, folder) || is_dcp;
 }
 

@@ -1,0 +1,201 @@
+#include "dtensor/checkpoint/models/needed_tensors.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "dtensor/checkpoint/models/layout_preset.h"
+#include "dtensor/checkpoint/models/leaders.h"
+#include "dtensor/checkpoint/models/reshaping.h"
+#include "dtensor/tensor/status_util.h"
+#include "dtensor/tensor/text.h"
+
+namespace dtensor::checkpoint {
+namespace {
+
+constexpr int64_t kOutsideLayers = -1;
+
+// `dotted` has a dot in front. A weight may be quantised or wrapped, as "qweight" or
+// "base_layer.weight" is.
+bool StandsFor(std::string_view dotted, std::string_view needed) {
+  const std::string_view module = needed.substr(0, needed.rfind('.') + 1);
+  const size_t at = dotted.rfind(module);
+  if (at == std::string_view::npos || at == 0 || dotted[at - 1] != '.') return false;
+  const std::string_view rest = dotted.substr(at + module.size());
+  return absl::StrContains(rest, needed.substr(module.size())) &&
+         std::ranges::none_of(std::array{"lora", "scale", "zero", "shape", "weight."},
+                              [&](const char* word) { return absl::StrContains(rest, word); });
+}
+
+class NeedsCheck {
+ public:
+  NeedsCheck(const LayoutPreset& preset, const ModelConfig& config, const std::vector<Item>& items)
+      : preset_(preset), config_(config), met_(preset.needs.size()) {
+    for (const Item& item : items) {
+      if (item.is_tensor() && !SoundsLikeOptimiserState(item.name) &&
+          WeightOf(item, items) == nullptr)
+        Add(item);
+    }
+  }
+
+  NeededTensors Run(int64_t layers) const {
+    // An adapter, or a model under other names.
+    if (known_layers_.empty() && (has_strangers_in_layers_ || !has_met_any_)) return {};
+    NeededTensors result{.has_all = true};
+    for (int64_t layer = 0; layer < layers; ++layer) {
+      if (layers_.contains(layer)) continue;
+      return {Invalid(Quoted(config_.path()), " gives ", layers,
+                      " layers, but there are tensors for only ", layers_.size(), ": ",
+                      Quoted(absl::StrCat(prefix_, preset_.layer, ".", layer)), " is missing")};
+    }
+    std::vector<std::string> missing;
+    for (size_t need = 0; need < met_.size(); ++need) {
+      if (!Applies(need)) continue;
+      const bool is_in_layers = StageOf(need) == LayoutPreset::Stage::kLayer;
+      if (met_[need].layers.empty() &&
+          (is_in_layers ? has_strangers_in_layers_ : HasStandIn(need))) {
+        result.has_all = false;
+        continue;
+      }
+      for (int64_t layer = is_in_layers ? 0 : kOutsideLayers; layer < (is_in_layers ? layers : 0);
+           ++layer) {
+        if (met_[need].layers.contains(layer)) continue;
+        // The parts of a fused weight are missed under one name.
+        std::string name = NameOf(need, layer);
+        if (missing.size() > 100 || std::ranges::count(missing, name) == 0)
+          missing.push_back(std::move(name));
+      }
+    }
+    if (missing.empty()) return result;
+    return {Invalid("the model of ", Quoted(config_.path()), " needs ", ListNames(missing),
+                    missing.size() == 1 ? ", which is missing" : ", which are missing")};
+  }
+
+ private:
+  struct Met {
+    std::set<int64_t> layers;
+    std::string_view name;
+  };
+
+  void Add(const Item& item) {
+    const std::optional<LayoutPreset::Layer> layer = preset_.LayerOf(item.name);
+    const std::string dotted = "." + item.name;
+    bool is_known = preset_.Find(item.name).has_value();
+    for (size_t need = 0; need < met_.size(); ++need) {
+      const std::vector<std::string>& names = preset_.needs[need].names;
+      const auto name =
+          std::ranges::find_if(names, [&](auto& one) { return StandsFor(dotted, one); });
+      if (name == names.end() ||
+          layer.has_value() != (StageOf(need) == LayoutPreset::Stage::kLayer))
+        continue;
+      met_[need].layers.insert(layer ? layer->number : kOutsideLayers);
+      met_[need].name = *name;
+      if (names.size() == 2) family_ = name - names.begin();
+      if (layer) known_layers_.insert(layer->number);
+      if (layer) prefix_ = item.name.substr(0, layer->begin - preset_.layer.size() - 1);
+      is_known = has_met_any_ = true;
+    }
+    if (layer) layers_.insert(layer->number);
+    if (is_known) return;
+    has_strangers_in_layers_ |= layer.has_value();
+    if (!layer) strangers_.push_back(&item);
+  }
+
+  const LayoutPreset::Rule& RuleOf(size_t need) const {
+    const std::string& name = preset_.needs[need].names.front();
+    const auto outside = preset_.Find(name);
+    return *(outside ? outside : preset_.Find(preset_.layer + ".0." + name))->rule;
+  }
+  LayoutPreset::Stage StageOf(size_t need) const { return RuleOf(need).stage; }
+
+  bool HasHead() const {
+    for (size_t need = 0; need < met_.size(); ++need) {
+      if (StageOf(need) == LayoutPreset::Stage::kHead && !met_[need].layers.empty()) return true;
+    }
+    return false;
+  }
+
+  bool Applies(size_t need) const {
+    const absl::StatusOr<bool> is_tied = config_.json()["tie_word_embeddings"].AsBool();
+    const std::string architectures =
+        config_.json().Find("architectures") ? config_.json()["architectures"].ToText() : "null";
+    // Unless the config says otherwise, GPT-2 ties its head and the CausalLM classes don't.
+    const bool is_causal = absl::StrContains(architectures, "CausalLM");
+    const bool has_own_head = !is_tied.value_or(!is_causal);
+    if (StageOf(need) == LayoutPreset::Stage::kHead) {
+      return has_own_head &&
+             (is_causal || architectures == "null" || absl::StrContains(architectures, "LMHead"));
+    }
+    // Of two tied tensors, either may be the one that is saved.
+    if (StageOf(need) == LayoutPreset::Stage::kEmbedding && is_tied.value_or(false) && HasHead())
+      return false;
+    const std::vector<std::string>& conditions = preset_.needs[need].conditions;
+    return conditions.empty() || std::ranges::any_of(conditions, [&](const std::string& one) {
+             return one == config_.model_type() || config_.IsTrue(one);
+           });
+  }
+
+  // A tensor outside the layers that may be it, under another name.
+  bool HasStandIn(size_t need) const {
+    return std::ranges::any_of(strangers_, [&](const Item* item) {
+      std::optional<std::pair<int, int64_t>> other_vocabulary;
+      return RuleOf(need).CheckShape(item->shape, &config_, other_vocabulary).ok() &&
+             (!other_vocabulary || item->shape[other_vocabulary->first] > other_vocabulary->second);
+    });
+  }
+
+  std::string NameOf(size_t need, int64_t layer) const {
+    const std::vector<std::string>& names = preset_.needs[need].names;
+    const std::string_view name =
+        met_[need].name.empty() ? names[std::min(family_, names.size() - 1)] : met_[need].name;
+    if (layer != kOutsideLayers) return absl::StrCat(prefix_, preset_.layer, ".", layer, ".", name);
+    return absl::StrCat(StageOf(need) == LayoutPreset::Stage::kHead ? "" : prefix_, name);
+  }
+
+  const LayoutPreset& preset_;
+  const ModelConfig& config_;
+  std::vector<Met> met_;
+  std::set<int64_t> layers_;
+  std::set<int64_t> known_layers_;
+  bool has_met_any_ = false;
+  bool has_strangers_in_layers_ = false;
+  std::vector<const Item*> strangers_;
+  // How this checkpoint would name a tensor: what stands before the layers, and which of a need's
+  // names it uses.
+  std::string prefix_;
+  size_t family_ = 0;
+};
+
+absl::Status CheckScalesArePresent(const ModelConfig& config, const std::vector<Item>& items) {
+  if (!config.json().Find("quantization_config")) return absl::OkStatus();
+  const auto is_float8_weight = [](const Item& item) {
+    return item.is_tensor() && IsFloating(item.type->dtype) && item.type->size() == 1 &&
+           item.name.ends_with(".weight");
+  };
+  const auto scaled = std::ranges::find_if(items, [&](const Item& item) {
+    return is_float8_weight(item) && FamilyOf(item, items).size() > 1;
+  });
+  if (scaled == items.end()) return absl::OkStatus();
+  const std::string suffix = FamilyOf(*scaled, items)[1].name.substr(scaled->name.size());
+  for (const Item& item : items) {
+    if (is_float8_weight(item) && FamilyOf(item, items).size() == 1)
+      return Invalid("the scales ", Quoted(item.name + suffix), " are missing");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+NeededTensors CheckNeededTensors(const Contents& contents) {
+  const ModelConfig* config = contents.model();
+  if (config == nullptr) return {};
+  if (absl::Status scales = CheckScalesArePresent(*config, contents.items); !scales.ok())
+    return {std::move(scales)};
+  const LayoutPreset* preset = LayoutPreset::For(config);
+  const std::optional<int64_t> layers = config->Find("layers");
+  if (preset == nullptr || !layers) return {};
+  return NeedsCheck(*preset, *config, contents.items).Run(*layers);
+}
+
+}  // namespace dtensor::checkpoint

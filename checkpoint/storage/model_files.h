@@ -1,0 +1,21 @@
+#pragma once
+
+#include <initializer_list>
+#include <string>
+
+// What the files of a model are usually called. These take names without a folder.
+namespace dtensor::checkpoint {
+
+using FilePatterns = std::initializer_list<const char*>;
+
+// As a shell matches them.
+bool MatchesAny(const std::string& name, FilePatterns patterns);
+
+// Weights or their index, under a name that a format gives them. "manifest.json" is too common a
+// name to be among them.
+bool IsWeightsFile(const std::string& name);
+bool IsConfigOrTokenizerFile(const std::string& name);
+// Those two, and whatever else a trainer or a library writes anew with each save.
+bool IsSavedWithModels(const std::string& name);
+
+}  // namespace dtensor::checkpoint

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <filesystem>
+
+#include "absl/status/status.h"
+
+// What a new checkpoint takes over from the one that it replaces.
+namespace dtensor::checkpoint {
+
+// Gives each file and folder of `built` the permissions of its like in `old`. Weights under a new
+// name get those of the old weights.
+absl::Status TakeOverPermissions(const std::filesystem::path& old,
+                                 const std::filesystem::path& built);
+
+// Moves to `replacement` all of `old` that is not the old checkpoint's own, and that `replacement`
+// has no file of that name for. Its own are its weights, and with `replaces_config` its config and
+// tokenizer. It may be repeated after a kill.
+absl::Status MoveOtherFiles(const std::filesystem::path& old,
+                            const std::filesystem::path& replacement, bool replaces_config);
+
+// Fails if replacing `old` by `built` would lose something that is no part of a model: a file whose
+// name is taken by one with other contents, or by a folder, or a folder whose name a file takes.
+absl::Status CheckNothingIsLost(const std::filesystem::path& old,
+                                const std::filesystem::path& built);
+
+}  // namespace dtensor::checkpoint
