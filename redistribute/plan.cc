@@ -126,8 +126,8 @@ Plan::Plan(BoundLayout from, BoundLayout to, DType dtype, const PlanOptions& opt
       to_(std::move(to)),
       dtype_(dtype),
       options_(options),
-      problem_(
-          std::make_shared<const Problem>(from_, to_, options.hosts, options.most_sliced_overlaps)),
+      problem_(std::make_shared<const Problem>(from_, to_, dtype, options.hosts,
+                                               options.most_sliced_overlaps)),
       rounds_(std::max<int64_t>(1, DivideRoundingUp(problem_->scratch_bound * SizeOf(dtype),
                                                     options.memory_budget / 2))) {}
 

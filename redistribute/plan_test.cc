@@ -13,7 +13,10 @@ namespace {
 Plan PlanOf(DimsView shape, std::string_view from, std::string_view to, int ranks_per_host = 0) {
   PlanOptions options;
   if (ranks_per_host > 0) options.hosts = *Hosts::WithRanksPerHost(ranks_per_host);
-  return OrThrow(Plan::Create(shape, DType::kE4M3, L(from), L(to), options));
+  const bool averages =
+      L(from).reduction() == Reduction::kAvg || L(to).reduction() == Reduction::kAvg;
+  return OrThrow(
+      Plan::Create(shape, averages ? DType::kE4M3 : DType::kU8, L(from), L(to), options));
 }
 
 // Its bytes are elements.
@@ -273,6 +276,18 @@ TEST(Plan, BytesBetweenHostsComeFirst) {
   EXPECT_EQ(SummaryOf({60}, "a=12:S(0)", "a=12:R", 4).cross_host_bytes, 2 * 60);
   EXPECT_EQ(SummaryOf({60}, "a=2,b=4:P,R", "a=2,b=4:R,R", 4).cross_host_bytes, 2 * 60);
   EXPECT_EQ(SummaryOf({64}, "a=2,b=4:R,S(0)", "a=2,b=4:S(0),S(0)", 4).cross_host_bytes, 0);
+}
+
+TEST(Plan, SendsAddendsWhoseSumOnAHostMightOverflow) {
+  const auto elements_crossing = [](DType dtype, std::string_view from) {
+    const Plan plan = OrThrow(
+        Plan::Create({60}, dtype, L(from), L("a=12:S(0)"), {.hosts = *Hosts::WithRanksPerHost(4)}));
+    return OrThrow(PlanReport::Create({plan})).summary.cross_host_bytes / SizeOf(dtype);
+  };
+  EXPECT_EQ(elements_crossing(DType::kF16, "a=12:P"), 8 * 60);
+  EXPECT_EQ(elements_crossing(DType::kE5M2, "a=12:P(prod)"), 8 * 60);
+  EXPECT_EQ(elements_crossing(DType::kF16, "a=12:P(max)"), 2 * 60);
+  EXPECT_EQ(elements_crossing(DType::kBF16, "a=12:P(avg)"), 2 * 60);
 }
 
 TEST(Plan, EstimatesTimeFromTheLinks) {

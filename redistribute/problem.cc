@@ -120,8 +120,8 @@ int64_t LargestLocalTensor(const Side& side, int ranks) {
 
 }  // namespace
 
-Problem::Problem(const BoundLayout& from, const BoundLayout& to, const Hosts& real_hosts,
-                 int64_t most_sliced_cells)
+Problem::Problem(const BoundLayout& from, const BoundLayout& to, DType dtype,
+                 const Hosts& real_hosts, int64_t most_sliced_cells)
     : pattern(Pattern::Of(from, to)),
       every_rank_has_own_host(EveryRankHasOwnHost(from, to, real_hosts)),
       hosts(every_rank_has_own_host ? Hosts() : real_hosts),
@@ -132,6 +132,8 @@ Problem::Problem(const BoundLayout& from, const BoundLayout& to, const Hosts& re
                                                              : AddendAxes(to.layout(), pattern),
                   /*crew_per_addend=*/true}),
       sites(source),
+      hosts_reduce_first(
+          HoldsPartialResults(dtype, from.layout().reduction().value_or(Reduction::kSum))),
       identity_fill(target.addend_count() > 1 ? to.layout().reduction() : std::nullopt),
       seats(FindSeats(from.layout(), to.layout().mesh(), source.largest_crew(), hosts)),
       is_dense(CountCells(source, target) > most_sliced_cells) {

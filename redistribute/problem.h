@@ -7,6 +7,7 @@
 #include "dtensor/redistribute/pattern.h"
 #include "dtensor/redistribute/side.h"
 #include "dtensor/redistribute/sites.h"
+#include "dtensor/tensor/dtype.h"
 
 namespace dtensor {
 
@@ -22,7 +23,7 @@ struct Problem {
     int overall;
   };
 
-  Problem(const BoundLayout& from, const BoundLayout& to, const Hosts& hosts,
+  Problem(const BoundLayout& from, const BoundLayout& to, DType dtype, const Hosts& hosts,
           int64_t most_sliced_cells);
 
   Pattern pattern;
@@ -34,6 +35,8 @@ struct Problem {
   Side target;
   Sites sites;
   bool has_one_host;
+  // A host reduces the addends that it has before they cross, unless that result might not fit.
+  bool hosts_reduce_first;
   // The reduction of the target's addends, if it has new ones that hold an identity.
   std::optional<Reduction> identity_fill;
   // By place in the target's mesh.

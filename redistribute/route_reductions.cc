@@ -96,28 +96,30 @@ void Router::ReduceAt(Range range, int owner, Place place) {
   if (Follows(holders_[owner].rank)) {
     const bool is_taken = cover_.part_count() > 1 && sink_.ReduceOtherParts(range, holders_, owner);
     for (int part = 0; !is_taken && part < cover_.part_count(); ++part) {
-      if (part != home.part) leaders_.push_back(ReducePart(range, part, owner));
+      if (part != home.part) CollectPart(range, part, owner);
     }
   } else if (focus_holder_ >= 0 && cover_.roles[focus_holder_].site >= 0) {
     const int part = cover_.sites[cover_.roles[focus_holder_].site].part;
-    if (part != home.part) {
-      if (const Origin leader = ReducePart(range, part, owner); leader.rank == options_.focus) {
-        leaders_.push_back(leader);
-      }
-    }
+    if (part != home.part) CollectPart(range, part, owner);
+    std::erase_if(leaders_, [&](const Origin& leader) { return leader.rank != options_.focus; });
   }
   Combine(Stage::kReduce, range, {holders_[owner].rank, holders_[owner].host, place}, home,
           role.team, leaders_);
 }
 
-// Reduces one part on one of its sites, and returns where the result is.
-Origin Router::ReducePart(Range range, int part, int owner) {
+// Adds to `leaders_` where the owner reads one part: its result on one of its sites, or its
+// addends.
+void Router::CollectPart(Range range, int part, int owner) {
   const int leader = cover_.LeaderOf(part, cover_.SeatOf(owner));
   const Sites::Site& site = cover_.sites[cover_.roles[leader].site];
-  if (site.team_size == 1) return SourceOf(leader);
+  if (site.team_size == 1 || !problem_.hosts_reduce_first) {
+    for (const int rank : problem_.sites.Team(site, cover_.roles[leader].team))
+      leaders_.push_back({rank, site.host, Place::kSource});
+    return;
+  }
   const Origin at{holders_[leader].rank, site.host, Place::kScratch};
   Combine(Stage::kHostReduce, range, at, site, cover_.roles[leader].team, {});
-  return at;
+  leaders_.push_back(at);
 }
 
 void Router::Combine(Stage stage, Range range, const Origin& at, const Sites::Site& site,

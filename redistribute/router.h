@@ -59,8 +59,9 @@ class RouteSink {
                           absl::Span<const int> /*skipped*/) {
     return false;
   }
-  // A third, for a reduction over many hosts: the leader of every part but the owner's reduces it,
-  // and `owner` reads them all. If this returns true, Reduce is told only of the owner's own team.
+  // A third, for a reduction over many hosts: `owner` reads every part but its own, from the part's
+  // leader or from the leader's team. If this returns true, Reduce is told only of the owner's own
+  // team.
   virtual bool ReduceOtherParts(Range /*range*/, const Crew& /*holders*/, int /*owner*/) {
     return false;
   }
@@ -181,7 +182,7 @@ class Router {
   void ReduceAmong(Range range, absl::Span<const int> owners, bool owners_want, int most_cycles,
                    Audience audience);
   void ReduceAt(Range range, int owner, Place place);
-  Origin ReducePart(Range range, int part, int owner);
+  void CollectPart(Range range, int part, int owner);
   void Combine(Stage stage, Range range, const Origin& at, const Sites::Site& site, int team,
                absl::Span<const Origin> others);
 

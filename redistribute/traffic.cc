@@ -111,8 +111,12 @@ class Counter final : public RouteSink {
     if (!holders_count_) return true;
     const Sites::Cover cover = problem_.sites.CoverOf(holders);
     StageTraffic& traffic = Reach(Stage::kReduce);
-    traffic.received_by_rank[holders[owner].rank] += range.size() * (cover.part_count() - 1);
-    traffic.entering_host[holders[owner].host] += range.size() * (cover.part_count() - 1);
+    const int values =
+        problem_.hosts_reduce_first
+            ? cover.part_count() - 1
+            : problem_.source.addend_count() - cover.sites[cover.roles[owner].site].team_size;
+    traffic.received_by_rank[holders[owner].rank] += range.size() * values;
+    traffic.entering_host[holders[owner].host] += range.size() * values;
     led_[{holders.id, cover.SeatOf(owner)}] += range.size();
     CountLeader(holders, cover,
                 cover.LeaderOf(cover.sites[cover.roles[owner].site].part, cover.SeatOf(owner)),
@@ -170,10 +174,14 @@ class Counter final : public RouteSink {
   void CountLeader(const Crew& holders, const Sites::Cover& cover, int leader, int64_t elements) {
     const Origin at{holders[leader].rank, holders[leader].host, Place::kScratch};
     const Sites::Site& site = cover.sites[cover.roles[leader].site];
-    if (site.team_size > 1)
-      Reduce(Stage::kHostReduce, {0, elements}, at,
-             problem_.sites.Team(site, cover.roles[leader].team), {});
+    const absl::Span<const int> team = problem_.sites.Team(site, cover.roles[leader].team);
     StageTraffic& traffic = Reach(Stage::kReduce);
+    if (!problem_.hosts_reduce_first) {
+      sent_[static_cast<int>(Stage::kReduce)].Add(team, elements);
+      traffic.leaving_host[at.host] += elements * site.team_size;
+      return;
+    }
+    if (site.team_size > 1) Reduce(Stage::kHostReduce, {0, elements}, at, team, {});
     traffic.sent_by_rank[at.rank] += elements;
     traffic.leaving_host[at.host] += elements;
   }

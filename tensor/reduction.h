@@ -24,6 +24,13 @@ absl::StatusOr<Reduction> ParseReduction(std::string_view name);
 // Internal. Refuses avg on integers, which would have to round.
 absl::Status CheckReduction(Reduction reduction, DType dtype);
 
+// Internal. Whether the reduction of some of the addends can be stored in `dtype`. f16 and float8
+// lack the range of the f32 that accumulates them, so it could overflow where the whole does not.
+constexpr bool HoldsPartialResults(DType dtype, Reduction reduction) {
+  return reduction == Reduction::kMax || reduction == Reduction::kMin ||
+         (dtype != DType::kF16 && dtype != DType::kE4M3 && dtype != DType::kE5M2);
+}
+
 // Internal. The addend that changes nothing. Avg has none, and must not be passed.
 Scalar IdentityOf(Reduction reduction, DType dtype);
 

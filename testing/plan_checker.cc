@@ -19,6 +19,9 @@ namespace {
 using Addends = uint64_t;
 using Key = std::tuple<Stage, int, int, Place, Place, int64_t>;
 
+// Both of the dtypes that are checked have this size.
+constexpr int64_t kElementBytes = 2;
+
 template <typename... Parts>
 void Require(bool holds, const Parts&... parts) {
   if (!holds) throw std::logic_error(absl::StrCat(parts...));
@@ -32,13 +35,12 @@ int64_t Largest(const std::map<int, int64_t>& by_rank) {
 
 class Checker {
  public:
-  Checker(const Move& move, const PlanOptions& options)
+  Checker(const Move& move, DType dtype, const PlanOptions& options)
       : move_(move),
         hosts_(options.hosts),
         from_(move.from, move.shape),
         to_(move.to, move.shape),
-        // The bytes of e4m3 are its elements.
-        plan_(OrThrow(Plan::Create(move.shape, DType::kE4M3, move.from, move.to, options))),
+        plan_(OrThrow(Plan::Create(move.shape, dtype, move.from, move.to, options))),
         report_(OrThrow(PlanReport::Create({plan_}))) {
     plan_.ForEachTransfer([&](const Transfer& transfer) { transfers_.push_back(transfer); });
   }
@@ -55,6 +57,11 @@ class Checker {
  private:
   std::vector<Addends>& At(int rank, Place place) {
     return state_.try_emplace({rank, place}, from_.num_elements).first->second;
+  }
+  // Whether the reduction of some addends may not fit the dtype, though that of all does.
+  bool may_overflow() const {
+    return plan_.dtype() == DType::kF16 && move_.from.reduction() != Reduction::kMax &&
+           move_.from.reduction() != Reduction::kMin;
   }
   std::vector<int64_t> Elements(const Transfer& transfer) const {
     return ElementsOf(transfer.box, move_.shape);
@@ -76,6 +83,8 @@ class Checker {
         for (const int64_t element : Elements(transfer)) {
           Require(source != before.end() && source->second[element] != 0, "rank ",
                   transfer.from_rank, " sends what it lacks");
+          Require(!may_overflow() || !transfer.reduces() || transfer.from_place == Place::kSource,
+                  "a partial result is stored in f16");
           Addends& value = At(transfer.to_rank, transfer.to_place)[element];
           Require((transfer.reduces() ? value & source->second[element] : value) == 0, "rank ",
                   transfer.to_rank, " gets something twice");
@@ -124,15 +133,15 @@ class Checker {
     int64_t total = 0;
     int64_t crossing = 0;
     for (const Transfer& transfer : transfers_) {
-      const int64_t volume = transfer.box.volume();
+      const int64_t bytes = transfer.box.volume() * kElementBytes;
       if (transfer.from_rank == transfer.to_rank) {
-        if (transfer.to_place == Place::kScratch) scratch[transfer.to_rank] += volume;
+        if (transfer.to_place == Place::kScratch) scratch[transfer.to_rank] += bytes;
         continue;
       }
-      sent[transfer.from_rank] += volume;
-      received[transfer.to_rank] += volume;
-      total += volume;
-      if (hosts_.HostOf(transfer.from_rank) != hosts_.HostOf(transfer.to_rank)) crossing += volume;
+      sent[transfer.from_rank] += bytes;
+      received[transfer.to_rank] += bytes;
+      total += bytes;
+      if (hosts_.HostOf(transfer.from_rank) != hosts_.HostOf(transfer.to_rank)) crossing += bytes;
     }
     const PlanSummary& summary = report_.summary;
     Require(summary.bytes_received == total && summary.cross_host_bytes == crossing,
@@ -147,7 +156,8 @@ class Checker {
     Require(summary.lower_bound.has_value() == !move_.to.reduction().has_value(),
             "only a Partial target has no bound");
     if (!summary.lower_bound) return;
-    Require(*summary.lower_bound == BruteForceBound(from_, to_), "the bound is wrong");
+    Require(*summary.lower_bound == BruteForceBound(from_, to_) * kElementBytes,
+            "the bound is wrong");
     const bool has_hosts = hosts_.ranks_per_host() > 1 || !hosts_.list().empty();
     Require(total == *summary.lower_bound || (has_hosts && from_.addends > 1), "it receives ",
             total, ", and the bound is ", *summary.lower_bound);
@@ -205,7 +215,7 @@ class Checker {
           Require(entered.insert({to_host, element}).second, "an element enters host ", to_host,
                   " twice");
         }
-        if (transfer.reduces() && from_.addends > 2) {
+        if (transfer.reduces() && from_.addends > 2 && !may_overflow()) {
           Require(left_unfinished.insert({from_host, element}).second,
                   "addends leave a host unreduced");
         }
@@ -218,7 +228,7 @@ class Checker {
     int64_t bytes = 0;
     std::map<std::pair<int, int>, std::vector<int64_t>> between;
     ForEachTransferOfStep(plan_, step, [&](const Transfer& transfer) {
-      bytes += transfer.box.volume();
+      bytes += transfer.box.volume() * kElementBytes;
       for (const int64_t element : Elements(transfer)) {
         between[{transfer.from_rank, transfer.to_rank}].push_back(element);
       }
@@ -258,13 +268,19 @@ class Checker {
 }  // namespace
 
 ::testing::AssertionResult PlansCorrectly(const Move& move, const PlanOptions& options) {
+  DType dtype = DType::kBF16;
   try {
-    Checker(move, options).Check();
+    Checker(move, dtype, options).Check();
+    const bool has_hosts = options.hosts.ranks_per_host() > 1 || !options.hosts.list().empty();
+    if (has_hosts && move.from.addend_count() > 2) {
+      dtype = DType::kF16;
+      Checker(move, dtype, options).Check();
+    }
     return ::testing::AssertionSuccess();
   } catch (const std::exception& error) {
     return ::testing::AssertionFailure()
-           << error.what() << ": " << move.ToString() << " --ranks-per-host "
-           << options.hosts.ranks_per_host() << " hosts ["
+           << error.what() << ": " << move.ToString() << " --dtype " << ToString(dtype)
+           << " --ranks-per-host " << options.hosts.ranks_per_host() << " hosts ["
            << absl::StrJoin(options.hosts.list(), ",") << "]";
   }
 }

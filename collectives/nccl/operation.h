@@ -32,12 +32,10 @@ struct Operation {
 // Whether NCCL's reduction gives what Reduction promises. An avg is its sum, divided afterwards,
 // since NCCL would multiply by a rounded 1/n first.
 constexpr bool CanReduce(DType dtype, Reduction reduction) {
-  // It has no i16. It sums float8 as float8, and only from sm_90 on.
-  if (dtype == DType::kI16 || dtype == DType::kE4M3 || dtype == DType::kE5M2) return false;
-  if (!IsFloating(dtype)) return true;
-  // Its max and min drop a NaN, and a sum in f16 overflows where the mean would not.
-  return reduction != Reduction::kMax && reduction != Reduction::kMin &&
-         !(reduction == Reduction::kAvg && dtype == DType::kF16);
+  // It has no i16, and rounds to the dtype at every hop.
+  if (dtype == DType::kI16 || !HoldsPartialResults(dtype, reduction)) return false;
+  // Its max and min drop a NaN.
+  return !IsFloating(dtype) || (reduction != Reduction::kMax && reduction != Reduction::kMin);
 }
 
 }  // namespace dtensor::nccl
