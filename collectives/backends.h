@@ -36,6 +36,8 @@ struct NcclMember {
   std::unique_ptr<MpiSession> mpi = nullptr;
   std::string root_host = {};
   int root_port = 0;
+  // Where rank 0 listens: if empty, on every interface.
+  std::string listen_address = {};
   // A hash of the job's id and settings.
   uint64_t job = 0;
 };

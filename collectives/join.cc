@@ -201,6 +201,7 @@ class Joiner {
                       .job = Hasher().Add(job_).Add(Settings(seat.world_size)).value()};
     member.seat = std::move(seat);
     member.root_host = launcher_.root_host;
+    member.listen_address = EnvironmentVariable("DTENSOR_LISTEN").value_or("");
     member.root_port = port_.value_or(kFirstPort + static_cast<int>(job_ % kPortCount));
     return Backends::Linked().make_nccl(std::move(member), world_);
   }

@@ -8,6 +8,7 @@ import unittest
 from pathlib import Path
 
 from testing.jobs import DTENSOR, finish, free_port, launch, mpirun, run, start, torchrun_variables
+from testing.two_hosts import ADDRESSES, HOSTS, IP, Unavailable, two_hosts
 
 JOIN = "examples/join"
 ON_DOUBLES = "testing/gpu/dtensor"
@@ -28,6 +29,7 @@ def srun_variables(rank, size, per_host):
         "SLURM_LOCALID": str(rank % per_host),
         "SLURM_STEP_TASKS_PER_NODE": f"{per_host}(x{size // per_host})",
         "SLURM_STEP_NODELIST": "127.0.0.[1-2]",
+        "DTENSOR_LISTEN": "127.0.0.1",
         "DTENSOR_PORT": free_port(),
         "NCCL_HOSTID": str(rank // per_host),
     }
@@ -96,6 +98,40 @@ class JoinTest(unittest.TestCase):
             ranks = run_each([JOIN], each)
             output, errors = "".join(r.stdout for r in ranks), "".join(r.stderr for r in ranks)
             self.assert_joined(output, errors, 2, f"shm on cpu ({name})")
+
+    def test_torchrun_ranks_may_differ_in_restarts_and_in_the_masters_name(self):
+        each = [torchrun_variables(rank, 2, 2, 1) for rank in range(2)]
+        each[1] |= {"MASTER_ADDR": "localhost", "TORCHELASTIC_RESTART_COUNT": "1"}
+        ranks = run_each([JOIN], each, DTENSOR_TIMEOUT="60s")
+        self.assertEqual([rank.stdout for rank in ranks], ["[3, 3, 3, 3]\n"] * 2, ranks)
+
+    def assert_restarted_nodes_meet(self, prefixes, names, **common):
+        ranks = []
+        for rank in range(4):
+            node = rank // 2
+            variables = torchrun_variables(rank, 4, 2, 8) | common
+            variables |= {"MASTER_ADDR": names[node], "TORCHELASTIC_RESTART_COUNT": str(node)}
+            variables |= {"DTENSOR_TIMEOUT": "60s"}
+            ranks.append(start([*prefixes[node], ON_DOUBLES, *MOVE], variables))
+        ended = [finish(rank) for rank in ranks]
+        self.assertEqual([rank.returncode for rank in ended], [0] * 4, ended)
+        self.assertTrue(json.loads(ended[0].stdout)["verified"])
+
+    @needs_doubles
+    def test_nccl_nodes_meet_after_a_restart_that_only_one_counted(self):
+        self.assert_restarted_nodes_meet([[], []], ["127.0.0.1", "localhost"])
+
+    @needs_doubles
+    def test_nccl_nodes_reach_a_master_that_calls_itself_localhost(self):
+        try:
+            with two_hosts():
+                self.assert_restarted_nodes_meet(
+                    [[IP, "netns", "exec", host] for host in HOSTS],
+                    ["localhost", ADDRESSES[0]],
+                    DTENSOR_LISTEN="",
+                )
+        except Unavailable as error:
+            self.skipTest(str(error))
 
     def test_it_says_what_to_use_instead(self):
         for variables, words in (

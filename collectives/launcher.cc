@@ -55,6 +55,14 @@ absl::StatusOr<Launcher> FromDtensor(const Reader& read) {
   return launcher;
 }
 
+// Each torchrun has a log folder of its own. That keeps two jobs on one host apart, even if both
+// have the default port and id.
+std::string AgentFolder(const Reader& read) {
+  const std::string file = read.Text("TORCHELASTIC_ERROR_FILE");
+  const size_t end = file.rfind("/attempt_");
+  return end == std::string::npos ? "" : file.substr(0, end);
+}
+
 absl::StatusOr<Launcher> FromTorchrun(const Reader& read) {
   DT_ASSIGN_OR_RETURN(Launcher launcher, read.Ranks(Kind::kTorchrun, "RANK", "WORLD_SIZE"));
   DT_ASSIGN_OR_RETURN(launcher.local_size, read.Number("LOCAL_WORLD_SIZE", 1, launcher.size));
@@ -62,9 +70,9 @@ absl::StatusOr<Launcher> FromTorchrun(const Reader& read) {
   if (!read.Has("MASTER_ADDR") || !read.Has("MASTER_PORT")) {
     return Invalid("MASTER_ADDR and MASTER_PORT must be set, to tell this job from others");
   }
-  launcher.job = read.Joined(
-      {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"});
-  launcher.host = absl::StrCat(launcher.rank - launcher.local_rank);
+  // Nodes may spell MASTER_ADDR differently, and each counts only the restarts that it caused.
+  launcher.job = read.Joined({"MASTER_PORT", "TORCHELASTIC_RUN_ID"});
+  launcher.host = absl::StrCat(launcher.rank - launcher.local_rank, AgentFolder(read));
   launcher.root_host = read.Text("MASTER_ADDR");
   return launcher;
 }

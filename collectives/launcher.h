@@ -28,7 +28,7 @@ struct Launcher {
   // Under mpirun these two are left to MPI.
   int local_rank = 0;
   int local_size = 1;
-  // Tells this job, and this attempt at it, from all others.
+  // Tells this job from all others. It is the same on every host.
   std::string job = {};
   // Tells this host's ranks from the others of the job, even on one machine.
   std::string host = {};

@@ -53,17 +53,27 @@ TEST(Launcher, TheInnermostIsFound) {
   }
 }
 
-TEST(Launcher, JobsAndTheirAttemptsDiffer) {
+TEST(Launcher, JobsDiffer) {
   for (const auto& [job, change] :
        std::vector<std::pair<std::string, std::string>>{{kTorchrun, "MASTER_PORT=29501"},
                                                         {kTorchrun, "TORCHELASTIC_RUN_ID=x"},
-                                                        {kTorchrun, "TORCHELASTIC_RESTART_COUNT=1"},
                                                         {kSrun, "SLURM_JOB_ID=8"},
                                                         {kSrun, "SLURM_STEP_ID=1"},
                                                         {kSrun, "SLURM_RESTART_COUNT=1"},
                                                         {kLaunch, "DTENSOR_JOB=cd"}}) {
     EXPECT_NE(OrThrow(Detect(change + job)).job, OrThrow(Detect(job)).job) << change;
   }
+}
+
+TEST(Launcher, TwoTorchrunsOnAHostDifferByTheirLogFolders) {
+  const auto host_of = [](std::string_view file) {
+    return OrThrow(Detect(absl::StrCat("TORCHELASTIC_ERROR_FILE=", file, kTorchrun))).host;
+  };
+  EXPECT_EQ(host_of("/t/none_a/attempt_0/0/error.json"),
+            host_of("/t/none_a/attempt_0/1/error.json"));
+  EXPECT_NE(host_of("/t/none_a/attempt_0/0/error.json"),
+            host_of("/t/none_b/attempt_0/0/error.json"));
+  EXPECT_EQ(host_of("/other/0.json"), host_of("/other/1.json"));
 }
 
 TEST(Launcher, BadVariablesAreNamed) {

@@ -87,6 +87,7 @@ def torchrun_variables(rank: int, size: int, per_host: int, port: int) -> dict[s
         "LOCAL_RANK": str(rank % per_host),
         "LOCAL_WORLD_SIZE": str(per_host),
         "MASTER_ADDR": "127.0.0.1",
+        "DTENSOR_LISTEN": "127.0.0.1",
         "DTENSOR_PORT": free_port(),
         "MASTER_PORT": str(port),
         "TORCHELASTIC_RUN_ID": f"test-{os.getpid()}-{MPI_ENVIRONMENT['HOME']}",

@@ -75,7 +75,7 @@ std::string Connection::AgreeOnId() {
   std::string id = none;
   if (seat().world_rank() == 0) {
     id = Comms::MakeId();
-    if (uses_tcp) OrThrow(service.Serve(id));
+    if (uses_tcp) OrThrow(service.Serve(id, member_.listen_address));
   } else if (uses_tcp && seat().local_rank == 0 &&
              seat().segment->LocalRanks(seat().world_size)[0] < 0) {
     id = OrThrow(service.Fetch(id.size()));

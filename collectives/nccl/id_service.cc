@@ -75,25 +75,25 @@ bool IsLate(Clock::time_point began, std::chrono::milliseconds timeout) {
 
 }  // namespace
 
-absl::Status IdService::Serve(std::string_view id) const {
+absl::Status IdService::Serve(std::string_view id, const std::string& address) const {
   std::optional<Socket> listener;
   int cause = EADDRNOTAVAIL;
-  const auto listen_at = [&](const addrinfo& address) {
-    listener.emplace(socket(address.ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0), kLongestRequest);
+  const auto listen_at = [&](const addrinfo& own) {
+    listener.emplace(socket(own.ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0), kLongestRequest);
     listener->Set(SOL_SOCKET, SO_REUSEADDR, 1);
-    if (address.ai_family == AF_INET6) listener->Set(IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    const bool listens = bind(listener->file(), address.ai_addr, address.ai_addrlen) == 0 &&
+    if (own.ai_family == AF_INET6) listener->Set(IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    const bool listens = bind(listener->file(), own.ai_addr, own.ai_addrlen) == 0 &&
                          listen(listener->file(), SOMAXCONN) == 0;
     cause = errno;
     return listens;
   };
-  // A host often takes its own name for a loopback address, so any other name means all interfaces.
-  const bool is_local = host == "localhost" || host == "127.0.0.1";
-  if (!(is_local ? TryAddresses("127.0.0.1", port, AF_INET, listen_at)
-                 : TryAddresses(nullptr, port, AF_INET6, listen_at) ||
-                       TryAddresses(nullptr, port, AF_INET, listen_at))) {
-    return absl::UnavailableError(absl::StrCat("rank 0 can't listen on port ", port, ": ",
-                                               std::strerror(cause), "; set DTENSOR_PORT"));
+  // `host` doesn't say where the others will come: rank 0's node may well call itself localhost.
+  if (!(address.empty() ? TryAddresses(nullptr, port, AF_INET6, listen_at) ||
+                              TryAddresses(nullptr, port, AF_INET, listen_at)
+                        : TryAddresses(address.c_str(), port, AF_UNSPEC, listen_at))) {
+    return absl::UnavailableError(absl::StrCat(
+        "rank 0 can't listen on port ", port, ": ", std::strerror(cause),
+        address.empty() ? "; set DTENSOR_PORT" : "; check DTENSOR_LISTEN, or set DTENSOR_PORT"));
   }
   const Clock::time_point began = Clock::now();
   std::set<int> served;

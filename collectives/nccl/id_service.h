@@ -13,8 +13,8 @@ namespace dtensor::nccl {
 // it over TCP. NCCL's own way, NCCL_COMM_ID, needs every host in rank 0's subnet, listens only on
 // the address that rank 0 finds for its own name, and gives up after a minute.
 struct IdService {
-  // Returns once every other host has the id.
-  absl::Status Serve(std::string_view id) const;
+  // Returns once every other host has the id. An empty `address` means every interface.
+  absl::Status Serve(std::string_view id, const std::string& address) const;
   absl::StatusOr<std::string> Fetch(size_t id_bytes) const;
 
   const shm::Seat& seat;
