@@ -6,10 +6,24 @@
 #include "dtensor/collectives/call_queue.h"
 #include "dtensor/collectives/call_tensors.h"
 #include "dtensor/collectives/transport.h"
+#include "dtensor/tensor/hash.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
 namespace dtensor {
+namespace {
+
+std::optional<CallSubject> SubjectOf(const PreparedExchange& prepared, std::string_view subject) {
+  if (subject.empty()) return std::nullopt;
+  // Descriptions are cut short between ranks, and a batch may have many names.
+  constexpr size_t kLongestShown = 100;
+  return CallSubject{Hasher().AddBytes(subject).value(),
+                     absl::StrCat(subject.substr(0, kLongestShown),
+                                  subject.size() > kLongestShown ? "...: " : ": ",
+                                  prepared.exchange().description)};
+}
+
+}  // namespace
 
 std::string_view ToString(Backend backend) {
   constexpr std::string_view kNames[] = {"shm", "mpi", "nccl"};
@@ -64,8 +78,9 @@ absl::Status Communicator::PoisonIfThrown(std::string_view description, Work wor
 }
 
 Handle Communicator::Start(std::shared_ptr<const PreparedExchange> exchange,
-                           std::vector<Tensor> inputs, std::vector<Tensor> outputs) {
-  if (!transport_->allows_background()) return Handle(Run(*exchange, inputs, outputs));
+                           std::vector<Tensor> inputs, std::vector<Tensor> outputs,
+                           std::string_view subject) {
+  if (!transport_->allows_background()) return Handle(Run(*exchange, inputs, outputs, subject));
   for (const Tensor& output : outputs) output.MarkWritten();
   if (observer_ != nullptr)
     observer_->Observe(exchange->exchange(), std::chrono::steady_clock::now());
@@ -73,39 +88,41 @@ Handle Communicator::Start(std::shared_ptr<const PreparedExchange> exchange,
   const absl::Status issued =
       PoisonIfThrown(exchange->exchange().description, [&] { call->order.Issue(device_); });
   if (!issued.ok()) return Handle(issued);
-  call->run = [this, exchange = std::move(exchange)](QueuedCall& self) {
-    return Execute(*exchange, self.inputs, self.outputs, self.order);
+  std::optional<CallSubject> named = SubjectOf(*exchange, subject);
+  call->run = [this, exchange = std::move(exchange), named = std::move(named)](QueuedCall& self) {
+    return Execute(*exchange, self.inputs, self.outputs, named ? &*named : nullptr, self.order);
   };
   return queue_->Push(std::move(call));
 }
 
 absl::Status Communicator::Run(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
-                               absl::Span<const Tensor> outputs) {
+                               absl::Span<const Tensor> outputs, std::string_view subject) {
   for (const Tensor& output : outputs) output.MarkWritten();
-  if (observer_ == nullptr) return RunNow(exchange, inputs, outputs);
+  if (observer_ == nullptr && subject.empty()) return RunNow(exchange, inputs, outputs, nullptr);
+  const std::optional<CallSubject> named = SubjectOf(exchange, subject);
   const auto began = std::chrono::steady_clock::now();
-  absl::Status status = RunNow(exchange, inputs, outputs);
-  observer_->Observe(exchange.exchange(), began);
+  absl::Status status = RunNow(exchange, inputs, outputs, named ? &*named : nullptr);
+  if (observer_ != nullptr) observer_->Observe(exchange.exchange(), began);
   return status;
 }
 
 absl::Status Communicator::RunNow(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
-                                  absl::Span<const Tensor> outputs) {
+                                  absl::Span<const Tensor> outputs, const CallSubject* subject) {
   queue_->WaitForAll();
   if (device_.is_cpu() && NeedsNoPreparation(exchange.exchange(), inputs, outputs)) {
     absl::Status executed = status();
     if (!executed.ok()) return executed;
     DT_RETURN_IF_ERROR(PoisonIfThrown(exchange.exchange().description, [&] {
-      executed = transport_->Execute(exchange, {{inputs, outputs, {}}});
+      executed = transport_->Execute(exchange, {{inputs, outputs, {}}, subject});
     }));
     return executed;
   }
   GpuOrder order;
-  if (device_.is_cpu()) return Execute(exchange, inputs, outputs, order);
+  if (device_.is_cpu()) return Execute(exchange, inputs, outputs, subject, order);
   absl::Status executed;
   DT_RETURN_IF_ERROR(PoisonIfThrown(exchange.exchange().description, [&] {
     order.Issue(device_);
-    executed = Execute(exchange, inputs, outputs, order);
+    executed = Execute(exchange, inputs, outputs, subject, order);
     order.Complete(inputs, outputs);
   }));
   return executed;
@@ -130,7 +147,8 @@ absl::Status Communicator::WaitForAll() {
 
 absl::Status Communicator::Execute(const PreparedExchange& prepared,
                                    absl::Span<const Tensor> inputs,
-                                   absl::Span<const Tensor> outputs, GpuOrder& order) {
+                                   absl::Span<const Tensor> outputs, const CallSubject* subject,
+                                   GpuOrder& order) {
   DT_RETURN_IF_ERROR(status());
   const Exchange& exchange = prepared.exchange();
   // Peers may be reading these, so they go only after a failure has poisoned the world.
@@ -143,7 +161,8 @@ absl::Status Communicator::Execute(const PreparedExchange& prepared,
     if (!exchange.scratch.empty())
       scratch = MakeScratch(exchange.scratch, allocator(), scratch_storage);
     for (const Exchange::Fill& fill : exchange.fills) written[fill.output].Fill(fill.value);
-    executed = transport_->Execute(prepared, {{staged.empty() ? read : staged, written, scratch}});
+    executed = transport_->Execute(prepared,
+                                   {{staged.empty() ? read : staged, written, scratch}, subject});
   };
   const auto execute_on_gpu = [&] {
     const StreamScope scope(device_, transport_->stream());

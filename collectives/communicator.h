@@ -17,6 +17,7 @@ class CallQueue;
 class GpuOrder;
 class PreparedExchange;
 class Transport;
+struct CallSubject;
 struct QueuedCall;
 
 // What moves the bytes.
@@ -110,12 +111,13 @@ class Communicator {
   // Local. The result can be run any number of times, by this communicator.
   absl::StatusOr<std::shared_ptr<const PreparedExchange>> Prepare(Exchange exchange);
 
-  // Returns at once; a background thread makes the progress.
+  // Returns at once; a background thread makes the progress. `subject` names what the tensors are,
+  // and ranks that give different ones have made different calls.
   Handle Start(std::shared_ptr<const PreparedExchange> exchange, std::vector<Tensor> inputs,
-               std::vector<Tensor> outputs);
+               std::vector<Tensor> outputs, std::string_view subject = {});
   // The same as Start(...).Wait(), without the bookkeeping.
   absl::Status Run(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
-                   absl::Span<const Tensor> outputs);
+                   absl::Span<const Tensor> outputs, std::string_view subject = {});
   // Waits for every call issued so far, as Handle::Wait does, and returns status().
   absl::Status FollowPendingCalls();
   // The same, but the host waits on a GPU too, and for the current stream as well.
@@ -129,9 +131,10 @@ class Communicator {
 
  private:
   absl::Status RunNow(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
-                      absl::Span<const Tensor> outputs);
+                      absl::Span<const Tensor> outputs, const CallSubject* subject);
   absl::Status Execute(const PreparedExchange& prepared, absl::Span<const Tensor> inputs,
-                       absl::Span<const Tensor> outputs, GpuOrder& order);
+                       absl::Span<const Tensor> outputs, const CallSubject* subject,
+                       GpuOrder& order);
   template <typename Work>
   absl::Status PoisonIfThrown(std::string_view description, Work work);
 

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <string>
 
 #include "dtensor/collectives/communicator.h"
 
@@ -19,11 +20,24 @@ class PreparedExchange : public std::enable_shared_from_this<PreparedExchange> {
   const Exchange exchange_;
 };
 
+// What one run of an exchange is for, where equal exchanges serve different tensors.
+struct CallSubject {
+  uint64_t hash;
+  // In place of the exchange's.
+  std::string description;
+};
+
 // The tensors of one run of an exchange. They match its slots, and no input overlaps an output.
 struct BoundTensors {
   const Tensor& operator[](Exchange::SlotId id) const { return by_role[id.role][id.index]; }
+  // What ranks compare is the exchange's fingerprint plus this.
+  uint64_t subject_hash() const { return subject != nullptr ? subject->hash : 0; }
+  const std::string& Describe(const Exchange& exchange) const {
+    return subject != nullptr ? subject->description : exchange.description;
+  }
 
   absl::Span<const Tensor> by_role[3];
+  const CallSubject* subject = nullptr;
 };
 
 // A region of a bound tensor, as an address and strides in elements.

@@ -1,6 +1,7 @@
 #include "dtensor/collectives/mpi/crossing.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "dtensor/tensor/cpu/strided_loop.h"
 
@@ -18,7 +19,8 @@ bool IsOneLargeRegion(const Message& message) {
 
 }  // namespace
 
-void Crossing::Begin(const Round& round, const BoundTensors& tensors, Allocator& arena) {
+void Crossing::Begin(const Round& round, std::string_view description, const BoundTensors& tensors,
+                     Allocator& arena) {
   round_ = &round;
   tensors_ = &tensors;
   Place(arena);
@@ -30,8 +32,12 @@ void Crossing::Begin(const Round& round, const BoundTensors& tensors, Allocator&
       if (!peer.is_swap) PostReceives(place);
       continue;
     }
-    requests_.Post({peer.rank, kHeaderTag, true, place}, &peer.header, peer.header_bytes);
-    requests_.Post({peer.rank, kHeaderTag, false, place}, &headers_[place], sizeof(Header));
+    auto& [own, theirs] = headers_[place];
+    own.fingerprint = (peer.fingerprint + tensors.subject_hash()) | 1;
+    shm::CopyText(description, absl::MakeSpan(own.call));
+    const auto bytes = static_cast<int64_t>(offsetof(Header, call) + std::strlen(own.call) + 1);
+    requests_.Post({peer.rank, kHeaderTag, true, place}, &own, bytes);
+    requests_.Post({peer.rank, kHeaderTag, false, place}, &theirs, sizeof(Header));
   }
   for (size_t index = 0; index < sends_.size(); ++index) {
     const Message& message = round.messages.sends[index];
@@ -51,8 +57,8 @@ absl::Span<const std::byte* const> Crossing::Finish() {
 
 bool Crossing::Cancel() {
   if (requests_.Cancel()) return true;
-  KeepForever(std::make_shared<std::pair<Storage, std::vector<Header>>>(std::move(staging_),
-                                                                        std::move(headers_)));
+  KeepForever(std::make_shared<std::pair<Storage, std::vector<Headers>>>(std::move(staging_),
+                                                                         std::move(headers_)));
   staging_bytes_ = 0;
   return false;
 }
@@ -141,8 +147,8 @@ void Crossing::Advance(const Requests::Entry& done) {
     requests_.Post({peer.rank, kTrailerTag, true, done.number}, nullptr, 0);
   }
   if (done.tag != kHeaderTag || done.is_send) return;
-  const Header& header = headers_[done.number];
-  if (header.fingerprint == peer.header.fingerprint) return PostReceives(done.number);
+  const auto& [own, header] = headers_[done.number];
+  if (header.fingerprint == own.fingerprint) return PostReceives(done.number);
   const RankInCall self = shm::CallOf(*seat_.segment, seat_.local_rank);
   seat_.segment->Poison(header.fingerprint == Header::kGoodbye
                             ? FinishedEarlyError(peer.rank, self)

@@ -28,7 +28,8 @@ class Crossing {
       : seat_(seat), requests_(session, seat, notices, timeout) {}
 
   // Packs, and starts the transfers. The arguments must last until Finish.
-  void Begin(const Round& round, const BoundTensors& tensors, Allocator& arena);
+  void Begin(const Round& round, std::string_view description, const BoundTensors& tensors,
+             Allocator& arena);
   // Returns the data of each source on another host, or null where it was received in place.
   absl::Span<const std::byte* const> Finish();
 
@@ -51,6 +52,11 @@ class Crossing {
     bool is_staged;
   };
 
+  struct Headers {
+    Header own;
+    Header theirs;
+  };
+
   const shm::Seat& seat_;
   Requests requests_;
   Storage staging_;
@@ -62,7 +68,7 @@ class Crossing {
   std::vector<Buffer> receives_;
   std::vector<const std::byte*> staged_;
   // By place in the round's peers.
-  std::vector<Header> headers_;
+  std::vector<Headers> headers_;
   std::vector<int> unsent_parts_;
 };
 

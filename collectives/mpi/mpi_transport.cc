@@ -89,18 +89,19 @@ class MpiTransport final : private Connection, public shm::ShmTransport {
  private:
   // Inside a phase, the next round crosses while this one is unpacked.
   void RunRounds(const Schedule& schedule, const BoundTensors& tensors) {
-    BeginCall(schedule.exchange());
+    const std::string& description = tensors.Describe(schedule.exchange());
+    BeginCall(description);
     const std::deque<Round>& rounds = schedule.rounds;
     for (size_t index = 0; index < rounds.size(); ++index) {
       const Round& round = rounds[index];
       if (round.begins_phase) {
         for (const Round::Peer& peer : round.peers) is_in_touch_[peer.rank] = true;
         synchronizations_.Add(round.peers.empty() && round.inside.peers.empty() ? 0 : 1);
-        crossings_[index % 2].Begin(round, tensors, allocator());
+        crossings_[index % 2].Begin(round, description, tensors, allocator());
       }
       const auto staged = crossings_[index % 2].Finish();
       if (index + 1 < rounds.size() && !rounds[index + 1].begins_phase) {
-        crossings_[(index + 1) % 2].Begin(rounds[index + 1], tensors, allocator());
+        crossings_[(index + 1) % 2].Begin(rounds[index + 1], description, tensors, allocator());
       }
       OrThrow(RunPhase(round.inside, tensors, schedule.streams, staged));
     }

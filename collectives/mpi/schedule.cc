@@ -1,10 +1,8 @@
 #include "dtensor/collectives/mpi/schedule.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "dtensor/collectives/pairing.h"
-#include "dtensor/collectives/shm/segment.h"
 
 namespace dtensor::mpi {
 namespace {
@@ -18,18 +16,14 @@ bool AreMuch(const std::vector<Message>& messages, const std::vector<int>& chose
   return bytes >= kLeastSwappedBytes;
 }
 
-void ListPeers(const Exchange& exchange, const std::map<int, uint64_t>& fingerprints,
-               absl::FunctionRef<bool(int)> is_remote, Round& round) {
+void ListPeers(const std::map<int, uint64_t>& fingerprints, absl::FunctionRef<bool(int)> is_remote,
+               Round& round) {
   std::map<int, Round::Peer> peers;
   const auto peer = [&](int rank) -> Round::Peer& {
     return peers.try_emplace(rank, rank).first->second;
   };
   for (const auto& [rank, fingerprint] : fingerprints) {
-    if (!is_remote(rank)) continue;
-    Header& header = peer(rank).header;
-    header.fingerprint = fingerprint | 1;
-    shm::CopyText(exchange.description, absl::MakeSpan(header.call));
-    peer(rank).header_bytes = offsetof(Header, call) + std::strlen(header.call) + 1;
+    if (is_remote(rank)) peer(rank).fingerprint = fingerprint;
   }
   for (int index = 0; index < std::ssize(round.messages.sends); ++index) {
     const Message& message = round.messages.sends[index];
@@ -62,7 +56,7 @@ Schedule::Schedule(Exchange exchange, int rank, absl::Span<const int> local_rank
     for (Exchange::Phase& part : CutIntoRounds(kept, phase, round_bytes)) {
       Round& round = rounds.emplace_back(std::move(part), std::exchange(is_first, false));
       round.messages = Messages::Of(kept, round.phase, is_remote);
-      ListPeers(kept, fingerprints, is_remote, round);
+      ListPeers(fingerprints, is_remote, round);
       round.first_staged.push_back(0);
       for (const Exchange::Receive& receive : round.phase.receives) {
         round.first_staged.push_back(round.first_staged.back() +

@@ -24,8 +24,7 @@ struct Round {
   struct Peer {
     int rank;
     // What to compare headers by, in the first round of a phase.
-    Header header;
-    int64_t header_bytes = 0;
+    uint64_t fingerprint = 0;
     // Places in the round's messages.
     std::vector<int> sends = {};
     std::vector<int> receives = {};

@@ -79,7 +79,7 @@ absl::StatusOr<std::vector<std::string>> Board::ShareNotes(std::string_view own,
 }
 
 absl::Status Board::LogCall(std::string_view description,
-                            const std::map<int, uint64_t>& fingerprints) {
+                            const std::map<int, uint64_t>& fingerprints, uint64_t subject_hash) {
   Page& page = PageOf(seat_.local_rank);
   Text text = {};
   shm::CopyText(description, absl::MakeSpan(text));
@@ -92,7 +92,7 @@ absl::Status Board::LogCall(std::string_view description,
   for (const auto& [world_rank, fingerprint] : fingerprints) {
     const int peer = local_ranks_[world_rank];
     if (peer < 0) continue;
-    hashes_[peer] = Mix(hashes_[peer] + fingerprint);
+    hashes_[peer] = Mix(hashes_[peer] + fingerprint + subject_hash);
     Log& own = LogOf(seat_.local_rank, peer);
     const uint64_t number = own.count + 1;
     own.entries[number % kKeptEntries].hash.store(hashes_[peer], std::memory_order_release);

@@ -30,7 +30,8 @@ class Board {
 
   // Logs a call, and compares it with the local peers that have made theirs. `fingerprints` is by
   // world rank. One caller at a time.
-  absl::Status LogCall(std::string_view description, const std::map<int, uint64_t>& fingerprints);
+  absl::Status LogCall(std::string_view description, const std::map<int, uint64_t>& fingerprints,
+                       uint64_t subject_hash = 0);
 
   struct Awaited {
     int local_rank = -1;

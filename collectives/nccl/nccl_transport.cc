@@ -84,18 +84,19 @@ class NcclTransport final : public Transport {
 
   absl::Status Execute(const PreparedExchange& prepared, const BoundTensors& tensors) override {
     const auto& call = static_cast<const Call&>(prepared);
-    const std::string& description = call.exchange().description;
+    const std::string& description = tensors.Describe(call.exchange());
     connection_.watchdog().Begin(description);
-    if (const absl::Status agreed = connection_.board().LogCall(description, call.fingerprints);
+    if (const absl::Status agreed =
+            connection_.board().LogCall(description, call.fingerprints, tensors.subject_hash());
         !agreed.ok()) {
       return Poison(agreed);
     }
     try {
       const cuda::DeviceScope scope(allocator().device().index);
-      if (checks_calls_) DT_RETURN_IF_ERROR(CompareWithOtherHosts(call));
+      if (checks_calls_) DT_RETURN_IF_ERROR(CompareWithOtherHosts(call, tensors));
       Run(FindVariant(call, tensors), tensors);
       // A rank answers again only if its host is still well, and so has sent no garbage.
-      if (checks_calls_) DT_RETURN_IF_ERROR(CompareWithOtherHosts(call));
+      if (checks_calls_) DT_RETURN_IF_ERROR(CompareWithOtherHosts(call, tensors));
       connection_.watchdog().End(StreamMark(connection_.gpu(), stream()));
     } catch (const Error& error) {
       return Poison(connection_.watchdog().Explain(error.status()));
@@ -118,18 +119,20 @@ class NcclTransport final : public Transport {
   }
 
  private:
-  absl::Status CompareWithOtherHosts(const Call& call) {
+  absl::Status CompareWithOtherHosts(const Call& call, const BoundTensors& tensors) {
+    const std::string& description = tensors.Describe(call.exchange());
     const std::vector<int> local_ranks = segment_.LocalRanks(size());
     std::vector<int> peers;
     std::string sent;
     std::vector<Operation> operations;
-    for (const auto& [peer, fingerprint] : call.fingerprints) {
+    for (const auto& [peer, of_exchange] : call.fingerprints) {
       if (local_ranks[peer] >= 0) continue;
+      const uint64_t fingerprint = of_exchange + tensors.subject_hash();
       const auto at = std::ssize(sent);
       peers.push_back(peer);
       sent.append(reinterpret_cast<const char*>(&fingerprint), sizeof(fingerprint));
       sent.resize(at + kCheckedBytes);
-      shm::CopyText(call.exchange().description,
+      shm::CopyText(description,
                     {&sent[at + sizeof(fingerprint)], kCheckedBytes - sizeof(fingerprint)});
       for (const Operation::Kind kind : {Operation::kSend, Operation::kReceive}) {
         operations.push_back(
@@ -141,8 +144,8 @@ class NcclTransport final : public Transport {
     for (size_t i = 0; i < peers.size(); ++i) {
       const char* theirs = &received[i * kCheckedBytes];
       if (std::memcmp(theirs, &sent[i * kCheckedBytes], sizeof(uint64_t)) == 0) continue;
-      return Poison(DifferentCallsError({rank(), call.exchange().description},
-                                        {peers[i], theirs + sizeof(uint64_t)}));
+      return Poison(
+          DifferentCallsError({rank(), description}, {peers[i], theirs + sizeof(uint64_t)}));
     }
     return absl::OkStatus();
   }

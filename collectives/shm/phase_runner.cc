@@ -93,7 +93,7 @@ absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& te
     const PhaseSchedule::Peer& peer = phase_->peers[place];
     Link& link = links_[place];
     Channel& channel = To(place);
-    Channel::Post post{.fingerprint = peer.fingerprint};
+    Channel::Post post{.fingerprint = peer.fingerprint + tensors_->subject_hash()};
     if (!peer.sends.empty()) {
       post.descriptors = segment_.OffsetOf(reinterpret_cast<const std::byte*>(link.descriptor));
     }
@@ -254,7 +254,7 @@ absl::Status PhaseRunner::AwaitPosts() {
                                               : std::optional(Blocker{peer.rank, Blocker::kPost});
     }));
     const Channel::Post& post = channel.posts[link.phase % 2];
-    if (post.fingerprint != peer.fingerprint) return Mismatch(peer.rank);
+    if (post.fingerprint != peer.fingerprint + tensors_->subject_hash()) return Mismatch(peer.rank);
     link.descriptor = reinterpret_cast<const int64_t*>(segment_.At(post.descriptors));
     const Channel::Terms terms = channel.terms[link.phase % 2];
     link.reads_parcel = terms.is_parcel;

@@ -48,7 +48,7 @@ std::shared_ptr<const PreparedExchange> ShmTransport::Prepare(Exchange exchange)
 
 absl::Status ShmTransport::Execute(const PreparedExchange& prepared, const BoundTensors& tensors) {
   const auto& schedule = static_cast<const Schedule&>(prepared);
-  BeginCall(schedule.exchange());
+  BeginCall(tensors.Describe(schedule.exchange()));
   for (const PhaseSchedule& phase : schedule.phases) {
     DT_RETURN_IF_ERROR(RunPhase(phase, tensors, schedule.streams));
     synchronizations_.Add(phase.peers.empty() ? 0 : 1);
@@ -57,8 +57,8 @@ absl::Status ShmTransport::Execute(const PreparedExchange& prepared, const Bound
   return absl::OkStatus();
 }
 
-void ShmTransport::BeginCall(const Exchange& exchange) {
-  CopyText(exchange.description, absl::MakeSpan(seat_.segment->state(seat_.local_rank).call));
+void ShmTransport::BeginCall(std::string_view description) {
+  CopyText(description, absl::MakeSpan(seat_.segment->state(seat_.local_rank).call));
 }
 
 absl::Status ShmTransport::RunPhase(const PhaseSchedule& phase, const BoundTensors& tensors,

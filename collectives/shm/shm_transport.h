@@ -34,7 +34,7 @@ class ShmTransport : public Transport {
   const Seat& seat() const { return seat_; }
   const std::vector<int>& local_ranks() const { return local_ranks_; }
 
-  void BeginCall(const Exchange& exchange);
+  void BeginCall(std::string_view description);
   absl::Status RunPhase(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream,
                         absl::Span<const std::byte* const> staged = {});
 
