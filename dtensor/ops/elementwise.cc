@@ -63,7 +63,6 @@ absl::InlinedVector<unsigned, 2> LinearOperands(Function function) {
     case Function::kWhere:
       return {0b110};
     case Function::kScaleWhere:
-    case Function::kGatedSilu:
       return {0b010};
     default:
       return {};
@@ -156,13 +155,14 @@ DTensor Elementwise(std::string_view name, Function function,
   ElementwiseCall call{function};
   absl::InlinedVector<DTensor, 3> inputs;
   unsigned may_be_partial = 0;
-  // Addends of both signs, or of zero, would then add up to NaN.
-  bool has_infinite_factor = false;
+  // An addend might then become infinite where the value doesn't, or add up with others to NaN.
+  bool may_overflow = function == Function::kDiv && operands.begin()[1].tensor() != nullptr;
   for (int i = 0; i < std::ssize(operands); ++i) {
     const TensorOrScalar& operand = operands.begin()[i];
     if (operand.tensor() == nullptr) {
-      const auto value = static_cast<float>(operand.scalar().ToDouble());
-      has_infinite_factor |= function == Function::kDiv ? value == 0 : std::isinf(value);
+      const float size = std::abs(static_cast<float>(operand.scalar().ToDouble()));
+      const float factor = function == Function::kDiv ? 1 / size : size;
+      may_overflow |= std::isinf(factor) || (common == DType::kF16 && factor > 1);
       call.constants[i] = IsComparison(function) && IsFloating(common)
                               ? RoundedTo(common, operand.scalar())
                               : operand.scalar();
@@ -180,7 +180,7 @@ DTensor Elementwise(std::string_view name, Function function,
               .forward = std::ref(call)};
   if (std::ranges::any_of(inputs, &DTensor::requires_grad)) op.backward = call;
   for (const unsigned linear : LinearOperands(function)) {
-    if ((linear & may_be_partial) != linear || has_infinite_factor) continue;
+    if ((linear & may_be_partial) != linear || may_overflow) continue;
     ShardingRule::Inputs& set = op.rule.linear_in.emplace_back();
     for (int i = 0; i < 3; ++i) {
       if ((linear >> i & 1) != 0) set.push_back(call.inputs[i]);

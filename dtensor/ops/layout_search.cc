@@ -104,6 +104,15 @@ class LayoutSearch {
     return SpecOf(input) != nullptr && SpecOf(input)->placements[axis] == placement;
   }
 
+  // Whether it holds an infinity can't decide the layouts, since only some ranks would know.
+  bool HasFloatFactor(const ShardingRule::Inputs& linear) const {
+    for (int i = 0; i < std::ssize(inputs_); ++i) {
+      if (i != rule_.added && std::ranges::count(linear, i) == 0 && IsFloating(inputs_[i].dtype()))
+        return true;
+    }
+    return false;
+  }
+
   // Those that the inputs have come first.
   std::vector<AxisRole> RolesOf(int axis) const {
     std::vector<AxisRole> roles;
@@ -125,7 +134,8 @@ class LayoutSearch {
         return is_partial(input) || Has(input, axis, Replicate{});
       };
       if (std::ranges::any_of(rule_.linear_in[set], is_partial) &&
-          std::ranges::all_of(rule_.linear_in[set], may_be)) {
+          std::ranges::all_of(rule_.linear_in[set], may_be) &&
+          !HasFloatFactor(rule_.linear_in[set])) {
         roles.push_back({.linear_set = set});
       }
     }

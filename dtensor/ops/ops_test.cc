@@ -57,6 +57,32 @@ TEST(Operators, ReduceAPartialBeforeWhatIsNotLinearInIt) {
   });
 }
 
+TEST(Operators, ReduceAPartialBeforeAFactorThatMayBeInfinite) {
+  OnceOnRanks(2, [](World& world) {
+    // The value 2, as 3 and -1, and as 2 and 0.
+    for (const float first : {3.0f, 2.0f}) {
+      const DTensor addend = LocalOf(world, {1, 1}, {world.rank() == 0 ? first : 2 - first});
+      const DTensor x = FromLocal(addend, L("tp=2:P"));
+      const DTensor huge = Spread(world, "tp=2:R", {1, 1}, {INFINITY});
+      const DTensor zero = Spread(world, "tp=2:R", {1, 1}, {0});
+      const DTensor batch = Reshape(x, {1, 1, 1}), huge_batch = Reshape(huge, {1, 1, 1});
+      for (const DTensor& y : {x * huge, huge * x, x / zero, x / Cast(zero, DType::kI32), x / 1e-40,
+                               GatedSilu(huge, x), Linear(x, huge), Linear(huge, x),
+                               MatMul(batch, huge_batch), MatMul(huge_batch, batch)}) {
+        EXPECT_EQ(Item(y), INFINITY);
+      }
+      const DTensor factor = Spread(world, "tp=2:R", {1, 1}, {1}).RequireGrad();
+      Backward(x * factor, huge);
+      EXPECT_EQ(Item(*factor.grad()), INFINITY);
+      EXPECT_EQ(Item(FromLocal(Cast(addend, DType::kF16), L("tp=2:P")) * 30000), 60000);
+      // A mask is finite.
+      const DTensor masked = x * Equal(zero, 0) / 4;
+      EXPECT_EQ(masked.layout(), L("tp=2:P"));
+      EXPECT_EQ(Item(masked), 0.5);
+    }
+  });
+}
+
 TEST(Operators, EndEveryRankAfterABadIdThatOneRankSees) {
   const auto body = [](World& world) {
     const DTensor ids = Cast(Spread(world, "dp=2:S(0)", {2}, {0, 3}), DType::kI64);
@@ -343,6 +369,7 @@ TEST(CustomOperators, WorkInEveryLayoutFromTheirRule) {
       }
     }
     const DTensor a = Ones(world, {2, 3}, "tp=4:R"), b = Ones(world, {3}, "tp=4:R");
+    EXPECT_EQ(ValuesOf(RowDots(Ones(world, {2, 3}, "tp=4:P"), b * INFINITY)), Floats(2, INFINITY));
     EXPECT_TRUE(ThrowsWith([&] { RowDots(a, b, "rk,k"); }, "RowDots: the rule 'rk,k' needs one"));
     EXPECT_TRUE(ThrowsWith([&] { RowDots(a, b, "rk->r"); }, "has 1 input"));
     EXPECT_TRUE(ThrowsWith([&] { RowDots(a, b, "rk,k->n"); }, "doesn't give the size of n"));

@@ -79,7 +79,6 @@ DTensor Linear(const DTensor& x, const DTensor& weight, const std::optional<DTen
       {.name = "Linear",
        .rule = {.dims =
                     absl::StrCat(is_out_in ? "...k,nk" : "...k,kn", has_bias ? ",n" : "", "->...n"),
-                .linear_in = {{0}, {1}},
                 .added = has_bias ? 2 : -1},
        .forward =
            [=](LocalForward& call) {
@@ -102,7 +101,7 @@ DTensor MatMul(const DTensor& a, const DTensor& b) {
   ops::ExpectFloat(a);
   ops::ExpectSameDType(a, b);
   return Apply({.name = "MatMul",
-                .rule = {.dims = "...mk,...kn->...mn", .linear_in = {{0}, {1}}},
+                .rule = {.dims = "...mk,...kn->...mn"},
                 .forward =
                     [](LocalForward& call) {
                       ops::MultiplyBatches(call.NewOutput(), call.input(0), call.input(1));

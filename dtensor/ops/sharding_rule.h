@@ -25,6 +25,8 @@ struct ShardingRule {
   // proportion.
   std::string grouped = {};
   // Each set of inputs that it is linear in, together: {{0, 1}} for a + b, {{0}, {1}} for a * b.
+  // A set counts only if no other input but `added` is a float: times an infinity, addends of both
+  // signs would add up to NaN.
   absl::InlinedVector<Inputs, 2> linear_in = {};
   // An input that is added to the output, like a bias. If the output is Partial, it is added once.
   int added = -1;

@@ -105,6 +105,23 @@ void CrossEntropyBackward(LocalBackward& call) {
       .Run();
 }
 
+// Unlike Div, it keeps a Partial: if the count is 0 then so is every addend, and NaN is right.
+DTensor MeanOfLosses(const DTensor& total, const DTensor& count) {
+  return Apply({.name = "CrossEntropy",
+                .rule = {.dims = "...,...->...", .linear_in = {{0}}},
+                .forward =
+                    [](LocalForward& call) {
+                      math::Map(call.NewOutput(), Function::kDiv, call.input(0), call.input(1));
+                      call.KeepInput(1);
+                    },
+                .backward =
+                    [](LocalBackward& call) {
+                      math::Map(call.NewGradient(0), Function::kDiv, call.output_gradient(),
+                                call.input(1));
+                    }},
+               {total, count});
+}
+
 }  // namespace
 }  // namespace ops
 
@@ -143,8 +160,8 @@ DTensor CrossEntropy(const DTensor& logits, const DTensor& targets,
   // The count goes where the losses are, which may be another mesh than the targets'.
   const DTensor total = Sum(losses);
   const DTensor count = Sum(NotEqual(targets, options.ignore_index));
-  return total /
-         OrThrow(count.Redistribute(autograd::WithoutPartials(total.bound_layout()).layout()));
+  return ops::MeanOfLosses(
+      total, OrThrow(count.Redistribute(autograd::WithoutPartials(total.bound_layout()).layout())));
 }
 
 }  // namespace dtensor
