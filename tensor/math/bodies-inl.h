@@ -270,6 +270,25 @@ DT_KERNEL void Uniform(const Task& task) {
   }
 }
 
+// The f32 `wide` where it still rounds to `rounded`, and otherwise that. It rounds by storing,
+// which is exact for any dtype, so the caller must store to `rounded` afterwards.
+DT_KERNEL Reals WithChanges(const Lanes& at, const Stream& wide, const Stream& rounded,
+                            Reals given) {
+  const Reals kept = at.Load(wide);
+  at.Store(rounded, kept);
+  return Select(at.Load(rounded) == given, kept, given);
+}
+
+// f32 values, and what was rounded from them.
+DT_KERNEL void TakeOverChanges(const Task& task) {
+  const Stream wide = task.row(0), rounded = task.row(1);
+  for (Lanes at(task.length()); at; ++at) {
+    const Reals given = at.Load(rounded);
+    at.Store(wide, WithChanges(at, wide, rounded, given));
+    at.Store(rounded, given);
+  }
+}
+
 // weight, its f32 master that may be itself, mean, mean square, g. AdamW::Apply gives the reals.
 DT_KERNEL void AdamW(const Task& task) {
   const Stream weight = task.row(0), master = task.row(1), means = task.row(2);
@@ -277,16 +296,18 @@ DT_KERNEL void AdamW(const Task& task) {
   const float* reals = task.launch().reals;
   const float decay = reals[0], mean_rate = reals[1], square_rate = reals[2];
   const float step = reals[3], correction = reals[4], epsilon = reals[5];
+  const bool has_master = weight.address != master.address;
   for (Lanes at(task.length()); at; ++at) {
     const Reals g = at.Load(gradients), old_mean = at.Load(means), old_square = at.Load(squares);
     const Reals mean = old_mean + (g - old_mean) * mean_rate;
     const Reals square = old_square + (g * g - old_square) * square_rate;
-    const Reals value =
-        at.Load(master) * decay - step * mean / (Sqrt(square) * correction + epsilon);
+    const Reals old =
+        has_master ? WithChanges(at, master, weight, at.Load(weight)) : at.Load(master);
+    const Reals value = old * decay - step * mean / (Sqrt(square) * correction + epsilon);
     at.Store(means, mean);
     at.Store(squares, square);
     at.Store(master, value);
-    if (weight.address != master.address) at.Store(weight, value);
+    if (has_master) at.Store(weight, value);
   }
 }
 
@@ -330,6 +351,8 @@ inline auto WithBody(Kernel kernel, Run run) {
       return run.template operator()<ScatterRows>();
     case Kernel::kUniform:
       return run.template operator()<Uniform>();
+    case Kernel::kTakeOverChanges:
+      return run.template operator()<TakeOverChanges>();
     case Kernel::kAdamW:
       return run.template operator()<AdamW>();
     case Kernel::kScaleOfAmax:

@@ -86,6 +86,7 @@ enum class Kernel : uint8_t {
   kGatherRows,
   kScatterRows,
   kUniform,
+  kTakeOverChanges,
   kAdamW,
   kScaleOfAmax,
   kQuantize,

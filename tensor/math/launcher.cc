@@ -24,6 +24,7 @@ int64_t TaskLength(Kernel kernel, Device device) {
     case Kernel::kMapGradient:
     case Kernel::kRotate:
     case Kernel::kUniform:
+    case Kernel::kTakeOverChanges:
     case Kernel::kAdamW:
     case Kernel::kScaleOfAmax:
     case Kernel::kQuantize:

@@ -33,4 +33,8 @@ Tensor Cast(const Tensor& x, DType dtype) {
   return out;
 }
 
+void TakeOverChanges(const Tensor& wide, const Tensor& rounded) {
+  Launcher(Kernel::kTakeOverChanges, wide.shape()).Add({wide, rounded}).Run();
+}
+
 }  // namespace dtensor::math

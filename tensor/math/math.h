@@ -16,6 +16,8 @@ void MapGradient(const Tensor& out, Function function, int by, const Tensor& g, 
                  const Input& b = {}, const Input& c = {});
 // As Tensor::To, but without leaving the device.
 Tensor Cast(const Tensor& x, DType dtype);
+// `rounded` was rounded from the f32 `wide`, which takes over the elements that have changed since.
+void TakeOverChanges(const Tensor& wide, const Tensor& rounded);
 
 // Folds the dims of `x` that are 1 or missing in `out`, and divides floats by `divisor`.
 void Reduce(const Tensor& out, Fold fold, const Tensor& x, double divisor = 1);
