@@ -22,6 +22,8 @@ struct Cause {
   bool is_backward = false;
   // Set while its exchange is issued.
   const Redistribution* redistribution = nullptr;
+  // The parameters that a redistribution moves. Ranks compare it, as a part of the call.
+  std::string_view subject = {};
 };
 
 // Puts the module's and the operator's names before a failure's message.
@@ -31,6 +33,11 @@ inline absl::Status InOperation(const absl::Status& status) {
   const bool has_both = !cause.operation.empty() && !cause.module.empty();
   return WithContext(status, absl::StrCat(cause.module, has_both ? ": " : "", cause.operation,
                                           cause.is_backward ? ", backward" : ""));
+}
+
+// For the subject of a batch.
+inline void AppendName(std::string& names, std::string_view name) {
+  if (!name.empty()) absl::StrAppend(&names, names.empty() ? "" : ", ", name);
 }
 
 // Gives a variable a value while it lives.

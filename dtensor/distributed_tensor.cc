@@ -5,6 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/dtensor/agreement.h"
+#include "dtensor/dtensor/graph.h"
 #include "dtensor/redistribute/plan.h"
 #include "dtensor/redistribute/redistribution.h"
 #include "dtensor/tensor/status_util.h"
@@ -31,6 +32,13 @@ bool HoldsIdentity(const Layout& layout, int rank) {
 
 }  // namespace
 
+DTensor DTensor::Given(DTensor tensor) {
+  if (tensor.local_.drops_gradient() && IsFloating(tensor.dtype()) && autograd::IsRecording())
+    tensor.edge_.gap = autograd::Gap::kFullTensor;
+  tensor.local_.set_drops_gradient(false);
+  return tensor;
+}
+
 absl::StatusOr<DTensor> DTensor::FromLocal(World& world, Tensor local, const Layout& layout,
                                            DimsView shape, Check check) {
   const bool is_member = layout.mesh().Contains(world.rank());
@@ -38,7 +46,7 @@ absl::StatusOr<DTensor> DTensor::FromLocal(World& world, Tensor local, const Lay
     DT_ASSIGN_OR_RETURN(const LocalShapes shapes, LocalShapes::Gather(world, local, layout, shape));
     DT_ASSIGN_OR_RETURN(BoundLayout bound, Bind(world, layout, shape, local.dtype()));
     DT_RETURN_IF_ERROR(shapes.CheckAgainst(bound));
-    DTensor tensor(world, std::move(bound), std::move(local));
+    DTensor tensor = Given(DTensor(world, std::move(bound), std::move(local)));
     DT_RETURN_IF_ERROR(CheckReplicas(tensor));
     return tensor;
   }
@@ -47,7 +55,7 @@ absl::StatusOr<DTensor> DTensor::FromLocal(World& world, Tensor local, const Lay
   if (const absl::Status fits = CheckLocalShape(bound, world.rank(), local.shape()); !fits.ok()) {
     return world.Poison(fits);
   }
-  return DTensor(world, std::move(bound), std::move(local));
+  return Given(DTensor(world, std::move(bound), std::move(local)));
 }
 
 absl::StatusOr<DTensor> DTensor::FromLocal(World& world, Tensor local, const Layout& layout) {
@@ -58,7 +66,7 @@ absl::StatusOr<DTensor> DTensor::FromLocal(World& world, Tensor local, const Lay
   DT_ASSIGN_OR_RETURN(const LocalShapes shapes, LocalShapes::Gather(world, local, layout, {}));
   DT_ASSIGN_OR_RETURN(BoundLayout bound, shapes.Infer());
   DT_RETURN_IF_ERROR(CheckDType(bound, local.dtype()));
-  return DTensor(world, std::move(bound), std::move(local));
+  return Given(DTensor(world, std::move(bound), std::move(local)));
 }
 
 absl::StatusOr<DTensor> DTensor::Distribute(World& world, const Tensor& whole, const Layout& layout,
@@ -84,7 +92,8 @@ absl::StatusOr<DTensor> DTensor::Distribute(World& world, const Tensor& whole, c
                                                 ? FromLocal(world, whole, at_root, type.shape)
                                                 : Empty(world, type.shape, type.dtype, at_root));
   DT_RETURN_IF_ERROR(source.RedistributeInto(result));
-  return result;
+  result.local_.set_drops_gradient(whole.drops_gradient());
+  return Given(std::move(result));
 }
 
 absl::StatusOr<DTensor> DTensor::FromWhole(World& world, const Tensor& whole,
@@ -100,7 +109,8 @@ absl::StatusOr<DTensor> DTensor::FromWhole(World& world, const Tensor& whole,
   } catch (const Error& error) {
     return world.Poison(error.status());
   }
-  return tensor;
+  tensor.local_.set_drops_gradient(whole.drops_gradient());
+  return Given(std::move(tensor));
 }
 
 DTensor DTensor::Local(World& world, Tensor tensor) {
@@ -114,7 +124,7 @@ DTensor DTensor::Local(World& world, Tensor tensor) {
   if (!tensor.defined())
     throw Error(Invalid("Local: the tensor is a placeholder, with no storage"));
   BoundLayout bound = OrThrow(BoundLayout::Create(*layout, tensor.shape()));
-  return DTensor(world, std::move(bound), std::move(tensor));
+  return Given(DTensor(world, std::move(bound), std::move(tensor)));
 }
 
 bool DTensor::is_local() const {
@@ -167,9 +177,10 @@ absl::StatusOr<Tensor> DTensor::FullTensor() const {
   if (has_scale())
     return Invalid("a Tensor can't hold a float8 scale; gather FromFloat8(x), or x.payload()");
   const DeviceMesh& mesh = layout().mesh();
-  DT_ASSIGN_OR_RETURN(const DTensor whole,
+  DT_ASSIGN_OR_RETURN(DTensor whole,
                       Redistribute(std::vector<Placement>(mesh.ndim(), Replicate{})));
-  return whole.local_;
+  whole.local_.set_drops_gradient(!whole.edge_.is_empty());
+  return std::move(whole.local_);
 }
 
 std::string DTensor::ToString() const {

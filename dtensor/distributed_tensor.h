@@ -20,10 +20,16 @@ struct Float8Scale;
 namespace autograd {
 struct Access;
 struct Node;
+// Internal. A call that passes no gradient, though its input required one.
+enum class Gap : uint8_t { kNone, kFullTensor, kConcatUnevenRows };
 // Internal. The output of the operator that made a tensor.
 struct Edge {
+  bool is_empty() const { return node == nullptr && gap == Gap::kNone; }
+
   std::shared_ptr<Node> node;
   int output = 0;
+  // One that the tensor's values came through, so that Backward would miss a part of the gradient.
+  Gap gap = Gap::kNone;
 };
 }  // namespace autograd
 
@@ -141,7 +147,7 @@ class DTensor {
   }
   bool requires_grad() const { return edge_.node != nullptr; }
   // A leaf's gradient so far, in its layout with Replicate for Partial. Copies of a leaf share it,
-  // and so do its redistributions.
+  // and so do its redistributions. A 16-bit one is summed in f32, and rounded once.
   std::optional<DTensor> grad() const;
   // Replaces it, or with nullopt clears it.
   void SetGrad(const std::optional<DTensor>& gradient) const;
@@ -151,7 +157,8 @@ class DTensor {
   Tensor LocalView(const Piece& piece, const Box& box) const;
   Tensor LocalView(const Piece& piece) const { return LocalView(piece, piece.box); }
 
-  // Collective. The whole tensor, on every rank of the layout.
+  // Collective. The whole tensor, on every rank of the layout. If this one requires a gradient,
+  // Backward refuses a loss that is computed from the result.
   absl::StatusOr<Tensor> FullTensor() const;
 
   // Collective. The same values in another layout, which may be on other ranks. If that changes
@@ -160,7 +167,8 @@ class DTensor {
   absl::StatusOr<DTensor> Redistribute(const Layout& to) const;
   // The same, on this tensor's mesh.
   absl::StatusOr<DTensor> Redistribute(const std::vector<Placement>& placements) const;
-  // Writes into `output`, whose layout is the target. It may overlap this tensor.
+  // Writes into `output`, whose layout is the target. It may overlap this tensor. No gradient can
+  // flow into `output`, so outside a NoGradScope it refuses a tensor that requires one.
   absl::Status RedistributeInto(const DTensor& output) const;
   // These don't wait for the other ranks, except to confirm a bad argument. Don't write to this
   // tensor or touch the output until the wait.
@@ -177,6 +185,9 @@ class DTensor {
 
   DTensor(World& world, BoundLayout bound, Tensor local)
       : world_(&world), bound_(std::move(bound)), local_(std::move(local)) {}
+
+  // For values from the caller: turns their Tensor::drops_gradient into a gap.
+  static DTensor Given(DTensor tensor);
 
   void AwaitArrival() const;
 

@@ -13,6 +13,15 @@ thread_local bool is_recording = true;
 // For the whole process, since a graph may be built on several threads in turn.
 std::atomic<uint64_t> last_sequence = 0;
 
+using SharedAssumption = std::shared_ptr<const autograd::AssumedReplicas>;
+
+SharedAssumption Joined(const SharedAssumption& first, const SharedAssumption& second) {
+  if (first == nullptr) return second;
+  if ((second->axes & ~first->axes) == 0 || !first->mesh.SameArrangement(second->mesh))
+    return first;
+  return std::make_shared<const autograd::AssumedReplicas>(first->mesh, first->axes | second->axes);
+}
+
 }  // namespace
 
 NoGradScope::NoGradScope() : was_recording_(std::exchange(is_recording, false)) {}
@@ -33,20 +42,23 @@ DTensor DTensor::RequireGrad() const {
 }
 
 std::optional<DTensor> DTensor::grad() const {
-  return requires_grad() ? edge_.node->gradient : std::nullopt;
+  if (!requires_grad()) return std::nullopt;
+  edge_.node->is_gradient_exposed = true;
+  return edge_.node->gradient;
 }
 
 void DTensor::SetGrad(const std::optional<DTensor>& gradient) const {
   if (!requires_grad() || !edge_.node->is_leaf()) {
     throw Error(Invalid("only a tensor made by RequireGrad keeps a gradient"));
   }
-  if (!gradient) return edge_.node->gradient.reset();
   const autograd::Node::Slot& slot = edge_.node->outputs[0];
-  if (gradient->bound_ != slot.layout || gradient->dtype() != slot.dtype) {
+  if (gradient && (gradient->bound_ != slot.layout || gradient->dtype() != slot.dtype)) {
     throw Error(Invalid("the gradient must be ", dtensor::ToString(slot.dtype), "[",
                         ShapeToString(shape()), "] on ", slot.layout.layout().ToString()));
   }
-  edge_.node->gradient = gradient->Detach();
+  edge_.node->gradient = gradient ? std::optional(gradient->Detach()) : std::nullopt;
+  edge_.node->wide_gradient = {};
+  edge_.node->is_summed_by_hand = false;
 }
 
 namespace autograd {
@@ -68,12 +80,15 @@ Node::~Node() {
   }
 }
 
+bool IsRecording() { return is_recording; }
+
 bool IsRecorded(absl::Span<const DTensor> inputs) {
   return std::ranges::any_of(inputs, &DTensor::requires_grad) && is_recording;
 }
 
 Node* Record(absl::Span<const DTensor> inputs, absl::Span<DTensor> outputs,
              BackwardFunction backward, absl::Span<const BoundLayout> gradient_layouts) {
+  PassOnGaps(inputs, outputs);
   if (!IsRecorded(inputs)) return nullptr;
   const auto node = std::make_shared<Node>();
   node->world = &inputs[0].world();
@@ -81,14 +96,29 @@ Node* Record(absl::Span<const DTensor> inputs, absl::Span<DTensor> outputs,
   if (node->world->communicator().observer() != nullptr) node->module = Cause::Current().module;
   node->sequence = ++last_sequence;
   node->backward = std::move(backward);
-  for (const DTensor& input : inputs) node->inputs.push_back(Access::EdgeOf(input));
+  for (const DTensor& input : inputs) {
+    const Edge& edge = node->inputs.emplace_back(Access::EdgeOf(input));
+    if (edge.node != nullptr && edge.node->assumed_replicas != nullptr)
+      node->assumed_replicas = Joined(node->assumed_replicas, edge.node->assumed_replicas);
+  }
   for (int i = 0; i < std::ssize(outputs); ++i) {
     node->outputs.push_back({gradient_layouts.empty() ? WithoutPartials(outputs[i].bound_layout())
                                                       : gradient_layouts[i],
                              outputs[i].original_dtype()});
-    if (IsFloating(outputs[i].dtype())) Access::EdgeOf(outputs[i]) = {node, i};
+    Edge& edge = Access::EdgeOf(outputs[i]);
+    if (IsFloating(outputs[i].dtype())) edge = {node, i, edge.gap};
   }
   return node.use_count() > 1 ? node.get() : nullptr;
+}
+
+void PassOnGaps(absl::Span<const DTensor> inputs, absl::Span<DTensor> outputs) {
+  for (const DTensor& input : inputs) {
+    const Gap gap = Access::EdgeOf(input).gap;
+    if (gap == Gap::kNone || !is_recording) continue;
+    for (DTensor& output : outputs) {
+      if (IsFloating(output.dtype())) Access::EdgeOf(output).gap = gap;
+    }
+  }
 }
 
 bool IsWorthOverlapping(const World& world, const Layout& gradient_layout) {

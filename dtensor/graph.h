@@ -36,7 +36,16 @@ using BackwardFunction = std::function<Gradients(absl::Span<const DTensor> of_ou
 struct Regather {
   DTensor shards;
   Layout to;
+  // As Node::name.
+  std::string name;
   std::optional<DTensor> gathered = std::nullopt;
+};
+
+// Says that a local tensor comes from a replica whose gradient ToLocal took to be the same on every
+// rank along these axes, a bit for each.
+struct AssumedReplicas {
+  DeviceMesh mesh;
+  uint32_t axes;
 };
 
 struct Node {
@@ -46,6 +55,8 @@ struct Node {
     DType dtype;
     // Otherwise a gradient that was cast to float8 is cast back first.
     bool takes_float8 = false;
+    // The sequence of the node that has overwritten it and taken its place, or 0.
+    uint64_t replaced_at = 0;
   };
 
   Node() = default;
@@ -65,10 +76,23 @@ struct Node {
   // It holds what was saved, and is dropped once it has run.
   BackwardFunction backward;
   std::vector<std::shared_ptr<Regather>> regathers;
-  // A leaf's total.
+  // Operators on local tensors pass it on.
+  std::shared_ptr<const AssumedReplicas> assumed_replicas;
+
+  // The rest is for leaves. A parameter's has a name that is the same on all ranks.
+  std::string name;
+  // The total.
   std::optional<DTensor> gradient;
+  // What a 16-bit total is rounded from, once it has several addends.
+  Tensor wide_gradient;
+  // Whether grad() has handed the total out since it was rounded, so that it may have been changed.
+  bool is_gradient_exposed = false;
+  // Whether SumSharedGradients has summed the total over ranks.
+  bool is_summed_by_hand = false;
 };
 
+// Whether this thread is outside every NoGradScope.
+bool IsRecording();
 // Whether an operator on `inputs` must be recorded.
 bool IsRecorded(absl::Span<const DTensor> inputs);
 
@@ -77,6 +101,9 @@ bool IsRecorded(absl::Span<const DTensor> inputs);
 // recorded.
 Node* Record(absl::Span<const DTensor> inputs, absl::Span<DTensor> outputs,
              BackwardFunction backward, absl::Span<const BoundLayout> gradient_layouts = {});
+
+// For an operator that is not recorded: its results have the gaps of its inputs all the same.
+void PassOnGaps(absl::Span<const DTensor> inputs, absl::Span<DTensor> outputs);
 
 // Whether a node's other gradients had best be computed while this one is being reduced.
 bool IsWorthOverlapping(const World& world, const Layout& gradient_layout);
@@ -113,5 +140,16 @@ struct Access {
   }
   static std::shared_ptr<const DTensor>& ShardsOf(DTensor& tensor) { return tensor.shards_; }
 };
+
+// For a result with the values of `source`, whose gradient then goes straight to that.
+inline void ShareGradient(const DTensor& source, DTensor& result) {
+  const Edge& edge = Access::EdgeOf(source);
+  if (!edge.is_empty() && IsRecording()) Access::EdgeOf(result) = edge;
+}
+
+// That of the parameter that `x` is, or was gathered from. Empty if there is none, or it is frozen.
+inline std::string NameOf(const DTensor& x) {
+  return x.requires_grad() ? Access::EdgeOf(x).node->name : std::string();
+}
 
 }  // namespace dtensor::autograd

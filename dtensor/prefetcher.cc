@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "dtensor/dtensor/cause.h"
 #include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
@@ -44,6 +45,7 @@ bool Prefetcher::StartBatch(int64_t least_bytes, Sequence sequence) {
   std::vector<DTensor> shards;
   std::vector<Layout> layouts;
   std::vector<int64_t> sizes;
+  std::string names;
   int64_t bytes = 0;
   while (bytes < least_bytes) {
     std::optional<Gather> gather = sequence(position_ + sizes_.size() + sizes.size());
@@ -51,8 +53,10 @@ bool Prefetcher::StartBatch(int64_t least_bytes, Sequence sequence) {
     bytes += sizes.emplace_back(GatheredBytes(*gather));
     shards.push_back(std::move(gather->shards));
     layouts.push_back(std::move(gather->to));
+    AppendName(names, gather->name);
   }
   if (shards.empty()) return false;
+  const ScopedValue subject(Cause::Current().subject, names);
   batches_.push_back({RedistributeAsync(shards, layouts)});
   sizes_.insert(sizes_.end(), sizes.begin(), sizes.end());
   bytes_started_ += bytes;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -21,6 +22,8 @@ class Prefetcher {
   struct Gather {
     DTensor shards;
     Layout to;
+    // Of the parameter.
+    std::string name;
   };
   // The gather at a position of the sequence, or nothing past its end. All are among the same
   // ranks.

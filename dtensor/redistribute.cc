@@ -17,6 +17,23 @@ namespace {
 const Layout* LayoutOf(const Layout* target) { return target; }
 const Layout* LayoutOf(const DTensor* target) { return &target->layout(); }
 
+// Copies of `output` share its memory but not its place in the graph, so that can't be changed.
+absl::Status CheckNoGradientIsLost(const DTensor& tensor, const DTensor& output) {
+  const autograd::Edge &from = autograd::Access::EdgeOf(tensor),
+                       &to = autograd::Access::EdgeOf(output);
+  if (!autograd::IsRecording() || (from.node == to.node && from.output == to.output))
+    return absl::OkStatus();
+  if (from.node != nullptr) {
+    return Invalid(
+        "RedistributeInto passes no gradient, and this tensor requires one; use "
+        "Redistribute, or to copy only the values, Detach it or use a NoGradScope");
+  }
+  if (to.node->is_leaf()) return absl::OkStatus();
+  return Invalid(
+      "RedistributeInto would overwrite an operator's result, whose gradient would still "
+      "go to that operator; use Redistribute, or Detach the output");
+}
+
 absl::Status CheckTarget(const DTensor& tensor, const Layout& target) {
   if (tensor.has_scale() && target.reduction())
     return Invalid("float8 is never summed, so it can't be made Partial; use FromFloat8 first");
@@ -25,6 +42,8 @@ absl::Status CheckTarget(const DTensor& tensor, const Layout& target) {
 absl::Status CheckTarget(const DTensor& tensor, const DTensor& output) {
   if (tensor.has_scale() || output.has_scale())
     return Invalid("RedistributeInto can't write a float8 scale; use Redistribute");
+  if (tensor.requires_grad() || output.requires_grad())
+    DT_RETURN_IF_ERROR(CheckNoGradientIsLost(tensor, output));
   if (output.shape() == tensor.shape() && output.dtype() == tensor.dtype()) return absl::OkStatus();
   return Invalid("can't redistribute ", ToString(tensor.dtype()), "[",
                  ShapeToString(tensor.shape()), "] into ", ToString(output.dtype()), "[",
@@ -65,8 +84,9 @@ const Redistribution* RepeatedPlan(const DTensor& tensor, const Layout& to, bool
 
 absl::Status RunPlan(World& world, const Redistribution& plan, absl::Span<const Tensor> inputs,
                      absl::Span<const Tensor> outputs) {
-  const ScopedValue traced(Cause::Current().redistribution, &plan);
-  return world.communicator().Run(*plan.exchange, inputs, outputs);
+  Cause& cause = Cause::Current();
+  const ScopedValue traced(cause.redistribution, &plan);
+  return world.communicator().Run(*plan.exchange, inputs, outputs, cause.subject);
 }
 
 }  // namespace
@@ -85,7 +105,7 @@ class RedistributeCall {
     if (!storage.ok()) return world.Poison(storage.status());
     DTensor result(world, plan.items[0].to, Tensor(*std::move(storage), slot.shape, slot.dtype));
     DT_RETURN_IF_ERROR(RunPlan(world, plan, {&source.local_, 1}, {&result.local_, 1}));
-    PassOnGradient(source, result);
+    autograd::ShareGradient(source, result);
     return result;
   }
 
@@ -121,7 +141,8 @@ class RedistributeCall {
     if (!plan_) return Handle();
     const ScopedValue traced(Cause::Current().redistribution, plan_.get());
     return world_->communicator().Start(plan_->exchange, {inputs_.begin(), inputs_.end()},
-                                        {outputs_.begin(), outputs_.end()});
+                                        {outputs_.begin(), outputs_.end()},
+                                        Cause::Current().subject);
   }
 
   // These take the outputs, in order, so they come after Run or Start.
@@ -130,7 +151,7 @@ class RedistributeCall {
     const bool is_shared = item.slot == Redistribution::kShared;
     DTensor result(*world_, item.to,
                    is_shared ? Tensor(source.local_) : std::move(outputs_[item.slot]));
-    PassOnGradient(source, result);
+    autograd::ShareGradient(source, result);
     if (source.has_scale()) {
       const size_t own = next_scale_++;
       DTensor scale = TakeResult(with_scales_[own], own);
@@ -151,10 +172,6 @@ class RedistributeCall {
   }
 
  private:
-  static void PassOnGradient(const DTensor& source, DTensor& result) {
-    if (source.requires_grad() && autograd::IsRecorded({&source, 1})) result.edge_ = source.edge_;
-  }
-
   // Scales travel in the same batch, after the tensors. Find reports a target that doesn't fit.
   absl::Status AppendScales(absl::Span<const DTensor> tensors, absl::Span<const Layout> to) try {
     with_scales_.assign(tensors.begin(), tensors.end());

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "dtensor/collectives/collectives.h"
+#include "dtensor/dtensor/cause.h"
 #include "dtensor/testing/ranks.h"
 #include "dtensor/testing/redistribute_checker.h"
 
@@ -132,6 +133,40 @@ TEST(Redistribute, ReplicasOfAReductionAgreeToTheBit) {
         },
         options);
   }
+}
+
+TEST(Redistribute, NarrowFloatsReduceOnTwoHostsAsOnOne) {
+  // Either host's own result is outside the dtype's range.
+  const struct {
+    DType dtype;
+    Reduction reduction;
+    double by_host[2];
+    double expected;
+  } cases[] = {{DType::kF16, Reduction::kAvg, {40000, 40000}, 40000},
+               {DType::kF16, Reduction::kSum, {40000, -39936}, 128},
+               {DType::kF16, Reduction::kProd, {0x1p13, 0x1p-14}, 0.25},
+               {DType::kE4M3, Reduction::kAvg, {384, 384}, 384},
+               {DType::kE4M3, Reduction::kSum, {448, -320}, 256},
+               {DType::kE5M2, Reduction::kAvg, {49152, 49152}, 49152},
+               {DType::kE5M2, Reduction::kProd, {0x1p10, 0x1p-9}, 4}};
+  RunOptions options = EveryWay().back();
+  options.world.hosts = *Hosts::WithRanksPerHost(2);
+  const auto body = [&](World& world) {
+    for (const auto& [dtype, reduction, by_host, expected] : cases) {
+      const std::string from = absl::StrCat("a=4:P(", ToString(reduction), ")");
+      SCOPED_TRACE(absl::StrCat(ToString(dtype), " ", from));
+      const Tensor own = Tensor::Full({8}, by_host[world.rank() / 2], dtype, world.allocator());
+      const DTensor addends = OrThrow(DTensor::FromLocal(world, own, L(from), {8}));
+      for (const Tensor& result :
+           {OrThrow(addends.FullTensor()), OrThrow(addends.Redistribute({Shard{0}})).local(),
+            OrThrow(addends.Redistribute(L("b=1@3:R"))).local(),
+            OrThrow(AllReduce(world, world.ranks(), own, reduction)),
+            OrThrow(ReduceScatter(world, world.ranks(), own, reduction))}) {
+        EXPECT_EQ(result.ToVector<double>(), std::vector(result.num_elements(), expected));
+      }
+    }
+  };
+  EXPECT_OK(TryOnRanks(4, body, options));
 }
 
 TEST(Redistribute, CopiesOnceAndSharesWhatDoesNotChange) {
@@ -368,6 +403,23 @@ TEST(Redistribute, ABadTargetOnOneRankIsAnErrorOnEveryRank) {
                    },
                    TestOptions())
                    .ok());
+}
+
+TEST(Redistribute, EqualCallsForDifferentSubjectsAreAnErrorOnEveryRank) {
+  for (const int ranks_per_host : {2, 1}) {
+    RunOptions options = EveryWay().back();
+    options.world.hosts = *Hosts::WithRanksPerHost(ranks_per_host);
+    options.world.check_calls = ranks_per_host == 1;
+    const auto body = [](World& world) {
+      const Move move{{4, 4}, L("a=2:S(0)"), L("a=2:R")};
+      const DTensor source = MakeSource(world, move);
+      const ScopedValue same(Cause::Current().subject, "up");
+      EXPECT_TRUE(HoldsSource(OrThrow(source.Redistribute(move.to)), move));
+      const ScopedValue own(Cause::Current().subject, world.rank() == 0 ? "up" : "gate");
+      EXPECT_FALSE(Outcome(world, source.RedistributeAsync(move.to).Wait().status()).ok());
+    };
+    EXPECT_TRUE(FailsWith(TryOnRanks(2, body, options), "rank 1 is in gate: Redistribute of"));
+  }
 }
 
 TEST(Redistribute, DifferentTargetsAreAnErrorOnEveryRank) {

@@ -212,6 +212,7 @@ Tensor Tensor::To(DType dtype) const {
   const Tensor source = Contiguous();
   Tensor result = Empty(shape_, dtype, allocator());
   cpu::Convert(num_elements(), dtype, result.data_, dtype_, source.data_);
+  result.drops_gradient_ = drops_gradient_;
   return result;
 }
 
@@ -222,6 +223,7 @@ Tensor Tensor::To(Device device) const {
 Tensor Tensor::Clone(Allocator& allocator) const {
   Tensor copy = Empty(shape_, dtype_, allocator);
   copy.CopyFrom(*this);
+  copy.drops_gradient_ = drops_gradient_;
   return copy;
 }
 

@@ -123,6 +123,11 @@ class Tensor {
   // The library's own writes say so themselves.
   void MarkWritten() const { storage_.MarkWritten(); }
 
+  // Internal. Whether its values were taken from a tensor that requires a gradient, which can't
+  // flow through a Tensor. Views and copies of it say so too.
+  bool drops_gradient() const { return drops_gradient_; }
+  void set_drops_gradient(bool drops) { drops_gradient_ = drops; }
+
   Scalar At(DimsView index) const;
   // The elements in row-major order, converted to T.
   template <typename T>
@@ -146,6 +151,7 @@ class Tensor {
   Shape shape_ = {0};
   Dims strides_ = {1};
   DType dtype_ = DType::kF32;
+  bool drops_gradient_ = false;
 };
 
 // Defaulted in the class, `Tensor{}` would first zero all of its bytes, slowly.

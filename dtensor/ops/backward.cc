@@ -26,9 +26,18 @@ DTensor Moved(DTensor tensor, const BoundLayout& layout) {
 
 Cause BackwardOf(const Node& node) { return {node.operation, node.module, /*is_backward=*/true}; }
 
+void ExpectNotReplaced(const Edge& edge, uint64_t used_at) {
+  const uint64_t replaced_at = edge.node->outputs[edge.output].replaced_at;
+  if (replaced_at == 0 || used_at <= replaced_at) return;
+  throw Error(
+      Invalid("Backward: a copy of a tensor was used after AllReduceSumInPlace had "
+              "overwritten it, and has the old gradient; use the one that was passed"));
+}
+
 class Walk {
  public:
   void Run(const Edge& root, DTensor gradient) {
+    ExpectNotReplaced(root, UINT64_MAX);
     Discover(root.node.get());
     Deliver(root, std::move(gradient), *root.node);
     for (Node* node : order_) Process(*node);
@@ -74,8 +83,9 @@ class Walk {
       }
       order_.push_back(node);
       for (const Edge& edge : node->inputs) {
-        if (edge.node != nullptr && inboxes_[edge.node.get()].expected++ == 0)
-          unseen.push_back(edge.node.get());
+        if (edge.node == nullptr) continue;
+        ExpectNotReplaced(edge, node->sequence);
+        if (inboxes_[edge.node.get()].expected++ == 0) unseen.push_back(edge.node.get());
       }
     }
     std::ranges::sort(order_, std::greater(), &Node::sequence);
@@ -96,7 +106,7 @@ class Walk {
                !gradient->has_scale() && addend.gradient.bound_layout() == gradient->bound_layout();
       });
       if (alike != inbox.addends.end()) {
-        Accumulate(alike->gradient, *gradient);
+        Accumulate(alike->gradient, *gradient, /*is_last=*/inbox.expected == 1);
       } else {
         inbox.addends.push_back({edge.output, *std::move(gradient), &source});
       }
@@ -166,7 +176,7 @@ class Walk {
         regather.shards.world(), [&](size_t position) -> std::optional<Prefetcher::Gather> {
           if (position == all.in_order.size()) return std::nullopt;
           const std::shared_ptr<Regather> upcoming = all.in_order[position].lock();
-          return Prefetcher::Gather{upcoming->shards, upcoming->to};
+          return Prefetcher::Gather{upcoming->shards, upcoming->to, upcoming->name};
         });
   }
 
@@ -186,13 +196,16 @@ class Walk {
     absl::InlinedVector<DTensor, 1> totals;
     for (int output = 0; output < std::ssize(node.outputs); ++output) {
       const Node::Slot& slot = node.outputs[output];
+      auto left = std::ranges::count(addends, output, &Addend::output);
       for (Addend& addend : addends) {
         if (addend.output != output) continue;
+        --left;
         const ScopedValue cause(Cause::Current(), BackwardOf(*addend.source));
-        DTensor moved = MovedWhileCatchingUp(std::move(addend.gradient), slot.layout);
+        DTensor moved =
+            MovedWhileCatchingUp(Rounded(std::move(addend.gradient), slot.dtype), slot.layout);
         if (moved.has_scale() && (!slot.takes_float8 || addends.size() > 1))
           moved = InHighPrecision(std::move(moved));
-        std::ssize(totals) > output ? Accumulate(totals.back(), moved)
+        std::ssize(totals) > output ? Accumulate(totals.back(), moved, /*is_last=*/left == 0)
                                     : totals.push_back(std::move(moved));
       }
       if (std::ssize(totals) > output) continue;
@@ -210,6 +223,15 @@ class Walk {
 };
 
 const Edge& RootOf(const DTensor& output) {
+  if (const Gap gap = Access::EdgeOf(output).gap; gap != Gap::kNone) {
+    const bool is_full_tensor = gap == Gap::kFullTensor;
+    throw Error(
+        Invalid("Backward: this tensor was computed from ",
+                is_full_tensor ? "FullTensor()" : "ConcatUnevenRows",
+                " of one that requires a gradient, and no gradient flows through that; use ",
+                is_full_tensor ? "Redistribute to Replicate" : "ConcatRows with sizes",
+                ", or Detach the input if it is meant as a constant"));
+  }
   if (output.requires_grad()) return Access::EdgeOf(output);
   throw Error(
       Invalid("Backward: this tensor depends on none that requires a gradient, or was made in a "

@@ -3,8 +3,10 @@
 #include <thread>
 
 #include "dtensor/dtensor/ops/local.h"
+#include "dtensor/dtensor/ops/mesh_group.h"
 #include "dtensor/dtensor/ops/operator.h"
 #include "dtensor/dtensor/ops/ops.h"
+#include "dtensor/tensor/math/math.h"
 #include "dtensor/testing/layouts.h"
 #include "dtensor/testing/tensors.h"
 
@@ -58,6 +60,122 @@ TEST(Backward, TakesALocalGradientAsDeclared) {
     EXPECT_EQ(Item(*x.grad()), 1 + 2 + 3);
     EXPECT_TRUE(ThrowsWith([&] { ToLocal(x, {Shard{0}}); }, "isn't cut as the tensor"));
     EXPECT_TRUE(FailsWith(ToLocal(x).Redistribute(x.layout()), "give it one with FromLocal"));
+  });
+}
+
+TEST(Backward, RefusesAnUndeclaredGradientWhereReplicasDoDifferentWork) {
+  OnceOnRanks(4, [](World& world) {
+    const DTensor w = Spread(world, "dp=2,tp=2:R,S(0)", {2}, {1, 1}).RequireGrad();
+    const auto is_refused = [](const DTensor& loss) {
+      return ThrowsWith([&] { Backward(loss); }, "give Partial as its gradient's placement");
+    };
+    // Only one pair of replicas differs, and all four ranks hear of it.
+    const int factor = world.rank() == 3 ? 4 : 3;
+    EXPECT_TRUE(is_refused(ToLocal(w) * factor));
+    // The ranks find equal gradients, which are parts of the whole all the same.
+    EXPECT_TRUE(is_refused(Sum(FromLocal(ToLocal(w) * 3, L("dp=2,tp=2:S(0),S(0)")))));
+    const LocalFunction scaled = [&](const std::vector<DTensor>& locals) {
+      return std::vector{MeshGroup(world, w.layout().mesh(), {"dp"}).AllReduce(locals[0] * factor)};
+    };
+    EXPECT_TRUE(is_refused(Sum(LocalMap(scaled, {w}, {.outputs = {w.layout()}})[0])));
+    const Layout repeated = OrThrow(
+        Layout::Create(OrThrow(DeviceMesh::Parse("tp=4")), {Shard{.dim = 0, .repeat = {true}}}));
+    EXPECT_TRUE(is_refused(ToLocal(OrThrow(w.Redistribute(repeated))) * factor));
+    EXPECT_FALSE(w.grad());
+
+    const auto gradient_of = [&](const DTensor& loss) {
+      w.SetGrad(std::nullopt);
+      Backward(loss);
+      return ValuesOf(*w.grad());
+    };
+    EXPECT_EQ(gradient_of(ToLocal(w, {Partial{}, Shard{0}}) * factor), (Floats{6, 7}));
+    EXPECT_EQ(gradient_of(ToLocal(w) * (world.rank() % 2 + 3)), (Floats{3, 4}));
+    const DTensor summed =
+        MeshGroup(world, w.layout().mesh(), {"dp"}).AllReduceGradient(ToLocal(w));
+    EXPECT_EQ(gradient_of(Sum(FromLocal(summed * factor, L("dp=2,tp=2:S(0),S(0)")))),
+              (Floats{6, 7}));
+    // The same work, rounded differently on one rank.
+    EXPECT_EQ(gradient_of(ToLocal(w) * (world.rank() == 3 ? 1 + 0x1p-23 : 1))[0], 1);
+  });
+}
+
+TEST(Backward, RefusesALossThatCameThroughACallWithNoGradient) {
+  OnceOnRanks(2, [](World& world) {
+    const Layout whole = L("tp=2:R");
+    for (const char* layout : {"tp=2:S(0)", "tp=2:R"}) {
+      const DTensor w = Spread(world, layout, {2}, {3, 4}).RequireGrad();
+      const Tensor full = OrThrow(w.FullTensor());
+      for (const DTensor& values :
+           {OrThrow(DTensor::FromWhole(world, full, w.layout())),
+            OrThrow(DTensor::Distribute(world, full.Clone(), whole)),
+            OrThrow(DTensor::FromLocal(world, full.To(DType::kBF16), whole, {2})),
+            FromLocal(Exp(DTensor::Local(world, full.Slice(0, 0, 1))), whole)}) {
+        EXPECT_FALSE(values.requires_grad());
+        EXPECT_TRUE(ThrowsWith([&] { Backward(Sum(w) + Sum(values * values)); },
+                               "computed from FullTensor() of one that requires a gradient"));
+      }
+      EXPECT_FALSE(w.grad());
+      // Constants, and a new leaf.
+      const DTensor copy = OrThrow(DTensor::FromWhole(world, full, whole)),
+                    leaf = copy.RequireGrad();
+      Backward(Sum(w * OrThrow(DTensor::FromWhole(world, OrThrow(w.Detach().FullTensor()), whole)) +
+                   w * copy.Detach() + leaf));
+      EXPECT_EQ(ValuesOf(*w.grad()), (Floats{6, 8}));
+      EXPECT_EQ(ValuesOf(*leaf.grad()), (Floats{1, 1}));
+    }
+    const MeshGroup group(world, whole.mesh(), {"tp"});
+    const DTensor rows = LocalOf(world, {1}, {1}).RequireGrad();
+    EXPECT_TRUE(ThrowsWith([&] { Backward(Sum(rows) + Sum(group.ConcatUnevenRows(rows))); },
+                           "use ConcatRows with sizes"));
+    DTensor sum = rows * 2;
+    const DTensor stale = sum;
+    group.AllReduceSumInPlace(sum);
+    EXPECT_TRUE(ThrowsWith([&] { Backward(stale * 1); }, "has the old gradient"));
+  });
+}
+
+TEST(Backward, LosesNoGradientToRedistributeInto) {
+  OnceOnRanks(2, [](World& world) {
+    const DTensor w = Spread(world, "tp=2:S(0)", {2}, {3, 4}).RequireGrad();
+    const DTensor output = Spread(world, "tp=2:R", {2}, {0, 0});
+    // The plan is cached by then.
+    EXPECT_OK(w.Detach().RedistributeInto(output));
+    EXPECT_TRUE(FailsWith(w.RedistributeInto(output), "passes no gradient"));
+    EXPECT_TRUE(FailsWith(RedistributeIntoAsync({w}, {output}).Wait(), "use Redistribute"));
+    EXPECT_TRUE(FailsWith(output.RedistributeInto(w * 2), "overwrite an operator's result"));
+    const DTensor gathered = OrThrow(w.Redistribute({Replicate{}}));
+    EXPECT_OK(w.RedistributeInto(gathered));
+    Backward(Sum(gathered * gathered));
+    EXPECT_EQ(ValuesOf(*w.grad()), (Floats{6, 8}));
+    const NoGradScope no_grad;
+    EXPECT_OK(w.RedistributeInto(output));
+    EXPECT_EQ(ValuesOf(output), (Floats{3, 4}));
+  });
+}
+
+TEST(Backward, SumsSixteenBitGradientsInF32) {
+  OnceOnRanks(1, [](World& world) {
+    // Each is twice the integer at which adding 1 in that dtype stops.
+    for (const auto& [dtype, count] :
+         {std::pair(DType::kBF16, 512), std::pair(DType::kF16, 4096)}) {
+      if (dtype == DType::kF16 && TestBackend::Current().backend != Backend::kShm) continue;
+      const DTensor w = Cast(LocalOf(world, {1}, {1}), dtype).RequireGrad();
+      for (int i = 0; i < count; ++i) Backward(w);
+      EXPECT_EQ(w.grad()->dtype(), dtype);
+      EXPECT_EQ(Item(*w.grad()), count);
+      // A change to it counts, however it is made.
+      math::Map(w.grad()->local(), math::Function::kCopy, 5);
+      Backward(w);
+      EXPECT_EQ(Item(*w.grad()), 6);
+      // In one graph, at the leaf and at an operator's result.
+      for (const DTensor& x : {w, w * 1}) {
+        w.SetGrad(std::nullopt);
+        DTensor total = x;
+        for (int i = 1; i < count; ++i) total = total + x;
+        Backward(total);
+        EXPECT_EQ(Item(*w.grad()), count);
+      }
+    }
   });
 }
 

@@ -14,10 +14,36 @@ bool MayOverwrite(const Tensor& tensor) {
   return tensor.storage().is_unique() && tensor.is_contiguous();
 }
 
+Tensor MemoryForSum(const DTensor& a, const DTensor& b, DType dtype) {
+  for (const DTensor* addend : {&a, &b}) {
+    if (addend->dtype() == dtype && MayOverwrite(addend->local())) return addend->local();
+  }
+  return Tensor::Empty(a.local().shape(), dtype, a.world().allocator());
+}
+
+// In 16 bits, a total stops growing once it is a few hundred times its addends.
+void AddInF32(Node& leaf, const DTensor& addend) {
+  DTensor& total = leaf.gradient.value();
+  Tensor& wide = leaf.wide_gradient;
+  if (wide.defined()) {
+    if (leaf.is_gradient_exposed) math::TakeOverChanges(wide, total.local());
+    math::Map(wide, math::Function::kAdd, wide, addend.local());
+  } else {
+    wide = Tensor::Empty(total.local().shape(), DType::kF32, leaf.world->allocator());
+    math::Map(wide, math::Function::kAdd, total.local(), addend.local());
+  }
+  total =
+      Access::Make(*leaf.world, total.bound_layout(), MemoryForSum(total, addend, total.dtype()));
+  math::Map(total.local(), math::Function::kCopy, wide);
+  leaf.is_gradient_exposed = false;
+}
+
 // A leaf owns its gradient, which clipping and the like change in place.
 void AddToLeaf(Node& leaf, DTensor gradient) {
   gradient = InHighPrecision(std::move(gradient));
-  if (leaf.gradient) return Accumulate(*leaf.gradient, gradient);
+  if (leaf.gradient && SizeOf(gradient.dtype()) < SizeOf(DType::kF32))
+    return AddInF32(leaf, gradient);
+  if (leaf.gradient) return Accumulate(*leaf.gradient, gradient, /*is_last=*/true);
   if (!MayOverwrite(gradient.local())) {
     gradient = Access::Make(*leaf.world, gradient.bound_layout(),
                             gradient.local().Clone(leaf.world->allocator()));
@@ -27,14 +53,15 @@ void AddToLeaf(Node& leaf, DTensor gradient) {
 
 }  // namespace
 
-void Accumulate(DTensor& total, const DTensor& addend) {
-  World& world = total.world();
-  const Tensor sum = MayOverwrite(total.local()) ? total.local()
-                     : MayOverwrite(addend.local())
-                         ? addend.local()
-                         : Tensor::Empty(total.local().shape(), total.dtype(), world.allocator());
+void Accumulate(DTensor& total, const DTensor& addend, bool is_last) {
+  const Tensor sum = MemoryForSum(total, addend, is_last ? addend.dtype() : DType::kF32);
   math::Map(sum, math::Function::kAdd, total.local(), addend.local());
-  total = Access::Make(world, total.bound_layout(), sum);
+  total = Access::Make(total.world(), total.bound_layout(), sum);
+}
+
+DTensor Rounded(DTensor total, DType dtype) {
+  if (total.has_scale() || total.dtype() == dtype) return total;
+  return Access::Make(total.world(), total.bound_layout(), math::Cast(total.local(), dtype));
 }
 
 DTensor InHighPrecision(DTensor gradient) {
@@ -44,6 +71,7 @@ DTensor InHighPrecision(DTensor gradient) {
 
 void LeafSums::Add(Node& leaf, DTensor gradient, const Cause& cause) {
   const BoundLayout& layout = leaf.outputs[0].layout;
+  gradient = Rounded(std::move(gradient), leaf.outputs[0].dtype);
   if (gradient.bound_layout() == layout) return AddToLeaf(leaf, std::move(gradient));
   Lane& lane = lanes_.Of(gradient.layout(), layout.layout());
   Batch& batch = lane.filling;
@@ -52,6 +80,7 @@ void LeafSums::Add(Node& leaf, DTensor gradient, const Cause& cause) {
   batch.gradients.push_back(std::move(gradient));
   batch.layouts.push_back(layout.layout());
   batch.leaves.push_back(&leaf);
+  AppendName(batch.names, leaf.name);
   if (batch.bytes < kBatchBytes) return;
   lane.Start();
   if (leaf.world->options().overlap_bytes == 0) lane.Await();
@@ -61,6 +90,7 @@ void LeafSums::Finish() {
   for (auto& [from, to, lane] : lanes_) {
     lane.Await();
     Batch batch = std::exchange(lane.filling, {});
+    batch.cause.subject = batch.names;
     const ScopedValue cause(Cause::Current(), batch.cause);
     std::vector<DTensor> moved = OrThrow(Redistribute(batch.gradients, batch.layouts));
     batch.gradients.clear();
@@ -71,6 +101,7 @@ void LeafSums::Finish() {
 void LeafSums::Lane::Start() {
   Await();
   Batch batch = std::exchange(filling, {});
+  batch.cause.subject = batch.names;
   const ScopedValue cause(Cause::Current(), batch.cause);
   moving.emplace(RedistributeAsync(batch.gradients, batch.layouts));
   moving_leaves = std::move(batch.leaves);

@@ -10,8 +10,11 @@
 // How Backward adds gradients up. These throw Error.
 namespace dtensor::autograd {
 
-// Both have one layout. It reuses the memory of either, if nothing else refers to that.
-void Accumulate(DTensor& total, const DTensor& addend);
+// Both have one layout. The sum stays in f32 until the last addend, whose dtype it then takes. It
+// reuses the memory of either, if nothing else refers to that.
+void Accumulate(DTensor& total, const DTensor& addend, bool is_last);
+// For a sum whose last addend never came.
+DTensor Rounded(DTensor total, DType dtype);
 
 DTensor InHighPrecision(DTensor gradient);
 
@@ -29,6 +32,7 @@ class LeafSums {
     std::vector<DTensor> gradients;
     std::vector<Layout> layouts;
     std::vector<Node*> leaves;
+    std::string names;
     int64_t bytes = 0;
     Cause cause;
   };

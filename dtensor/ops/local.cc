@@ -4,6 +4,7 @@
 
 #include "dtensor/dtensor/cause.h"
 #include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/ops/replicas.h"
 #include "dtensor/dtensor/ops/scaling.h"
 #include "dtensor/dtensor/ops/sharding.h"
 #include "dtensor/tensor/math/math.h"
@@ -31,6 +32,22 @@ void ExpectLocal(const DTensor& local) {
       InOperation(Invalid("the tensor is distributed already, on ", local.layout().ToString())));
 }
 
+[[noreturn]] void FailDifferentWork(std::string_view evidence) {
+  throw Error(InOperation(Invalid(
+      evidence,
+      "; where ranks do different work with a replica, give Partial as its gradient's "
+      "placement, as in ToLocal(x, {Partial{}}), and where they do the same, give Replicate")));
+}
+
+// Whether `layout` makes different parts of what ToLocal took to be the same work on every rank.
+// Their gradients may well be equal, so comparing those wouldn't show it.
+bool DividesSameWork(const DTensor& local, const Layout& layout) {
+  const auto& assumed = autograd::Access::EdgeOf(local).node->assumed_replicas;
+  return assumed != nullptr && layout.mesh_spec() != nullptr &&
+         assumed->mesh.SameArrangement(layout.mesh()) &&
+         (assumed->axes & ~ops::ReplicatedAxes(layout)) != 0;
+}
+
 DTensor Wrapped(const DTensor& local, DTensor whole) {
   if (local.has_scale()) {
     if (whole.layout().reduction())
@@ -38,14 +55,22 @@ DTensor Wrapped(const DTensor& local, DTensor whole) {
     ops::ExpectEqualScales(local, whole.layout().ranks());
     whole = ops::WithScaleOf(whole, local);
   }
+  autograd::PassOnGaps({&local, 1}, {&whole, 1});
   if (!autograd::IsRecorded({&local, 1})) return whole;
-  autograd::Record({&local, 1}, {&whole, 1},
-                   [layout = local.bound_layout(), weight = WeightOfAddend(whole.layout())](
-                       absl::Span<const DTensor> gradients) -> autograd::Gradients {
-                     const Tensor gradient =
-                         Weighted(gradients[0].local(), weight).Reshape(layout.shape());
-                     return {autograd::Access::Make(gradients[0].world(), layout, gradient)};
-                   });
+  autograd::Node* node = autograd::Record(
+      {&local, 1}, {&whole, 1},
+      [layout = local.bound_layout(), weight = WeightOfAddend(whole.layout()),
+       divides = DividesSameWork(local, whole.layout())](
+          absl::Span<const DTensor> gradients) -> autograd::Gradients {
+        if (divides) {
+          FailDifferentWork(
+              "the ranks' parts come from ToLocal of a replica, whose "
+              "gradient would be left unsummed");
+        }
+        const Tensor gradient = Weighted(gradients[0].local(), weight).Reshape(layout.shape());
+        return {autograd::Access::Make(gradients[0].world(), layout, gradient)};
+      });
+  if (node != nullptr) node->assumed_replicas = nullptr;
   return whole;
 }
 
@@ -85,15 +110,8 @@ std::vector<Placement> GradientPlacements(size_t index, const std::vector<DTenso
 
 // No placement can say how the gradients of such copies add up.
 void ExpectNoRepeats(const DTensor& x) {
-  const Layout& layout = x.layout();
-  int64_t held = 0, copies = 1;
-  for (const int rank : layout.ranks()) held += NumElements(x.bound_layout().LocalShape(rank));
-  for (int axis = 0; layout.mesh_spec() != nullptr && axis < layout.mesh().ndim(); ++axis) {
-    if (!std::holds_alternative<Shard>(layout.mesh_spec()->placements[axis]))
-      copies *= layout.mesh().shape()[axis];
-  }
-  if (held <= copies * NumElements(x.shape())) return;
-  throw Error(InOperation(Invalid("it has no gradient with ", layout.ToString(),
+  if (!ops::RepeatsShards(x.bound_layout())) return;
+  throw Error(InOperation(Invalid("it has no gradient with ", x.layout().ToString(),
                                   ", which repeats shards; use Replicate")));
 }
 
@@ -104,12 +122,13 @@ void ExpectNoneOrOneEach(const std::vector<T>& given, std::string_view name, siz
   throw Error(InOperation(Invalid("there are ", given.size(), " ", name, " for ", count, " ", of)));
 }
 
-}  // namespace
-
-DTensor ToLocal(const DTensor& x, const std::vector<Placement>& gradient_placements) {
+// Unless the caller has declared the placements, Backward checks what they assume.
+DTensor Unwrapped(const DTensor& x, const std::vector<Placement>& gradient_placements,
+                  bool is_declared) {
   const OperationScope scope("ToLocal");
   ops::ExpectOneScale(x);
   DTensor local = ops::WithScaleOf(DTensor::Local(x.world(), x.local()), x);
+  autograd::PassOnGaps({&x, 1}, {&local, 1});
   if (!autograd::IsRecorded({&x, 1})) return local;
   BoundLayout layout = autograd::WithoutPartials(x.bound_layout());
   if (!gradient_placements.empty()) {
@@ -125,13 +144,28 @@ DTensor ToLocal(const DTensor& x, const std::vector<Placement>& gradient_placeme
     }
     layout = declared;
   }
-  autograd::Record({&x, 1}, {&local, 1},
-                   [layout, weight = 1 / WeightOfAddend(x.layout())](
-                       absl::Span<const DTensor> gradients) -> autograd::Gradients {
-                     return {autograd::Access::Make(gradients[0].world(), layout,
-                                                    Weighted(gradients[0].local(), weight))};
-                   });
+  autograd::Node* node = autograd::Record(
+      {&x, 1}, {&local, 1},
+      [layout, is_declared, weight = 1 / WeightOfAddend(x.layout()),
+       name = autograd::NameOf(x)](absl::Span<const DTensor> gradients) -> autograd::Gradients {
+        DTensor gradient = autograd::Access::Make(gradients[0].world(), layout,
+                                                  Weighted(gradients[0].local(), weight));
+        if (is_declared || ops::ReplicasAgree(gradient)) return {std::move(gradient)};
+        FailDifferentWork(absl::StrCat("ranks that replicate ", name.empty() ? "the tensor" : name,
+                                       " have found different gradients for it"));
+      });
+  const uint32_t assumed = ops::ReplicatedAxes(x.layout()) & ops::ReplicatedAxes(layout.layout());
+  if (node != nullptr && !is_declared && assumed != 0) {
+    node->assumed_replicas =
+        std::make_shared<const autograd::AssumedReplicas>(x.layout().mesh(), assumed);
+  }
   return local;
+}
+
+}  // namespace
+
+DTensor ToLocal(const DTensor& x, const std::vector<Placement>& gradient_placements) {
+  return Unwrapped(x, gradient_placements, /*is_declared=*/!gradient_placements.empty());
 }
 
 DTensor FromLocal(const DTensor& local, const Layout& layout, DimsView shape) {
@@ -180,8 +214,10 @@ std::vector<DTensor> LocalMap(const LocalFunction& function, const std::vector<D
       if (autograd::IsRecorded(inputs)) ExpectNoRepeats(moved[i]);
       const bool is_given =
           !layouts.gradient_placements.empty() && !layouts.gradient_placements[i].empty();
-      tensors[i] = ToLocal(moved[i], is_given ? layouts.gradient_placements[i]
-                                              : GradientPlacements(i, moved, layouts.outputs));
+      tensors[i] = Unwrapped(
+          moved[i],
+          is_given ? layouts.gradient_placements[i] : GradientPlacements(i, moved, layouts.outputs),
+          is_given);
     }
   }
   tensors = function(tensors);

@@ -101,9 +101,12 @@ DTensor MeshGroup::Take(const LocalStep& step, const DTensor& x) const {
 DTensor MeshGroup::Run(const DTensor& x, const LocalStep& forward, LocalStep backward) const {
   DTensor result = Take(forward, x);
   const bool takes_float8 = backward.kind != LocalStep::kComputes;
-  autograd::Record({&x, 1}, {&result, 1},
-                   [*this, backward = std::move(backward)](absl::Span<const DTensor> gradients)
-                       -> autograd::Gradients { return {Take(backward, gradients[0])}; });
+  autograd::Node* node =
+      autograd::Record({&x, 1}, {&result, 1},
+                       [*this, backward = std::move(backward)](absl::Span<const DTensor> gradients)
+                           -> autograd::Gradients { return {Take(backward, gradients[0])}; });
+  // The caller has said how the ranks' gradients combine.
+  if (node != nullptr) node->assumed_replicas = nullptr;
   if (takes_float8) autograd::TakeFloat8Gradient(result);
   return result;
 }
@@ -163,7 +166,10 @@ void MeshGroup::ReduceInPlace(DTensor& x, Reduction reduction, int gradient_fact
                         ? gradient
                         : math::Mapped(math::Function::kMul, gradient, gradient_factor);
            }});
-  if (reduced.requires_grad()) x = reduced;
+  if (!reduced.requires_grad()) return;
+  if (const autograd::Edge& old = autograd::Access::EdgeOf(x); gradient_factor != 1)
+    old.node->outputs[old.output].replaced_at = autograd::Access::EdgeOf(reduced).node->sequence;
+  x = reduced;
 }
 
 void MeshGroup::AllReduceMeanInPlace(DTensor& x) const {
@@ -185,7 +191,10 @@ DTensor MeshGroup::ConcatRows(const DTensor& x, const Sizes& sizes) const {
 DTensor MeshGroup::ConcatUnevenRows(const DTensor& x) const {
   const OperationScope scope("ConcatUnevenRows");
   const Tensor length = Tensor::Full({1}, x.shape()[LocalDim(x, 0)], DType::kI64);
-  return AllGather(x.Detach(), 0, Gathering(0, {}).run(length).ToVector<int64_t>());
+  DTensor rows = AllGather(x.Detach(), 0, Gathering(0, {}).run(length).ToVector<int64_t>());
+  if (!autograd::Access::EdgeOf(x).is_empty() && autograd::IsRecording())
+    autograd::Access::EdgeOf(rows).gap = autograd::Gap::kConcatUnevenRows;
+  return rows;
 }
 
 bool MeshGroup::IsEqualOnAllRanks(const DTensor& x) const {

@@ -48,15 +48,16 @@ class MeshGroup {
   // The sum. The gradient passes unchanged.
   DTensor AllReduce(const DTensor& x) const;
 
-  // These two overwrite `x`, which must be contiguous and not a leaf. Other copies of it see the
-  // new values with the old gradient, so drop them. The mean's gradient passes unchanged. The sum
-  // is for a loss that is averaged over ranks later, and its gradient is multiplied by size().
+  // These two overwrite `x`, which must be contiguous and not a leaf. The mean's gradient passes
+  // unchanged. The sum is for a loss that is averaged over ranks later, and its gradient is
+  // multiplied by size(), so Backward refuses a later use of another copy of `x`.
   void AllReduceMeanInPlace(DTensor& x) const;
   void AllReduceSumInPlace(DTensor& x) const;
 
   // Joins dim 0. The gradient is this rank's rows of the sum of the members' gradients.
   DTensor ConcatRows(const DTensor& x, const Sizes& sizes = {}) const;
-  // The same for any lengths, which it exchanges first. It has no gradient.
+  // The same for any lengths, which it exchanges first. It has no gradient: if `x` requires one,
+  // Backward refuses a loss that is computed from the result.
   DTensor ConcatUnevenRows(const DTensor& x) const;
 
   // Whether all members have the same dtype, shape and bits, by a 64-bit checksum.

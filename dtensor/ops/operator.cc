@@ -64,7 +64,8 @@ class Application {
       if (op.scales == Operator::Scales::kPassOn && inputs[0].has_scale())
         outputs[i] = WithScaleOf(outputs[i], inputs[0]);
     }
-    if (is_recorded) Remember(op, sharding, inputs, call, absl::MakeSpan(outputs));
+    is_recorded ? Remember(op, sharding, inputs, call, absl::MakeSpan(outputs))
+                : autograd::PassOnGaps(inputs, absl::MakeSpan(outputs));
     return outputs;
   }
 
@@ -225,8 +226,8 @@ class Application {
       const bool is_kept = std::ranges::count(call.kept_, i) > 0;
       if (is_kept) memory.Watch(shards != nullptr ? shards->local() : slot.tensor);
       if (is_kept && shards != nullptr) {
-        regathers.push_back(
-            std::make_shared<autograd::Regather>(*shards, sharding->inputs[i].layout.layout()));
+        regathers.push_back(std::make_shared<autograd::Regather>(
+            *shards, sharding->inputs[i].layout.layout(), autograd::NameOf(inputs[i])));
         memory.regathered.emplace_back(i, regathers.back());
       }
       if (!is_kept || shards != nullptr) slot.tensor = {};

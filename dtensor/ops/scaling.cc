@@ -127,7 +127,7 @@ DTensor Quantized(const DTensor& x, const DTensor& scale, DimsView block, DType 
     math::Quantize(region.Of(payload), region.Of(values), region.ScalesOf(scales));
   });
   Access::SetScale(payload, {scales, Dims(block.begin(), block.end()), x.dtype()});
-  if (autograd::IsRecorded({&x, 1})) Access::EdgeOf(payload) = Access::EdgeOf(x);
+  autograd::ShareGradient(x, payload);
   return payload;
 }
 

@@ -91,7 +91,8 @@ class Kept {
       : tensor_(Access::ShardsOf(x) != nullptr ? *Access::ShardsOf(x) : x.Detach()),
         version_(tensor_.local().storage().version()) {
     if (tensor_.layout() != x.layout())
-      regather_ = regathers.emplace_back(std::make_shared<autograd::Regather>(tensor_, x.layout()));
+      regather_ = regathers.emplace_back(
+          std::make_shared<autograd::Regather>(tensor_, x.layout(), autograd::NameOf(x)));
   }
 
   DTensor Get() const {
@@ -199,6 +200,7 @@ DTensor ScaledLinear(const DTensor& x, const DTensor& weight, const std::optiona
         absl::StrCat(is_out_in ? "...k,nk" : "...k,kn", bias ? ",n" : "", "->...n"), operands,
         x.original_dtype());
   }();
+  autograd::PassOnGaps(inputs, {&y, 1});
   if (!autograd::IsRecorded(inputs)) return y;
 
   LinearGradients gradients{matmul(config.input_gradient, Summed::kColumns, Other(in_features)),
