@@ -9,6 +9,7 @@
 #include "dtensor/checkpoint/state_dict.h"
 #include "dtensor/checkpoint/storage/part_map.h"
 #include "dtensor/checkpoint/team.h"
+#include "dtensor/checkpoint/training_state.h"
 #include "dtensor/tensor/hash.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
@@ -115,7 +116,9 @@ absl::Status LoadStateDictInto(World& world, const std::string& path, const Stat
       stored.ok() ? Open(path, options, &*stored) : stored.status();
   DT_RETURN_IF_ERROR(team.Agree(contents.status()));
   for (const auto& [name, tensor] : state) tensor.local().MarkWritten();
-  DT_RETURN_IF_ERROR(FillAll(team, *contents, *stored, options));
+  const StateDict filled = FitTrainingState(*contents, *stored);
+  DT_RETURN_IF_ERROR(FillAll(team, *contents, filled, options));
+  DT_RETURN_IF_ERROR(team.Agree(TakeLoadedRandomStream(state, filled)));
   return team.Agree(TakeLoadedScales(state, *stored));
 }
 

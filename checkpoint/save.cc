@@ -8,6 +8,7 @@
 #include "dtensor/checkpoint/output_job.h"
 #include "dtensor/checkpoint/state_dict.h"
 #include "dtensor/checkpoint/storage/streamer.h"
+#include "dtensor/checkpoint/training_state.h"
 #include "dtensor/placement/layout_json.h"
 #include "dtensor/tensor/hash.h"
 #include "dtensor/tensor/status_util.h"
@@ -122,7 +123,8 @@ class PendingSave::Job {
   };
 
   absl::Status Begin(const std::string& path, const StateDict& given, bool copies) {
-    DT_ASSIGN_OR_RETURN(const StateDict state, WithoutPartials(given));
+    DT_ASSIGN_OR_RETURN(StateDict state, WithoutPartials(given));
+    DT_ASSIGN_OR_RETURN(state, WithStoredRandomStream(world_, team_, std::move(state)));
     DT_ASSIGN_OR_RETURN(contents_.items, GatherItems(team_, state));
     const OutputPlace place{Staging::PathFor(path), path};
     DT_ASSIGN_OR_RETURN(const bool is_one_path,
