@@ -101,7 +101,9 @@ TEST_F(Manual, Training) {
       return Sum(module(LocalOf(world, {2}, {1, 1})));
     };
     SNIPPET_TRAINING_2
-    EXPECT_EQ(ValuesOf(*norm_weight.grad())[0], 2 * ValuesOf(*cut_weight.grad())[0]);
+    // Each rank's are ones. Summed over cp they are 2, and 10 of them count in the norm.
+    EXPECT_NEAR(ValuesOf(*norm_weight.grad())[0], 1 / std::sqrt(10), 1e-6);
+    EXPECT_EQ(ValuesOf(*cut_weight.grad())[0], ValuesOf(*norm_weight.grad())[0]);
   });
 }
 

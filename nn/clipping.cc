@@ -77,13 +77,23 @@ std::vector<int> RanksThatClip(const std::vector<NamedParameter>& parameters,
 }  // namespace
 
 double ClipGradientNorm(const std::vector<NamedParameter>& parameters, double max_norm,
-                        const ClipOptions& options) {
+                        const ClipOptions& given) {
   const OperationScope scope("ClipGradientNorm");
   if (parameters.empty()) ops::Fail("there are no parameters");
   if (!(max_norm >= 0)) ops::Fail("max_norm is ", max_norm, "; give 0 or more");
   World& world = parameters[0].parameter->world();
   const ops::RankThreads threads(world);
+  ClipOptions options = given;
+  if (const Parameter& first = *parameters[0].parameter; !options.manual && options.ranks.empty() &&
+                                                         !first.layout() &&
+                                                         first.manual_sharding != nullptr)
+    options.manual = *first.manual_sharding;
   const std::vector<int> ranks = RanksThatClip(parameters, options);
+  // An unmarked parameter counts once, which would leave out most of one that is cut.
+  for (const NamedParameter& named : parameters) {
+    if (options.manual && !named.parameter->shared_over)
+      CheckSharedGradient(named, *options.manual);
+  }
 
   std::vector<Tensor> counted;
   for (const auto& [name, parameter] : parameters) {

@@ -68,7 +68,7 @@ std::optional<Prefetcher::Gather> GatherOrder::Prepare(size_t position) {
   const DTensor& value = parameter->value();
   const DTensor shards = (stand_in != nullptr ? (*stand_in)(value) : value).Detach();
   started_.push_back({shards, value.local().storage(), value.local().storage().version()});
-  return Prefetcher::Gather{shards, to};
+  return Prefetcher::Gather{shards, to, parameter->label_};
 }
 
 void GatherOrder::StopPrefetching() {

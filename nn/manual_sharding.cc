@@ -1,15 +1,87 @@
 #include "dtensor/nn/manual_sharding.h"
 
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
 #include "dtensor/collectives/collectives.h"
-#include "dtensor/dtensor/cause.h"
+#include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/mesh_group.h"
+#include "dtensor/dtensor/ops/replicas.h"
+#include "dtensor/dtensor/ops/support.h"
+#include "dtensor/tensor/text.h"
 
 namespace dtensor::nn {
+namespace {
+
+using AxisNames = std::vector<std::string>;
+
+// The model axes that share `parameter`, and that its gradient is not summed over.
+AxisNames UnsummedAxes(const Parameter& parameter, const ManualSharding& sharding) {
+  const auto has = [&](const AxisNames& names, const std::string& wanted) {
+    return std::ranges::any_of(names, [&](const std::string& name) {
+      return OrThrow(sharding.mesh.FindAxis(name)) == OrThrow(sharding.mesh.FindAxis(wanted));
+    });
+  };
+  AxisNames axes = sharding.AxesSharing(parameter);
+  std::erase_if(axes, [&](const std::string& axis) {
+    return !has(sharding.model_axes, axis) || has(parameter.gradient_summed_over, axis);
+  });
+  return axes;
+}
+
+ManualSharding ByAxisNames(const DeviceMesh& mesh) {
+  ManualSharding sharding{mesh, mesh.names()};
+  std::erase_if(sharding.model_axes, [](const std::string& axis) {
+    const std::string name = absl::AsciiStrToLower(axis);
+    return name == "dp" || name == "fsdp" || name == "replica";
+  });
+  return sharding;
+}
+
+DTensor GradientOrZeros(const Parameter& parameter) {
+  if (std::optional<DTensor> gradient = parameter.grad()) return *std::move(gradient);
+  World& world = parameter.world();
+  return DTensor::Local(world,
+                        Tensor::Zeros(parameter.shape(), parameter.dtype(), world.allocator()));
+}
+
+void SumGradient(const NamedParameter& named, const DeviceMesh& mesh) {
+  Parameter& parameter = *named.parameter;
+  const MeshGroup group(parameter.world(), mesh, parameter.gradient_summed_over);
+  autograd::Node& leaf = *autograd::Access::EdgeOf(parameter.value()).node;
+  if (leaf.is_summed_by_hand && group.size() > 1) {
+    ops::Fail(
+        "the gradient of ", Quoted(named.name),
+        " has been summed already, and would count "
+        "several times; call this once, after the last Backward of a step, and then ZeroGrad");
+  }
+  // Another rank may have used what this one didn't.
+  parameter.value().SetGrad(GradientOrZeros(parameter));
+  OrThrow(WithContext(AllReduceInPlace(parameter.world(), group.ranks(), parameter.grad()->local()),
+                      named.name));
+  leaf.is_summed_by_hand = true;
+}
+
+}  // namespace
 
 void SyncSharedParameters(Module& module, const ManualSharding& sharding) {
   const OperationScope scope("SyncSharedParameters");
-  for (const auto& [name, parameter] : module.Parameters()) {
+  const std::vector<NamedParameter> parameters = module.Parameters();
+  for (const auto& [name, parameter] : parameters) {
+    if (parameter->layout() || parameter->shared_over) continue;
+    const AxisNames axes = UnsummedAxes(*parameter, sharding);
+    const MeshGroup group(module.world(), sharding.mesh, axes);
+    if (group.size() == 1 || group.IsEqualOnAllRanks(parameter->value())) continue;
+    ops::Fail("the parameter ", Quoted(name), " is unmarked, and differs along ",
+              absl::StrJoin(axes, ", "),
+              "; set its shared_over to the axes along which it is to be copied, or to an empty "
+              "list if each rank has a shard of its own");
+  }
+  const auto remembered = std::make_shared<const ManualSharding>(sharding);
+  for (const auto& [name, parameter] : parameters) {
     if (parameter->layout()) continue;
+    parameter->manual_sharding = remembered;
     const MeshGroup group(module.world(), sharding.mesh, sharding.AxesSharing(*parameter));
     const absl::Status copied =
         Broadcast(module.world(), group.ranks(), parameter->value().local(), group.ranks()[0]);
@@ -19,19 +91,33 @@ void SyncSharedParameters(Module& module, const ManualSharding& sharding) {
 
 void SumSharedGradients(Module& module, const DeviceMesh& mesh) {
   const OperationScope scope("SumSharedGradients");
-  World& world = module.world();
-  for (const auto& [name, parameter] : module.Parameters()) {
-    if (parameter->layout() || !parameter->is_trainable() ||
-        parameter->gradient_summed_over.empty())
-      continue;
-    // Another rank may have used what this one didn't.
-    if (!parameter->grad()) {
-      parameter->value().SetGrad(DTensor::Local(
-          world, Tensor::Zeros(parameter->shape(), parameter->dtype(), world.allocator())));
-    }
-    const MeshGroup group(world, mesh, parameter->gradient_summed_over);
-    OrThrow(WithContext(AllReduceInPlace(world, group.ranks(), parameter->grad()->local()), name));
+  const ManualSharding by_names = ByAxisNames(mesh);
+  for (const NamedParameter& named : module.Parameters()) {
+    const Parameter& parameter = *named.parameter;
+    if (parameter.layout() || !parameter.is_trainable()) continue;
+    if (!parameter.gradient_summed_over.empty()) SumGradient(named, mesh);
+    CheckSharedGradient(
+        named, parameter.manual_sharding != nullptr ? *parameter.manual_sharding : by_names);
   }
+}
+
+void CheckSharedGradient(const NamedParameter& named, const ManualSharding& sharding) {
+  const Parameter& parameter = *named.parameter;
+  World& world = parameter.world();
+  const AxisNames axes = UnsummedAxes(parameter, sharding);
+  const MeshGroup group(world, sharding.mesh, axes);
+  if (group.size() == 1 || !parameter.is_trainable()) return;
+  const DTensor replicas =
+      OrThrow(DTensor::FromLocal(world, GradientOrZeros(parameter).local(),
+                                 OrThrow(Layout::Replicated(group.ranks())), parameter.shape()));
+  try {
+    if (ops::ReplicasAgree(replicas)) return;
+  } catch (const Error& error) {
+    throw Error(WithContext(error.status(), "comparing the gradients of " + Quoted(named.name)));
+  }
+  ops::Fail("the gradient of ", Quoted(named.name), " differs along ", absl::StrJoin(axes, ", "),
+            "; add to its gradient_summed_over the axes along which ranks find parts of it, or "
+            "leave out of its shared_over those along which they hold shards");
 }
 
 }  // namespace dtensor::nn

@@ -21,10 +21,17 @@ struct ManualSharding {
   std::vector<std::string> model_axes;
 };
 
-// Overwrites each parameter with that of the first rank among those that share it.
+// Overwrites each parameter with that of the first rank among those that share it. Ranks may
+// mean an unmarked one as shards, so if its values differ it fails, and overwrites nothing.
 void SyncSharedParameters(Module& module, const ManualSharding& sharding);
 
-// Sums each gradient over its parameter's gradient_summed_over. Call it once before each step.
+// Sums each gradient over its parameter's gradient_summed_over, once: a second call fails until the
+// gradients are cleared. Then it checks them, as below. The model axes are those that
+// SyncSharedParameters was given, and before that call all but "dp", "fsdp" and "replica".
 void SumSharedGradients(Module& module, const DeviceMesh& mesh);
+
+// Internal. Fails if ranks that share the parameter along the model axes have different gradients,
+// which would drive their copies apart.
+void CheckSharedGradient(const NamedParameter& named, const ManualSharding& sharding);
 
 }  // namespace dtensor::nn

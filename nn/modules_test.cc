@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_join.h"
 #include "dtensor/dtensor.h"
+#include "dtensor/tensor/math/math.h"
 #include "dtensor/testing/layouts.h"
 #include "dtensor/testing/tensors.h"
 
@@ -234,12 +235,12 @@ TEST(ManualSharding, SyncsSumsAndClipsByEachParametersMarks) {
     over_tp.shared_over = over_tp.gradient_summed_over = {"tp"};
     own.shared_over.emplace();
     for (const auto& [name, parameter] : model.Parameters()) {
-      parameter->value().local().Fill(rank);
+      parameter->value().local().Fill(parameter.get() == &unmarked ? rank - rank % 4 : rank);
       parameter->value().SetGrad(LocalOf(world, {1, 1}, {1}));
     }
-    const std::byte* address = unmarked.value().local().bytes();
+    const std::byte* address = over_tp.value().local().bytes();
     nn::SyncSharedParameters(model, sharding);
-    EXPECT_EQ(unmarked.value().local().bytes(), address);
+    EXPECT_EQ(over_tp.value().local().bytes(), address);
     EXPECT_EQ(Item(unmarked.value()), rank - rank % 4);
     EXPECT_EQ(Item(over_tp.value()), rank - rank % 2);
     EXPECT_EQ(Item(own.value()), rank);
@@ -249,6 +250,157 @@ TEST(ManualSharding, SyncsSumsAndClipsByEachParametersMarks) {
     EXPECT_NEAR(nn::ClipGradientNorm(model.Parameters(), 1, {.manual = sharding}),
                 std::sqrt(1 + 2 * 4 + 4), 1e-6);
     EXPECT_NEAR(Item(*own.grad()), 1 / std::sqrt(13), 1e-6);
+  });
+}
+
+TEST(ManualSharding, NamesAParameterWhoseMarksDontFitWhatTheRanksDo) {
+  OnceOnRanks(2, [](World& world) {
+    const nn::ManualSharding sharding{MeshOf("tp=2"), {"tp"}};
+    nn::Linear model(world, 1, 1, {.bias = false});
+    nn::Parameter& weight = model.weight();
+    weight.value().local().Fill(world.rank());
+    EXPECT_TRUE(ThrowsWith([&] { nn::SyncSharedParameters(model, sharding); },
+                           "'weight' is unmarked, and differs along tp; set its shared_over"));
+    EXPECT_EQ(Item(weight.value()), world.rank());
+
+    Backward(model(LocalOf(world, {1}, {3.0f + static_cast<float>(world.rank())})));
+    constexpr std::string_view kWords = "gradient of 'weight' differs along tp; add to its";
+    EXPECT_TRUE(ThrowsWith([&] { nn::SumSharedGradients(model, sharding.mesh); }, kWords));
+    EXPECT_TRUE(ThrowsWith(
+        [&] { nn::ClipGradientNorm(model.Parameters(), 9, {.manual = sharding}); }, kWords));
+    // Data parallelism is the caller's.
+    nn::SumSharedGradients(model, MeshOf("dp=2"));
+
+    weight.shared_over.emplace();
+    nn::SyncSharedParameters(model, sharding);
+    nn::SumSharedGradients(model, sharding.mesh);
+    EXPECT_EQ(nn::ClipGradientNorm(model.Parameters(), 9), 5);
+
+    weight.shared_over.reset();
+    weight.gradient_summed_over = {"tp"};
+    nn::SyncSharedParameters(model, sharding);
+    nn::SumSharedGradients(model, sharding.mesh);
+    EXPECT_TRUE(ThrowsWith([&] { nn::SumSharedGradients(model, sharding.mesh); },
+                           "'weight' has been summed already"));
+    EXPECT_EQ(Item(weight.value()), 0);
+    EXPECT_EQ(Item(*weight.grad()), 7);
+  });
+}
+
+TEST(Parallelize, GivesRanksWithDifferentSeedsOneModel) {
+  OnceOnRanks(2, [](World& world) {
+    const auto alone = Seeded<nn::Linear>(world, 2, 2);
+    DefaultRandomStream(world) = {.seed = 1 + static_cast<uint64_t>(world.rank())};
+    nn::Linear spread(world, 2, 2);
+    nn::Parallelize(spread, MeshOf("dp=2"), {});
+    EXPECT_EQ(ValuesOf(spread.weight().value()), ValuesOf(alone->weight().value()));
+  });
+}
+
+// A model with dropout, and a learning rate that halves at each step.
+struct Trainer {
+  Trainer(World& world, std::string_view mesh_text, uint64_t seed) : mesh(MeshOf(mesh_text)) {
+    DefaultRandomStream(world) = {.seed = seed};
+    model.emplace(world);
+    nn::Parallelize(*model, mesh, {});
+    // Two, as for parameters with and without weight decay.
+    std::vector<nn::NamedParameter> parameters = model->Parameters();
+    sgd.emplace(std::vector{parameters.back()}, nn::SgdOptions{.learning_rate = 0.5});
+    parameters.pop_back();
+    adamw.emplace(parameters, nn::AdamWOptions{.learning_rate = 0.125});
+    state = model->State();
+    state.merge(sgd->State());
+    state.merge(adamw->State());
+  }
+
+  Floats Train(int steps) {
+    const DTensor ids = OrThrow(
+        DTensor::FromWhole(model->world(), Tensor::FromVector<int64_t>({2, 3}, {0, 6, 3, 1, 5, 2}),
+                           nn::BatchLayout(mesh)));
+    Floats losses;
+    for (int step = 0; step < steps; ++step) {
+      model->ZeroGrad();
+      const DTensor loss = CrossEntropy((*model)(ids), ids);
+      Backward(loss);
+      for (nn::Optimizer* optimizer : std::vector<nn::Optimizer*>{&*sgd, &*adamw}) {
+        optimizer->Step();
+        optimizer->SetLearningRate(optimizer->learning_rate() / 2);
+      }
+      losses.push_back(ValuesOf(loss)[0]);
+    }
+    return losses;
+  }
+
+  DeviceMesh mesh;
+  std::optional<Tied> model;
+  std::optional<nn::Sgd> sgd;
+  std::optional<nn::AdamW> adamw;
+  StateDict state;
+};
+
+TEST(Optimizers, ResumeWithDropoutAndAScheduleAsIfTheyHadNeverStopped) {
+  const std::string path = TempPath("run");
+  const auto uninterrupted = [](World& world) {
+    Trainer trainer(world, "fsdp=2", 3);
+    trainer.Train(2);
+    return trainer.Train(3);
+  };
+  OnceOnRanks(2, [&](World& world) {
+    Trainer first(world, "fsdp=2", 3);
+    first.Train(2);
+    OrThrow(SaveStateDict(world, path, first.state, {.sync = false}));
+    const Floats expected = uninterrupted(world);
+    Trainer second(world, "fsdp=2", 4);
+    OrThrow(LoadStateDictInto(world, path, second.state));
+    EXPECT_EQ(second.Train(3), expected);
+    second.model->Load(path);
+  });
+  OnceOnRanks(3, [&](World& world) {
+    Trainer resumed(world, "dp=3", 5);
+    OrThrow(LoadStateDictInto(world, path, resumed.state));
+    const Floats found = resumed.Train(3);
+    if (world.rank() == 2) return;
+    EXPECT_TRUE(IsClose(Tensor::FromVector({3}, found),
+                        Tensor::FromVector({3}, uninterrupted(world)), 1e-5));
+  });
+}
+
+TEST(Optimizers, KeepEachRanksOwnRandomStream) {
+  const std::string path = TempPath("run");
+  OnceOnRanks(2, [&](World& world) {
+    const auto rank = static_cast<uint64_t>(world.rank());
+    const Trainer first(world, "dp=2", 3);
+    DefaultRandomStream(world) = {.seed = ~rank, .draws = 10 + rank};
+    OrThrow(SaveStateDict(world, path, first.state, {.sync = false}));
+    const Trainer second(world, "fsdp=2", 4);
+    OrThrow(LoadStateDictInto(world, path, second.state));
+    EXPECT_EQ(DefaultRandomStream(world).seed, ~rank);
+    EXPECT_EQ(DefaultRandomStream(world).draws, 10 + rank);
+    Trainer other(world, "dp=1,tp=2", 4);
+    EXPECT_TRUE(FailsWith(LoadStateDictInto(world, path, other.state), "different random streams"));
+    other.state.erase("optimizer.random_stream");
+    EXPECT_OK(LoadStateDictInto(world, path, other.state));
+  });
+}
+
+TEST(Optimizers, ResumeFromAStateWithNoRandomStreamOrLearningRate) {
+  OnceOnRanks(1, [](World& world) {
+    nn::Linear layer(world, 3, 2);
+    nn::AdamW optimizer(layer.Parameters(), {.learning_rate = 0.125});
+    StateDict state = layer.State();
+    state.merge(optimizer.State());
+    DefaultRandomStream(world) = {.seed = 9, .draws = 4};
+    OrThrow(LoadStateDictInto(world, "testing/golden/version_1/training", state));
+    EXPECT_EQ(DefaultRandomStream(world).draws, 4);
+    // The losses with which the release that saved it went on.
+    for (const double expected : {1.53854537, 1.28947163, 1.05553567}) {
+      optimizer.ZeroGrad();
+      const DTensor loss =
+          Sum(Pow(layer(DTensor::Local(world, Tensor::Iota({2, 3}, DType::kF32))), 2));
+      EXPECT_NEAR(Item(loss), expected, 1e-5);
+      Backward(loss);
+      optimizer.Step();
+    }
   });
 }
 
@@ -263,6 +415,31 @@ TEST(Optimizers, ClippingCountsEachElementOnceInAnyLayout) {
       table.weight().value().SetGrad(Spread(world, layout.ToString(), {2, 3}, {1, 1, 1, 2, 3, 3}));
       EXPECT_EQ(nn::ClipGradientNorm(table.Parameters(), 10, {.ranks = world.ranks()}), 5)
           << layout;
+    }
+  });
+}
+
+TEST(Optimizers, FollowAWriteThatNobodyMarked) {
+  OnceOnRanks(1, [](World& world) {
+    for (const DType dtype : {DType::kBF16, DType::kF16}) {
+      nn::Embedding table(world, 1, 37, nn::Constant(1));
+      table.SetDType(dtype);
+      // With a gradient of 1, each step of either takes the learning rate off.
+      nn::Sgd sgd(table.Parameters(), {.learning_rate = 0x1p-14});
+      nn::AdamW adamw(table.Parameters(), {.learning_rate = 0x1p-14, .weight_decay = 0});
+      const DTensor weight = table.weight().value();
+      Backward(Sum(weight));
+      for (nn::Optimizer* optimizer : std::vector<nn::Optimizer*>{&sgd, &adamw}) {
+        weight.local().Fill(1);
+        for (int step = 0; step < 128; ++step) {
+          // As through data() or DLPack.
+          if (step == 64) math::Map(weight.local().Slice(1, 1, 36), math::Function::kCopy, 0.5);
+          optimizer->Step();
+        }
+        Floats expected(37, 0.5 - 0x1p-8);
+        expected.front() = expected.back() = 1 - 0x1p-7;
+        EXPECT_EQ(ValuesOf(weight), expected);
+      }
     }
   });
 }

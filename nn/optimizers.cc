@@ -3,6 +3,7 @@
 #include <cmath>
 #include <set>
 
+#include "dtensor/checkpoint/training_state.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/rank_threads.h"
 #include "dtensor/dtensor/ops/support.h"
@@ -18,18 +19,25 @@ void ExpectInRange(std::string_view name, double value, double limit = INFINITY)
   throw Error(Invalid(name, " is ", value, "; it must be at least 0, and less than ", limit));
 }
 
-// Takes over the elements that someone else has changed in the weight, as by loading it.
-void CatchUp(const Tensor& master, const Tensor& weight) {
-  const Tensor is_same = Tensor::Empty(master.shape(), DType::kBool, master.allocator());
-  math::Map(is_same, Function::kEqual, math::Cast(master, weight.dtype()), weight);
-  math::Map(master, Function::kWhere, is_same, master, weight);
+// Null on a rank outside the parameter's mesh, and before the parameter has state.
+double* LearningRateIn(const StateDict& state) {
+  const auto found = state.find(checkpoint::kLearningRateName);
+  if (found == state.end() || found->second.local().num_elements() == 0) return nullptr;
+  return found->second.local().data<double>();
+}
+
+DTensor RandomStreamState(World& world) {
+  static_assert(sizeof(RandomStream) == 2 * sizeof(int64_t));
+  const Tensor words = OrThrow(Tensor::Borrow(&DefaultRandomStream(world), {2}, DType::kI64));
+  return OrThrow(DTensor::FromLocal(world, words, OrThrow(Layout::Replicated(world.ranks())), {2}));
 }
 
 }  // namespace
 
 Optimizer::Optimizer(const std::vector<NamedParameter>& parameters,
-                     std::vector<std::string> moment_names)
+                     std::vector<std::string> moment_names, double learning_rate)
     : moment_names_(std::move(moment_names)) {
+  SetLearningRate(learning_rate);
   std::set<std::string> names;
   std::set<const Parameter*> seen;
   for (const NamedParameter& named : parameters) {
@@ -40,6 +48,21 @@ Optimizer::Optimizer(const std::vector<NamedParameter>& parameters,
   }
 }
 
+double Optimizer::learning_rate() const {
+  for (const Entry& entry : entries_) {
+    if (const double* rate = LearningRateIn(entry.state)) return *rate;
+  }
+  return learning_rate_;
+}
+
+void Optimizer::SetLearningRate(double rate) {
+  ExpectInRange("learning_rate", rate);
+  learning_rate_ = rate;
+  for (const Entry& entry : entries_) {
+    if (double* own = LearningRateIn(entry.state)) *own = rate;
+  }
+}
+
 void Optimizer::EnsureState(Entry& entry) const {
   const DTensor& weight = entry.named.parameter->value();
   World& world = weight.world();
@@ -47,13 +70,18 @@ void Optimizer::EnsureState(Entry& entry) const {
     return autograd::Access::Make(world, weight.bound_layout(), std::move(local));
   };
   if (entry.state.empty()) {
-    // On the host, where each step reads it.
+    // On the host, where each step reads them.
     const DeviceMesh& mesh = weight.layout().mesh();
     const Layout everywhere =
         OrThrow(Layout::Create(mesh, std::vector<Placement>(mesh.ndim(), Replicate{})));
-    const Tensor step =
-        Tensor::Zeros(mesh.Contains(world.rank()) ? Shape{} : Shape{0}, DType::kI64);
-    entry.state.emplace("step", OrThrow(DTensor::FromLocal(world, step, everywhere, {})));
+    const auto scalar = [&](Scalar value, DType dtype) {
+      const Tensor local =
+          Tensor::Full(mesh.Contains(world.rank()) ? Shape{} : Shape{0}, value, dtype);
+      return OrThrow(DTensor::FromLocal(world, local, everywhere, {}));
+    };
+    entry.state.emplace("step", scalar(0, DType::kI64));
+    // One for each parameter, so that the states of several optimisers can be merged.
+    entry.state.emplace(checkpoint::kLearningRateName, scalar(learning_rate(), DType::kF64));
     for (const std::string& name : moment_names_) {
       entry.state.emplace(
           name, alike(Tensor::Zeros(weight.local().shape(), DType::kF32, world.allocator())));
@@ -63,7 +91,9 @@ void Optimizer::EnsureState(Entry& entry) const {
     entry.state.emplace("master", alike(math::Cast(weight.local(), DType::kF32)));
   }
   for (const auto& [name, tensor] : entry.state) {
-    if (name == "step" || tensor.bound_layout() == weight.bound_layout()) continue;
+    if (name == "step" || name == checkpoint::kLearningRateName ||
+        tensor.bound_layout() == weight.bound_layout())
+      continue;
     throw Error(Invalid("the layout of ", Quoted(entry.named.name),
                         " has changed; make the optimiser after Parallelize"));
   }
@@ -83,16 +113,13 @@ void Optimizer::Step() {
                   has_master ? entry.state.at("master").local() : weight,
                   gradient->local().To(weight.device()),
                   {},
-                  ++*entry.state.at("step").local().data<int64_t>()};
+                  ++*entry.state.at("step").local().data<int64_t>(),
+                  *LearningRateIn(entry.state)};
     for (const std::string& name : moment_names_)
       update.moments.push_back(entry.state.at(name).local());
-    const bool is_untouched = entry.version &&
-                              entry.version->first.block() == weight.storage().block() &&
-                              entry.version->second == weight.storage().version();
-    if (has_master && !is_untouched) CatchUp(update.master, weight);
+    if (has_master && !takes_over_changes()) math::TakeOverChanges(update.master, weight);
     Apply(update);
     weight.MarkWritten();
-    entry.version = {weight.storage(), weight.storage().version()};
   }
 }
 
@@ -106,23 +133,22 @@ StateDict Optimizer::State() {
     if (!entry.named.parameter->is_trainable()) continue;
     EnsureState(entry);
     for (const auto& [name, tensor] : entry.state)
-      state.emplace(absl::StrCat("optimizer.state.", entry.named.name, ".", name), tensor);
+      state.emplace(absl::StrCat(checkpoint::kOptimizerStatePrefix, entry.named.name, ".", name),
+                    tensor);
   }
+  if (!entries_.empty())
+    state.emplace(checkpoint::kRandomStreamName,
+                  RandomStreamState(entries_[0].named.parameter->world()));
   return state;
 }
 
 Sgd::Sgd(const std::vector<NamedParameter>& parameters, const SgdOptions& options)
     : Optimizer(parameters,
-                std::vector<std::string>(options.momentum != 0 ? 1 : 0, "momentum_buffer")),
+                std::vector<std::string>(options.momentum != 0 ? 1 : 0, "momentum_buffer"),
+                options.learning_rate),
       options_(options) {
-  SetLearningRate(options.learning_rate);
   ExpectInRange("momentum", options.momentum);
   ExpectInRange("weight_decay", options.weight_decay);
-}
-
-void Sgd::SetLearningRate(double rate) {
-  ExpectInRange("learning_rate", rate);
-  options_.learning_rate = rate;
 }
 
 void Sgd::Apply(const Update& update) {
@@ -133,32 +159,27 @@ void Sgd::Apply(const Update& update) {
     math::Map(buffer, Function::kMulAdd, buffer, options_.momentum, direction);
     direction = buffer;
   }
-  math::Map(update.master, Function::kMulAdd, direction, -options_.learning_rate, update.master);
+  math::Map(update.master, Function::kMulAdd, direction, -update.learning_rate, update.master);
   if (update.weight.dtype() != DType::kF32)
     math::Map(update.weight, Function::kCopy, update.master);
 }
 
 AdamW::AdamW(const std::vector<NamedParameter>& parameters, const AdamWOptions& options)
-    : Optimizer(parameters, {"exp_avg", "exp_avg_sq"}), options_(options) {
-  SetLearningRate(options.learning_rate);
+    : Optimizer(parameters, {"exp_avg", "exp_avg_sq"}, options.learning_rate), options_(options) {
   ExpectInRange("beta1", options.beta1, 1);
   ExpectInRange("beta2", options.beta2, 1);
   ExpectInRange("epsilon", options.epsilon);
   ExpectInRange("weight_decay", options.weight_decay);
 }
 
-void AdamW::SetLearningRate(double rate) {
-  ExpectInRange("learning_rate", rate);
-  options_.learning_rate = rate;
-}
-
 void AdamW::Apply(const Update& update) {
-  const auto& [rate, beta1, beta2, epsilon, weight_decay] = options_;
+  const double rate = update.learning_rate, beta1 = options_.beta1, beta2 = options_.beta2;
   const auto step = static_cast<double>(update.step);
   math::Launcher(math::Kernel::kAdamW, update.weight.shape())
       .Add({update.weight, update.master, update.moments[0], update.moments[1], update.gradient})
-      .WithReals({1 - rate * weight_decay, 1 - beta1, 1 - beta2, rate / (1 - std::pow(beta1, step)),
-                  1 / std::sqrt(1 - std::pow(beta2, step)), epsilon})
+      .WithReals({1 - rate * options_.weight_decay, 1 - beta1, 1 - beta2,
+                  rate / (1 - std::pow(beta1, step)), 1 / std::sqrt(1 - std::pow(beta2, step)),
+                  options_.epsilon})
       .Run();
 }
 

@@ -13,7 +13,8 @@
 namespace dtensor::nn {
 
 // Each rank updates its own shards, with no communication. State is f32, in its parameter's layout.
-// A 16-bit parameter has an f32 master copy, so that small steps aren't rounded away.
+// A 16-bit parameter has an f32 master copy, so that small steps aren't rounded away. The master
+// takes over whatever else is written to the parameter.
 class Optimizer {
  public:
   Optimizer(const Optimizer&) = delete;
@@ -23,8 +24,12 @@ class Optimizer {
   // Skips parameters that have no gradient.
   void Step();
   void ZeroGrad();
-  // Its own memory, for SaveStateDict and LoadStateDictInto, as "optimizer.state.NAME.exp_avg" and
-  // so on.
+  // The last that was set, or loaded into State().
+  double learning_rate() const;
+  void SetLearningRate(double rate);
+  // Its own memory, for SaveStateDict and LoadStateDictInto: "optimizer.state.NAME.exp_avg" and so
+  // on, with each parameter's "learning_rate", and the world's DefaultRandomStream as
+  // "optimizer.random_stream". A checkpoint that lacks those two leaves them as they are.
   StateDict State();
 
  protected:
@@ -38,24 +43,28 @@ class Optimizer {
     std::vector<Tensor> moments;
     // From 1.
     int64_t step;
+    double learning_rate;
   };
 
-  Optimizer(const std::vector<NamedParameter>& parameters, std::vector<std::string> moment_names);
+  Optimizer(const std::vector<NamedParameter>& parameters, std::vector<std::string> moment_names,
+            double learning_rate = 0);
   // Writes the master and the weight.
   virtual void Apply(const Update& update) = 0;
+  // Whether Apply itself brings the master up to date with the weight, which saves a pass.
+  virtual bool takes_over_changes() const { return false; }
 
  private:
   struct Entry {
     NamedParameter named;
     std::map<std::string, DTensor> state = {};
-    // Of the weight, when the master was last known to round to it.
-    std::optional<std::pair<Storage, uint32_t>> version = std::nullopt;
   };
 
   void EnsureState(Entry& entry) const;
 
   const std::vector<std::string> moment_names_;
   std::vector<Entry> entries_;
+  // Until a parameter has state.
+  double learning_rate_ = 0;
 };
 
 struct SgdOptions {
@@ -68,12 +77,11 @@ struct SgdOptions {
 class Sgd final : public Optimizer {
  public:
   explicit Sgd(const std::vector<NamedParameter>& parameters, const SgdOptions& options = {});
-  void SetLearningRate(double rate);
 
  private:
   void Apply(const Update& update) override;
 
-  SgdOptions options_;
+  const SgdOptions options_;
 };
 
 struct AdamWOptions {
@@ -88,19 +96,19 @@ struct AdamWOptions {
 class AdamW final : public Optimizer {
  public:
   explicit AdamW(const std::vector<NamedParameter>& parameters, const AdamWOptions& options = {});
-  void SetLearningRate(double rate);
 
  private:
   void Apply(const Update& update) override;
+  bool takes_over_changes() const override { return true; }
 
-  AdamWOptions options_;
+  const AdamWOptions options_;
 };
 
 struct ClipOptions {
   // The ranks that make the call. By default, those of the parameters' layouts.
   std::vector<int> ranks = {};
-  // Counts each local parameter once over the model-parallel axes. Without it they are counted on
-  // this rank alone.
+  // Counts each local parameter once over the model-parallel axes. If neither option is given, it
+  // is what SyncSharedParameters was given; with none, they are counted on this rank alone.
   std::optional<ManualSharding> manual = std::nullopt;
 };
 

@@ -190,6 +190,33 @@ TEST(Overlap, RanksKeepOneOrderWhenOnlyOneOfThemThrows) {
   }
 }
 
+TEST(Overlap, RanksThatUseDifferentParametersOfOneShapeAreTold) {
+  // Without fsdp, the ranks first meet to sum the gradients.
+  for (const auto& [mesh, window, earlier_passes] :
+       {std::tuple("fsdp=2", kWindows[0], 0), std::tuple("fsdp=2", kWindows[1], 1),
+        std::tuple("dp=2", kWindows[2], 0)}) {
+    RunOptions options = EveryWay().back();
+    options.world.overlap_bytes = window;
+    const auto body = [&](World& world) {
+      Chain chain(world);
+      const DTensor x = Parallelized(chain, mesh);
+      for (int pass = 0; pass < earlier_passes; ++pass) chain(x);
+      chain.route = {world.rank() + 1};
+      Item(Sum(TrainOnce(chain, x)));
+    };
+    const absl::Status status = TryOnRanks(2, body, options);
+    EXPECT_TRUE(FailsWith(status, "rank 0 is in '1.weight': Redistribute")) << mesh;
+    EXPECT_TRUE(FailsWith(status, "rank 1 is in '2.weight': Redistribute")) << mesh;
+  }
+  const auto two_models = [](World& world) {
+    Chain first(world), second(world);
+    const DTensor x = Parallelized(first, "fsdp=2");
+    Parallelized(second, "fsdp=2");
+    ValuesOf((world.rank() == 0 ? first : second)(x));
+  };
+  EXPECT_TRUE(FailsWith(TryOnRanks(2, two_models, EveryWay().back()), "'0.weight' (number 2)"));
+}
+
 TEST(Overlap, APassThatThrowsLeavesNoFloat8ScaleBehind) {
   WithWindow(2, kWindows[2], [](World& world) {
     Chain chain(world);

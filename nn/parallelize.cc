@@ -191,6 +191,7 @@ void Parallelize(Module& module, const DeviceMesh& mesh, const ParallelPlan& pla
       throw Error(WithContext(error.status(), Quoted(name)));
     }
   }
+  Parameter::PrepareForMesh(parameters, mesh);
   for (size_t i = 0; i < parameters.size(); ++i) {
     parameters[i].parameter->SetLayout(layouts[i].first, layouts[i].second,
                                        options.reshard_after_forward);

@@ -65,8 +65,9 @@ struct ParallelOptions {
   bool reshard_after_forward = true;
 };
 
-// Gives every parameter of `module` its layout on `mesh`, and applies the plan. Cut the batch along
-// the other axes, as BatchLayout does, and Backward sums the gradients over them. Throws Error.
+// Collective. Gives every parameter of `module` its layout on `mesh`, with the values that the
+// mesh's first rank would give it, and applies the plan. Cut the batch along the other axes, as
+// BatchLayout does, and Backward sums the gradients over them. Throws Error.
 void Parallelize(Module& module, const DeviceMesh& mesh, const ParallelPlan& plan,
                  const ParallelOptions& options = {});
 

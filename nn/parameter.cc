@@ -1,11 +1,27 @@
 #include "dtensor/nn/parameter.h"
 
+#include <map>
+
+#include "dtensor/collectives/collectives.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/support.h"
 #include "dtensor/nn/gather_order.h"
 #include "dtensor/tensor/hash.h"
+#include "dtensor/tensor/text.h"
 
 namespace dtensor::nn {
+namespace {
+
+// Two models on the same ranks may have equal names, and are told apart by their order.
+std::string NewLabel(World& world, std::string_view name, const Layout& layout) {
+  struct LabelCounts : std::map<uint64_t, int> {};
+  const int count =
+      ++world.Cache<LabelCounts>()[Hasher().AddBytes(name).Add(layout.ranks()).value()];
+  return absl::StrCat(name.empty() ? "a parameter" : Quoted(name),
+                      count > 1 ? absl::StrCat(" (number ", count, ")") : "");
+}
+
+}  // namespace
 
 Initializer Constant(double value) {
   return [=](const DTensor& tensor, RandomStream&) { tensor.local().Fill(value); };
@@ -40,6 +56,11 @@ DTensor Parameter::Allocate() const {
   return DTensor::Local(world_, Tensor::Empty(shape_, dtype_, world_.allocator()));
 }
 
+void Parameter::Adopt(const DTensor& tensor) {
+  value_ = is_trainable_ ? tensor.Detach().RequireGrad() : tensor.Detach();
+  if (is_trainable_) autograd::Access::EdgeOf(*value_).node->name = label_;
+}
+
 const DTensor& Parameter::value() {
   if (!value_) {
     const DTensor tensor = Allocate();
@@ -59,11 +80,11 @@ DTensor Parameter::UseAs(const SharedStandIn& stand_in) {
   if (gather_order_ != nullptr) gathered = gather_order_->Take(*this, stand_in);
   if (!gathered) {
     const DTensor shards = stored().Detach();
+    const ScopedValue subject(Cause::Current().subject, label_);
     gathered = {shards, OrThrow(shards.Redistribute(to))};
   }
   // Only now is it known whether gradients are being recorded.
-  if (autograd::IsRecorded({&value(), 1}))
-    autograd::Access::EdgeOf(gathered->whole) = autograd::Access::EdgeOf(value());
+  autograd::ShareGradient(value(), gathered->whole);
   if (regathers_)
     autograd::Access::ShardsOf(gathered->whole) =
         std::make_shared<const DTensor>(std::move(gathered->shards));
@@ -95,6 +116,7 @@ void Parameter::SetLayout(const Layout& stored, const std::optional<Layout>& use
     if (layout.reduction())
       throw Error(Invalid("a parameter can't be Partial, as in ", layout.ToString()));
   }
+  label_ = NewLabel(world_, name_, stored);
   if (value_) {
     Adopt(OrThrow(value_->is_local() ? DTensor::Distribute(world_, value_->local(), stored)
                                      : value_->Redistribute(stored)));
@@ -103,6 +125,21 @@ void Parameter::SetLayout(const Layout& stored, const std::optional<Layout>& use
   used_layout_ = used == stored ? std::nullopt : used;
   regathers_ = regathers;
   gather_order_ = nullptr;
+}
+
+void Parameter::PrepareForMesh(const std::vector<NamedParameter>& parameters,
+                               const DeviceMesh& mesh) {
+  if (parameters.empty()) return;
+  World& world = parameters[0].parameter->world_;
+  const Tensor seeds = Tensor::Empty({std::ssize(parameters)}, DType::kI64);
+  for (size_t i = 0; i < parameters.size(); ++i)
+    seeds.data<int64_t>()[i] = static_cast<int64_t>(parameters[i].parameter->stream_.seed);
+  // Ranks that were seeded differently would otherwise make replicas that differ.
+  if (mesh.Contains(world.rank())) OrThrow(Broadcast(world, mesh.ranks(), seeds, mesh.ranks()[0]));
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    parameters[i].parameter->name_ = parameters[i].name;
+    parameters[i].parameter->stream_.seed = static_cast<uint64_t>(seeds.data<int64_t>()[i]);
+  }
 }
 
 }  // namespace dtensor::nn

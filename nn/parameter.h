@@ -12,6 +12,8 @@
 namespace dtensor::nn {
 
 class GatherOrder;
+struct ManualSharding;
+struct NamedParameter;
 
 // Fills a new parameter, in whichever layout it has.
 using Initializer = std::function<void(const DTensor& tensor, RandomStream& stream)>;
@@ -56,26 +58,33 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // `regathers`, what Use gathers is freed after the forward pass, and gathered again by Backward.
   void SetLayout(const Layout& stored, const std::optional<Layout>& used = std::nullopt,
                  bool regathers = true);
+  // Internal. Collective, for the mesh's ranks, before these get layouts on it. They take their
+  // names for errors, and those that don't exist yet take the random streams of its first rank.
+  static void PrepareForMesh(const std::vector<NamedParameter>& parameters, const DeviceMesh& mesh);
 
   // For models sharded by hand; see manual_sharding.h. The mesh axes along which ranks hold the
-  // same values: unmarked, all the model-parallel ones.
+  // same values. Unmarked, it is taken to be the same along all the model-parallel ones, and it is
+  // an error if it isn't.
   std::optional<std::vector<std::string>> shared_over;
   // The mesh axes along which each rank finds only a part of its gradient.
   std::vector<std::string> gradient_summed_over;
+  // Internal. What SyncSharedParameters was last given.
+  std::shared_ptr<const ManualSharding> manual_sharding;
 
  private:
   friend class GatherOrder;
   friend class Module;
 
   DTensor Allocate() const;
-  void Adopt(const DTensor& tensor) {
-    value_ = is_trainable_ ? tensor.Detach().RequireGrad() : tensor.Detach();
-  }
+  void Adopt(const DTensor& tensor);
 
   World& world_;
   const Shape shape_;
   const Initializer initializer_;
-  const RandomStream stream_;
+  RandomStream stream_;
+  std::string name_;
+  // Tells it from the other parameters on its ranks, and is the same on all of them.
+  std::string label_;
   DType dtype_ = DType::kF32;
   bool is_trainable_ = true;
   std::optional<Layout> layout_;
