@@ -2,21 +2,21 @@
 
 #include <string>
 
+#include "dtensor/checkpoint/models/leaders.h"
 #include "dtensor/checkpoint/state_dict.h"
 
 // The entries of an optimiser's state that are not saved and loaded as other tensors are.
 namespace dtensor::checkpoint {
 
-struct Contents;
 class Team;
 
 // A parameter's state is named PREFIX + PARAMETER + "." + KEY.
 inline constexpr const char* kOptimizerStatePrefix = "optimizer.state.";
 // Such a key. An f64 scalar.
 inline constexpr const char* kLearningRateName = "learning_rate";
-// i64[2]: a rank's seed and draws. It is stored so if all ranks have the same. Otherwise it has
-// three numbers for each rank: those two, and a hash of the mesh that the rank trained on.
-inline constexpr const char* kRandomStreamName = "optimizer.random_stream";
+// kRandomStreamName is i64[2]: a rank's seed and draws. It is stored so if all ranks have the same.
+// Otherwise it has three numbers for each rank: those two, and a hash of the mesh that the rank
+// trained on.
 
 // Collective. `state`, with the random stream as it is stored.
 absl::StatusOr<StateDict> WithStoredRandomStream(World& world, const Team& team, StateDict state);

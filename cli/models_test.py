@@ -228,6 +228,7 @@ class LayoutPresetTest(ModelTest):
             f"optimizer.state.{name}.col_var": counting([1, 12]),
         }
         scalars = {f"optimizer.state.{name}.step": counting([], 5), "optimizer.lr": counting([])}
+        scalars["optimizer.random_stream"] = counting([2], 1, "I64")
         write_model(arrays | state | scalars, config)
         rules = {
             "mesh": "tp=2",

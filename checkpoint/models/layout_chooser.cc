@@ -121,6 +121,11 @@ class LayoutChooser::Choice {
   }
 
   absl::Status ChooseOne(size_t index, std::optional<size_t> leader) {
+    if (items_[index].name.ends_with(kRandomStreamName)) {
+      DT_ASSIGN_OR_RETURN(const Layout everywhere, Layout::Replicated(chooser_.Ranks()));
+      DT_ASSIGN_OR_RETURN(layouts_[index], Bind(index, everywhere));
+      return absl::OkStatus();
+    }
     if (leader && layouts_[*leader] && !HasOwnRule(items_[index], items_[*leader])) {
       const bool is_scales = WeightOf(items_[index], items_) != nullptr;
       absl::StatusOr<BoundLayout> following = Follow(index, *layouts_[*leader], is_scales);

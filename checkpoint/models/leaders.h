@@ -9,6 +9,9 @@
 
 namespace dtensor::checkpoint {
 
+// Our own optimisers' entry for the random numbers; see training_state.h. It is never cut.
+inline constexpr const char* kRandomStreamName = "optimizer.random_stream";
+
 // Whether a name has a word that optimisers use, like "exp_avg" or "step".
 bool SoundsLikeOptimiserState(std::string_view name);
 // Such as Adafactor's "col_var".
