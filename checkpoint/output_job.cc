@@ -91,11 +91,6 @@ absl::Status OutputJob::Prepare(Staging::Options options, OnBlock on_block) {
     DT_ASSIGN_OR_RETURN(const auto opened, output_->store().files().Open(file));
     opened->Reserve(output_->files()[file].bytes);
   }
-  for (const Companion& index : output_->MakeIndex(tally_)) {
-    if (std::ranges::count(companions_, index.name, &Companion::name) == 0) continue;
-    return Invalid("the source has a ", Quoted(index.name),
-                   " of its own, and the result needs that name; rename it");
-  }
   for (const Companion& companion : companions_)
     DT_RETURN_IF_ERROR(WriteCompanion(companion, on_block));
   return CheckNothingIsLost(place.destination, place.staged);

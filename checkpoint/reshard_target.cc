@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "dtensor/checkpoint/formats/companions.h"
 #include "dtensor/checkpoint/formats/other_entries.h"
+#include "dtensor/checkpoint/formats/ranks_format.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/checkpoint/models/layout_chooser.h"
 #include "dtensor/checkpoint/models/transforms.h"
@@ -131,6 +132,11 @@ absl::Status TakeCompanions(const std::string& source, const std::string& destin
     return absl::OkStatus();
   }
   if (!contents.ignores_config) DT_RETURN_IF_ERROR(contents.stale_config);
+  if (target.report.format == CheckpointFormat::kRanks &&
+      std::ranges::count(companions.files, kManifestName, &Companion::name) > 0) {
+    return Invalid("the source has a ", Quoted(kManifestName),
+                   " of its own, and the result needs that name; rename it");
+  }
   contents.weights_name = WeightsNameFor(contents, companions);
   target.companions = std::move(companions.files);
   return absl::OkStatus();

@@ -5,7 +5,6 @@
 #include <ostream>
 #include <utility>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "dtensor/placement/json_reader.h"
@@ -35,9 +34,9 @@ JsonWriter& JsonWriter::Key(std::string_view key) {
 }
 
 JsonWriter& JsonWriter::String(std::string_view value) {
-  const bool is_word =
-      std::ranges::all_of(value, [](char c) { return absl::ascii_isalnum(c) || c == '_'; });
-  if (!is_word) return Literal(JsonQuoted(value));
+  const bool is_plain = std::ranges::all_of(
+      value, [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; });
+  if (!is_plain) return Literal(JsonQuoted(value));
   Literal("\"");
   text_.append(value).push_back('"');
   return *this;

@@ -57,7 +57,6 @@ class StateRegrouper {
 
   // Such as param_groups.0.params.
   absl::Status RewriteListsOfNames() {
-    if (state_.parameters.empty()) return absl::OkStatus();
     for (const Item& item : items_) {
       if (HoldsSettings(item) && result_.taken.insert(item.name).second)
         result_.made.push_back(item);
@@ -172,6 +171,8 @@ absl::StatusOr<std::vector<std::string>> RegroupState(const std::vector<Item>& i
                                                       const std::vector<Regrouping>& regroupings,
                                                       int dim, RegroupTensors regroup_tensors,
                                                       StepResult& result) {
+  if (std::ranges::none_of(items, SoundsLikeOptimiserState, &Item::name))
+    return std::vector<std::string>();
   StateRegrouper regrouper(items, regroup_tensors, result);
   for (const Regrouping& parameters : regroupings)
     DT_RETURN_IF_ERROR(regrouper.Follow(parameters, dim));

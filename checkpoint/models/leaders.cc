@@ -1,6 +1,7 @@
 #include "dtensor/checkpoint/models/leaders.h"
 
 #include <algorithm>
+#include <bitset>
 #include <unordered_map>
 
 #include "absl/strings/match.h"
@@ -40,6 +41,9 @@ class KnownNames {
   };
 
   void Add(const Item& item, size_t index) {
+    for (const std::string_view name :
+         {std::string_view(item.name), WithoutWrapper(item.name), InnerName(item)})
+      lengths_.set(name.size() % lengths_.size());
     known_[item.name] = {index, false, true};
     const auto [outer, is_new] =
         known_.try_emplace(WithoutWrapper(item.name), Known{index, false, true});
@@ -65,7 +69,7 @@ class KnownNames {
       for (size_t first = 0; first + length <= words; ++first) {
         const std::string_view run =
             name.substr(starts[first], starts[first + length] - starts[first] - 1);
-        const auto found = known_.find(run);
+        const auto found = lengths_[run.size() % lengths_.size()] ? known_.find(run) : known_.end();
         if (found == known_.end()) continue;
         if ((first + length < words && !found->second.is_inner) ||
             SoundsLikeOptimiserState(name.substr(0, starts[first]))) {
@@ -80,6 +84,8 @@ class KnownNames {
 
  private:
   std::unordered_map<std::string_view, Known> known_;
+  // Most runs of words are ruled out by their length, which saves looking them up.
+  std::bitset<256> lengths_;
 };
 
 // Only entries that come earlier can lead, so there is no cycle.
@@ -131,13 +137,12 @@ std::vector<std::pair<size_t, std::optional<size_t>>> LeadersFirst(const std::ve
 }
 
 OptimiserState::OptimiserState(const std::vector<Item>& items) {
-  const auto is_state = [](const Item& item) { return SoundsLikeOptimiserState(item.name); };
-  if (std::ranges::none_of(items, is_state)) return;
   KnownNames known;
   for (const size_t index : ShortestFirst(items)) {
     const Item& item = items[index];
     if (WeightOf(item, items) != nullptr) continue;
-    if (const auto found = is_state(item) ? known.FindIn(item.name) : std::nullopt) {
+    if (const auto found =
+            SoundsLikeOptimiserState(item.name) ? known.FindIn(item.name) : std::nullopt) {
       of_parameter[&items[found->first]].push_back({&item, found->second});
     } else if (item.is_tensor()) {
       known.Add(item, index);
