@@ -1,4 +1,4 @@
-"""What goes with a transformed tensor stays right: its range, scales, config and optimiser state."""
+"""What goes with a transformed tensor stays right: range, scales, config and optimiser state."""
 
 import json
 import math

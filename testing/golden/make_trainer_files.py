@@ -58,7 +58,7 @@ def dtensors(rank: int) -> dict[str, Any]:
     model = torch.nn.Sequential(torch.nn.Linear(3, 10), torch.nn.Linear(10, 3))
     parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
     fully_shard(model, mesh=mesh["dp"])
-    return state | model.state_dict()
+    return {**state, **model.state_dict()}
 
 
 def sharded_tensors(rank: int) -> tuple[dict[str, Any], dict[str, Any]]:
