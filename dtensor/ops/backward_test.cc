@@ -99,6 +99,32 @@ TEST(Backward, RefusesAnUndeclaredGradientWhereReplicasDoDifferentWork) {
   });
 }
 
+TEST(Backward, RefusesAReplicaThatAGroupTakesForParts) {
+  OnceOnRanks(4, [](World& world) {
+    const DTensor w = Spread(world, "dp=2,tp=2:R,R", {2}, {1, 1}).RequireGrad();
+    const MeshGroup tp(world, w.layout().mesh(), {"tp"});
+    const std::function<DTensor(const DTensor&)> joins[] = {
+        [&](const DTensor& x) { return tp.AllReduce(x); },
+        [&](const DTensor& x) {
+          return tp.AllGather(tp.ReduceScatter(x, 0), 0, {}, MeshGroup::Gradient::kSplit);
+        },
+        [&](const DTensor& x) { return tp.AllGather(x, 0, {}, MeshGroup::Gradient::kSplit); }};
+    // Each rank finds 3, and the loss is 6 w.
+    for (const auto& join : joins) {
+      EXPECT_TRUE(ThrowsWith([&] { Backward(Sum(join(ToLocal(w) * 3))); }, "left unsummed"));
+      for (const DTensor& local :
+           {ToLocal(w, {Replicate{}, Partial{}}), tp.AllReduceGradient(ToLocal(w))}) {
+        w.SetGrad(std::nullopt);
+        Backward(Sum(join(local * 3)));
+        EXPECT_EQ(ValuesOf(*w.grad()), (Floats{6, 6}));
+      }
+    }
+    // A group says nothing of the other axes.
+    const DTensor rows = FromLocal(tp.AllReduceGradient(ToLocal(w)), L("dp=2,tp=2:S(0),S(0)"));
+    EXPECT_TRUE(ThrowsWith([&] { Backward(Sum(rows)); }, "left unsummed"));
+  });
+}
+
 TEST(Backward, RefusesALossThatCameThroughACallWithNoGradient) {
   OnceOnRanks(2, [](World& world) {
     const Layout whole = L("tp=2:R");

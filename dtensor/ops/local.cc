@@ -32,13 +32,6 @@ void ExpectLocal(const DTensor& local) {
       InOperation(Invalid("the tensor is distributed already, on ", local.layout().ToString())));
 }
 
-[[noreturn]] void FailDifferentWork(std::string_view evidence) {
-  throw Error(InOperation(Invalid(
-      evidence,
-      "; where ranks do different work with a replica, give Partial as its gradient's "
-      "placement, as in ToLocal(x, {Partial{}}), and where they do the same, give Replicate")));
-}
-
 // Whether `layout` makes different parts of what ToLocal took to be the same work on every rank.
 // Their gradients may well be equal, so comparing those wouldn't show it.
 bool DividesSameWork(const DTensor& local, const Layout& layout) {
@@ -62,11 +55,7 @@ DTensor Wrapped(const DTensor& local, DTensor whole) {
       [layout = local.bound_layout(), weight = WeightOfAddend(whole.layout()),
        divides = DividesSameWork(local, whole.layout())](
           absl::Span<const DTensor> gradients) -> autograd::Gradients {
-        if (divides) {
-          FailDifferentWork(
-              "the ranks' parts come from ToLocal of a replica, whose "
-              "gradient would be left unsummed");
-        }
+        if (divides) ops::FailDifferentWork(ops::kPartsComeFromReplica);
         const Tensor gradient = Weighted(gradients[0].local(), weight).Reshape(layout.shape());
         return {autograd::Access::Make(gradients[0].world(), layout, gradient)};
       });
@@ -151,8 +140,9 @@ DTensor Unwrapped(const DTensor& x, const std::vector<Placement>& gradient_place
         DTensor gradient = autograd::Access::Make(gradients[0].world(), layout,
                                                   Weighted(gradients[0].local(), weight));
         if (is_declared || ops::ReplicasAgree(gradient)) return {std::move(gradient)};
-        FailDifferentWork(absl::StrCat("ranks that replicate ", name.empty() ? "the tensor" : name,
-                                       " have found different gradients for it"));
+        ops::FailDifferentWork(absl::StrCat("ranks that replicate ",
+                                            name.empty() ? "the tensor" : name,
+                                            " have found different gradients for it"));
       });
   const uint32_t assumed = ops::ReplicatedAxes(x.layout()) & ops::ReplicatedAxes(layout.layout());
   if (node != nullptr && !is_declared && assumed != 0) {

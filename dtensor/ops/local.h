@@ -14,8 +14,8 @@ namespace dtensor {
 // This rank's part. The local gradients that come back are taken to have `gradient_placements`:
 // Partial on an axis where ranks do different work with a replica, and Replicate where they do the
 // same. By default they are those of `x`, with Replicate for Partial, and Backward checks that: it
-// fails if replicas find different gradients, or if FromLocal makes shards or addends of their
-// work.
+// fails if replicas find different gradients, or if FromLocal or a MeshGroup makes shards or
+// addends of their work.
 DTensor ToLocal(const DTensor& x, const std::vector<Placement>& gradient_placements = {});
 
 // The tensor of which `local` is this rank's part.

@@ -8,6 +8,7 @@
 #include "dtensor/collectives/shared_error.h"
 #include "dtensor/dtensor/cause.h"
 #include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/ops/replicas.h"
 #include "dtensor/dtensor/ops/scaling.h"
 #include "dtensor/placement/cut.h"
 #include "dtensor/tensor/hash.h"
@@ -100,14 +101,25 @@ DTensor MeshGroup::Take(const LocalStep& step, const DTensor& x) const {
 
 DTensor MeshGroup::Run(const DTensor& x, const LocalStep& forward, LocalStep backward) const {
   DTensor result = Take(forward, x);
-  const bool takes_float8 = backward.kind != LocalStep::kComputes;
+  const bool only_moves_gradient = backward.kind != LocalStep::kComputes;
   autograd::Node* node =
       autograd::Record({&x, 1}, {&result, 1},
                        [*this, backward = std::move(backward)](absl::Span<const DTensor> gradients)
                            -> autograd::Gradients { return {Take(backward, gradients[0])}; });
-  // The caller has said how the ranks' gradients combine.
-  if (node != nullptr) node->assumed_replicas = nullptr;
-  if (takes_float8) autograd::TakeFloat8Gradient(result);
+  if (node != nullptr && node->assumed_replicas != nullptr) {
+    const auto [mesh, axes] = *node->assumed_replicas;
+    const uint32_t others = axes & ~ops::AxesSpanned(mesh, ranks_);
+    // As FromLocal does, such a step takes the members' tensors for parts of one whole.
+    if (others != axes && forward.kind != LocalStep::kKeeps && only_moves_gradient) {
+      node->backward = [](absl::Span<const DTensor>) -> autograd::Gradients {
+        ops::FailDifferentWork(ops::kPartsComeFromReplica);
+      };
+    }
+    // Along the group's own axes, the caller has said how the gradients combine.
+    node->assumed_replicas =
+        others == 0 ? nullptr : std::make_shared<const autograd::AssumedReplicas>(mesh, others);
+  }
+  if (only_moves_gradient) autograd::TakeFloat8Gradient(result);
   return result;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "dtensor/dtensor/agreement.h"
+#include "dtensor/dtensor/cause.h"
 #include "dtensor/tensor/math/math.h"
 
 namespace dtensor::ops {
@@ -64,6 +65,19 @@ uint32_t ReplicatedAxes(const Layout& layout) {
   return axes;
 }
 
+uint32_t AxesSpanned(const DeviceMesh& mesh, absl::Span<const int> ranks) {
+  uint32_t axes = 0;
+  std::optional<Dims> first;
+  for (const int rank : ranks) {
+    const std::optional<Dims> place = mesh.CoordinatesOf(rank);
+    if (!first) first = place;
+    for (int axis = 0; place && axis < mesh.ndim(); ++axis) {
+      if ((*place)[axis] != (*first)[axis]) axes |= uint32_t{1} << axis;
+    }
+  }
+  return axes;
+}
+
 bool ReplicasAgree(const DTensor& x) {
   const uint32_t axes = ReplicatedAxes(x.layout());
   const bool repeats = RepeatsShards(x.bound_layout());
@@ -72,6 +86,13 @@ bool ReplicasAgree(const DTensor& x) {
   if (CheckReplicas(x).ok()) return true;
   OrThrow(x.world().status());
   return !repeats && ReplicasAreClose(x, axes);
+}
+
+void FailDifferentWork(std::string_view evidence) {
+  throw Error(InOperation(Invalid(
+      evidence,
+      "; where ranks do different work with a replica, give Partial as its gradient's "
+      "placement, as in ToLocal(x, {Partial{}}), and where they do the same, give Replicate")));
 }
 
 }  // namespace dtensor::ops
