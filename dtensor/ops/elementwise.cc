@@ -170,7 +170,9 @@ DTensor Elementwise(std::string_view name, Function function,
     }
     call.inputs[i] = static_cast<int>(inputs.size());
     inputs.push_back(*operand.tensor());
-    if (inputs.back().dtype() == common && common != DType::kBool) may_be_partial |= 1 << i;
+    const DType dtype = inputs.back().dtype();
+    if (dtype == common && common != DType::kBool) may_be_partial |= 1 << i;
+    may_overflow |= common == DType::kF16 && !IsFloating(dtype) && dtype != DType::kBool;
   }
   if (inputs.empty()) Fail("one operand must be a tensor");
   constexpr std::string_view kDims = "...,...,...->...";

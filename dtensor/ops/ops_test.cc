@@ -75,6 +75,8 @@ TEST(Operators, ReduceAPartialBeforeAFactorThatMayBeInfinite) {
       Backward(x * factor, huge);
       EXPECT_EQ(Item(*factor.grad()), INFINITY);
       EXPECT_EQ(Item(FromLocal(Cast(addend, DType::kF16), L("tp=2:P")) * 30000), 60000);
+      const DTensor counts = Cast(Spread(world, "tp=2:R", {1, 1}, {30000}), DType::kI32);
+      EXPECT_EQ(Item(FromLocal(Cast(addend, DType::kF16), L("tp=2:P")) * counts), 60000);
       // A mask is finite.
       const DTensor masked = x * Equal(zero, 0) / 4;
       EXPECT_EQ(masked.layout(), L("tp=2:P"));
