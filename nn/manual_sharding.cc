@@ -1,11 +1,13 @@
 #include "dtensor/nn/manual_sharding.h"
 
 #include <algorithm>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/ops/gradient_sums.h"
 #include "dtensor/dtensor/ops/mesh_group.h"
 #include "dtensor/dtensor/ops/replicas.h"
 #include "dtensor/dtensor/ops/support.h"
@@ -30,11 +32,21 @@ AxisNames UnsummedAxes(const Parameter& parameter, const ManualSharding& shardin
   return axes;
 }
 
-ManualSharding ByAxisNames(const DeviceMesh& mesh) {
+// An axis that no mark names may divide the data, or a pipeline, whose stages have other
+// parameters.
+ManualSharding ByMarks(const std::vector<NamedParameter>& parameters, const DeviceMesh& mesh) {
+  std::set<std::string> marked;
+  for (const auto& [name, parameter] : parameters) {
+    for (const AxisNames& axes :
+         {parameter->shared_over.value_or(AxisNames()), parameter->gradient_summed_over}) {
+      for (const std::string& axis : axes) marked.insert(absl::AsciiStrToLower(axis));
+    }
+  }
   ManualSharding sharding{mesh, mesh.names()};
-  std::erase_if(sharding.model_axes, [](const std::string& axis) {
+  std::erase_if(sharding.model_axes, [&](const std::string& axis) {
     const std::string name = absl::AsciiStrToLower(axis);
-    return name == "dp" || name == "fsdp" || name == "replica";
+    if (name == "dp" || name == "fsdp" || name == "replica") return true;
+    return name != "tp" && name != "cp" && !marked.empty() && !marked.contains(name);
   });
   return sharding;
 }
@@ -50,7 +62,7 @@ void SumGradient(const NamedParameter& named, const DeviceMesh& mesh) {
   Parameter& parameter = *named.parameter;
   const MeshGroup group(parameter.world(), mesh, parameter.gradient_summed_over);
   autograd::Node& leaf = *autograd::Access::EdgeOf(parameter.value()).node;
-  if (leaf.is_summed_by_hand && group.size() > 1) {
+  if (group.size() > 1 && autograd::HoldsSumOverRanks(leaf)) {
     ops::Fail(
         "the gradient of ", Quoted(named.name),
         " has been summed already, and would count "
@@ -91,13 +103,14 @@ void SyncSharedParameters(Module& module, const ManualSharding& sharding) {
 
 void SumSharedGradients(Module& module, const DeviceMesh& mesh) {
   const OperationScope scope("SumSharedGradients");
-  const ManualSharding by_names = ByAxisNames(mesh);
-  for (const NamedParameter& named : module.Parameters()) {
+  const std::vector<NamedParameter> parameters = module.Parameters();
+  const ManualSharding by_marks = ByMarks(parameters, mesh);
+  for (const NamedParameter& named : parameters) {
     const Parameter& parameter = *named.parameter;
     if (parameter.layout() || !parameter.is_trainable()) continue;
     if (!parameter.gradient_summed_over.empty()) SumGradient(named, mesh);
     CheckSharedGradient(
-        named, parameter.manual_sharding != nullptr ? *parameter.manual_sharding : by_names);
+        named, parameter.manual_sharding != nullptr ? *parameter.manual_sharding : by_marks);
   }
 }
 

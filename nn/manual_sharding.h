@@ -27,7 +27,8 @@ void SyncSharedParameters(Module& module, const ManualSharding& sharding);
 
 // Sums each gradient over its parameter's gradient_summed_over, once: a second call fails until the
 // gradients are cleared. Then it checks them, as below. The model axes are those that
-// SyncSharedParameters was given, and before that call all but "dp", "fsdp" and "replica".
+// SyncSharedParameters was given. Before that call they are "tp", "cp" and those that a mark names,
+// or with no marks all axes; but never "dp", "fsdp" or "replica".
 void SumSharedGradients(Module& module, const DeviceMesh& mesh);
 
 // Internal. Fails if ranks that share the parameter along the model axes have different gradients,

@@ -284,6 +284,35 @@ TEST(ManualSharding, NamesAParameterWhoseMarksDontFitWhatTheRanksDo) {
                            "'weight' has been summed already"));
     EXPECT_EQ(Item(weight.value()), 0);
     EXPECT_EQ(Item(*weight.grad()), 7);
+
+    // Zeroing it in place clears it too, also on a rank that then adds nothing.
+    weight.grad()->local().Fill(0);
+    if (world.rank() == 1) Backward(model(LocalOf(world, {1}, {5})));
+    nn::SumSharedGradients(model, sharding.mesh);
+    EXPECT_EQ(Item(*weight.grad()), 5);
+    Backward(model(LocalOf(world, {1}, {1})));
+    EXPECT_TRUE(ThrowsWith([&] { nn::SumSharedGradients(model, sharding.mesh); },
+                           "'weight' has been summed already"));
+  });
+}
+
+TEST(ManualSharding, SumsWithoutASyncBesideAnAxisOfDataOrOfStages) {
+  OnceOnRanks(4, [](World& world) {
+    const bool is_second = world.rank() >= 2;
+    for (const bool has_stages : {false, true}) {
+      const DeviceMesh mesh = MeshOf(has_stages ? "pp=2,model=2" : "data=2,model=2");
+      nn::Linear model(world, 1, 1, {.bias = !has_stages || is_second});
+      model.weight().gradient_summed_over = {"model"};
+      const DTensor x = LocalOf(world, {1}, {static_cast<float>(world.rank())});
+      Backward(model(x) * (is_second ? 2 : 1));
+      nn::SumSharedGradients(model, mesh);
+      EXPECT_EQ(Item(*model.weight().grad()), is_second ? 2 * (2 + 3) : 0 + 1);
+      if (has_stages) continue;
+      model.ZeroGrad();
+      Backward(model(x) * world.rank());
+      EXPECT_TRUE(
+          ThrowsWith([&] { nn::SumSharedGradients(model, mesh); }, "'bias' differs along model;"));
+    }
   });
 }
 

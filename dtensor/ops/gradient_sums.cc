@@ -41,6 +41,7 @@ void AddInF32(Node& leaf, const DTensor& addend) {
 // A leaf owns its gradient, which clipping and the like change in place.
 void AddToLeaf(Node& leaf, DTensor gradient) {
   gradient = InHighPrecision(std::move(gradient));
+  leaf.is_summed_by_hand = HoldsSumOverRanks(leaf);
   if (leaf.gradient && SizeOf(gradient.dtype()) < SizeOf(DType::kF32))
     return AddInF32(leaf, gradient);
   if (leaf.gradient) return Accumulate(*leaf.gradient, gradient, /*is_last=*/true);
@@ -62,6 +63,13 @@ void Accumulate(DTensor& total, const DTensor& addend, bool is_last) {
 DTensor Rounded(DTensor total, DType dtype) {
   if (total.has_scale() || total.dtype() == dtype) return total;
   return Access::Make(total.world(), total.bound_layout(), math::Cast(total.local(), dtype));
+}
+
+bool HoldsSumOverRanks(const Node& leaf) {
+  if (!leaf.is_summed_by_hand || leaf.gradient.value().local().num_elements() == 0) return false;
+  const Tensor largest = Tensor::Empty({}, DType::kF32, leaf.world->allocator());
+  math::Reduce(largest, math::Fold::kMagnitude, leaf.gradient->local().To(leaf.world->device()));
+  return largest.At({}).ToDouble() != 0;
 }
 
 DTensor InHighPrecision(DTensor gradient) {

@@ -16,6 +16,9 @@ void Accumulate(DTensor& total, const DTensor& addend, bool is_last);
 // For a sum whose last addend never came.
 DTensor Rounded(DTensor total, DType dtype);
 
+// Whether SumSharedGradients has summed the leaf's gradient, and nobody has zeroed it since.
+bool HoldsSumOverRanks(const Node& leaf);
+
 DTensor InHighPrecision(DTensor gradient);
 
 // Adds gradients to their leaves. Those that must move go in batches, each while the earlier
