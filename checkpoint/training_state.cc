@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
+#include "absl/strings/str_split.h"
 #include "dtensor/checkpoint/reading.h"
 #include "dtensor/checkpoint/team.h"
 #include "dtensor/tensor/hash.h"
@@ -21,20 +23,20 @@ struct RankStream {
   int64_t mesh = 0;
 };
 
-// Null unless it is there as an optimiser gives it.
-const DTensor* FindRandomStream(const StateDict& state) {
-  const auto found = state.find(kRandomStreamName);
-  if (found == state.end()) return nullptr;
-  const DTensor& stream = found->second;
-  const bool fits = stream.dtype() == DType::kI64 && stream.shape() == Shape{2} &&
-                    stream.local().shape() == Shape{2};
-  return fits ? &stream : nullptr;
+// As an optimiser gives it. Here and below, the caller may have put a prefix before each name.
+bool IsRandomStream(const StateDict::value_type& entry) {
+  const auto& [name, stream] = entry;
+  return name.ends_with(kRandomStreamName) && stream.dtype() == DType::kI64 &&
+         stream.shape() == Shape{2} && stream.local().shape() == Shape{2};
+}
+
+bool IsParameterState(const StateDict::value_type& entry) {
+  return entry.first.find(kOptimizerStatePrefix) != std::string::npos;
 }
 
 int64_t HashOfTrainingMesh(const StateDict& state) {
   Hasher hasher;
-  if (const auto first = state.lower_bound(kOptimizerStatePrefix);
-      first != state.end() && first->first.starts_with(kOptimizerStatePrefix))
+  if (const auto first = std::ranges::find_if(state, IsParameterState); first != state.end())
     hasher.Add(first->second.layout().ranks()).Add(first->second.layout().mesh().shape());
   return static_cast<int64_t>(hasher.value() | 1);
 }
@@ -44,39 +46,45 @@ DTensor OnEveryRank(World& world, const Tensor& words) {
       DTensor::FromLocal(world, words, OrThrow(Layout::Replicated(world.ranks())), words.shape()));
 }
 
-// The caller may have put a prefix before each name.
-bool MayBeMissing(std::string_view name) {
-  return name.ends_with(kRandomStreamName) ||
-         (name.find(kOptimizerStatePrefix) != std::string_view::npos &&
-          name.ends_with(absl::StrCat(".", kLearningRateName)));
+bool MayBeMissing(const StateDict::value_type& entry) {
+  return entry.first.ends_with(kRandomStreamName) ||
+         (IsParameterState(entry) && entry.first.ends_with(absl::StrCat(".", kLearningRateName)));
 }
 
 }  // namespace
 
 absl::StatusOr<StateDict> WithStoredRandomStream(World& world, const Team& team,
                                                  StateDict state) try {
+  // A record, and then each name that this rank has the stream under.
   std::string own;
-  if (const DTensor* stream = FindRandomStream(state)) {
-    const std::vector<int64_t> words = stream->local().ToVector<int64_t>();
+  for (const auto& entry : state) {
+    if (!IsRandomStream(entry)) continue;
+    const std::vector<int64_t> words = entry.second.local().ToVector<int64_t>();
     const RankStream record{words[0], words[1], HashOfTrainingMesh(state)};
-    own.assign(reinterpret_cast<const char*>(&record), sizeof(record));
+    if (own.empty()) own.assign(reinterpret_cast<const char*>(&record), sizeof(record));
+    own.append(entry.first).push_back('\0');
   }
   DT_ASSIGN_OR_RETURN(const std::vector<std::string> all, team.Gather(own));
   std::vector<int64_t> by_rank, common;
+  std::set<std::string_view> names;
   bool are_equal = true;
-  for (const std::string& bytes : all) {
+  for (const std::string_view bytes : all) {
     RankStream record;
     if (!bytes.empty()) {
       std::memcpy(&record, bytes.data(), sizeof(record));
       if (common.empty()) common = {record.seed, record.draws};
       are_equal &= record.seed == common[0] && record.draws == common[1];
+      for (const std::string_view name :
+           absl::StrSplit(bytes.substr(sizeof(record)), '\0', absl::SkipEmpty()))
+        names.insert(name);
     }
     by_rank.insert(by_rank.end(), {record.seed, record.draws, record.mesh});
   }
-  if (common.empty()) return state;
   const std::vector<int64_t>& words = are_equal ? common : by_rank;
-  state.insert_or_assign(kRandomStreamName,
-                         OnEveryRank(world, Tensor::FromVector({std::ssize(words)}, words)));
+  for (const std::string_view name : names) {
+    state.insert_or_assign(std::string(name),
+                           OnEveryRank(world, Tensor::FromVector({std::ssize(words)}, words)));
+  }
   return state;
 } catch (const Error& error) {
   return world.Poison(error.status());
@@ -84,33 +92,35 @@ absl::StatusOr<StateDict> WithStoredRandomStream(World& world, const Team& team,
 
 StateDict FitTrainingState(const Contents& contents, StateDict state) {
   std::erase_if(state, [&](const auto& entry) {
-    return MayBeMissing(entry.first) && FindItem(contents.items, entry.first) == nullptr;
+    return MayBeMissing(entry) && FindItem(contents.items, entry.first) == nullptr;
   });
-  if (const DTensor* stream = FindRandomStream(state)) {
-    const Shape& shape = FindItem(contents.items, kRandomStreamName)->shape;
+  for (auto& entry : state) {
+    if (!IsRandomStream(entry)) continue;
+    const Shape& shape = FindItem(contents.items, entry.first)->shape;
     if (shape.size() == 1 && shape[0] % RankStream::kWords == 0)
-      state.insert_or_assign(kRandomStreamName,
-                             OnEveryRank(stream->world(), Tensor::Empty(shape, DType::kI64)));
+      entry.second = OnEveryRank(entry.second.world(), Tensor::Empty(shape, DType::kI64));
   }
   return state;
 }
 
 absl::Status TakeLoadedRandomStream(const StateDict& state, const StateDict& filled) {
-  const DTensor* stream = FindRandomStream(state);
-  const auto loaded = filled.find(kRandomStreamName);
-  if (stream == nullptr || loaded == filled.end() || loaded->second.shape() == stream->shape())
-    return absl::OkStatus();
-  const World& world = stream->world();
-  const Tensor& words = loaded->second.local();
-  const int64_t first = world.rank() * RankStream::kWords;
-  if (words.size(0) != world.size() * RankStream::kWords ||
-      words.data<int64_t>()[first + 2] != HashOfTrainingMesh(state)) {
-    return Invalid(
-        "the ranks that saved this had different random streams, which go on only on the "
-        "same mesh; resume there, or erase ",
-        Quoted(kRandomStreamName), " from the state and seed the ranks yourself");
+  for (const auto& entry : state) {
+    if (!IsRandomStream(entry)) continue;
+    const auto& [name, stream] = entry;
+    const auto loaded = filled.find(name);
+    if (loaded == filled.end() || loaded->second.shape() == stream.shape()) continue;
+    const World& world = stream.world();
+    const Tensor& words = loaded->second.local();
+    const int64_t first = world.rank() * RankStream::kWords;
+    if (words.size(0) != world.size() * RankStream::kWords ||
+        words.data<int64_t>()[first + 2] != HashOfTrainingMesh(state)) {
+      return Invalid(
+          "the ranks that saved this had different random streams, which go on only on the "
+          "same mesh; resume there, or erase ",
+          Quoted(name), " from the state and seed the ranks yourself");
+    }
+    stream.local().CopyFrom(words.Slice(0, first, first + 2));
   }
-  stream->local().CopyFrom(words.Slice(0, first, first + 2));
   return absl::OkStatus();
 }
 

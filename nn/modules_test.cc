@@ -412,6 +412,31 @@ TEST(Optimizers, KeepEachRanksOwnRandomStream) {
   });
 }
 
+TEST(Optimizers, KeepRandomStreamsUnderAPrefixThatMayDifferByRank) {
+  const std::string path = TempPath("run");
+  OnceOnRanks(2, [&](World& world) {
+    const auto rank = static_cast<uint64_t>(world.rank());
+    for (const bool has_stages : {false, true}) {
+      nn::Linear layer(world, 2, 2);
+      nn::Parallelize(layer, MeshOf("dp=2"), {});
+      if (has_stages) {
+        for (const auto& [name, parameter] : layer.Parameters())
+          parameter->SetLayout(OrThrow(Layout::Replicated({world.rank()})));
+      }
+      nn::AdamW optimizer(layer.Parameters());
+      StateDict state;
+      for (const auto& [name, tensor] : optimizer.State())
+        state.emplace(absl::StrCat("stage", has_stages ? rank : 0, ".", name), tensor);
+      DefaultRandomStream(world) = {.seed = 5 + rank, .draws = 10 + rank};
+      OrThrow(SaveStateDict(world, path, state, {.overwrite = true, .sync = false}));
+      DefaultRandomStream(world) = {};
+      OrThrow(LoadStateDictInto(world, path, state));
+      EXPECT_EQ(DefaultRandomStream(world).seed, 5 + rank);
+      EXPECT_EQ(DefaultRandomStream(world).draws, 10 + rank);
+    }
+  });
+}
+
 TEST(Optimizers, ResumeFromAStateWithNoRandomStreamOrLearningRate) {
   OnceOnRanks(1, [](World& world) {
     nn::Linear layer(world, 3, 2);
