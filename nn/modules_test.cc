@@ -323,6 +323,11 @@ TEST(Parallelize, GivesRanksWithDifferentSeedsOneModel) {
     nn::Linear spread(world, 2, 2);
     nn::Parallelize(spread, MeshOf("dp=2"), {});
     EXPECT_EQ(ValuesOf(spread.weight().value()), ValuesOf(alone->weight().value()));
+
+    DefaultRandomStream(world) = {.seed = 1 + static_cast<uint64_t>(world.rank())};
+    nn::Linear by_hand(world, 2, 2);
+    by_hand.weight().SetLayout(L("dp=2:R"));
+    EXPECT_EQ(ValuesOf(by_hand.weight().value()), ValuesOf(alone->weight().value()));
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/ops/replicas.h"
 #include "dtensor/dtensor/ops/support.h"
 #include "dtensor/nn/gather_order.h"
 #include "dtensor/tensor/hash.h"
@@ -19,6 +20,13 @@ std::string NewLabel(World& world, std::string_view name, const Layout& layout) 
       ++world.Cache<LabelCounts>()[Hasher().AddBytes(name).Add(layout.ranks()).value()];
   return absl::StrCat(name.empty() ? "a parameter" : Quoted(name),
                       count > 1 ? absl::StrCat(" (number ", count, ")") : "");
+}
+
+// Ranks that were seeded differently would otherwise make replicas that differ.
+void TakeFirstRanksSeeds(World& world, const DeviceMesh& mesh, absl::Span<uint64_t> seeds) {
+  if (!mesh.Contains(world.rank())) return;
+  const Tensor words = OrThrow(Tensor::Borrow(seeds.data(), {std::ssize(seeds)}, DType::kI64));
+  OrThrow(Broadcast(world, mesh.ranks(), words, mesh.ranks()[0]));
 }
 
 }  // namespace
@@ -120,6 +128,10 @@ void Parameter::SetLayout(const Layout& stored, const std::optional<Layout>& use
   if (value_) {
     Adopt(OrThrow(value_->is_local() ? DTensor::Distribute(world_, value_->local(), stored)
                                      : value_->Redistribute(stored)));
+  } else if (name_.empty() && (ops::ReplicatedAxes(stored) != 0 ||
+                               ops::RepeatsShards(OrThrow(BoundLayout::Create(stored, shape_))))) {
+    // PrepareForMesh has done this for those that it named.
+    TakeFirstRanksSeeds(world_, stored.mesh(), {&stream_.seed, 1});
   }
   layout_ = stored;
   used_layout_ = used == stored ? std::nullopt : used;
@@ -130,15 +142,13 @@ void Parameter::SetLayout(const Layout& stored, const std::optional<Layout>& use
 void Parameter::PrepareForMesh(const std::vector<NamedParameter>& parameters,
                                const DeviceMesh& mesh) {
   if (parameters.empty()) return;
-  World& world = parameters[0].parameter->world_;
-  const Tensor seeds = Tensor::Empty({std::ssize(parameters)}, DType::kI64);
-  for (size_t i = 0; i < parameters.size(); ++i)
-    seeds.data<int64_t>()[i] = static_cast<int64_t>(parameters[i].parameter->stream_.seed);
-  // Ranks that were seeded differently would otherwise make replicas that differ.
-  if (mesh.Contains(world.rank())) OrThrow(Broadcast(world, mesh.ranks(), seeds, mesh.ranks()[0]));
+  std::vector<uint64_t> seeds;
+  seeds.reserve(parameters.size());
+  for (const NamedParameter& named : parameters) seeds.push_back(named.parameter->stream_.seed);
+  TakeFirstRanksSeeds(parameters[0].parameter->world_, mesh, absl::MakeSpan(seeds));
   for (size_t i = 0; i < parameters.size(); ++i) {
     parameters[i].parameter->name_ = parameters[i].name;
-    parameters[i].parameter->stream_.seed = static_cast<uint64_t>(seeds.data<int64_t>()[i]);
+    parameters[i].parameter->stream_.seed = seeds[i];
   }
 }
 

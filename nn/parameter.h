@@ -54,8 +54,9 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // These three drop its gradient.
   void SetDType(DType dtype);
   void SetTrainable(bool is_trainable);
-  // Collective if it exists; a local one then takes the values of the layout's first rank. With
-  // `regathers`, what Use gathers is freed after the forward pass, and gathered again by Backward.
+  // Collective if it exists or `stored` has replicas; a local one then takes the values of the
+  // layout's first rank. With `regathers`, what Use gathers is freed after the forward pass, and
+  // gathered again by Backward.
   void SetLayout(const Layout& stored, const std::optional<Layout>& used = std::nullopt,
                  bool regathers = true);
   // Internal. Collective, for the mesh's ranks, before these get layouts on it. They take their

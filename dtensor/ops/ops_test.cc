@@ -305,6 +305,28 @@ TEST(Random, GivesTheSameBitsInEveryLayout) {
   });
 }
 
+TEST(Random, RefusesReplicasWhoseStreamsDiffer) {
+  OnceOnRanks(4, [](World& world) {
+    constexpr std::string_view kWords = "have different random streams";
+    const auto dp = static_cast<uint64_t>(world.rank() / 2);
+    DefaultRandomStream(world) = {.seed = dp};
+    for (const char* layout : {"dp=2,tp=2:R,S(0)", "tp=4:P"})
+      EXPECT_TRUE(ThrowsWith([&] { Dropout(Ones(world, {8}, layout), 0.5); }, kWords));
+    EXPECT_TRUE(ThrowsWith([&] { FillNormal(Ones(world, {8}, "dp=2,tp=2:R,R")); }, kWords));
+    EXPECT_TRUE(ThrowsWith([&] { FillUniform(Ones(world, {8}, "dp=2,tp=2:R,R")); }, kWords));
+
+    // Shards may have streams of their own.
+    const DTensor x = Ones(world, {8}, "dp=2,tp=2:S(0),R");
+    RandomStream same = DefaultRandomStream(world);
+    const Floats whole = ValuesOf(Dropout(LocalOf(world, {8}, Floats(8, 1)), 0.5, &same));
+    EXPECT_EQ(Dropout(x, 0.5).local().ToVector<float>(),
+              Floats(whole.begin() + 4 * dp, whole.begin() + 4 * dp + 4));
+    Dropout(x, 0.5);
+    if (world.rank() == 3) ++DefaultRandomStream(world).draws;
+    EXPECT_TRUE(ThrowsWith([&] { Dropout(Dropout(x, 0.5), 0.5); }, kWords));
+  });
+}
+
 // Within five standard errors.
 TEST(Random, HasTheRightMomentsAndANewValueForEachDrawAndSeed) {
   OnceOnRanks(2, [](World& world) {

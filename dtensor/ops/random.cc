@@ -1,7 +1,12 @@
 #include "dtensor/dtensor/ops/random.h"
 
+#include <bit>
+#include <unordered_map>
+
+#include "dtensor/dtensor/agreement.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/rank_threads.h"
+#include "dtensor/dtensor/ops/replicas.h"
 #include "dtensor/dtensor/ops/support.h"
 #include "dtensor/tensor/hash.h"
 
@@ -11,6 +16,36 @@ namespace {
 uint64_t NextKey(World& world, RandomStream* stream) {
   if (stream == nullptr) stream = &DefaultRandomStream(world);
   return Hasher().Add(stream->seed).Add(stream->draws++).value();
+}
+
+// Streams that have come apart stay so. Comparing them at a layout's first draw, its second, its
+// fourth and so on therefore finds it, and costs a long run nothing.
+void CompareKeys(World& world, const BoundLayout& bound, uint64_t key) {
+  const DeviceMesh& mesh = bound.layout().mesh();
+  const uint32_t axes = ops::RepeatsShards(bound) ? ~0u : ops::ReplicatedAxes(bound.layout());
+  if (axes == 0 || !mesh.Contains(world.rank())) return;
+  struct DrawCounts : std::unordered_map<uint64_t, uint64_t> {};
+  const uint64_t replicas = Hasher().Add(mesh.ranks()).Add(mesh.shape()).Add(axes).value();
+  if (!std::has_single_bit(++world.Cache<DrawCounts>()[replicas])) return;
+  // Addends may differ, as the keys of different shards may.
+  std::vector<Placement> placements(mesh.ndim(), Partial{});
+  for (int axis = 0; axis < mesh.ndim(); ++axis) {
+    if ((axes >> axis & 1) != 0) placements[axis] = Replicate{};
+  }
+  const DTensor keys = OrThrow(DTensor::FromLocal(world, Tensor::Full({}, key, DType::kI64),
+                                                  OrThrow(Layout::Create(mesh, placements)), {}));
+  if (CheckReplicas(keys).ok()) return;
+  OrThrow(world.status());
+  ops::Fail("ranks that hold the same elements of ", bound.layout().ToString(),
+            " have different random streams; give them one seed, and draw from another "
+            "RandomStream where they should differ");
+}
+
+// With a stream of its own, a rank may fill at a time of its own, as it does a new parameter.
+uint64_t KeyToFill(const DTensor& tensor, RandomStream* stream) {
+  const uint64_t key = NextKey(tensor.world(), stream);
+  if (stream == nullptr) CompareKeys(tensor.world(), tensor.bound_layout(), key);
+  return key;
 }
 
 // This rank's part of a tensor of values from 0 up to 1.
@@ -47,7 +82,7 @@ void FillUniform(const DTensor& tensor, double low, double high, RandomStream* s
   ExpectFillable(tensor);
   World& world = tensor.world();
   const ops::RankThreads threads(world);
-  const Tensor values = DrawUniform(world, tensor.bound_layout(), NextKey(world, stream));
+  const Tensor values = DrawUniform(world, tensor.bound_layout(), KeyToFill(tensor, stream));
   math::Map(tensor.local(), math::Function::kMulAdd, values.To(tensor.local().device()), high - low,
             low);
   tensor.local().MarkWritten();
@@ -58,7 +93,7 @@ void FillNormal(const DTensor& tensor, double mean, double deviation, RandomStre
   ExpectFillable(tensor);
   World& world = tensor.world();
   const ops::RankThreads threads(world);
-  const uint64_t key = NextKey(world, stream);
+  const uint64_t key = KeyToFill(tensor, stream);
   const Tensor values = DrawUniform(world, tensor.bound_layout(), key);
   math::Map(values, math::Function::kNormal, values,
             DrawUniform(world, tensor.bound_layout(), Mix(key)), deviation);
@@ -75,7 +110,9 @@ DTensor Dropout(const DTensor& x, double probability, RandomStream* stream) {
   World& world = x.world();
   const ops::RankThreads threads(world);
   const BoundLayout layout = autograd::WithoutPartials(x.bound_layout());
-  const Tensor values = DrawUniform(world, layout, NextKey(world, stream));
+  const uint64_t key = NextKey(world, stream);
+  CompareKeys(world, layout, key);
+  const Tensor values = DrawUniform(world, layout, key);
   const Tensor is_kept = Tensor::Empty(values.shape(), DType::kBool, world.allocator());
   math::Map(is_kept, math::Function::kLessEqual, probability, values);
   return ops::Elementwise("Dropout", math::Function::kScaleWhere,

@@ -5,11 +5,12 @@
 #include "dtensor/dtensor/distributed_tensor.h"
 
 // A random value depends on the seed, the number of the draw and its global index alone, so every
-// layout gets the same bits. Nothing here communicates.
+// layout gets the same bits. Replicas whose streams differ are an error. For that, Dropout and the
+// fills that name no stream are collective: they compare streams at the 1st, 2nd, 4th, ... such
+// call among the same replicas.
 namespace dtensor {
 
-// Ranks that share a tensor must have equal streams. Ranks with equal streams draw equal local
-// tensors.
+// Ranks with equal streams draw equal local tensors.
 struct RandomStream {
   uint64_t seed = 0;
   // Each call takes one.
