@@ -160,8 +160,10 @@ absl::Status OutputJob::WriteCompanion(const Companion& companion, OnBlock on_bl
       DT_RETURN_IF_ERROR(on_block());
     }
     // A log may go on growing, but half of one save and half of the next is of no use.
-    if (IsSavedWithModels(path.filename()))
+    if (IsSavedWithModels(path.filename()) ||
+        MatchesAny(path.filename(), {"*.@(safetensors|bin|pt|pth|ckpt|distcp)"})) {
       DT_RETURN_IF_ERROR(File::CheckUnchanged(source.path(), source.version()));
+    }
   }
   if (sync_) DT_RETURN_IF_ERROR(file.Sync());
   for (auto folder = path.parent_path(); sync_ && folder != place.staged;

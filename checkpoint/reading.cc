@@ -29,7 +29,7 @@ absl::Status FillTensors(const Contents& contents, const std::vector<Fill>& fill
     if (!is_on_host) options.threads = 1;
     streams.push_back(StreamOf(*fill.item, fill.box, is_on_host ? 0 : 1));
   }
-  const absl::Status status =
+  absl::Status status =
       Streamer(std::move(streams), std::move(options))
           .Run([&](int index, const Box& slab, Workspace& workspace) {
             const Fill& fill = fills[index];

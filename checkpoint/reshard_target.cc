@@ -9,8 +9,10 @@
 #include "dtensor/checkpoint/formats/ranks_format.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/checkpoint/models/layout_chooser.h"
+#include "dtensor/checkpoint/models/leaders.h"
 #include "dtensor/checkpoint/models/transforms.h"
 #include "dtensor/checkpoint/reading.h"
+#include "dtensor/checkpoint/storage/model_files.h"
 #include "dtensor/checkpoint/storage/staging.h"
 #include "dtensor/redistribute/plan_file.h"
 #include "dtensor/tensor/status_util.h"
@@ -70,11 +72,44 @@ absl::Status CheckSourceIsSafe(const std::string& source, const std::string& des
   return absl::OkStatus();
 }
 
-absl::StatusOr<ItemLayouts> LayoutsOfPlan(const PlanFile& plan, const std::vector<Item>& items) {
+// Plans of format version 1 may list scales that a cast now applies, and state under the name that
+// it had before it followed its parameter. Such state keeps its planned layout, unless it was fused
+// or split: then it takes its parameter's.
+absl::Status MigrateLayouts(std::map<std::string, BoundLayout> old, const Contents& contents,
+                            ItemLayouts& layouts) {
+  const std::vector<Item>& items = contents.items;
+  for (std::vector<std::pair<std::string, BoundLayout>> left(old.begin(), old.end());
+       !left.empty();) {
+    const auto [name, layout] = std::move(left.back());
+    left.pop_back();
+    for (auto [next, end] = contents.followed.equal_range(name); next != end; ++next) {
+      if (old.emplace(next->second, layout).second) left.emplace_back(next->second, layout);
+    }
+  }
+  for (const auto [index, leader] : LeadersFirst(items)) {
+    const auto found = old.find(items[index].name);
+    if (layouts[index] || found == old.end()) continue;
+    const Shape& shape = items[index].shape;
+    if (shape != found->second.shape() && leader && items[*leader].shape == shape) {
+      layouts[index] = layouts[*leader];
+    } else {
+      DT_ASSIGN_OR_RETURN(layouts[index], BoundLayout::Create(found->second.layout(), shape));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<ItemLayouts> LayoutsOfPlan(const PlanFile& plan, const Contents& contents) {
+  const std::vector<Item>& items = contents.items;
   ItemLayouts layouts(items.size());
+  std::map<std::string, BoundLayout> old;
   for (size_t i = 0; i < plan.plans.size(); ++i) {
     const Item* item = FindItem(items, plan.names[i]);
     const Plan& planned = plan.plans[i];
+    if (item == nullptr && contents.followed.contains(plan.names[i])) {
+      old.emplace(plan.names[i], planned.to());
+      continue;
+    }
     if (item == nullptr || !item->is_tensor() || item->shape != planned.to().shape() ||
         item->type->dtype != planned.dtype()) {
       return Invalid("the plan has tensor ", Quoted(plan.names[i]), " of ",
@@ -85,6 +120,7 @@ absl::StatusOr<ItemLayouts> LayoutsOfPlan(const PlanFile& plan, const std::vecto
     }
     layouts[item - items.data()] = planned.to();
   }
+  if (!old.empty()) DT_RETURN_IF_ERROR(MigrateLayouts(std::move(old), contents, layouts));
   for (size_t i = 0; i < items.size(); ++i) {
     if (layouts[i] || !items[i].is_tensor()) continue;
     return Invalid("the plan lacks tensor ", Quoted(items[i].name),
@@ -136,6 +172,12 @@ absl::Status TakeCompanions(const std::string& source, const std::string& destin
       std::ranges::count(companions.files, kManifestName, &Companion::name) > 0) {
     return Invalid("the source has a ", Quoted(kManifestName),
                    " of its own, and the result needs that name; rename it");
+  }
+  const auto optimiser = std::ranges::find_if(companions.files, IsOptimiserFile, &Companion::name);
+  if (contents.is_reordered && optimiser != companions.files.end()) {
+    return Invalid(
+        "the optimiser's state in ", Quoted(optimiser->name),
+        " can't follow a rope step; name the weights' file or index, to leave it behind");
   }
   contents.weights_name = WeightsNameFor(contents, companions);
   target.companions = std::move(companions.files);
@@ -207,7 +249,7 @@ absl::StatusOr<ReshardTarget> ReshardTarget::Decide(const std::string& source,
   if (chooser || plan) {
     DT_ASSIGN_OR_RETURN(
         layouts, chooser ? chooser->Choose(contents.items, contents.model(), contents.warnings)
-                         : LayoutsOfPlan(*plan, contents.items));
+                         : LayoutsOfPlan(*plan, contents));
   }
   ReshardTarget target{std::move(contents), is_file, {}, {.format = format}};
   target.report.source_format = target.contents.format;

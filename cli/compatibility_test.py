@@ -3,7 +3,16 @@
 import json
 from pathlib import Path
 
-from testing.checkpoint_files import GOLDEN, Array, CommandTest, counting, load
+from testing.checkpoint_files import (
+    GOLDEN,
+    Array,
+    CommandTest,
+    counting,
+    load,
+    numbered,
+    save,
+    stack_rows,
+)
 from testing.tiny_models import llama, write_model
 
 VERSION_1 = GOLDEN / "version_1"
@@ -54,6 +63,18 @@ class Version1(CommandTest):
             self.dtensor("verify", VERSION_1 / "transformed" / name)
             self.dtensor("reshard", VERSION_1 / "transformed" / name, f"from_{name}")
             self.assertEqual(load(Path(f"from_{name}/model.safetensors")), expected)
+
+    def test_a_plan_may_list_applied_scales_and_state_under_old_names(self):
+        held = numbered({"a": [2, 2], "b": [2, 2], "c": [4]})
+        held |= {f"optim.state.{name}.exp_avg": held[name] for name in "abc"}
+        scaled = {"w": Array([2, 1], [0x38, 0x40], "F8_E4M3"), "w_scale": Array([2, 1], [3, 5])}
+        save(Path("in.safetensors"), held | scaled)
+        self.dtensor("reshard", "in.safetensors", "cut", "--plan", VERSION_1 / "state_plan.json")
+        self.dtensor("reshard", "cut", "out.safetensors")
+        weights = {"ab": stack_rows(held["a"], held["b"]), "d": held["c"]}
+        state = {f"optim.state.{name}.exp_avg": array for name, array in weights.items()}
+        expected = weights | state | {"w": Array([2, 1], [3, 10])}
+        self.assertEqual(load(Path("out.safetensors")), expected)
 
     def test_a_plan_may_have_a_step_that_matches_nothing(self):
         expected = self.transformed_model()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 from testing import jobs
@@ -35,6 +36,9 @@ class SourceFilesTest(CommandTest):
             "2_Dense/model.safetensors",
             "huggingface/tokenizer.json",
             "original/tokenizer.model",
+            "original/lora.safetensors",
+            "adapter-lora.gguf",
+            "sharded/notes.md",
             "optimizer.pt",
             "a/b/c/.hidden",
         ]
@@ -105,12 +109,34 @@ class DestinationTest(CommandTest):
             self.assertEqual(os.readlink("out/link"), "nowhere")
             write("out", ["config.json"])  # Of the checkpoint that is replaced next.
 
+    def test_no_weights_or_config_of_the_old_checkpoint_stay(self):
+        self.dtensor("reshard", "in", "fresh")
+        for names in [
+            ["adapter_model.safetensors", "adapter_config.json"],
+            ["diffusion_pytorch_model.bin", "config.json"],
+            ["consolidated.safetensors", "params.json", "model.safetensors"],
+            ["model.safetensors", "modules.json", "hf_quant_config.json"],
+        ]:
+            write("out", names)
+            self.dtensor("reshard", "in", "out", "--overwrite")
+            self.assertEqual(files_of("out"), files_of("fresh"))
+            shutil.rmtree("out")
+        write("out", ["model.safetensors", "adapter_model.bin", "adapter_config.json"])
+        self.dtensor("reshard", "in", "out", "--overwrite")
+        self.assertLess({"adapter_model.bin", "adapter_config.json"}, set(os.listdir("out")))
+
     def test_a_file_of_the_users_is_not_replaced_by_one_of_the_sources(self):
         write("in", ["notes.txt"])
         self.dtensor("reshard", "in", "out")
         self.dtensor("reshard", "in", "out", "--overwrite")
         write("out", ["notes.txt"])
         self.refuses(["reshard", "in", "out", "--overwrite"], "out/notes.txt")
+        os.remove("out/notes.txt")
+        for name in ("ema.pt", "my_eval_config.json", "best/model.safetensors"):
+            for folder in ("in", "out"):
+                write(folder, [name])
+            self.refuses(["reshard", "in", "out", "--overwrite"], "not a checkpoint's own")
+            os.remove(f"out/{name}")
         os.mkdir("folder.safetensors")
         self.refuses(["reshard", "in", "folder.safetensors", "--overwrite"], "is a folder")
 

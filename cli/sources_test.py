@@ -82,6 +82,17 @@ class SavedLayoutTest(CommandTest):
                 self.dtensor("reshard", "job", "out", "--from", "pp=3:llama", "--overwrite")
                 self.assertEqual(load(Path("out/model.safetensors")), whole)
 
+    def test_saved_dtensors_tell_of_their_pipeline_stages(self):
+        expected = {f"layers.{i}.ffn_norm.weight": counting([4], 4 * i) for i in range(2)}
+        for name, options in [("stages", []), ("stages_from_0", ["--from", "pp=2,fsdp=2:llama"])]:
+            self.dtensor("reshard", FILES / name, f"{name}.safetensors", *options)
+            self.assertEqual(load(Path(f"{name}.safetensors")), expected)
+        self.refuses(["reshard", FILES / "stages_from_0", "out", "--first-replica"], "a pp axis")
+        folder = copy(FILES / "stages", "first")
+        for rank in (2, 3):
+            (folder / f"rank_{rank}.pt").unlink()
+        self.refuses(["reshard", folder, "out"], "stage 1 are missing")
+
     def test_drifted_replicas_say_by_how_much_and_one_can_be_taken(self):
         for rank, last in enumerate([3, 3.25]):
             save(Path(f"job/rank_{rank}.safetensors"), {"w": Array([3], [1, 2, last])})
@@ -177,6 +188,9 @@ class WholenessTest(CommandTest):
             self.refuses(["verify", "hf"], repr(lost), status=1)
         write_model({k: v for k, v in arrays.items() if "up_proj" not in k}, config)
         self.check_is_a_part("hf", "'model.layers.0.mlp.up_proj.weight'")
+        sinks = {"model.layers.0.self_attn.sinks": counting([4])}
+        write_model({k: v for k, v in arrays.items() if "up_proj" not in k} | sinks, config)
+        self.check_is_a_part("hf", "'model.layers.0.mlp.up_proj.weight'")
         write_model({k: v for k, v in arrays.items() if ".0." not in k}, config)
         self.check_is_a_part("hf/model.safetensors", "'model.layers.0' is missing")
         self.assertIn("missing", self.dtensor("inspect", "hf").stderr)
@@ -197,11 +211,38 @@ class WholenessTest(CommandTest):
             ({f"module.{meta_name(k)}": v for k, v in arrays.items()}, causal),
             ({k.replace("mlp.", "ffn."): v for k, v in arrays.items()}, causal),
             (packed, causal),
+            ({k.removeprefix("model."): v for k, v in headless.items()}, causal),
+            (arrays, causal | {"model_type": "mistral", "attention_bias": True, "mlp_bias": True}),
+            (arrays | numbered({"vision_tower.layers.0.self_attn.q_proj.weight": [3, 3]}), causal),
             (arrays | {"model.layers.0.mlp.up_proj.weight": counting([36, 1], 0, "U8")}, causal),
             (numbered({"model.layers.0.self_attn.q_proj.lora_A.weight": [2, 6]}), causal),
         ]:
             write_model(held, about)
             self.assertEqual(self.dtensor("verify", "hf").stderr, "")
+
+    def test_a_model_that_no_preset_knows_needs_its_layers(self):
+        config = {"model_type": "bert", "num_hidden_layers": 3}
+        arrays = numbered({f"encoder.layer.{i}.dense.weight": [2, 2] for i in range(3)})
+        write_model(arrays, config)
+        self.dtensor("verify", "hf")
+        for lost in arrays:
+            write_model({k: v for k, v in arrays.items() if k != lost}, config)
+            self.check_is_a_part("hf", repr(lost.removesuffix(".dense.weight")))
+        write_model(arrays, config | {"num_hidden_layers": 6, "num_layers": 3})
+        self.dtensor("verify", "hf")
+        halves = numbered({"model.encoder.layers.0.w": [2], "model.decoder.layers.0.w": [2]})
+        write_model(halves, {"model_type": "bart", "encoder_layers": 1, "decoder_layers": 2})
+        self.check_is_a_part("hf", "'model.decoder.layers.1'")
+
+    def test_a_named_file_is_held_to_the_config_unless_that_is_another_files(self):
+        arrays, config = llama(layers=2)
+        write_model(arrays, config)
+        save(Path("hf/stage_0.safetensors"), {k: v for k, v in arrays.items() if ".1." not in k})
+        self.assertIn("missing", self.dtensor("verify", "hf/stage_0.safetensors").stderr)
+        self.dtensor("reshard", "hf", "less", "--transform", [{"drop": "*.layers.1.*"}])
+        self.dtensor("verify", "less/model.safetensors")
+        os.remove("hf/model.safetensors")
+        self.check_is_a_part("hf/stage_0.safetensors", "'model.layers.1' is missing")
 
     def test_shards_without_their_last_files_disagree_on_the_hidden_size(self):
         arrays, _ = llama(hidden=8)
@@ -212,6 +253,7 @@ class WholenessTest(CommandTest):
         for file in reversed(files[1:]):
             file.unlink()
             self.check_is_a_part("shards", "hidden size", "missing")
+        arrays["score.weight"] = counting([2, 8])
         save(Path("one.safetensors"), {k: v.rows(0, v.shape[0] // 2) for k, v in arrays.items()})
         self.check_is_a_part("one.safetensors", "hidden size")
 
@@ -256,6 +298,12 @@ class WholenessTest(CommandTest):
             save(Path(name), {"w": counting([2])})
         for source in ("lora_rank8", "job", "job/mp_rank_00"):
             self.assertEqual(self.dtensor("verify", source).stderr, "")
+        for name in ("rerank-0.5b", "rerank-1.5b", "bert-consolidated-2024"):
+            save(Path(name, "consolidated_5000.safetensors"), {"w": counting([2])})
+            self.assertEqual(self.dtensor("verify", name).stderr, "")
+        for name in ("low_rank_0", "low_rank_8"):
+            write_model({"w": counting([2])}, {}, folder=name)
+            self.assertEqual(self.dtensor("verify", name).stderr, "")
         write_model(*llama(), folder="rank_0")
         os.symlink("rank_0", "rank_1")
         self.dtensor("verify", "rank_1")
@@ -265,3 +313,8 @@ class WholenessTest(CommandTest):
         held = {"a.weight": weight, "a.weight_scale_inv": counting([1, 1]), "b.weight": weight}
         write_model(held, {"quantization_config": {"quant_method": "fp8"}})
         self.check_is_a_part("hf", "'b.weight_scale_inv'")
+        write_model({"a.weight": weight}, {"quantization_config": {"quant_method": "fp8"}})
+        self.check_is_a_part("hf", "'a.weight_scale'")
+        held = numbered({"a.qweight": [2, 2], "a.scales": [1, 2], "b.qweight": [2, 2]})
+        write_model(held, {"quantization_config": {"quant_method": "gptq"}})
+        self.check_is_a_part("hf", "'b.scales'")

@@ -96,8 +96,37 @@ class CastTest(TransformTest):
             steps = [{"cast": "a.weight", "to": to}]
             self.refuses(["reshard", "hf", "more", "--transform", steps], "'a.weight'", phrase)
 
+    def test_scales_under_other_names_are_not_passed_over(self):
+        cast = {"cast": "*", "to": "f32"}
+        for name in ("qscale_weight", "scale_weight", "scale", "weight._scale"):
+            held = {"l.weight": Array([1, 1], [0x40], "F8_E4M3"), f"l.{name}": Array([], [0.25])}
+            write_model(held, {})
+            Path("hf/hf_quant_config.json").write_text("{}")
+            self.refuses(["reshard", "hf", "no", "--transform", [cast]], f"'l.{name}'")
+            found = self.transformed([{"rename": f"l.{name}", "to": "l.weight_scale"}, cast])
+            self.assertEqual(found, {"l.weight": Array([1, 1], [0.5])})
+            self.assertFalse(Path("out/hf_quant_config.json").exists())
+
 
 class ConfigTest(TransformTest):
+    def test_the_dtype_is_never_one_that_no_model_can_be_built_in(self):
+        write_model(numbered({"w": [4, 4], "b": [4]}), {"dtype": "float32"})
+        self.transformed([{"cast": "w", "to": "e4m3"}])
+        self.assertEqual(self.config(), {"dtype": "float32"})
+
+    def test_a_model_that_no_preset_knows_is_resized_as_a_whole_or_not_at_all(self):
+        config = {"model_type": "other", "intermediate_size": 6, "hidden_size": 4, "d_state": 3}
+        write_model(numbered({"up": [6, 4], "down": [4, 6], "ssm": [3]}), config)
+        Path("hf/params.json").write_text('{"hidden_dim": 6}')
+        up, down = {"pad": "up", "multiple": 8}, {"pad": "down", "dim": 1, "multiple": 8}
+        self.transformed([up, down])
+        self.assertEqual(self.config(), config | {"intermediate_size": 8})
+        self.assertFalse(Path("out/params.json").exists())
+        for steps, name in [([up], "down"), ([{"pad": "ssm", "multiple": 8}], "ssm")]:
+            self.refuses(["reshard", "hf", "no", "--transform", steps], "no config", repr(name))
+        write_model(numbered({"gate_up": [12, 4], "down": [4, 6]}), config)
+        self.refuses(["reshard", "hf", "no", "--transform", [down]], "no config", "'gate_up'")
+
     def test_a_cast_changes_the_dtype_and_no_other_text(self):
         write_model({"w": counting([9]), "norm": counting([2])}, {})
         text = '{\r\n "z": [1, {"dtype": "x"}], /* "a" */ "torch_dtype" : "%s",\r\n "s": "\\"}"}'
@@ -196,6 +225,27 @@ class OptimiserTest(TransformTest):
             self.dtensor("diff", FILES / name, "back")
             # c has another learning rate.
             self.refuses(["reshard", FILES / name, "no", *to_dcp, [steps("a", "c")[0]]], "unfused")
+
+    def test_groups_follow_state_that_was_saved_apart_from_its_model(self):
+        to_dcp = ["--overwrite", "--format", "dcp", "--transform"]
+        for name in ("adam", "adam_d", "flat"):
+            self.dtensor("reshard", FILES / name, name, *to_dcp, [{"drop": "app.model.*"}])
+        self.dtensor(
+            "reshard", "adam", "out", *to_dcp, [{"rename": "{p}.b.{s}", "to": "{p}.d.{s}"}]
+        )
+        self.dtensor("diff", "out", "adam_d")
+        fuse = [{"fuse": ["{p}.a.{s}", "{p}.b.{s}"], "into": "{p}.both.{s}"}]
+        self.dtensor("reshard", "adam", "out", *to_dcp, fuse)
+        self.assertIn("['both.weight']", self.dtensor("diff", "adam", "out", status=1).stdout)
+        self.refuses(["reshard", "flat", "no", *to_dcp, fuse], "can't follow")
+
+    def test_an_optimisers_file_is_not_left_beside_reordered_weights(self):
+        write_model(numbered({"q": [4, 2]}), {})
+        Path("hf/optimizer.pt").write_text("state")
+        rope = [{"rope": "q", "head_dim": 4, "to": "pairs"}]
+        self.refuses(["reshard", "hf", "no", "--transform", rope], "'optimizer.pt'")
+        self.transformed(rope, source="hf/model.safetensors")
+        self.assertFalse(Path("out/optimizer.pt").exists())
 
     def test_state_that_cannot_follow_is_refused(self):
         weights = numbered({"a.w": [2, 3], "b.w": [2, 3]})

@@ -115,6 +115,15 @@ class BareRanksReader {
     }
     tensor.parts[rank] = entry.part;
     if (shard == nullptr) return absl::OkStatus();
+    if (chooser_ == nullptr && earlier != nullptr && earlier->stage != shard->stage &&
+        FindLayer(item.name)) {
+      return Invalid(
+          "pipeline stages ", earlier->stage, " and ", shard->stage, " both have ",
+          Quoted(item.name),
+          "; if each numbers its layers from 0, give --from with a pp axis and a preset");
+    }
+    if (shard->stages > std::ssize(contents_.has_stage)) contents_.has_stage.resize(shard->stages);
+    contents_.has_stage[shard->stage] = true;
     tensor.shards[rank] = entry.shard;
     if (shard->offsets && entry.item.bytes() > 0) {
       const Box box{*shard->offsets, entry.item.shape};

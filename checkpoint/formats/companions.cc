@@ -46,7 +46,11 @@ class ReadFileSet {
 
   // By its path within the source.
   bool IsOtherCopy(const std::string& name) const {
-    if (name.starts_with("original/")) return MatchesAny(name, {"*.@(pth|pt|bin|safetensors)"});
+    if (name.starts_with("original/") || name.starts_with("sharded/")) {
+      const std::string file = fs::path(name).filename();
+      return IsWeightsFile(file) || IsConsolidatedFile(file) ||
+             MatchesAny(file, {"model--+([0-9])-of-+([0-9]).safetensors"});
+    }
     if (name.find('/') != std::string::npos) return false;
     if (IsWeightsFile(name) || std::ranges::any_of(paths_, [&](const fs::path& read) {
           return read.stem() == fs::path(name).stem() &&
@@ -57,10 +61,11 @@ class ReadFileSet {
     if (weights_name_ != "model") {
       return MatchesAny(name, {(weights_name_ + "[.-]*").c_str()});
     }
-    return MatchesAny(
-        name, {"@(model|pytorch_model).@(fp16|fp32|bf16)*", "@(tf|flax|rust)_model[.-]*",
-               "consolidated*.@(safetensors|pth|index.json)", "model*.onnx*", "!(mmproj*).gguf",
-               "*.tflite", "@(onnx|openvino|coreml|sharded)"});
+    return IsConsolidatedFile(name) ||
+           MatchesAny(name,
+                      {"@(model|pytorch_model).@(fp16|fp32|bf16)*", "@(tf|flax|rust)_model[.-]*",
+                       "model*.onnx*", "!(*mmproj*|*[Ll]o[Rr][Aa]*|*adapter*).gguf", "*.tflite",
+                       "@(onnx|openvino|coreml)"});
   }
 
  private:
@@ -145,6 +150,9 @@ absl::StatusOr<Companions> Companions::Of(const std::string& source, const Conte
       }
     }
   }
+  for (const std::string& name : contents.outdated_files) {
+    if (walk.files.erase(name) > 0) walk.left_out.push_back(name);
+  }
   for (const auto& [name, text] : contents.made_files) walk.files[name] = {name, "", text};
   Companions companions{.left_out = std::move(walk.left_out)};
   for (auto& [name, file] : walk.files) companions.files.push_back(std::move(file));
@@ -152,7 +160,7 @@ absl::StatusOr<Companions> Companions::Of(const std::string& source, const Conte
 }
 
 std::string WeightsNameFor(const Contents& contents, const Companions& companions) {
-  const std::string read = ReadFileSet(contents).weights_name();
+  std::string read = ReadFileSet(contents).weights_name();
   if (read != "model" || (contents.format != "ranks" && contents.format != "dcp")) return read;
   // These formats don't keep the name, but the config shows it.
   const auto has = [&](const char* pattern) {

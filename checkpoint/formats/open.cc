@@ -7,10 +7,12 @@
 #include "dtensor/checkpoint/formats/companions.h"
 #include "dtensor/checkpoint/formats/file_entry.h"
 #include "dtensor/checkpoint/formats/find_files.h"
+#include "dtensor/checkpoint/formats/output.h"
 #include "dtensor/checkpoint/formats/rank_file_names.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/checkpoint/models/needed_tensors.h"
 #include "dtensor/checkpoint/models/shape_check.h"
+#include "dtensor/checkpoint/storage/model_files.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
@@ -85,6 +87,12 @@ absl::Status CheckWhatTrainersSay(const FoundFiles& found, const Contents& conte
     return Damaged(Quoted(found.paths[0]), " says that the model is cut among ",
                    contents.model_parallel_size, " ranks, so files are missing");
   }
+  const std::vector<bool>& stages = contents.has_stage;
+  if (const auto lacking = std::find(stages.begin(), stages.end(), false);
+      lacking != stages.end()) {
+    return Damaged("its mesh has ", stages.size(), " pipeline stages, and the files of stage ",
+                   lacking - stages.begin(), " are missing");
+  }
   for (const Item& item : contents.items) {
     if (item.is_tensor() && item.problem.ok() && item.name.ends_with(".weight") &&
         item.shape == Shape{0} && !contents.is_own) {
@@ -97,7 +105,21 @@ absl::Status CheckWhatTrainersSay(const FoundFiles& found, const Contents& conte
   return absl::OkStatus();
 }
 
-// `config_is_for_it` is false for any file that merely lies beside a config.
+// A file may merely lie beside a model and its config. Or it is all of a result of ours, whose
+// index then speaks for it.
+bool IsHeldToConfig(const std::string& file) {
+  const std::string name = std::filesystem::path(file).filename();
+  const std::string folder = FolderOfSource(file);
+  if (name == "model.safetensors") {
+    const auto index = ReadDocumentFile(folder + "/model.safetensors.index.json");
+    return !index.ok() || !IsOwnHfIndex(*index);
+  }
+  return IsWeightsFile(name) || IsConsolidatedFile(name) ||
+         std::ranges::none_of(WeightsIn(folder), [](const std::filesystem::path& other) {
+           return IsWeightsFile(other.filename()) || IsConsolidatedFile(other.filename());
+         });
+}
+
 absl::Status JudgeWholeness(absl::Status names, bool config_is_for_it, const OpenOptions& options,
                             Contents& contents) {
   absl::Status model;
@@ -139,9 +161,9 @@ absl::StatusOr<Contents> OpenContents(const std::string& path, const SourceOptio
   DT_RETURN_IF_ERROR(AsDamage(SortItems(contents.items)));
   if (is_folder) WarnOfUnreadWeights(path, contents);
   names.Update(CheckWhatTrainersSay(found, contents));
-  DT_RETURN_IF_ERROR(JudgeWholeness(names,
-                                    !is_one_named_file || found.has_usual_name || !contents.config,
-                                    options.open, contents));
+  DT_RETURN_IF_ERROR(JudgeWholeness(
+      names, !is_one_named_file || !contents.config || IsHeldToConfig(found.paths[0]), options.open,
+      contents));
   return contents;
 }
 

@@ -57,7 +57,13 @@ struct Numbered {
     }
     return std::nullopt;
   }
-  std::optional<size_t> PlaceOfRank() const { return PlaceAfter({"rank", "consolidated"}); }
+  std::optional<size_t> PlaceOfRank() const {
+    if (IsMetas()) return 0;
+    return PlaceAfter({"_rank", "-rank", ".rank", "prank", "localrank", "globalrank"});
+  }
+  bool IsMetas() const {
+    return words[0] == "consolidated." && !numbers.empty() && numbers[0].size() == 2;
+  }
 
   // -1 if it is too large to count anything.
   int64_t NumberAt(size_t place) const {
@@ -149,7 +155,8 @@ absl::Status CheckOtherRanks(const std::set<fs::path>& paths, bool has_layout) {
   }
   // A rank in a name may be a LoRA's, which never counts from 0.
   const bool counts_from_0 =
-      numbers.contains(0) || first.PlaceAfter({"mp_rank", "tp_rank", "pp_rank", "consolidated"}) ||
+      numbers.contains(0) || first.PlaceAfter({"mp_rank", "tp_rank", "pp_rank"}) ||
+      first.IsMetas() ||
       (!has_layout && paths.begin()->has_extension() && first.words[0].starts_with("rank"));
   if (!counts_from_0 || numbers.empty()) return absl::OkStatus();
   if (unread) return NotAmongThem(*unread);
@@ -218,17 +225,26 @@ absl::Status CheckNamesShowNoMore(const std::vector<std::string>& files, bool ha
   std::set<fs::path> folders;
   for (const std::string& file : files) {
     if (absl::StrContains(fs::path(file).filename().string(), "zero_pp_rank_")) {
-      return absl::DataLossError(Quoted(file) +
-                                 " is one rank's part of a DeepSpeed ZeRO checkpoint, and the "
-                                 "weights are missing from it; "
-                                 "merge them with DeepSpeed's zero_to_fp32.py first");
+      return absl::DataLossError(
+          Quoted(file) +
+          " is one rank's part of a DeepSpeed ZeRO checkpoint, and the "
+          "weights are missing from it; "
+          "merge them with DeepSpeed's zero_to_fp32.py first, or for stages 1 and 2 name the "
+          "'mp_rank_*_model_states.pt'");
     }
     read.insert(file);
-    folders.insert(fs::absolute(file).lexically_normal().parent_path());
+    // A folder with a config is a model's, whose name may give a LoRA's rank.
+    const fs::path folder = fs::absolute(file).lexically_normal().parent_path();
+    std::error_code error;
+    if (absl::StrContains(folder.filename().string(), "p_rank") ||
+        !(fs::exists(folder / "config.json", error) ||
+          fs::exists(folder / "adapter_config.json", error))) {
+      folders.insert(folder);
+    }
   }
   DT_RETURN_IF_ERROR(CheckCountInNames(read));
   DT_RETURN_IF_ERROR(CheckOtherRanks(read, has_layout));
-  return CheckOtherRanks(folders, has_layout);
+  return folders.empty() ? absl::OkStatus() : CheckOtherRanks(folders, has_layout);
 }
 
 std::optional<std::string> FindGap(const std::vector<std::string>& files, int first) {

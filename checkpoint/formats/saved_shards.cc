@@ -28,6 +28,23 @@ Dims MeshShapeOf(const Pickle::Value& mesh) {
   return shape.empty() ? ranks.arguments()[2].dims().value_or(Dims()) : shape;
 }
 
+Pickle::Value NamesOf(const Pickle::Value& mesh) {
+  return mesh["_mesh_dim_names"].size() > 0 ? mesh["_mesh_dim_names"] : mesh["mesh_dim_names"];
+}
+
+void FindStage(const Pickle::Value& root, SavedShard& shard) {
+  const Dims shape = MeshShapeOf(root);
+  const Dims place = root["_coordinate_on_dim"].dims().value_or(Dims());
+  for (size_t axis = 0; axis < std::min(shape.size(), place.size()); ++axis) {
+    const std::string_view name = NamesOf(root)[axis].text();
+    if ((name == "pp" || name.starts_with("pipe")) && place[axis] >= 0 &&
+        place[axis] < shape[axis] && shape[axis] <= kMaxRanks) {
+      shard.stage = place[axis];
+      shard.stages = shape[axis];
+    }
+  }
+}
+
 // A _StridedShard of split factor n cuts after later axes that together make n parts. Empty if
 // there are no such axes.
 std::optional<std::vector<int>> OrderOfCuts(const SavedShard& shard) {
@@ -124,8 +141,8 @@ SavedShard SavedShard::OfDTensor(Shape global_shape, const Pickle::Value& spec) 
   SavedShard shard{std::move(global_shape)};
   const Pickle::Value mesh = spec["mesh"];
   const Pickle::Value placements = spec["placements"];
-  const Pickle::Value names =
-      mesh["_mesh_dim_names"].size() > 0 ? mesh["_mesh_dim_names"] : mesh["mesh_dim_names"];
+  const Pickle::Value names = NamesOf(mesh);
+  FindStage(mesh["_root_mesh"], shard);
   const Dims shape = MeshShapeOf(mesh);
   shard.coordinates = mesh["_coordinate_on_dim"].dims().value_or(Dims());
   bool is_understood = shape.size() == placements.size() &&

@@ -35,6 +35,9 @@ struct SavedShard {
   Dims coordinates = {};
   // The axes that the spec says to cut by, in that order.
   Dims order = {};
+  // The rank's place along the pipeline axis of the mesh that this one was taken from.
+  int64_t stage = 0;
+  int64_t stages = 1;
   // Of a ShardedTensor. A rank may have any number of its shards, and with none it has no offsets.
   bool is_sharded_tensor = false;
   std::optional<Dims> offsets = std::nullopt;

@@ -116,7 +116,7 @@ class ZstdChunks::Chunk final : public Values {
   absl::StatusOr<std::shared_ptr<const Copy>> Expand() const {
     DT_ASSIGN_OR_RETURN(auto reserved, scratch_->Reserve(std::min(item_.bytes(), int64_t{1} << 62) +
                                                          kMostFrameBytes));
-    const auto copy = std::make_shared<Copy>(reserved.first, reserved.second);
+    auto copy = std::make_shared<Copy>(reserved.first, reserved.second);
     DT_ASSIGN_OR_RETURN(const Range bytes, Decompress(store_, extent_, *copy->file, copy->room));
     const int file =
         copy->store.files().Adopt(copy->file, store_.files().path(store_.extent(extent_).file));

@@ -42,11 +42,11 @@ class ConfigUpdate {
 
   const std::string& text() const { return text_; }
 
-  // The config's dtype is that of most of the weights that have no scales.
+  // The config's dtype is that of most of the weights. transformers can't build a model in float8.
   void SetDType(const std::set<DType>& targets) {
     std::map<DType, double> elements;
     for (const Item* item : weights_) {
-      if (IsFloating(item->type->dtype) && !IsScaled(*item))
+      if (IsFloating(item->type->dtype) && item->type->size() > 1)
         elements[item->type->dtype] += static_cast<double>(NumElements(item->shape));
     }
     if (elements.empty()) return;
@@ -106,14 +106,16 @@ class ConfigUpdate {
 
   // Fails for a weight that was resized, or that fitted the old config, and doesn't fit the new.
   absl::Status CheckSizes(const ModelConfig& updated) const {
+    const Item* misfit = preset_ == nullptr ? FindMisfitByLengths() : nullptr;
     for (const Item* item : weights_) {
-      if (Fits(*item, updated) || (!item->resized && !Fits(*item, config_))) continue;
-      return Invalid(
-          "no config describes the result: tensor ", Quoted(item->name), " is ",
-          ShapeToString(item->shape),
-          ", unlike the others that share a size with it; pad or trim them all alike, or "
-          "give --config none to copy ",
-          Quoted(config_.path()), " with its old sizes");
+      if (item != misfit && (Fits(*item, updated) || (!item->resized && !Fits(*item, config_))))
+        continue;
+      return Invalid("no config describes the result: tensor ", Quoted(item->name), " is ",
+                     ShapeToString(item->shape),
+                     ", which no size that dtensor can set gives it; pad or trim alike all that "
+                     "share a size, or "
+                     "give --config none to copy ",
+                     Quoted(config_.path()), " with its old sizes");
     }
     return absl::OkStatus();
   }
@@ -131,9 +133,36 @@ class ConfigUpdate {
     if (dim == 0 && HasARowForEachToken(item.name) && !absl::StrContains(item.name, "transform."))
       return "vocab";
     // Otherwise a length says what it is only if one size has it.
-    std::vector<std::string> names = {"ffn", "hidden", "max_position_embeddings"};
+    std::vector<std::string> names = {"ffn", "hidden", "vocab", "max_position_embeddings"};
     std::erase_if(names, [&](const std::string& name) { return config_.Find(name) != before; });
-    return names.size() == 1 && preset_ == nullptr ? names.front() : "";
+    const auto members = *config_.json().AsObject();
+    const auto keys = std::ranges::count_if(
+        members, [&](const auto& one) { return one.second.AsInteger().value_or(-1) == before; });
+    return names.size() == 1 && keys <= 1 && preset_ == nullptr ? names.front() : "";
+  }
+
+  // With no preset: a weight that changed in an unknown size, or kept one that others changed.
+  const Item* FindMisfitByLengths() const {
+    if (config_.model_type().empty()) return nullptr;
+    std::map<int64_t, int64_t> changed;
+    for (const Item* item : weights_) {
+      if (!item->resized || item->shape[item->resized->first] == item->resized->second) continue;
+      const std::string name = SizeNameOf(*item);
+      if (name.empty()) return item;
+      if (name != "vocab") changed[item->resized->second] = item->shape[item->resized->first];
+    }
+    for (const Item* item : weights_) {
+      // A gate may be fused with what it gates.
+      const auto is_old = [&](int64_t length) {
+        return changed.contains(length) || (length % 2 == 0 && changed.contains(length / 2));
+      };
+      if (item->resized ? changed.contains(item->resized->second) &&
+                              changed[item->resized->second] != item->shape[item->resized->first]
+                        : std::ranges::any_of(item->shape, is_old)) {
+        return item;
+      }
+    }
+    return nullptr;
   }
 
   bool Fits(const Item& item, const ModelConfig& config) const {
@@ -158,6 +187,14 @@ class ConfigUpdate {
 absl::Status UpdateConfig(const CastLog& casts, Contents& contents) {
   const bool is_resized = std::ranges::any_of(
       contents.items, [](const Item& item) { return item.resized.has_value(); });
+  // These say again what the config says.
+  if (!casts.dequantised.empty() && std::ranges::none_of(contents.items, [&](const Item& item) {
+        return WeightOf(item, contents.items) != nullptr;
+      })) {
+    contents.outdated_files.emplace_back("hf_quant_config.json");
+  }
+  if (is_resized && contents.config && contents.config_name != "params.json")
+    contents.outdated_files.emplace_back("params.json");
   if (!contents.config || (casts.targets.empty() && !is_resized)) return absl::OkStatus();
   const std::string path = contents.config->path();
   ConfigUpdate update(contents);

@@ -86,6 +86,13 @@ struct Contents {
   std::string weights_name = "model";
   // Texts that are written in place of the source's files of these names.
   std::map<std::string, std::string> made_files;
+  // Files that the transforms have made untrue, and that no loader of the result needs.
+  std::vector<std::string> outdated_files;
+  // What the steps took without matching it. State that went with its parameter has its new name
+  // here, and scales that were applied have none.
+  std::multimap<std::string, std::string> followed;
+  // Whether a step has moved elements within their shape, which no loader of old state could see.
+  bool is_reordered = false;
 
   std::optional<ModelConfig> config;
   // Its path within the checkpoint.
@@ -103,6 +110,8 @@ struct Contents {
   bool is_own = false;
   // Among how many files a trainer says that it has cut the model.
   int64_t model_parallel_size = 1;
+  // For each pipeline stage that saved DTensors tell of, whether its files are here.
+  std::vector<bool> has_stage;
   // Why this looks like only a part of a checkpoint. It can be looked at, but not taken for a
   // whole.
   absl::Status incomplete;

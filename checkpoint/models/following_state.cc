@@ -28,6 +28,20 @@ bool CanFollowAlong(const Item& state, const Item& parameter, int dim) {
   return has_dim && !parameter.shape.empty() && state.shape[dim] == parameter.shape[dim];
 }
 
+// The parameter in a name like "optimizer.state.a.weight.exp_avg", for the `table` "state.".
+std::optional<std::string> ParameterIn(std::string_view table, const std::string& name) {
+  const size_t at = absl::StrCat(".", name).find(absl::StrCat(".", table));
+  const size_t end = name.rfind('.');
+  if (at == std::string::npos || end <= at + table.size()) return std::nullopt;
+  return name.substr(at + table.size(), end - at - table.size());
+}
+
+// A regrouping, as an optimiser names the parameters.
+struct NameChange {
+  std::vector<std::string> from;
+  std::vector<std::string> to;
+};
+
 class StateRegrouper {
  public:
   StateRegrouper(const std::vector<Item>& items, RegroupTensors regroup_tensors, StepResult& result)
@@ -35,6 +49,7 @@ class StateRegrouper {
 
   absl::Status Follow(const Regrouping& parameters, int dim) {
     for (const Item* parameter : parameters.from) regrouping_of_[parameter] = &parameters;
+    NoteChangeOfState(parameters);
     const Item& first = *parameters.from.front();
     dim = ResolveDim(dim, first.shape).value_or(0);
     const bool is_rename = parameters.from.size() == 1 && parameters.to.size() == 1;
@@ -58,8 +73,13 @@ class StateRegrouper {
   // Such as param_groups.0.params.
   absl::Status RewriteListsOfNames() {
     for (const Item& item : items_) {
-      if (HoldsSettings(item) && result_.taken.insert(item.name).second)
-        result_.made.push_back(item);
+      if (!HoldsSettings(item) || !result_.taken.insert(item.name).second) continue;
+      Item& kept = result_.made.emplace_back(item);
+      if (changes_of_state_.contains(ParameterIn("param_groups.", item.name).value_or(""))) {
+        kept.problem.Update(
+            Invalid("entry ", Quoted(item.name),
+                    " can't follow its parameter, which is not in this checkpoint"));
+      }
     }
     for (Item& item : result_.made) {
       if (!HoldsSettings(item)) continue;
@@ -74,11 +94,41 @@ class StateRegrouper {
     return absl::OkStatus();
   }
 
-  std::vector<std::string> followed;
+  std::multimap<std::string, std::string> followed;
 
  private:
   static bool HoldsSettings(const Item& item) {
     return item.kind == Item::Kind::kOpaque && SoundsLikeOptimiserState(item.name);
+  }
+
+  // An optimiser that is saved apart from its model has only its state to tell of the parameters.
+  void NoteChangeOfState(const Regrouping& state) {
+    NameChange change;
+    for (const Item* item : state.from)
+      change.from.push_back(ParameterIn("state.", item->name).value_or(""));
+    for (const std::string& name : state.to)
+      change.to.push_back(ParameterIn("state.", name).value_or(""));
+    if (change.from == change.to || std::ranges::count(change.to, "") > 0) return;
+    for (const std::string& name : change.from) {
+      if (!name.empty() && !state_.parameters.contains(name))
+        changes_of_state_.emplace(name, change);
+    }
+  }
+
+  std::optional<NameChange> ChangeOf(const std::string& known_as) const {
+    if (const auto found = changes_of_state_.find(known_as); found != changes_of_state_.end())
+      return found->second;
+    const auto known = state_.parameters.find(known_as);
+    const auto found =
+        regrouping_of_.find(known != state_.parameters.end() ? known->second : nullptr);
+    if (found == regrouping_of_.end()) return std::nullopt;
+    const auto& [parameter, regrouping] = *found;
+    NameChange change;
+    for (const Item* part : regrouping->from)
+      change.from.push_back(NameForOptimiser(parameter->name, known_as, part->name));
+    for (const std::string& name : regrouping->to)
+      change.to.push_back(NameForOptimiser(parameter->name, known_as, name));
+    return change;
   }
 
   absl::Status FollowOne(const Regrouping& parameters, const Item& parameter,
@@ -98,7 +148,7 @@ class StateRegrouper {
                        Quoted(name_for(part->name)), " to go with it; drop it in an earlier step");
       }
       state.from.push_back(like);
-      followed.push_back(like->name);
+      for (const std::string& made : state.to) followed.emplace(like->name, made);
     }
     if (entry.item->is_tensor()) return WithContext(regroup_tensors_(state, dim), Quoted(name));
 
@@ -126,24 +176,20 @@ class StateRegrouper {
     for (const PlainValue& one : value.items) listed.insert(one.text);
     std::vector<PlainValue> rewritten;
     for (const PlainValue& one : value.items) {
-      const auto known = one.kind == PlainValue::Kind::kString ? state_.parameters.find(one.text)
-                                                               : state_.parameters.end();
-      const auto found =
-          regrouping_of_.find(known != state_.parameters.end() ? known->second : nullptr);
-      if (found == regrouping_of_.end()) {
+      const std::optional<NameChange> change =
+          one.kind == PlainValue::Kind::kString ? ChangeOf(one.text) : std::nullopt;
+      if (!change) {
         rewritten.push_back(one);
         continue;
       }
-      const auto& [parameter, regrouping] = *found;
-      for (const Item* part : regrouping->from) {
-        if (listed.contains(NameForOptimiser(parameter->name, one.text, part->name))) continue;
-        return Invalid("this parameter group has ", Quoted(parameter->name), " but not ",
-                       Quoted(part->name), ", which is fused with it; leave them unfused");
+      for (const std::string& part : change->from) {
+        if (listed.contains(part)) continue;
+        return Invalid("this parameter group has ", Quoted(one.text), " but not ", Quoted(part),
+                       ", which is fused with it; leave them unfused");
       }
-      for (size_t i = 0; parameter == regrouping->from.front() && i < regrouping->to.size(); ++i) {
-        rewritten.push_back({PlainValue::Kind::kString, 0,
-                             NameForOptimiser(parameter->name, one.text, regrouping->to[i])});
-      }
+      if (one.text != change->from.front()) continue;
+      for (const std::string& name : change->to)
+        rewritten.push_back({PlainValue::Kind::kString, 0, name});
     }
     value.items = std::move(rewritten);
     return absl::OkStatus();
@@ -154,6 +200,7 @@ class StateRegrouper {
   const RegroupTensors regroup_tensors_;
   StepResult& result_;
   std::map<const Item*, const Regrouping*> regrouping_of_;
+  std::map<std::string, NameChange> changes_of_state_;
 };
 
 // As "optimizer.state.3.exp_avg".
@@ -167,12 +214,11 @@ bool IsNumberedState(std::string_view name) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::string>> RegroupState(const std::vector<Item>& items,
-                                                      const std::vector<Regrouping>& regroupings,
-                                                      int dim, RegroupTensors regroup_tensors,
-                                                      StepResult& result) {
+absl::StatusOr<std::multimap<std::string, std::string>> RegroupState(
+    const std::vector<Item>& items, const std::vector<Regrouping>& regroupings, int dim,
+    RegroupTensors regroup_tensors, StepResult& result) {
   if (std::ranges::none_of(items, SoundsLikeOptimiserState, &Item::name))
-    return std::vector<std::string>();
+    return std::multimap<std::string, std::string>();
   StateRegrouper regrouper(items, regroup_tensors, result);
   for (const Regrouping& parameters : regroupings)
     DT_RETURN_IF_ERROR(regrouper.Follow(parameters, dim));

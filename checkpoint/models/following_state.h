@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -27,11 +28,10 @@ struct StepResult {
 using RegroupTensors = absl::FunctionRef<absl::Status(const Regrouping&, int dim)>;
 
 // Handles the state that the step's own patterns didn't take. `dim` is the step's. Returns the old
-// names of that state. An entry that is not a tensor, and can't follow, gets a problem.
-absl::StatusOr<std::vector<std::string>> RegroupState(const std::vector<Item>& items,
-                                                      const std::vector<Regrouping>& regroupings,
-                                                      int dim, RegroupTensors regroup_tensors,
-                                                      StepResult& result);
+// and new names of that state. An entry that is not a tensor, and can't follow, gets a problem.
+absl::StatusOr<std::multimap<std::string, std::string>> RegroupState(
+    const std::vector<Item>& items, const std::vector<Regrouping>& regroupings, int dim,
+    RegroupTensors regroup_tensors, StepResult& result);
 
 // A plain optimiser knows its parameters by number, so its state can't follow one whose elements
 // move. State that has the shape of one of `moved` gets a problem.

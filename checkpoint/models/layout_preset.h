@@ -42,7 +42,7 @@ struct LayoutPreset {
   // A tensor that a model must have, under one of these names.
   struct Need {
     std::vector<std::string> names;
-    // Always if empty. Otherwise if one of them is the model type, or a key that is true.
+    // Always if empty. Otherwise if each word of one is the model type, or a key that is true.
     std::vector<std::string> conditions;
   };
 

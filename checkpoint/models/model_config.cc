@@ -34,6 +34,12 @@ constexpr std::pair<std::string_view, std::string_view> kMeanings[] = {
     {"vocab", "vocab_size"},
 };
 
+// save_pretrained keeps any key that it was given.
+bool IsIgnored(const ModelConfig& config, std::string_view key) {
+  return key == "intermediate_size" &&
+         (config.model_type() == "gpt2" || config.model_type() == "gpt_bigcode");
+}
+
 // Reads sums of products of numbers, names and brackets. A missing value is a NotFound.
 class Evaluator {
  public:
@@ -156,7 +162,7 @@ bool ModelConfig::is_params() const { return model_type().empty() && json_.Find(
 std::optional<int64_t> ModelConfig::Find(std::string_view name) const {
   if (const auto value = json_[name].AsInteger(); value.ok() && *value > 0) return *value;
   for (const auto& [known, meaning] : kMeanings) {
-    if (known != name) continue;
+    if (known != name || IsIgnored(*this, meaning)) continue;
     if (const auto value = Evaluator(meaning, this, true).Whole(); value.ok()) return *value;
   }
   return std::nullopt;
@@ -165,7 +171,8 @@ std::optional<int64_t> ModelConfig::Find(std::string_view name) const {
 std::optional<std::string> ModelConfig::KeyOf(std::string_view name) const {
   if (json_.Find(name)) return std::string(name);
   for (const auto& [known, meaning] : kMeanings) {
-    if (known == name && json_.Find(meaning)) return std::string(meaning);
+    if (known == name && json_.Find(meaning) && !IsIgnored(*this, meaning))
+      return std::string(meaning);
   }
   if (name == "ffn" && json_.Find("n_embd")) return "n_inner";
   return std::nullopt;

@@ -4,10 +4,13 @@
 #include <set>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "dtensor/checkpoint/models/layout_preset.h"
 #include "dtensor/checkpoint/models/leaders.h"
 #include "dtensor/checkpoint/models/reshaping.h"
+#include "dtensor/checkpoint/models/shape_check.h"
+#include "dtensor/checkpoint/models/stage_layers.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
@@ -33,7 +36,7 @@ class NeedsCheck {
   NeedsCheck(const LayoutPreset& preset, const ModelConfig& config, const std::vector<Item>& items)
       : preset_(preset), config_(config), met_(preset.needs.size()) {
     for (const Item& item : items) {
-      if (item.is_tensor() && !SoundsLikeOptimiserState(item.name) &&
+      if (item.is_tensor() && !SoundsLikeOptimiserState(item.name) && !IsOfATower(item.name) &&
           WeightOf(item, items) == nullptr)
         Add(item);
     }
@@ -54,7 +57,7 @@ class NeedsCheck {
       if (!Applies(need)) continue;
       const bool is_in_layers = StageOf(need) == LayoutPreset::Stage::kLayer;
       if (met_[need].layers.empty() &&
-          (is_in_layers ? has_strangers_in_layers_ : HasStandIn(need))) {
+          (is_in_layers ? HasStandInInLayers(need) : HasStandIn(need))) {
         result.has_all = false;
         continue;
       }
@@ -99,6 +102,7 @@ class NeedsCheck {
     if (layer) layers_.insert(layer->number);
     if (is_known) return;
     has_strangers_in_layers_ |= layer.has_value();
+    has_strange_matrices_ |= layer && item.shape.size() > 1;
     if (!layer) strangers_.push_back(&item);
   }
 
@@ -124,7 +128,9 @@ class NeedsCheck {
     const bool is_causal = absl::StrContains(architectures, "CausalLM");
     const bool has_own_head = !is_tied.value_or(!is_causal);
     if (StageOf(need) == LayoutPreset::Stage::kHead) {
-      return has_own_head &&
+      // Embedding models save the bare model under the config that they were trained from.
+      const bool is_bare = is_causal && prefix_.empty() && family_ == 0;
+      return has_own_head && !is_bare &&
              (is_causal || architectures == "null" || absl::StrContains(architectures, "LMHead"));
     }
     // Of two tied tensors, either may be the one that is saved.
@@ -132,8 +138,16 @@ class NeedsCheck {
       return false;
     const std::vector<std::string>& conditions = preset_.needs[need].conditions;
     return conditions.empty() || std::ranges::any_of(conditions, [&](const std::string& one) {
-             return one == config_.model_type() || config_.IsTrue(one);
+             return std::ranges::all_of(
+                 std::vector<std::string>(absl::StrSplit(one, ' ')), [&](const std::string& word) {
+                   return word == config_.model_type() || config_.IsTrue(word);
+                 });
            });
+  }
+
+  bool HasStandInInLayers(size_t need) const {
+    const auto& shape = RuleOf(need).shape;
+    return shape && shape->size() > 1 ? has_strange_matrices_ : has_strangers_in_layers_;
   }
 
   // A tensor outside the layers that may be it, under another name.
@@ -160,6 +174,7 @@ class NeedsCheck {
   std::set<int64_t> known_layers_;
   bool has_met_any_ = false;
   bool has_strangers_in_layers_ = false;
+  bool has_strange_matrices_ = false;
   std::vector<const Item*> strangers_;
   // How this checkpoint would name a tensor: what stands before the layers, and which of a need's
   // names it uses.
@@ -167,22 +182,85 @@ class NeedsCheck {
   size_t family_ = 0;
 };
 
+using LayerLists = std::map<std::string_view, std::set<int64_t>>;
+
+absl::Status LayerIsMissing(const ModelConfig& config, int64_t layers,
+                            const LayerLists::value_type& list) {
+  int64_t lacking = 0;
+  while (list.second.contains(lacking)) ++lacking;
+  return Invalid(Quoted(config.path()), " gives ", layers,
+                 " layers, but there are tensors for only ", list.second.size(), ": ",
+                 Quoted(absl::StrCat(list.first, lacking)), " is missing");
+}
+
+// Whether a key like "num_layers" has this count. Some models run each layer twice.
+bool GivesLayerCount(const JsonValue& json, int64_t count) {
+  const auto members = json.AsObject();
+  return members.ok() && std::ranges::any_of(*members, [&](const auto& one) {
+           return one.first == "text_config"
+                      ? GivesLayerCount(one.second, count)
+                      : one.first.starts_with("num_") && absl::StrContains(one.first, "layers") &&
+                            one.second.AsInteger().value_or(-1) == count;
+         });
+}
+
+// For a model that no preset knows. Its layers may be split among several lists.
+absl::Status CheckLayerCount(const ModelConfig& config, const std::vector<Item>& items) {
+  LayerLists lists;
+  for (const Item& item : items) {
+    if (absl::StrContains(item.name, "lora_")) return absl::OkStatus();
+    const auto layer = item.is_tensor() ? FindLayer(item.name) : std::nullopt;
+    if (!layer || SoundsLikeOptimiserState(item.name) || IsOfATower(item.name)) continue;
+    lists[layer->first].insert(layer->second);
+  }
+  constexpr std::pair<std::string_view, std::string_view> kKeys[] = {
+      {"encoder.layers.", "encoder_layers"},
+      {"decoder.layers.", "decoder_layers"},
+      {"encoder.block.", "num_layers"},
+      {"decoder.block.", "num_decoder_layers"}};
+  int64_t count = 0;
+  for (const auto& list : lists) {
+    count += std::ssize(list.second);
+    for (const auto& [name, key] : kKeys) {
+      const int64_t layers =
+          absl::StripPrefix(list.first, "model.") == name ? config.Find(key).value_or(0) : 0;
+      if (std::ssize(list.second) < layers) return LayerIsMissing(config, layers, list);
+    }
+  }
+  // EfficientNet's key is no count of anything.
+  const int64_t layers = config.Find("layers").value_or(0);
+  if (count == 0 || count >= layers || config.model_type() == "efficientnet")
+    return absl::OkStatus();
+  const auto& longest =
+      *std::ranges::max_element(lists, {}, [](auto& one) { return one.second.size(); });
+  return GivesLayerCount(config.json(), std::ssize(longest.second))
+             ? absl::OkStatus()
+             : LayerIsMissing(config, layers, longest);
+}
+
 absl::Status CheckScalesArePresent(const ModelConfig& config, const std::vector<Item>& items) {
   if (!config.json().Find("quantization_config")) return absl::OkStatus();
-  const auto is_float8_weight = [](const Item& item) {
-    return item.is_tensor() && IsFloating(item.type->dtype) && item.type->size() == 1 &&
-           item.name.ends_with(".weight");
+  const auto is_quantised = [](const Item& item) {
+    return item.is_tensor() && (item.name.ends_with(".qweight") ||
+                                (IsFloating(item.type->dtype) && item.type->size() == 1 &&
+                                 item.name.ends_with(".weight")));
   };
-  const auto scaled = std::ranges::find_if(items, [&](const Item& item) {
-    return is_float8_weight(item) && FamilyOf(item, items).size() > 1;
-  });
-  if (scaled == items.end()) return absl::OkStatus();
-  const std::string suffix = FamilyOf(*scaled, items)[1].name.substr(scaled->name.size());
+  const auto module_of = [](const Item& item) {
+    return item.name.substr(0, item.name.rfind('.') + 1);
+  };
+  // What the scales are called within a module. Only these methods are sure to have any.
+  const std::string method =
+      config.json()["quantization_config"]["quant_method"].AsString().value_or("");
+  std::string usual = method == "fp8" || method == "compressed-tensors" ? "weight_scale" : "";
+  const Item* bare = nullptr;
   for (const Item& item : items) {
-    if (is_float8_weight(item) && FamilyOf(item, items).size() == 1)
-      return Invalid("the scales ", Quoted(item.name + suffix), " are missing");
+    if (!is_quantised(item)) continue;
+    const std::vector<const Item*> scales = PossibleScalesOf(item, items);
+    if (!scales.empty()) usual = scales.front()->name.substr(module_of(item).size());
+    if (scales.empty() && bare == nullptr) bare = &item;
   }
-  return absl::OkStatus();
+  if (bare == nullptr || usual.empty()) return absl::OkStatus();
+  return Invalid("the scales ", Quoted(module_of(*bare) + usual), " are missing");
 }
 
 }  // namespace
@@ -194,7 +272,8 @@ NeededTensors CheckNeededTensors(const Contents& contents) {
     return {std::move(scales)};
   const LayoutPreset* preset = LayoutPreset::For(config);
   const std::optional<int64_t> layers = config->Find("layers");
-  if (preset == nullptr || !layers) return {};
+  if (preset == nullptr) return {CheckLayerCount(*config, contents.items)};
+  if (!layers) return {};
   return NeedsCheck(*preset, *config, contents.items).Run(*layers);
 }
 

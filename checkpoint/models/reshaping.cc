@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "dtensor/checkpoint/models/scales.h"
 #include "dtensor/checkpoint/models/views.h"
 #include "dtensor/tensor/status_util.h"
@@ -147,6 +148,23 @@ const Item* WeightOf(const Item& item, const std::vector<Item>& items) {
   const bool is_scaled = weight != nullptr && weight->is_tensor() &&
                          (weight->type->size() == 1 || name->ends_with("weight"));
   return is_scaled ? weight : nullptr;
+}
+
+std::vector<const Item*> PossibleScalesOf(const Item& weight, const std::vector<Item>& items) {
+  const std::string_view module =
+      std::string_view(weight.name).substr(0, weight.name.rfind('.') + 1);
+  const std::string_view leaf = std::string_view(weight.name).substr(module.size());
+  std::vector<const Item*> scales;
+  if (!leaf.ends_with("weight")) return scales;
+  for (auto item = std::ranges::lower_bound(items, module, {}, &Item::name);
+       item != items.end() && item->name.starts_with(module); ++item) {
+    const std::string_view rest = std::string_view(item->name).substr(module.size());
+    const bool is_of_weight = rest.starts_with(leaf) || rest.ends_with("scale_weight");
+    if (&*item != &weight && item->is_tensor() &&
+        (rest == "scale" || rest == "scales" || (is_of_weight && absl::StrContains(rest, "scale"))))
+      scales.push_back(&*item);
+  }
+  return scales;
 }
 
 Family FamilyOf(const Item& weight, const std::vector<Item>& items) {

@@ -16,6 +16,8 @@ using Family = std::vector<Item>;
 // The tensor that `item` is the scales of, or null.
 const Item* WeightOf(const Item& item, const std::vector<Item>& items);
 Family FamilyOf(const Item& weight, const std::vector<Item>& items);
+// Those, and what other quantisers call a weight's scales. Some of them divide by theirs.
+std::vector<const Item*> PossibleScalesOf(const Item& weight, const std::vector<Item>& items);
 
 // A scalar has no dim to join or split: its copies must be equal, and it is repeated. The other
 // three leave a scalar as it is. With several `groups`, the parts take turns: the fused tensor has

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "dtensor/checkpoint/models/layout_preset.h"
 #include "dtensor/checkpoint/models/leaders.h"
@@ -14,7 +15,7 @@ namespace {
 // Quantisers pack integers into shapes of their own.
 bool HasTheModelsShape(const Item& item) {
   return item.is_tensor() && item.problem.ok() && IsFloating(item.type->dtype) &&
-         !SoundsLikeOptimiserState(item.name);
+         !SoundsLikeOptimiserState(item.name) && !IsOfATower(item.name);
 }
 
 absl::Status CheckAgainstConfig(const LayoutPreset& preset, Contents& contents, bool& has_checked,
@@ -107,11 +108,16 @@ absl::Status CheckHiddenSizes(const LayoutPreset& preset, const std::vector<Item
 
 absl::Status CheckWithoutConfig(const Contents& contents) {
   for (const LayoutPreset& preset : LayoutPreset::OfModels()) {
-    const bool knows_all = std::ranges::all_of(contents.items, [&](const Item& item) {
-      return !HasTheModelsShape(item) || item.shape.empty() || preset.Find(item.name);
-    });
+    bool knows_all = true;
+    bool knows_layers = true;
+    for (const Item& item : contents.items) {
+      if (!HasTheModelsShape(item) || item.shape.empty() || preset.Find(item.name)) continue;
+      knows_all = false;
+      knows_layers = !preset.LayerOf(item.name);
+      if (!knows_layers) break;
+    }
     // Whole tensors of another architecture may use some of these names in other ways.
-    if (!knows_all && !contents.shapes_are_inferred) continue;
+    if (!knows_layers && !contents.shapes_are_inferred) continue;
     const absl::Status status = CheckHiddenSizes(preset, contents.items, knows_all, false);
     if (!status.ok() && !CheckHiddenSizes(preset, contents.items, knows_all, true).ok())
       return status;
@@ -120,6 +126,11 @@ absl::Status CheckWithoutConfig(const Contents& contents) {
 }
 
 }  // namespace
+
+bool IsOfATower(std::string_view name) {
+  return std::ranges::any_of(std::array{"vision", "visual", "audio", "speech", "projector"},
+                             [&](const char* word) { return absl::StrContains(name, word); });
+}
 
 absl::Status CheckShapes(Contents& contents, absl::Status& shortfall) {
   const ModelConfig* config = contents.model();

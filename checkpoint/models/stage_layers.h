@@ -2,12 +2,18 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "dtensor/checkpoint/models/layout_chooser.h"
 
 namespace dtensor::checkpoint {
+
+// The list that a tensor's layer is in, as "model.layers.", and its number, by the usual names.
+std::optional<std::pair<std::string_view, int64_t>> FindLayer(std::string_view name);
 
 // Gives the layers of pipeline stages that each count from 0 their numbers in the whole model.
 class StageLayers {

@@ -27,8 +27,8 @@ constexpr int64_t kMostGroups = 1 << 16;
 // What the steps so far have done.
 struct History {
   CastLog casts;
-  // The old names of state that went with its parameter.
-  std::vector<std::string> followed;
+  // Whether they are a plan's.
+  bool is_stored = false;
 };
 
 // Carries out one step that matches tensors by name.
@@ -52,11 +52,11 @@ class StepRun {
     }
     if (!regroupings_.empty()) {
       DT_ASSIGN_OR_RETURN(
-          const std::vector<std::string> followed,
+          auto followed,
           RegroupState(
               items_, regroupings_, step_.dim,
               [&](const Regrouping& state, int dim) { return Regroup(state, dim); }, result_));
-      history_.followed.insert(history_.followed.end(), followed.begin(), followed.end());
+      contents_.followed.merge(followed);
     }
     RefuseNumberedState(items_, moved_, result_);
     if (step_.op == Op::kFuse) DT_RETURN_IF_ERROR(CheckNoPartIsLeft());
@@ -153,6 +153,7 @@ class StepRun {
       case Op::kTrim:
         return AddMoved(item, Trim(Take(item), step_.dim, sizes_.front(), config_));
       case Op::kRope:
+        contents_.is_reordered = !history_.is_stored;
         return AddMoved(item, Rope(Take(item), sizes_.front(), step_.to_halves, config_));
       default:
         Take(item);
@@ -213,8 +214,16 @@ class StepRun {
     // From one float8 to the other, the scales still hold.
     const bool stays_quantised =
         item.type->dtype == step_.dtype || (IsFloating(step_.dtype) && SizeOf(step_.dtype) == 1);
-    if (item.type->size() == 1 && !stays_quantised && FamilyOf(item, items_).size() > 1)
-      return DequantiseOne(Take(item));
+    if (item.type->size() == 1 && !stays_quantised) {
+      if (FamilyOf(item, items_).size() > 1) return DequantiseOne(Take(item));
+      // A stored plan goes on casting each alone, which keeps their product.
+      const std::vector<const Item*> scales = PossibleScalesOf(item, items_);
+      if (!scales.empty() && !history_.is_stored) {
+        return Invalid(Quoted(scales.front()->name),
+                       " may be its scales; if they multiply it, rename them to ",
+                       Quoted(item.name + "_scale"), " in an earlier step");
+      }
+    }
     result_.taken.insert(item.name);
     DT_ASSIGN_OR_RETURN(result_.made.emplace_back(), Cast(item, step_.dtype));
     return absl::OkStatus();
@@ -233,6 +242,7 @@ class StepRun {
           "out of the step");
     }
     history_.casts.dequantised.push_back(weight.name);
+    contents_.followed.emplace(family[1].name, "");
     DT_ASSIGN_OR_RETURN(result_.made.emplace_back(),
                         Dequantise(weight, family[1], step_.dtype, config_));
     return absl::OkStatus();
@@ -274,9 +284,9 @@ absl::Status CheckNames(const TransformStep& step, const Contents& contents) {
 }
 
 // A step that was written for state to follow its parameter finds that done.
-bool IsDoneAlready(const TransformStep& step, const History& history) {
-  return !step.to.empty() && std::ranges::any_of(history.followed, [&](const std::string& name) {
-    return step.from.front().Match(name).has_value();
+bool IsDoneAlready(const TransformStep& step, const Contents& contents) {
+  return !step.to.empty() && std::ranges::any_of(contents.followed, [&](const auto& names) {
+    return step.from.front().Match(names.first).has_value();
   });
 }
 
@@ -293,7 +303,7 @@ absl::Status Apply(const Transform& transform, Contents& contents, History& hist
                           WithContext(StepRun(step, contents, history).Run(), step.op_name()));
       has_matched |= matched;
       // A preset of ours is not mistyped, and is judged as a whole.
-      if (matched || step.optional || !transform.preset.empty() || IsDoneAlready(step, history))
+      if (matched || step.optional || !transform.preset.empty() || IsDoneAlready(step, contents))
         continue;
       return Invalid(step.op_name(), " ", Quoted(step.from.front().text()),
                      " matches no tensor; see the names with dtensor inspect, or give the step "
@@ -326,7 +336,7 @@ absl::Status ApplyPlannedSteps(const std::vector<std::string>& steps, Contents& 
       Transform transform,
       WithContext(Transform::Load("[" + absl::StrJoin(steps, ",") + "]"), "--plan"));
   for (TransformStep& step : transform.steps) step.optional = true;
-  History history;
+  History history{.is_stored = true};
   DT_RETURN_IF_ERROR(WithContext(Apply(transform, contents, history), "--plan"));
   DT_RETURN_IF_ERROR(UpdateConfig(history.casts, contents));
   // A stored plan must go on running.

@@ -20,17 +20,35 @@ bool IsWeightsFile(const std::string& name) {
                            "__+([0-9]).metadata", "__+([0-9])_+([0-9]).distcp"});
 }
 
-bool IsConfigOrTokenizerFile(const std::string& name) {
+bool IsAddedWeightsFile(const std::string& name) {
+  return MatchesAny(name, {"@(adapter_model|diffusion_pytorch_model)?(-+([0-9])-of-+([0-9]))."
+                           "@(safetensors|bin)?(.index.json)"});
+}
+
+bool IsConsolidatedFile(const std::string& name) {
   return MatchesAny(
-      name, {"@(config|params|generation_config|adapter_config).json", "tokenizer?(_config).json",
-             "tokenizer.model", "spiece.model", "tekken.json", "vocab.@(json|txt)", "merges.txt",
-             "added_tokens.json", "special_tokens_map.json", "chat_template.@(json|jinja)"});
+      name, {"consolidated?(.[0-9][0-9]|-+([0-9])-of-+([0-9])).@(safetensors|pth)?(.index.json)"});
+}
+
+bool IsConfigOrTokenizerFile(const std::string& name) {
+  return MatchesAny(name, {"@(config|params|modules|config_sentence_transformers).json",
+                           "@(generation|adapter|hf_quant|quantize|sentence_bert)_config.json",
+                           "?(pre|video_pre)processor_config.json", "tokenizer?(_config).json",
+                           "@(tokenizer|spiece|sentencepiece.bpe).model", "tekken.json",
+                           "vocab.@(json|txt)", "merges.txt", "added_tokens.json",
+                           "special_tokens_map.json", "chat_template.@(json|jinja)"});
+}
+
+bool IsOptimiserFile(const std::string& name) {
+  return MatchesAny(name, {"optimizer?(_+([0-9])).@(pt|bin)", "optim_world_size_*.pt"});
 }
 
 bool IsSavedWithModels(const std::string& name) {
-  return IsWeightsFile(name) || IsConfigOrTokenizerFile(name) ||
-         MatchesAny(name, {"*.@(safetensors|bin|pt|pth|ckpt|distcp|index.json)", "*_config.json",
-                           "@(manifest|metadata|modules|trainer_state).json", "latest",
+  return IsWeightsFile(name) || IsAddedWeightsFile(name) || IsConsolidatedFile(name) ||
+         IsConfigOrTokenizerFile(name) || IsOptimiserFile(name) ||
+         MatchesAny(name, {"@(scheduler|scaler|training_args).@(pt|bin)", "rng_state*.pth",
+                           "random_states_*.pkl", "extra_state_world_size_*.pt",
+                           "@(manifest|metadata|trainer_state|fsdp_config).json", "latest",
                            "@(modeling|configuration|tokenization)_*.py"});
 }
 

@@ -14,8 +14,13 @@ bool MatchesAny(const std::string& name, FilePatterns patterns);
 // Weights or their index, under a name that a format gives them. "manifest.json" is too common a
 // name to be among them.
 bool IsWeightsFile(const std::string& name);
+// Those of an adapter or a diffusion model, which may also lie beside a model's.
+bool IsAddedWeightsFile(const std::string& name);
+// Meta's and Mistral's.
+bool IsConsolidatedFile(const std::string& name);
 bool IsConfigOrTokenizerFile(const std::string& name);
-// Those two, and whatever else a trainer or a library writes anew with each save.
+bool IsOptimiserFile(const std::string& name);
+// All those, and whatever else a trainer or a library writes anew with each save.
 bool IsSavedWithModels(const std::string& name);
 
 }  // namespace dtensor::checkpoint

@@ -22,12 +22,15 @@ fs::file_type KindOf(const fs::path& path) {
 bool IsRealFolder(const fs::path& path) { return KindOf(path) == fs::file_type::directory; }
 
 bool IsWeights(const fs::path& path) {
-  return !IsRealFolder(path) && IsWeightsFile(path.filename());
+  const std::string name = path.filename();
+  return !IsRealFolder(path) &&
+         (IsWeightsFile(name) || IsAddedWeightsFile(name) || IsConsolidatedFile(name));
 }
 
 bool HaveSameBytes(const fs::path& a, const fs::path& b) {
   std::error_code error;
-  if (!fs::is_regular_file(a, error)) return false;
+  if (!fs::is_regular_file(a, error) || fs::file_size(a, error) != fs::file_size(b, error))
+    return false;
   std::ifstream first(a, std::ios::binary);
   std::ifstream second(b, std::ios::binary);
   using Bytes = std::istreambuf_iterator<char>;
@@ -44,26 +47,55 @@ absl::Status MoveEntry(const fs::path& from, const fs::path& to) {
   return absl::OkStatus();
 }
 
-// The names of `old` that only make up its checkpoint.
-bool IsOwnFile(const fs::path& entry, const std::vector<fs::path>& weights,
-               const fs::path& replacement, bool replaces_config) {
-  const std::string name = entry.filename();
-  if (IsRealFolder(entry)) return false;
-  if (IsWeightsFile(name)) return true;
-  if (name == "manifest.json") {
-    return std::ranges::any_of(
-        weights, [](auto& one) { return one.filename().string().starts_with("rank-"); });
+// Tells the files that only make up the checkpoint in a folder.
+class OwnFiles {
+ public:
+  OwnFiles(const std::vector<fs::path>& entries, bool replaces_config)
+      : replaces_config_(replaces_config) {
+    for (const fs::path& entry : entries) {
+      if (IsRealFolder(entry)) continue;
+      const std::string name = entry.filename();
+      has_model_ |= IsWeightsFile(name) || IsConsolidatedFile(name);
+      has_added_ |= IsAddedWeightsFile(name);
+      has_ranks_ |= IsWeightsFile(name) && name.starts_with("rank-");
+    }
   }
-  // Beside a model these are an adapter of the user's, unless a new adapter replaces them.
-  for (const std::string stem : {"adapter_model", "diffusion_pytorch_model"}) {
-    const std::string pattern = stem + "?(-+([0-9])-of-+([0-9])).@(safetensors|bin)?(.index.json)";
-    if (!MatchesAny(name, {pattern.c_str()})) continue;
-    return std::ranges::any_of(EntriesOf(replacement), [&](const fs::path& one) {
-      return MatchesAny(one.filename(), {pattern.c_str()});
-    });
+
+  bool Has(const fs::path& entry) const {
+    const std::string name = entry.filename();
+    if (IsRealFolder(entry)) return false;
+    if (IsWeightsFile(name) || IsConsolidatedFile(name)) return true;
+    if (name == "manifest.json") return has_ranks_;
+    // Beside a model, an adapter is the user's.
+    if (IsAddedWeightsFile(name)) return !has_model_;
+    if (name == "adapter_config.json" && has_model_ && has_added_) return false;
+    return replaces_config_ && (has_model_ || has_added_) && IsConfigOrTokenizerFile(name);
   }
-  return replaces_config && !weights.empty() && name != "adapter_config.json" &&
-         IsConfigOrTokenizerFile(name);
+
+ private:
+  const bool replaces_config_;
+  bool has_model_ = false;
+  bool has_added_ = false;
+  bool has_ranks_ = false;
+};
+
+// `is_models` is false in a subfolder of the user's, which may hold another model.
+absl::Status CheckNoFileIsLost(const fs::path& old, const fs::path& built, bool is_models) {
+  for (const fs::path& entry : EntriesOf(old)) {
+    const std::string name = entry.filename();
+    const fs::path like = built / name;
+    if (KindOf(like) == fs::file_type::not_found) continue;
+    if (IsRealFolder(entry) && IsRealFolder(like)) {
+      const bool is_part = MatchesAny(name, {"+([0-9])_[A-Z]*", "huggingface", "tokenizer"});
+      DT_RETURN_IF_ERROR(CheckNoFileIsLost(entry, like, is_models && is_part));
+    } else if (IsRealFolder(entry) || IsRealFolder(like) ||
+               !((is_models && IsSavedWithModels(name)) || HaveSameBytes(entry, like))) {
+      return Invalid(Quoted(entry.string()),
+                     " is not a checkpoint's own, and the source has another of that name; move or "
+                     "remove one of them");
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -88,29 +120,16 @@ absl::Status TakeOverPermissions(const fs::path& old, const fs::path& built) {
 absl::Status MoveOtherFiles(const fs::path& old, const fs::path& replacement,
                             bool replaces_config) {
   const std::vector<fs::path> entries = EntriesOf(old);
-  std::vector<fs::path> weights;
-  std::ranges::copy_if(entries, std::back_inserter(weights), IsWeights);
+  const OwnFiles own(entries, replaces_config);
   for (const fs::path& entry : entries) {
-    if (IsOwnFile(entry, weights, replacement, replaces_config)) continue;
+    if (own.Has(entry)) continue;
     DT_RETURN_IF_ERROR(MoveEntry(entry, replacement / entry.filename()));
   }
   return absl::OkStatus();
 }
 
 absl::Status CheckNothingIsLost(const fs::path& old, const fs::path& built) {
-  for (const fs::path& entry : EntriesOf(old)) {
-    const fs::path like = built / entry.filename();
-    if (KindOf(like) == fs::file_type::not_found) continue;
-    if (IsRealFolder(entry) && IsRealFolder(like)) {
-      DT_RETURN_IF_ERROR(CheckNothingIsLost(entry, like));
-    } else if (IsRealFolder(entry) || IsRealFolder(like) ||
-               !(IsSavedWithModels(entry.filename()) || HaveSameBytes(entry, like))) {
-      return Invalid(Quoted(entry.string()),
-                     " is not a checkpoint's own, and the source has another of that name; move or "
-                     "remove one of them");
-    }
-  }
-  return absl::OkStatus();
+  return CheckNoFileIsLost(old, built, /*is_models=*/true);
 }
 
 }  // namespace dtensor::checkpoint

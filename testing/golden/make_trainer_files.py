@@ -90,6 +90,10 @@ def save_on_ranks(rank: int, store: str) -> None:
     partial = DTensor.from_local(counting(2), init_device_mesh("cpu", (4,)), [Partial()])
     shards, tiles = sharded_tensors(rank)
     torch.save(shards, f"sharded_tensors/rank_{rank}.pt")
+    stage_mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))["dp"]
+    norm = distribute_tensor(counting(4, start=4 * (rank // 2)), stage_mesh, [Shard(0)])
+    for folder, layer in [("stages", rank // 2), ("stages_from_0", 0)]:
+        torch.save({f"layers.{layer}.ffn_norm.weight": norm}, f"{folder}/rank_{rank}.pt")
     some = {name: state[name] for name in ("pair1", "1.bias")}
     writer = dcp.FileSystemWriter("zstd", _extensions=[ZStandard()])
     dcp.save(some | {"step": 7}, storage_writer=writer)
@@ -162,7 +166,7 @@ def save_single_files() -> None:
 
 def main() -> None:
     shutil.rmtree(FOLDER, ignore_errors=True)
-    for name in ("dtensors", "sharded_tensors"):
+    for name in ("dtensors", "sharded_tensors", "stages", "stages_from_0"):
         (FOLDER / name).mkdir(parents=True)
     os.chdir(FOLDER)  # DCP records the path that it is given.
     save_optimisers()
