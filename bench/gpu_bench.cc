@@ -1,10 +1,8 @@
 // Redistribute on GPUs beside the bare NCCL call, and packing beside a device-to-device copy.
 //
-// Usage: gpu_bench [LARGEST_MIB]. It uses every GPU, or two ranks on a single one.
+// Usage: gpu_bench [LARGEST_MIB | --versions]. It uses every GPU, or two ranks on a single one.
 
 #include <nccl.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -145,17 +143,20 @@ void CompareWithCopy(World& world, int64_t bytes, int64_t run_bytes) {
         source.num_bytes(), times);
 }
 
-// In a child, since a process that has touched CUDA can't fork ranks that use it.
-int CountGpus() {
-  const pid_t child = fork();
-  if (child == 0) _exit(GpuCount());
-  int how = 0;
-  waitpid(child, &how, 0);
-  return WIFEXITED(how) ? WEXITSTATUS(how) : 0;
+void PrintVersions() {
+  int driver = 0;
+  int runtime = 0;
+  int nccl = 0;
+  cudaDriverGetVersion(&driver);
+  cudaRuntimeGetVersion(&runtime);
+  ncclGetVersion(&nccl);
+  std::printf("CUDA %d.%d on a driver for %d.%d, NCCL %d.%d.%d\n", runtime / 1000,
+              runtime % 1000 / 10, driver / 1000, driver % 1000 / 10, nccl / 10000,
+              nccl / 100 % 100, nccl % 100);
 }
 
 absl::Status Run(int64_t largest_bytes) {
-  const int gpus = CountGpus();
+  const int gpus = GpuCount();
   std::printf(
       "%s; a speed of 1.00 is the peer's%s\n%-34s %9s %11s %11s %7s\n",
       Counted(gpus, "GPU").c_str(),
@@ -184,6 +185,8 @@ absl::Status Run(int64_t largest_bytes) {
 }  // namespace dtensor::bench
 
 int main(int argc, char** argv) {
+  if (argc > 1 && std::string_view(argv[1]) == "--versions")
+    return dtensor::bench::PrintVersions(), 0;
   const absl::StatusOr<int64_t> mebibytes =
       dtensor::ParseInteger(argc > 1 ? argv[1] : "256", "LARGEST_MIB");
   const absl::Status status =

@@ -13,6 +13,7 @@
 #include "dtensor/collectives/launcher.h"
 #include "dtensor/collectives/shm/rendezvous.h"
 #include "dtensor/collectives/shm/shm_transport.h"
+#include "dtensor/tensor/gpu.h"
 #include "dtensor/tensor/hash.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
@@ -60,7 +61,8 @@ class Joiner {
     if (options_.announce) {
       const std::string line = absl::StrCat(
           "dtensor: ", world->ToString(), " (",
-          options_.mpi_communicator ? "the caller's MPI communicator" : launcher_.name(), ")\n");
+          options_.mpi_communicator ? "the caller's MPI communicator" : launcher_.name(), ")",
+          lacks_gpus_ ? "; on the CPU, since there are fewer GPUs than ranks\n" : "\n");
       static_cast<void>(std::fputs(line.c_str(), stderr));
     }
     return world;
@@ -90,13 +92,22 @@ class Joiner {
       backend_ = *options_.backend;
     } else if (const auto name = EnvironmentVariable("DTENSOR_BACKEND")) {
       DT_ASSIGN_OR_RETURN(backend_, WithContext(ParseBackend(*name), "DTENSOR_BACKEND"));
-    } else if (CheckLinked(Backend::kNccl).ok() && GpuCount() > 0) {
-      backend_ = Backend::kNccl;
+    } else if (CheckLinked(Backend::kNccl).ok() && Gpu::Count().ok()) {
+      lacks_gpus_ = LacksGpus(*Gpu::Count());
+      backend_ = lacks_gpus_ ? Backend::kShm : Backend::kNccl;
     } else if (options_.mpi_communicator || launcher_.kind == Launcher::Kind::kMpirun ||
                (launcher_.starts_mpi && HasSeveralHosts())) {
       backend_ = Backend::kMpi;
     }
     return absl::OkStatus();
+  }
+
+  // Our own launcher is how a program is first tried, on any machine. A rank that sees one GPU may
+  // have been given its own by a wrapper.
+  bool LacksGpus(int gpus) const {
+    return launcher_.kind == Launcher::Kind::kDtensor && gpus < launcher_.local_size &&
+           !options_.gpu && !world_.share_gpus &&
+           (gpus > 1 || !EnvironmentVariable("CUDA_VISIBLE_DEVICES"));
   }
 
   bool HasSeveralHosts() const { return launcher_.local_size < launcher_.size; }
@@ -210,6 +221,7 @@ class Joiner {
   WorldOptions world_;
   Launcher launcher_;
   Backend backend_ = Backend::kShm;
+  bool lacks_gpus_ = false;
   std::unique_ptr<MpiSession> mpi_;
   uint64_t job_ = 0;
   std::optional<int> port_;

@@ -247,6 +247,21 @@ class JoinTest(unittest.TestCase):
         self.assertRegex(ranks[2].stderr, "is another job")
 
     @needs_doubles
+    def test_our_launcher_runs_on_any_number_of_gpus(self):
+        for count in range(5):
+            ran = run([*launch(4), ON_DOUBLES, *MOVE], {"DOUBLE_GPU_COUNT": str(count)})
+            self.assertIn("with nccl on cuda" if count == 4 else "with shm on cpu", ran.stderr)
+            self.assertIn('"verified": true', ran.stdout)
+        own_gpu = {"DOUBLE_GPU_COUNT": "1", "CUDA_VISIBLE_DEVICES": "0"}
+        self.assertIn("have the same GPU", run([*launch(4), ON_DOUBLES, *MOVE], own_gpu).stderr)
+
+    @needs_doubles
+    def test_an_nccl_that_cannot_abort_is_refused(self):
+        ran = run([ON_DOUBLES, *MOVE, "--backend", "nccl"], {"DOUBLE_NCCL_VERSION": "22105"})
+        self.assertIn("this is NCCL 2.21.5, and dtensor needs 2.22", ran.stderr)
+        self.assertNotEqual(ran.returncode, 0)
+
+    @needs_doubles
     def test_ranks_share_a_gpu_only_if_asked_to(self):
         command = [ON_DOUBLES, *MOVE, "--backend", "nccl"]
         for count, words in (

@@ -16,6 +16,7 @@
 #include "dtensor/collectives/backends.h"
 #include "dtensor/collectives/shm/shm_transport.h"
 #include "dtensor/tensor/cpu/thread_pool.h"
+#include "dtensor/tensor/gpu.h"
 #include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
@@ -167,6 +168,12 @@ absl::Status RunRanks(int count, const std::function<absl::Status(World&)>& body
   DT_RETURN_IF_ERROR(CheckLinked(options.backend));
   if (options.world.share_gpus && options.mode == RunOptions::Mode::kThreads) {
     return Invalid("only processes can share a GPU, not threads");
+  }
+  if (options.backend == Backend::kNccl && options.mode == RunOptions::Mode::kProcesses &&
+      Gpu::IsStarted()) {
+    return Invalid(
+        "this process has used a GPU, so ranks that it forks can't; call RunRanks first, "
+        "run the ranks as threads, or use JoinWorld under a launcher");
   }
   const Job job{std::move(segment), body, options, cpu::AvailableCores()};
   if (options.mode == RunOptions::Mode::kProcesses) return RunAsProcesses(job);

@@ -32,6 +32,11 @@ absl::StatusOr<Device> DeviceFrom(DLDevice device) {
                  " is neither CPU nor CUDA; move the tensor first");
 }
 
+// As -1 in Python's __dlpack__.
+bool MeansNoOrder(std::optional<CudaStream> stream) {
+  return stream && reinterpret_cast<intptr_t>(*stream) == -1;
+}
+
 void OrderStreams(Device device, CudaStream earlier, CudaStream later) {
   if (earlier != later) StreamMark(Gpu::Of(device), earlier).Precede(later);
 }
@@ -50,7 +55,7 @@ Managed* Export(const Tensor& tensor, std::optional<CudaStream> consumer) {
     std::optional<CudaStream> consumer;
     Managed managed;
   };
-  if (tensor.device().is_cpu()) {
+  if (tensor.device().is_cpu() || MeansNoOrder(consumer)) {
     consumer.reset();
   } else {
     consumer = consumer.value_or(CurrentStream(tensor.device()));
@@ -83,6 +88,7 @@ absl::StatusOr<Tensor> View(const DLTensor& source, std::optional<CudaStream> pr
   if (source.strides != nullptr) {
     options.strides.assign(source.strides, source.strides + source.ndim);
   }
+  if (MeansNoOrder(producer)) producer.reset();
   if (producer && !options.device.is_cpu()) {
     try {
       OrderStreams(options.device, *producer, CurrentStream(options.device));

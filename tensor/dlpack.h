@@ -16,7 +16,7 @@ namespace dtensor {
 //
 // On a GPU, `consumer` is the stream that the consumer names, by default the current one. It is
 // made to wait for the current stream, and the memory is not reused before the work that it has
-// when the deleter is called.
+// when the deleter is called. The stream -1 leaves both to the consumer.
 DLManagedTensorVersioned* ToDLPack(const Tensor& tensor, std::optional<CudaStream> consumer = {});
 DLManagedTensor* ToLegacyDLPack(const Tensor& tensor, std::optional<CudaStream> consumer = {});
 

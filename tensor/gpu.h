@@ -27,6 +27,8 @@ class Gpu {
   static void Install(Driver driver);
   // How many are visible, or why there are none.
   static absl::StatusOr<int> Count();
+  // Whether Count or Of has started CUDA, which a forked process can then not use.
+  static bool IsStarted();
   static Gpu& Of(Device device);
 
   virtual Allocator& allocator() = 0;
@@ -39,7 +41,8 @@ class Gpu {
   // The maths of tensor/math, on the current stream too. `tensors` are those of the launch.
   virtual void Run(const math::Launch& launch, absl::Span<const Tensor* const> tensors) = 0;
   // For 3-D tensors that aren't empty, whose rows or columns are contiguous; in `out`, the rows.
-  virtual void Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) = 0;
+  // Returns false, having done nothing, if cuBLASLt has no algorithm for them.
+  virtual bool Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) = 0;
 
   struct Float8Product {
     // One each, or undefined.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: gpu_bundle.sh ARCHIVE PROGRAM... Packs the programs with the libraries that they take from
+# Usage: gpu_bundle.sh ARCHIVE TESTS BENCHMARK. Packs the two programs with the libraries that they take from
 # the toolchain. `./dev gpu-bundle` builds them first.
 set -euo pipefail
 
@@ -10,9 +10,14 @@ trap 'rm -rf "$work"' EXIT
 bundle=$work/dtensor-gpu
 mkdir -p "$bundle/bin" "$bundle/lib"
 
-install "$(dirname "${BASH_SOURCE[0]}")/gpu_bundle_run.sh" "$bundle/run"
-install "$@" "$bundle/bin"
-install -D -m 644 -t "$bundle/testing/golden" "$(dirname "${BASH_SOURCE[0]}")"/../testing/golden/*.safetensors
+root=$(dirname "${BASH_SOURCE[0]}")/..
+install "$root/tools/gpu_bundle_run.sh" "$bundle/run"
+install -m 644 "$root/tools/gpu_short_tier.txt" "$bundle/short_tier.txt"
+install "$1" "$bundle/bin/tests"
+install "$2" "$bundle/bin/bench"
+git -C "$root" describe --always --dirty >"$bundle/version" 2>/dev/null || echo "of no commit" >"$bundle/version"
+mkdir "$bundle/testing"
+cp -RL --no-preserve=mode "$root/testing/golden" "$bundle/testing"
 ldd "$@" | awk -v prefix="$CONDA_PREFIX/" 'index($3, prefix) == 1 { print $3 }' | sort -u |
   xargs -d '\n' install -t "$bundle/lib"
 strip --strip-unneeded "$bundle"/bin/* "$bundle"/lib/*

@@ -113,14 +113,30 @@ def dtensor_suite(name, deps = [], **kwargs):
     )
 
 def gpu_test(name, deps):
-    """Runs suites on real GPUs under --config=gpu, and reports them as skipped otherwise."""
-    dtensor_test(
+    """Runs suites on real GPUs under --config=gpu. Otherwise Bazel builds it, and skips it.
+
+    Args:
+      name: the test's name. NAME_program is its program, and NAME_on_doubles the same on the doubles.
+      deps: the suites.
+    """
+    for suffix, gpus in [("_program", "//collectives/nccl:on_gpus"), ("_on_doubles", "//testing/gpu:doubles")]:
+        dtensor_binary(
+            name = name + suffix,
+            testonly = True,
+            is_test = True,
+            visibility = ["//:__subpackages__"],
+            deps = deps + [gpus, "//testing/backends:nccl_on_gpus"],
+        )
+
+    # buildifier: disable=native-sh-test
+    native.sh_test(
         name = name,
         timeout = "eternal",
+        srcs = [name + "_program"],
+        data = [name + "_program"],
         # The sandbox hides the GPUs, and two tests would compete for them.
         tags = ["exclusive", "gpu", "local"],
-        visibility = ["//:__subpackages__"],
-        deps = deps + ["//testing/backends:nccl_on_gpus"],
+        target_compatible_with = select({"//tools:has_gpus": [], "//conditions:default": ["//tools:missing"]}),
     )
 
 def mpi_test(name, ranks, deps, srcs = [], **kwargs):

@@ -94,6 +94,16 @@ std::vector<int> Sorted(std::vector<int> ranks) {
 
 }  // namespace
 
+void Comms::CheckVersion() {
+  int version = 0;
+  Check(ncclGetVersion(&version), "joining");
+  // Older ones can't abort several communicators in one group, and would hang.
+  if (version >= NCCL_VERSION(2, 22, 0)) return;
+  throw Error(absl::FailedPreconditionError(
+      absl::StrCat("this is NCCL ", version / 10000, ".", version / 100 % 100, ".", version % 100,
+                   ", and dtensor needs 2.22 or later; put its folder first in LD_LIBRARY_PATH")));
+}
+
 std::string Comms::MakeId() {
   ncclUniqueId id;
   Check(ncclGetUniqueId(&id), "joining");

@@ -26,6 +26,7 @@ class Comms {
   static constexpr int kWorld = 0;
 
   // For Open, by one rank.
+  static void CheckVersion();
   static std::string MakeId();
   static size_t IdBytes();
 

@@ -17,6 +17,15 @@ constexpr size_t kBusIdBytes = 32;
 constexpr std::string_view kRemedies =
     "; start one rank per GPU, choose shm or mpi to run on the CPU, or set share_gpus for a test";
 
+// NCCL reads its host's id and its network once in a process.
+void CheckSharingIsAsBefore(bool shares_gpus) {
+  static const bool first_shares = shares_gpus;
+  if (shares_gpus == first_shares) return;
+  throw Error(
+      Invalid("share_gpus must be the same in every nccl world of a process, and its first ",
+              first_shares ? "had" : "didn't have", " it"));
+}
+
 // NCCL refuses two ranks with one host and one GPU. As different hosts they talk over sockets.
 void PoseAsOwnHost(const shm::Seat& seat) {
   setenv("NCCL_HOSTID", absl::StrCat("dtensor-", seat.world_rank(), "-", getpid()).c_str(), 1);
@@ -37,12 +46,14 @@ Connection::Connection(NcclMember member, const WorldOptions& options)
 }
 
 void Connection::Open(Hosts& hosts) {
+  Comms::CheckVersion();
   const int index = PickGpu();
   cuda::Check(cudaSetDevice(index), "selecting a GPU");
   gpu_ = &cuda::CudaGpu::Of(index);
   stream_ = gpu_->TakeStream();
   kernel_stream_ = gpu_->TakeStream();
   gpu_->SetGuard(this, [this] { return seat().segment->status(); });
+  CheckSharingIsAsBefore(shares_gpus_);
   if (shares_gpus_) PoseAsOwnHost(seat());
 
   const std::string id = AgreeOnId();

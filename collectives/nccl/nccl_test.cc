@@ -92,9 +92,9 @@ TEST(Nccl, OneKernelPacksAndOneUnpacksAThousandTensors) {
   });
 }
 
-TEST(Nccl, ACachedPlanAllocatesNothingAndNeverBlocksTheHost) {
+void CheckCachedPlans(int64_t memory_budget, bool has_room_for_tables) {
   RunOptions options = TestOptions();
-  options.world.memory_budget = 16 << 10;
+  options.world.memory_budget = memory_budget;
   std::atomic<int> finished = 0;
   OnRanks(
       4,
@@ -115,11 +115,17 @@ TEST(Nccl, ACachedPlanAllocatesNothingAndNeverBlocksTheHost) {
           });
           ++finished;
           ++round;
-          EXPECT_EQ(counts.allocations + counts.host_waits + counts.copies, 0) << move.ToString();
+          EXPECT_EQ(counts.allocations + counts.host_waits, 0) << move.ToString();
+          EXPECT_LE(counts.copies, has_room_for_tables ? 0 : counts.kernels_launched);
           EXPECT_TRUE(HoldsSource(output, move));
         }
       },
       options);
+}
+
+TEST(Nccl, ACachedPlanAllocatesNothingAndNeverBlocksTheHost) {
+  CheckCachedPlans(16 << 10, /*has_room_for_tables=*/false);
+  CheckCachedPlans(1 << 20, /*has_room_for_tables=*/true);
 }
 
 TEST(Nccl, TheNextRoundIsPackedWhileThisOneCrosses) {

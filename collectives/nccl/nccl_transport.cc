@@ -168,15 +168,39 @@ class NcclTransport final : public Transport {
     for (const absl::Span<const Tensor> of_role : tensors.by_role) {
       for (const Tensor& tensor : of_role) variant.strides.push_back(tensor.strides());
     }
-    if (const std::vector<std::byte> table = std::move(variant.program.table); !table.empty()) {
-      variant.table = OrThrow(allocator().Allocate(std::ssize(table)));
-      // CUDA has read pageable memory when this returns.
-      cuda::Check(cudaMemcpyAsync(variant.table.data(), table.data(), table.size(),
-                                  cudaMemcpyHostToDevice, stream()),
-                  "a copy");
-    }
+    PlaceTable(variant);
     if (call.variants.size() == kMostVariants) call.variants.pop_back();
     return call.variants.emplace_front(std::move(variant));
+  }
+
+  // A table that the budget has no room for stays on the host, and goes over a batch at a time.
+  void PlaceTable(Variant& variant) {
+    Program& program = variant.program;
+    if (program.table.empty()) return;
+    if (std::ssize(program.table) <= round_bytes()) {
+      variant.table = OrThrow(allocator().Allocate(std::ssize(program.table)));
+      Upload(variant, {0, std::ssize(program.table)}, stream());
+      program.table = std::vector<std::byte>();
+      return;
+    }
+    int64_t largest = 0;
+    for (const Program::Step& step : program.steps)
+      largest = std::max({largest, step.pack.place().size(), step.unpack.place().size()});
+    variant.table = OrThrow(allocator().Allocate(largest));
+  }
+
+  // CUDA has read pageable memory when this returns.
+  static void Upload(const Variant& variant, Range place, CudaStream on) {
+    cuda::Check(cudaMemcpyAsync(variant.table.data(), &variant.program.table[place.begin],
+                                place.size(), cudaMemcpyHostToDevice, on),
+                "a copy");
+  }
+
+  void Launch(const Variant& variant, const cuda::Batch& batch, CudaStream on) {
+    if (batch.empty()) return;
+    const bool is_there = variant.program.table.empty();
+    if (!is_there) Upload(variant, batch.place(), on);
+    batch.Launch(variant.table.data() + (is_there ? batch.place().begin : 0), bases_, on);
   }
 
   void SplitFor(const Exchange& exchange) {
@@ -226,7 +250,7 @@ class NcclTransport final : public Transport {
   void RunSteps(const Variant& variant, CudaStream kernels) {
     const std::vector<Program::Step>& steps = variant.program.steps;
     const auto pack = [&](const Program::Step& step) {
-      step.pack.Launch(variant.table.data(), bases_, kernels);
+      Launch(variant, step.pack, kernels);
       Order(kernels, stream());
     };
     Order(stream(), kernels);
@@ -237,7 +261,7 @@ class NcclTransport final : public Transport {
       synchronizations_.Add(step.operations.empty() ? 0 : 1);
       if (index + 1 < steps.size() && !steps[index + 1].depends_on_previous) pack(steps[index + 1]);
       Order(stream(), kernels);
-      step.unpack.Launch(variant.table.data(), bases_, kernels);
+      Launch(variant, step.unpack, kernels);
     }
     Order(kernels, stream());
   }

@@ -8,6 +8,7 @@
 #include "dtensor/dtensor/ops/backward.h"
 #include "dtensor/dtensor/ops/ops.h"
 #include "dtensor/dtensor/ops/rank_threads.h"
+#include "dtensor/tensor/math/float8.h"
 #include "dtensor/tensor/math/math.h"
 #include "dtensor/testing/tensors.h"
 
@@ -110,6 +111,45 @@ TEST(Products, AttentionInBlocksMatchesItsFormula) {
     }
   };
   EXPECT_OK(TryOnRanks(1, body, options));
+}
+
+// Hopper's tensor cores keep 14 bits of the largest of 32 products and their running sum. So each
+// of those 33 may lose 2^-13 of the largest, which is at most the sum of all the magnitudes.
+TEST(Products, InFloat8StayWithinTheErrorOfTensorCores) {
+  OnceOnRanks(1, [](World& world) {
+    std::mt19937 random(7);
+    const auto draw = [&](int64_t rows, int64_t columns, DType dtype) {
+      Floats values(rows * columns);
+      for (float& value : values) value = std::normal_distribution<float>(0, 8)(random);
+      return Tensor::FromVector({rows, columns}, values).To(dtype);
+    };
+    const auto scale = [&](double value) {
+      return Tensor::Full({}, value, DType::kF32, world.allocator());
+    };
+    for (const int64_t terms : {31, 32, 75, 300}) {
+      for (const bool is_fast : {false, true}) {
+        const Tensor a = draw(19, terms, is_fast ? DType::kE4M3 : DType::kE5M2);
+        const Tensor b = draw(terms, 32, DType::kE4M3);
+        const Tensor out = Tensor::Empty({19, 32}, DType::kF32, world.allocator());
+        math::ScaledMatMul(out, {a.To(world.device()), scale(4)},
+                           {b.To(world.device()), scale(0.5)}, {}, is_fast);
+        const auto left = a.To(DType::kF64).ToVector<double>();
+        const auto right = b.To(DType::kF64).ToVector<double>();
+        const Floats found = out.ToVector<float>();
+        const double unit = world.device().is_cpu() || terms < 32 ? 0x1p-24 : 0x1p-13;
+        for (int64_t i = 0; i < std::ssize(found); ++i) {
+          double sum = 0, magnitudes = 0;
+          for (int64_t k = 0; k < terms; ++k) {
+            const double product = left[i / 32 * terms + k] * right[k * 32 + i % 32] / 2;
+            sum += product;
+            magnitudes += std::abs(product);
+          }
+          const int64_t roundings = terms + terms / 32 + 1;
+          ASSERT_NEAR(found[i], sum, static_cast<double>(roundings) * unit * magnitudes) << terms;
+        }
+      }
+    }
+  });
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ using nn::Float8Config;
 
 // The fixtures keep every cast 2^-17 clear of a rounding boundary, so all runs multiply the same
 // float8 values. What is left is the rounding of f32 sums of up to 22 terms, each 2^-24 of a
-// partial sum.
+// partial sum. Sums that short never go to a GPU's float8 tensor cores.
 constexpr double kF32Tolerance = 0x1p-17;
 // The input's gradient adds eight parts on four ranks, each rounded to 2^-9, and is rounded again.
 constexpr double kBF16Tolerance = 0x1p-6;
@@ -161,7 +161,8 @@ TEST(Float8Linear, IsLinearWhereNothingRounds) {
     };
     const nn::Float8MatMulConfig off{.enabled = false}, by_row{.scaling = Float8Scaling::kRow},
         wide{.first_dtype = DType::kE5M2, .second_dtype = DType::kE5M2};
-    for (const Shape& shape : {Shape{5}, Shape{0, 5}, Shape{16, 16}, Shape{2, 3, 17}}) {
+    for (const Shape& shape :
+         {Shape{5}, Shape{0, 5}, Shape{16, 16}, Shape{2, 3, 17}, Shape{40, 33}}) {
       for (const WeightOrder order : {WeightOrder::kOutIn, WeightOrder::kInOut}) {
         for (const Float8Config& config :
              {Float8Config{.power_of_two_scales = true}, Float8Config::RowScaled(),

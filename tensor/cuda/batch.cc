@@ -143,21 +143,23 @@ void Batch::Add(Task task, absl::Span<const Operand> operands) {
 }
 
 void Batch::MoveTasksTo(std::vector<std::byte>& table) {
+  place_.begin = std::ssize(table);
   for (Kernel& kernel : kernels_) {
     kernel.task_count = static_cast<int>(kernel.tasks.size());
-    kernel.tasks_at = Append(std::move(kernel.tasks), table);
-    kernel.operands_at = Append(std::move(kernel.operands), table);
+    kernel.tasks_at = Append(std::move(kernel.tasks), table) - place_.begin;
+    kernel.operands_at = Append(std::move(kernel.operands), table) - place_.begin;
     kernel.places = {};
   }
+  place_.end = std::ssize(table);
 }
 
-void Batch::Launch(const std::byte* table, absl::Span<std::byte* const> bases,
+void Batch::Launch(const std::byte* tasks, absl::Span<std::byte* const> bases,
                    CudaStream stream) const {
   for (const Kernel& kernel : kernels_) {
     std::array<std::byte*, kMostBases> own;
     std::ranges::transform(kernel.bases, own.begin(), [&](int base) { return bases[base]; });
-    const Grid grid{reinterpret_cast<const Task*>(table + kernel.tasks_at), kernel.task_count,
-                    reinterpret_cast<const Operand*>(table + kernel.operands_at), own.data()};
+    const Grid grid{reinterpret_cast<const Task*>(tasks + kernel.tasks_at), kernel.task_count,
+                    reinterpret_cast<const Operand*>(tasks + kernel.operands_at), own.data()};
     Check(LaunchGrid(grid, static_cast<int>(kernel.bases.size()), kernel.blocks, kernel.may_reduce,
                      stream),
           "launching a kernel");

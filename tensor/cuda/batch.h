@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/types/span.h"
+#include "dtensor/tensor/box.h"
 #include "dtensor/tensor/cuda/kernel_body.h"
 #include "dtensor/tensor/reduction.h"
 #include "dtensor/tensor/shape.h"
@@ -28,10 +29,12 @@ class Batch {
               int64_t divisor);
   bool empty() const { return kernels_.empty(); }
 
-  // Moves its tasks to the end of `table`, which the caller then copies to the GPU, once.
+  // Moves its tasks to the end of `table`, which the caller then copies to the GPU.
   void MoveTasksTo(std::vector<std::byte>& table);
-  // On the current device. `table` is that copy. It allocates nothing.
-  void Launch(const std::byte* table, absl::Span<std::byte* const> bases, CudaStream stream) const;
+  // Where they are in it.
+  Range place() const { return place_; }
+  // On the current device. `tasks` is the copy of that place. It allocates nothing.
+  void Launch(const std::byte* tasks, absl::Span<std::byte* const> bases, CudaStream stream) const;
 
  private:
   struct Kernel {
@@ -42,7 +45,7 @@ class Batch {
     std::unordered_map<int64_t, int> places;
     int64_t blocks = 0;
     bool may_reduce = false;
-    // In the table.
+    // From the start of the batch's place.
     int task_count = 0;
     size_t tasks_at = 0;
     size_t operands_at = 0;
@@ -51,6 +54,7 @@ class Batch {
   void Add(Task task, absl::Span<const Operand> operands);
 
   std::vector<Kernel> kernels_;
+  Range place_ = {};
 };
 
 // These run at once on the current device, with no table.

@@ -5,7 +5,7 @@
 namespace dtensor::cuda {
 
 // These enqueue Gpu::Multiply and MultiplyFloat8 with cuBLASLt. Their GPU must be the current one.
-void MultiplyWithBlas(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates,
+bool MultiplyWithBlas(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates,
                       CudaStream stream);
 bool MultiplyFloat8WithBlas(const Tensor& out, const Tensor& a, const Tensor& b,
                             const Gpu::Float8Product& options, CudaStream stream);

@@ -106,11 +106,12 @@ void CudaGpu::Run(const math::Launch& launch, absl::Span<const Tensor* const> te
   for (const Tensor* tensor : tensors) NoteUse(tensor->storage(), stream);
 }
 
-void CudaGpu::Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) {
+bool CudaGpu::Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) {
   const DeviceScope scope(device_.index);
   CudaStream stream = CurrentStream(device_);
-  MultiplyWithBlas(out, a, b, accumulates, stream);
+  if (!MultiplyWithBlas(out, a, b, accumulates, stream)) return false;
   for (const Tensor* tensor : {&out, &a, &b}) NoteUse(tensor->storage(), stream);
+  return true;
 }
 
 bool CudaGpu::MultiplyFloat8(const Tensor& out, const Tensor& a, const Tensor& b,

@@ -22,7 +22,7 @@ class CudaGpu final : public Gpu {
   void Copy(const Tensor& to, const Tensor& from) override;
   void Fill(const Tensor& tensor, Scalar value) override;
   void Run(const math::Launch& launch, absl::Span<const Tensor* const> tensors) override;
-  void Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) override;
+  bool Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) override;
   bool MultiplyFloat8(const Tensor& out, const Tensor& a, const Tensor& b,
                       const Float8Product& options) override;
   void NoteUse(const Storage& storage, CudaStream stream) override;

@@ -3,6 +3,7 @@
 
 #include <dlpack/dlpack.h>
 
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -276,6 +277,14 @@ TEST(GpuDLPack, AnExportIsReadyOnTheConsumersStreamAndOutlastsItsWork) {
     EXPECT_EQ(Tensor::Zeros({500}, DType::kI32, world.allocator()).At({0}).ToInteger(), 0);
     const StreamScope scope(world.device(), consumer);
     EXPECT_EQ(copy.At({499}).ToInteger(), 7);
+  });
+}
+
+TEST(GpuDLPack, TheStreamMinusOneAsksForNoOrder) {
+  OnRanks(1, [](World& world) {
+    const auto none = std::bit_cast<CudaStream>(intptr_t{-1});
+    const Tensor made = Tensor::Full({5}, 7, DType::kI32, world.allocator());
+    EXPECT_EQ(OrThrow(FromDLPack(ToDLPack(made, none), none)).Clone().At({4}).ToInteger(), 7);
   });
 }
 

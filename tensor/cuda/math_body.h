@@ -6,7 +6,7 @@
 #include "dtensor/tensor/mix.h"
 
 // What math/bodies-inl.h needs, on a GPU: a warp takes a row, and each of its threads has one lane.
-// Compiled for the host, as the doubles are, the team is one thread.
+// On the host, testing/gpu/warp.h stands in for what only nvcc compiles.
 namespace dtensor::math::warp {
 
 #define DT_KERNEL DT_HOST_DEVICE
@@ -17,13 +17,16 @@ using Float8Stream = Row;
 
 inline constexpr int kWarpThreads = 32;
 
-#ifdef __CUDA_ARCH__
+#ifdef __CUDACC__
 constexpr int kTeamThreads = kWarpThreads;
-DT_KERNEL int Thread() { return threadIdx.x % kWarpThreads; }
+
+DT_KERNEL int Thread() {
+#ifdef __CUDA_ARCH__
+  return threadIdx.x % kWarpThreads;
 #else
-constexpr int kTeamThreads = 1;
-DT_KERNEL int Thread() { return 0; }
+  return 0;
 #endif
+}
 
 // Every thread of the team calls it, and gets the same result.
 template <typename T, typename Combine>
@@ -35,6 +38,9 @@ DT_KERNEL T TeamFold(T value, [[maybe_unused]] Combine combine) {
 #endif
   return value;
 }
+
+DT_KERNEL float AsComputed(float value) { return value; }
+#endif
 
 DT_KERNEL bool IsNan(float a) { return a != a; }  // NOLINT(misc-redundant-expression)
 DT_KERNEL float Select(bool mask, float a, float b) { return mask ? a : b; }
@@ -66,11 +72,12 @@ class Lanes {
   DT_KERNEL void operator++() { at_ += kTeamThreads; }
 
   DT_KERNEL float Load(const Row& row) const { return row.Real(at_); }
-  DT_KERNEL void Store(const Row& row, float value) const { row.SetReal(at_, value); }
+  DT_KERNEL void Store(const Row& row, float value) const { row.SetReal(at_, AsComputed(value)); }
   DT_KERNEL void StoreSaturated(const Row& row, float value) const {
     const float largest = row.element == Element::kE4M3 ? 448 : 57344;
     if (!IsNan(value)) return Store(row, fminf(fmaxf(value, -largest), largest));
-    row.At<uint8_t>(at_) = static_cast<uint8_t>(formats::BitCast<uint32_t>(value) >> 24 | 0x7f);
+    // A GPU's multiplication drops a NaN's sign.
+    row.At<uint8_t>(at_) = 0x7f;
   }
   DT_KERNEL float Or(float value, float /*fill*/) const { return value; }
   DT_KERNEL bool Is(int64_t index) const { return at_ == index; }

@@ -8,6 +8,9 @@ namespace {
 // cuBLASLt needs this of every float8 dim and stride.
 constexpr int64_t kFloat8Alignment = 16;
 
+// One float8 instruction sums this many terms, so fewer gain nothing for the precision they lose.
+constexpr int64_t kTensorCoreTerms = 32;
+
 int64_t Padded(int64_t size) {
   return (size + kFloat8Alignment - 1) / kFloat8Alignment * kFloat8Alignment;
 }
@@ -77,7 +80,7 @@ void ScaledMatMul(const Tensor& out, const ScaledMatrix& a, const ScaledMatrix& 
   if (a.payload.size(1) == 0) return Map(out, Function::kCopy, added);
   const Tensor of_rows = Reciprocal(a.scale), of_columns = Reciprocal(b.scale);
   Tensor sums;
-  if (!out.device().is_cpu()) {
+  if (!out.device().is_cpu() && a.payload.size(1) >= kTensorCoreTerms) {
     // cuBLASLt applies one scale each itself. Its row scales need a newer GPU than float8 does.
     const bool is_direct =
         a.scale.num_elements() == 1 && b.scale.num_elements() == 1 && !bias.defined();

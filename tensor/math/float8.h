@@ -23,7 +23,7 @@ struct ScaledMatrix {
   Tensor scale;
 };
 
-// Sums in f32, unless a GPU is allowed its fast accumulation. `bias` may be undefined.
+// Sums in f32, or as a GPU's float8 tensor cores do; see docs/float8.md. `bias` may be undefined.
 void ScaledMatMul(const Tensor& out, const ScaledMatrix& a, const ScaledMatrix& b,
                   const Tensor& bias, bool fast_accumulation);
 

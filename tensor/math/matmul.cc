@@ -31,14 +31,24 @@ Tensor InF32(const Tensor& x) {
   return Cast(x.Transpose(-1, -2), DType::kF32).Transpose(-1, -2);
 }
 
+// A launch for each term: slow, but it takes any shape.
+void MultiplyByTerms(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) {
+  const Tensor sums = Tensor::Empty(out.shape(), DType::kF32, out.allocator());
+  Map(sums, Function::kCopy, accumulates ? Input(out) : 0);
+  for (int64_t k = 0; k < a.size(2); ++k)
+    Map(sums, Function::kMulAdd, a.Slice(2, k, k + 1), b.Slice(1, k, k + 1), sums);
+  Map(out, Function::kCopy, sums);
+}
+
 void MultiplyOnGpu(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) {
   // A batch is one dim of a CUDA grid.
   constexpr int64_t kMostMatrices = 65535;
   for (int64_t begin = 0; begin < out.size(0); begin += kMostMatrices) {
     const int64_t end = std::min(begin + kMostMatrices, out.size(0));
-    Gpu::Of(out.device())
-        .Multiply(out.Slice(0, begin, end), a.Slice(0, begin, end), b.Slice(0, begin, end),
-                  accumulates);
+    const Tensor result = out.Slice(0, begin, end);
+    const Tensor left = a.Slice(0, begin, end), right = b.Slice(0, begin, end);
+    if (!Gpu::Of(out.device()).Multiply(result, left, right, accumulates))
+      MultiplyByTerms(result, left, right, accumulates);
   }
 }
 

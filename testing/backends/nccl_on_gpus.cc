@@ -1,11 +1,7 @@
 // Runs a test program's ranks on real GPUs, as processes, if DTENSOR_TEST_GPUS is set, and skips
 // its tests otherwise.
 
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <iostream>
 
 #include "dtensor/collectives/launcher.h"
 #include "dtensor/tensor/gpu.h"
@@ -13,20 +9,6 @@
 
 namespace dtensor::testing {
 namespace {
-
-// In a child, since a process that has touched CUDA can't fork ranks that use it.
-int CountGpusInChild() {
-  std::cout.flush();
-  const pid_t child = fork();
-  if (child == 0) {
-    const absl::StatusOr<int> count = Gpu::Count();
-    if (!count.ok()) std::cerr << count.status().message() << '\n';
-    _exit(std::min(count.value_or(0), 64));
-  }
-  int how = 0;
-  waitpid(child, &how, 0);
-  return WIFEXITED(how) ? WEXITSTATUS(how) : 0;
-}
 
 void UseGpus(int gpus) {
   const auto run = [gpus](int count, const RankBody& body, RunOptions options) {
@@ -52,8 +34,8 @@ void UseGpus(int gpus) {
 class NeedsGpus : public ::testing::EmptyTestEventListener {
   void OnTestStart(const ::testing::TestInfo& /*test*/) override {
     if (!EnvironmentVariable("DTENSOR_TEST_GPUS")) GTEST_SKIP() << "it needs --config=gpu";
-    static const int gpus = CountGpusInChild();
-    ASSERT_GT(gpus, 0) << "--config=gpu needs a GPU";
+    const int gpus = GpuCount();
+    ASSERT_GT(gpus, 0) << "--config=gpu needs a GPU: " << Gpu::Count().status();
     UseGpus(gpus);
   }
 };

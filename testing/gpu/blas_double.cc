@@ -2,9 +2,12 @@
 
 #include <cublasLt.h>
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <map>
+#include <numeric>
 #include <string>
 
 #include "dtensor/tensor/cuda/blas_library.h"
@@ -109,13 +112,39 @@ bool IsSupported(int device, const Matrices& a, const Matrices& b, const Matrice
   return device % 2 == 0 && (a.type != CUDA_R_8F_E5M2 || b.type != CUDA_R_8F_E5M2);
 }
 
+// Hopper's float8 tensor cores add 32 products at a time to their sum. They align all to the
+// largest, and drop what is below its 14th bit. Unless it is told to be fast, cuBLASLt moves that
+// sum to one in f32 after every 128 products.
+float SumAsTensorCores(const std::vector<float>& products, bool is_fast) {
+  float promoted = 0;
+  double sum = 0;
+  for (size_t begin = 0; begin < products.size(); begin += 32) {
+    std::vector<double> terms(&products[begin],
+                              &products[begin] + std::min<size_t>(32, products.size() - begin));
+    terms.push_back(std::exchange(sum, 0));
+    const double largest =
+        std::abs(std::ranges::max(terms, {}, [](double x) { return std::abs(x); }));
+    const double unit = std::isnormal(largest) ? std::ldexp(1.0, std::ilogb(largest) - 13) : 1;
+    for (const double term : terms) sum += std::trunc(term / unit) * unit;
+    if (!is_fast && begin % 128 == 96) promoted += static_cast<float>(std::exchange(sum, 0));
+  }
+  return promoted + static_cast<float>(sum);
+}
+
 // The algorithm remembers the alignments that it was promised.
 cublasStatus_t Choose(cublasLtHandle_t handle, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t a,
                       cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t d,
                       cublasLtMatmulPreference_t preference, int /*wanted*/,
                       cublasLtMatmulHeuristicResult_t* chosen, int* found) {
-  if (!IsSupported(*reinterpret_cast<const int*>(handle), {a, CUBLAS_OP_N, nullptr},
-                   {b, CUBLAS_OP_N, nullptr}, {d, CUBLAS_OP_N, nullptr}))
+  const int device = *reinterpret_cast<const int*>(handle);
+  ++Machine::Access()->counts(device).matmul_searches;
+  // It may find nothing, for any reason.
+  if (AttributesOf(d).at(CUBLASLT_MATRIX_LAYOUT_ROWS) == testing::gpu::kColumnsWithNoMatmul) {
+    *found = 0;
+    return CUBLAS_STATUS_SUCCESS;
+  }
+  if (!IsSupported(device, {a, CUBLAS_OP_N, nullptr}, {b, CUBLAS_OP_N, nullptr},
+                   {d, CUBLAS_OP_N, nullptr}))
     return CUBLAS_STATUS_NOT_SUPPORTED;
   const Attributes& wishes = AttributesOf(preference);
   for (int i = 0; i < 4; ++i)
@@ -157,6 +186,10 @@ cublasStatus_t Multiply(cublasLtHandle_t handle, cublasLtMatmulDesc_t product, c
       machine->Violate("a matrix is less aligned than cuBLASLt was told");
     }
   }
+  testing::gpu::NoteCall(a.is_float8()           ? "float8 matmul"
+                         : a.type == CUDA_R_16BF ? "bf16 matmul"
+                                                 : "matmul");
+  const bool is_fast = AttributesOf(product).at(CUBLASLT_MATMUL_DESC_FAST_ACCUM) != 0;
   const float factor = *static_cast<const float*>(alpha), kept = *static_cast<const float*>(beta);
   machine->Enqueue(stream, [=, self = &*machine] {
     const math::Row left = a.Resolve(*self, device), right = b.Resolve(*self, device),
@@ -169,13 +202,16 @@ cublasStatus_t Multiply(cublasLtHandle_t handle, cublasLtMatmulDesc_t product, c
           address != 0 ? self->Resolve(device, std::bit_cast<const void*>(address), 0, 4) : nullptr;
       if (value != nullptr) scale *= *reinterpret_cast<const float*>(value);
     }
+    std::vector<float> products(a.columns);
     for (int64_t i = 0; i < d.count * d.rows * d.columns; ++i) {
       const int64_t matrix = i / d.columns / d.rows, row = i / d.columns % d.rows,
                     column = i % d.columns;
-      float sum = 0;
       for (int64_t k = 0; k < a.columns; ++k) {
-        sum += left.Real(a.IndexOf(matrix, row, k)) * right.Real(b.IndexOf(matrix, k, column));
+        products[k] =
+            left.Real(a.IndexOf(matrix, row, k)) * right.Real(b.IndexOf(matrix, k, column));
       }
+      const float sum = a.is_float8() ? SumAsTensorCores(products, is_fast)
+                                      : std::accumulate(products.begin(), products.end(), 0.0f);
       const int64_t at = d.IndexOf(matrix, row, column);
       out.SetReal(at, scale * sum + (kept != 0 ? kept * out.Real(at) : 0));
     }

@@ -28,7 +28,7 @@ cudaError_t Await(Machine::Access& machine, Point point, int device) {
   ++machine->counts(device).host_waits;
   Machine::Demand(point);
   machine.WaitUntil([&] { return Machine::IsReached(point); });
-  return cudaSuccess;
+  return machine->StickyError(device);
 }
 
 // Handles stay valid until the process ends.
@@ -44,23 +44,31 @@ T* Keep(T value) {
 extern "C" {
 
 const char* cudaGetErrorString(cudaError_t error) {
+  if (error == cudaErrorIllegalAddress) return "an illegal memory access was encountered";
+  if (error == cudaErrorInitializationError) return "initialization error";
   return error == cudaErrorNoDevice ? "no CUDA-capable device is detected"
                                     : "refused by the double";
 }
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
+cudaError_t cudaDriverGetVersion(int* version) { return *version = 0, cudaSuccess; }
+cudaError_t cudaRuntimeGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
+
 cudaError_t cudaGetDeviceCount(int* count) {
+  if (Machine::IsInherited()) return cudaErrorInitializationError;
   *count = Machine::Access()->device_count();
   return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
 }
 
 cudaError_t cudaGetDevice(int* device) {
+  if (Machine::IsInherited()) return cudaErrorInitializationError;
   *device = Machine::CurrentDevice();
   return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int device) {
+  if (Machine::IsInherited()) return cudaErrorInitializationError;
   if (device < 0 || device >= Machine::Access()->device_count()) return cudaErrorInvalidDevice;
   Machine::CurrentDevice() = device;
   has_context = true;
@@ -134,7 +142,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   const Machine::Access machine;
   Machine::Demand(event->point);
   machine->Pump();
-  return Machine::IsReached(event->point) ? cudaSuccess : cudaErrorNotReady;
+  return Machine::IsReached(event->point) ? machine->StickyError(event->device) : cudaErrorNotReady;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
@@ -162,6 +170,7 @@ cudaError_t cudaMallocFromPoolAsync(void** address, size_t bytes, cudaMemPool_t 
   const Machine::Access machine;
   CUstream_st* stream = machine->StreamOf(handle, pool->device);
   if (stream == nullptr) return cudaErrorInvalidResourceHandle;
+  if (const cudaError_t error = machine->StickyError(stream->device)) return error;
   if (bytes > kLargestAllocation) return cudaErrorMemoryAllocation;
   *address = machine->Allocate(stream, bytes);
   return cudaSuccess;

@@ -14,12 +14,19 @@
 // - A GPU runs one NCCL kernel at a time, and a send ends only once it is received, so a wrong
 //   order deadlocks. A dead peer gives no error.
 // - A non-blocking call reaches its stream only after it has been polled.
+// - After a bad access, a GPU refuses all work. A process that is forked after CUDA has started
+//   can't use it.
+// - A warp has 32 lanes, a maths kernel stores the GPU's NaN, and float8 products sum as Hopper's.
 //
-// There are DOUBLE_GPU_COUNT GPUs of compute capability 8.0, by default 8. Ranks may be threads or
-// processes.
+// There are DOUBLE_GPU_COUNT GPUs, by default 8, of which the even ones have float8 products. Ranks
+// may be threads or processes.
 namespace dtensor::testing::gpu {
 
-// The contracts broken since the last call. Each is also printed when it happens.
+// cuBLASLt has no algorithm for a result this wide.
+inline constexpr int64_t kColumnsWithNoMatmul = 29;
+
+// The contracts broken since the last call. Each is also printed when it happens. It mends the
+// GPUs.
 std::vector<std::string> TakeViolations();
 
 // One GPU's totals.
@@ -33,6 +40,7 @@ struct Counts {
   int64_t copies = 0;
   int64_t kernels_launched = 0;
   int64_t kernels_run = 0;
+  int64_t matmul_searches = 0;
   int64_t sends = 0;
   int64_t collectives = 0;
   int64_t splits = 0;

@@ -3,8 +3,15 @@
 #include "dtensor/testing/gpu/doubles.h"
 
 #include <nccl.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
+#include <numeric>
+
+#include "dtensor/collectives/run_ranks.h"
+#include "dtensor/tensor/math/float8.h"
 #include "dtensor/tensor/tensor.h"
+#include "dtensor/testing/gpu/warp.h"
 #include "dtensor/testing/matchers.h"
 
 namespace dtensor::testing::gpu {
@@ -149,6 +156,80 @@ TEST_F(Doubles, AMissingEventGivesAStaleValueOrAUseAfterFree) {
   RunAllThatCan(0);
   read(freed);
   EXPECT_TRUE(Broke("after it is freed"));
+}
+
+TEST_F(Doubles, ABadAccessFailsAllLaterWorkOfItsGpu) {
+  cudaMemcpyAsync(On(0), On(0) + 3 * kCount, 8 * kCount, cudaMemcpyDeviceToDevice, nullptr);
+  for (int i = 0; i < 2; ++i)
+    EXPECT_TRUE(ThrowsWith([&] { buffers[0].At({0}); }, "illegal memory access"));
+  EXPECT_TRUE(ThrowsWith([&] { buffers[0].Fill(1); }, "illegal memory access"));
+  EXPECT_EQ(buffers[1].At({0}).ToInteger(), 2);
+  EXPECT_TRUE(Broke("outside its allocation"));
+}
+
+TEST_F(Doubles, AForkedProcessCannotUseTheGpus) {
+  const pid_t child = fork();
+  if (child == 0) _exit(cudaSetDevice(0) == cudaErrorInitializationError ? 0 : 1);
+  int how = -1;
+  waitpid(child, &how, 0);
+  EXPECT_EQ(how, 0);
+  EXPECT_TRUE(FailsWith(RunRanks(2, [](World&) {}, {.backend = Backend::kNccl}), "has used a GPU"));
+}
+
+TEST(Warp, ShowsAMissingShuffleAndOneThatSomeLanesSkip) {
+  namespace warp = math::warp;
+  if (warp::kTeamThreads == 1) GTEST_SKIP() << "a sanitizer's warp has one lane";
+  std::vector<int> sums(32), seen(32);
+  int written = 0;
+  EXPECT_TRUE(warp::RunWarp([&] {
+    if (warp::Thread() == 0) written = 1;
+    seen[warp::Thread()] = written;
+    sums[warp::Thread()] = warp::TeamFold(warp::TeamFold(warp::Thread(), std::plus()), std::plus());
+  }));
+  EXPECT_EQ(sums, std::vector<int>(32, 32 * 496));
+  EXPECT_EQ(std::ranges::count(seen, 0), 31);
+  for (const int absent : {0, 31}) {
+    EXPECT_FALSE(warp::RunWarp([&] {
+      if (warp::Thread() != absent) warp::TeamFold(1, std::plus());
+    }));
+  }
+}
+
+Tensor OnGpu(DimsView shape, const std::vector<float>& values, DType dtype = DType::kF32) {
+  return Tensor::FromVector(shape, values).To(dtype).To(Device::Cuda(0));
+}
+
+TEST(Arithmetic, ANanLosesItsSign) {
+  const Tensor product = math::Mapped(math::Function::kMul, OnGpu({1}, {-NAN}), 2);
+  EXPECT_EQ(std::bit_cast<uint32_t>(product.ToVector<float>()[0]), 0x7fffffff);
+}
+
+TEST(Arithmetic, Float8SumsLoseWhatIsBelowTheirFourteenthBit) {
+  const Tensor one = OnGpu({}, {1}), out = OnGpu({1, 1}, {0});
+  for (const auto& [small, sum] : {std::pair{8.0f, 65536.0f + 31 * 8}, {4.0f, 65536.0f}}) {
+    std::vector<float> a(32, small), b(32, 1);
+    a[0] = b[0] = 256;
+    math::ScaledMatMul(out, {OnGpu({1, 32}, a, DType::kE4M3), one},
+                       {OnGpu({32, 1}, b, DType::kE4M3), one}, {}, false);
+    EXPECT_EQ(out.ToVector<float>()[0], sum);
+  }
+}
+
+TEST(MatMul, IsPlannedOnceAndRunsWhereCublasHasNoAlgorithm) {
+  for (const int64_t columns : {kColumnsWithNoMatmul, kColumnsWithNoMatmul + 1}) {
+    std::vector<float> values(2 * columns), expected;
+    std::iota(values.begin(), values.end(), 0.0f);
+    for (const float first : {1.0f, 3.0f}) {
+      for (int64_t i = 0; i < columns; ++i)
+        expected.push_back(3 * (first * values[i] + (first + 1) * values[columns + i]));
+    }
+    const Tensor a = OnGpu({2, 2}, {1, 2, 3, 4}, DType::kBF16);
+    const Tensor b = OnGpu({2, columns}, values, DType::kBF16), out = OnGpu({2, columns}, values);
+    const Counts before = CountsOf(0);
+    for (int i = 0; i < 3; ++i) math::MatMul(out, a, b, {.accumulates = i > 0});
+    EXPECT_EQ((CountsOf(0) - before).matmul_searches, 1);
+    EXPECT_EQ(out.ToVector<float>(), expected);
+  }
 }
 
 }  // namespace

@@ -4,15 +4,18 @@
 #include <span>
 
 #include "dtensor/tensor/cuda/kernels.h"
-#include "dtensor/tensor/cuda/math_body.h"
 #include "dtensor/tensor/cuda/math_kernels.h"
 #include "dtensor/tensor/dtype.h"
 #include "dtensor/testing/gpu/machine.h"
+#include "dtensor/testing/gpu/warp.h"
+// It uses the warp.
+#include "dtensor/tensor/cuda/math_body.h"
 
 namespace dtensor::cuda {
 namespace {
 
 using testing::gpu::Machine;
+using testing::gpu::NoteCall;
 
 // Turns the bases into host addresses, after checking all that each task will touch.
 bool ResolveBases(Machine& machine, int device, const Grid& grid, std::vector<std::byte*>& bases) {
@@ -68,6 +71,7 @@ cudaError_t Launch(int64_t blocks, cudaStream_t handle, std::function<void(Machi
   const Machine::Access machine;
   CUstream_st* stream = machine->StreamOf(handle, Machine::CurrentDevice());
   if (stream == nullptr) return cudaErrorInvalidResourceHandle;
+  if (const cudaError_t error = machine->StickyError(stream->device)) return error;
   if (blocks < 1 || blocks >= int64_t{1} << 31) return cudaErrorInvalidConfiguration;
   ++machine->counts(stream->device).kernels_launched;
   machine->Enqueue(stream, [self = &*machine, stream, kernel = std::move(kernel)] {
@@ -79,6 +83,7 @@ cudaError_t Launch(int64_t blocks, cudaStream_t handle, std::function<void(Machi
 }  // namespace
 
 cudaError_t LaunchLoneTask(const LoneTask& lone, int64_t blocks, cudaStream_t stream) {
+  NoteCall("lone copy kernel");
   return Launch(blocks, stream, [=](Machine& machine, int device) {
     Run(machine, device, {&lone.task, 1, lone.operands, lone.bases}, 2, blocks, false);
   });
@@ -87,6 +92,7 @@ cudaError_t LaunchLoneTask(const LoneTask& lone, int64_t blocks, cudaStream_t st
 cudaError_t LaunchGrid(const Grid& grid, int base_count, int64_t blocks, bool may_reduce,
                        cudaStream_t stream) {
   if (base_count > kMostBases) return cudaErrorInvalidValue;
+  NoteCall(may_reduce ? "reducing kernel" : "copying kernel");
   const std::vector<std::byte*> bases(grid.bases, grid.bases + base_count);
   return Launch(blocks, stream, [=](Machine& machine, int device) {
     const auto* tasks = reinterpret_cast<const Task*>(
@@ -103,13 +109,18 @@ cudaError_t LaunchGrid(const Grid& grid, int base_count, int64_t blocks, bool ma
 }
 
 cudaError_t LaunchMath(const math::Launch& launch, cudaStream_t stream) {
+  NoteCall("maths kernel " + std::to_string(static_cast<int>(launch.kernel)) + " of " +
+           std::to_string(static_cast<int>(math::Kernel::kLast) + 1));
   return Launch(launch.tasks, stream, [on_host = launch](Machine& machine, int device) mutable {
     ++machine.counts(device).kernels_run;
     for (math::Operand& operand : std::span(on_host.operands, on_host.operand_count)) {
       if (!ResolveOperand(machine, device, on_host, operand)) return;
     }
     math::warp::WithBody(on_host.kernel, [&]<void (*kBody)(const math::Task&)> {
-      for (int64_t task = on_host.tasks - 1; task >= 0; --task) kBody(math::Task(on_host, task));
+      const auto run_tasks = [&] {
+        for (int64_t task = on_host.tasks - 1; task >= 0; --task) kBody(math::Task(on_host, task));
+      };
+      if (!math::warp::RunWarp(run_tasks)) machine.Violate("only some lanes of a warp shuffle");
     });
   });
 }

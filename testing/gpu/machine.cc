@@ -1,11 +1,15 @@
 #include "dtensor/testing/gpu/machine.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <iostream>
+#include <set>
 #include <thread>
 
 namespace dtensor::testing::gpu {
@@ -17,12 +21,23 @@ constexpr uintptr_t kSpacing = 512;
 // Peers in other processes can't wake this one.
 constexpr std::chrono::microseconds kPollInterval(200);
 
+constinit bool is_inherited = false;
+
 int DeviceCount() {
   const char* count = std::getenv("DOUBLE_GPU_COUNT");
   return count != nullptr ? static_cast<int>(std::strtol(count, nullptr, 10)) : 8;
 }
 
 }  // namespace
+
+void NoteCall(const std::string& call) {
+  static const char* const path = std::getenv("DOUBLE_CALL_LOG");
+  if (path == nullptr) return;
+  static std::mutex mutex;
+  static auto* const noted = new std::set<std::string>;
+  const std::lock_guard lock(mutex);
+  if (noted->insert(call).second) std::ofstream(path, std::ios::app) << call + "\n";
+}
 
 Machine::Access::Access()
     : machine_([]() -> Machine& {
@@ -37,9 +52,12 @@ void Machine::Access::WaitUntil(absl::FunctionRef<bool()> is_met) {
 }
 
 Machine::Machine() : devices_(DeviceCount()), next_address_(kFirstDeviceAddress) {
+  pthread_atfork(nullptr, nullptr, [] { is_inherited = true; });
   for (int index = 0; index < device_count(); ++index)
     devices_[index].default_stream = MakeStream(index);
 }
+
+bool Machine::IsInherited() { return is_inherited; }
 
 int& Machine::CurrentDevice() {
   thread_local int device = 0;
@@ -48,8 +66,14 @@ int& Machine::CurrentDevice() {
 
 bool Machine::Violate(const std::string& contract) {
   std::cerr << "GPU double: broken contract: " + contract + "\n";
+  NoteCall("broken contract");
   violations_.push_back(contract);
   return false;
+}
+
+std::vector<std::string> Machine::TakeViolations() {
+  for (Device& device : devices_) device.error = cudaSuccess;
+  return std::exchange(violations_, {});
 }
 
 CUstream_st* Machine::MakeStream(int device) { return &streams_.emplace_back(device); }
@@ -189,6 +213,7 @@ std::byte* Machine::Resolve(int device, const void* address, int64_t begin, int6
   if (!is_known || std::prev(after)->second.memory == nullptr) {
     Violate(IsDeviceAddress(address) ? "memory is used before it is allocated, or after it is freed"
                                      : "a GPU is given host memory");
+    devices_[device].error = cudaErrorIllegalAddress;
     return nullptr;
   }
   const auto& [start, allocation] = *std::prev(after);
@@ -197,6 +222,7 @@ std::byte* Machine::Resolve(int device, const void* address, int64_t begin, int6
       (allocation.device == device || Violate("memory is of another GPU")) &&
       ((offset + begin >= 0 && offset + end <= static_cast<int64_t>(allocation.bytes)) ||
        Violate("an access is outside its allocation"));
+  if (!is_valid) devices_[device].error = cudaErrorIllegalAddress;
   return is_valid ? allocation.memory.get() + offset : nullptr;
 }
 

@@ -51,6 +51,9 @@ struct CUevent_st {
 
 namespace dtensor::testing::gpu {
 
+// Adds a line to the file that DOUBLE_CALL_LOG names, once in each process.
+void NoteCall(const std::string& call);
+
 // The simulated GPUs of this process. One lock guards them all.
 class Machine {
  public:
@@ -68,13 +71,16 @@ class Machine {
     std::unique_lock<std::mutex> lock_;
   };
 
+  // Whether an ancestor of this process had made them.
+  static bool IsInherited();
   static int& CurrentDevice();
   int device_count() const { return static_cast<int>(devices_.size()); }
   Counts& counts(int device) { return devices_[device].counts; }
 
   // Returns false, for use in a condition.
   bool Violate(const std::string& contract);
-  std::vector<std::string> TakeViolations() { return std::exchange(violations_, {}); }
+  std::vector<std::string> TakeViolations();
+  cudaError_t StickyError(int device) const { return devices_[device].error; }
 
   CUstream_st* MakeStream(int device);
   // The stream that `handle` names, which must be on `device`, or else null.
@@ -103,6 +109,7 @@ class Machine {
     CUstream_st* default_stream = nullptr;
     CUstream_st* in_nccl = nullptr;
     Counts counts;
+    cudaError_t error = cudaSuccess;
   };
   struct Allocation {
     int device;

@@ -51,7 +51,8 @@ ncclResult_t StartJob(Machine::Access& machine, ncclComm_t comm, std::function<b
 }
 
 ncclComm_t MakeComm(Machine& machine, ncclComm comm) {
-  const char* host = std::getenv("NCCL_HOSTID");
+  // NCCL reads it once in a process.
+  static const char* const host = std::getenv("NCCL_HOSTID");
   comm.wires = std::make_unique<Wires>(comm.name, comm.size);
   comm.wires->member(comm.rank).identity =
       std::hash<std::string>()(std::to_string(comm.device) + (host != nullptr ? host : "")) | 1;
@@ -135,7 +136,8 @@ ncclResult_t CheckCall(const Machine::Access& machine, const NcclCall& call) {
   return ncclSuccess;
 }
 
-ncclResult_t Add(NcclCall call) {
+ncclResult_t Add(const char* name, NcclCall call) {
+  NoteCall(name);
   ncclGroupStart();
   {
     const Machine::Access machine;
@@ -185,6 +187,13 @@ const char* ncclGetErrorString(ncclResult_t result) {
 
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return "see standard error"; }
 
+ncclResult_t ncclGetVersion(int* version) {
+  const char* given = std::getenv("DOUBLE_NCCL_VERSION");
+  *version =
+      given != nullptr ? static_cast<int>(std::strtol(given, nullptr, 10)) : NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   std::random_device random;
   const std::string name = std::to_string(uint64_t{random()} << 32 | random());
@@ -199,6 +208,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   if (rank < 0 || rank >= size || size > Wires::kMostRanks || id.internal[0] == '\0') {
     return Refuse(machine, "a communicator's id, rank or size is not valid");
   }
+  if (rank == 0) NoteCall("world of " + std::to_string(size));
   *comm = MakeComm(*machine,
                    {id.internal, rank, size, Machine::CurrentDevice(), config->blocking != 0});
   return StartJob(machine, *comm, [made = *comm] { return HaveAllCome(made); });
@@ -209,6 +219,7 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* resu
   Machine::Access machine;
   if (const ncclResult_t idle = CheckIdle(machine, comm); idle != ncclSuccess) return idle;
   if (HasKernels(*comm)) return Refuse(machine, "a communicator is split while its kernels run");
+  NoteCall("ncclCommSplit");
   ++machine->counts(comm->device).splits;
   Wires::Member& self = comm->wires->member(comm->rank);
   const int number = self.splits + 1;
@@ -236,6 +247,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   Machine::Access machine;
   if (const ncclResult_t idle = CheckIdle(machine, comm); idle != ncclSuccess) return idle;
+  NoteCall("ncclCommFinalize");
   comm->is_finalized = true;
   machine->DemandAll(comm->device);
   return StartJob(machine, comm, [comm] { return !HasKernels(*comm); });
@@ -258,6 +270,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
       machine->Violate("only a non-blocking communicator can be aborted safely");
   }
   ncclGroupStart();
+  NoteCall("ncclCommAbort");
   group.aborted.push_back(comm);
   return ncclGroupEnd();
 }
@@ -285,32 +298,33 @@ ncclResult_t ncclGroupEnd() {
 
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
-  return Add({NcclCall::kSend, from, nullptr, count, type, ncclSum, peer, comm, stream});
+  return Add(__func__, {NcclCall::kSend, from, nullptr, count, type, ncclSum, peer, comm, stream});
 }
 
 ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
-  return Add({NcclCall::kReceive, nullptr, to, count, type, ncclSum, peer, comm, stream});
+  return Add(__func__, {NcclCall::kReceive, nullptr, to, count, type, ncclSum, peer, comm, stream});
 }
 
 ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
-  return Add({NcclCall::kAllGather, from, to, count, type, ncclSum, 0, comm, stream});
+  return Add(__func__, {NcclCall::kAllGather, from, to, count, type, ncclSum, 0, comm, stream});
 }
 
 ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type,
                                ncclRedOp_t reduction, ncclComm_t comm, cudaStream_t stream) {
-  return Add({NcclCall::kReduceScatter, from, to, count, type, reduction, 0, comm, stream});
+  return Add(__func__,
+             {NcclCall::kReduceScatter, from, to, count, type, reduction, 0, comm, stream});
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
                            ncclRedOp_t reduction, ncclComm_t comm, cudaStream_t stream) {
-  return Add({NcclCall::kAllReduce, from, to, count, type, reduction, 0, comm, stream});
+  return Add(__func__, {NcclCall::kAllReduce, from, to, count, type, reduction, 0, comm, stream});
 }
 
 ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataType_t type, int root,
                            ncclComm_t comm, cudaStream_t stream) {
-  return Add({NcclCall::kBroadcast, from, to, count, type, ncclSum, root, comm, stream});
+  return Add(__func__, {NcclCall::kBroadcast, from, to, count, type, ncclSum, root, comm, stream});
 }
 
 }  // extern "C"

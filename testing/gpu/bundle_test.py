@@ -1,0 +1,73 @@
+"""The GPU bundle runs from its archive in a bare folder, on the doubles, as processes on one GPU."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+PROGRAMS = ["collectives/nccl/conformance_gpu_test_on_doubles", "bench/gpu_bench_on_doubles"]
+NCCL_CALLS = (
+    "Send Recv AllGather AllReduce ReduceScatter Broadcast CommSplit CommAbort CommFinalize"
+)
+
+
+class BundleTest(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.folder = Path(tempfile.mkdtemp(dir=os.environ["TEST_TMPDIR"]))
+        archive = cls.folder / "bundle.tar.gz"
+        variables = {"CONDA_PREFIX": sys.prefix, "PATH": f"{sys.prefix}/bin:/usr/bin:/bin"}
+        subprocess.run(["tools/gpu_bundle.sh", archive, *PROGRAMS], env=variables, check=True)
+        subprocess.run(["tar", "xf", archive], cwd=cls.folder, check=True)
+
+    def run_bundle(self, *words, bundle="dtensor-gpu", **variables):
+        variables |= {"PATH": "/usr/bin:/bin", "TMPDIR": str(self.folder), "DOUBLE_GPU_COUNT": "1"}
+        ran = subprocess.run([f"{bundle}/run", *words], cwd=self.folder, env=variables, check=False)
+        return ran.returncode, (self.folder / "dtensor-gpu-report.txt").read_text()
+
+    def test_the_short_tier_passes_and_touches_every_kernel_and_call(self):
+        log = self.folder / "calls"
+        status, report = self.run_bundle("short", "1", DOUBLE_CALL_LOG=str(log))
+        self.assertEqual(status, 0)
+        for part in ("NCCL 2.", "beside NCCL", "beside a copy", " 0 failed, 0 skipped"):
+            self.assertIn(part, report)
+        calls = log.read_text().splitlines()
+        kernels = int(re.search(r"maths kernel \d+ of (\d+)", log.read_text())[1])
+        expected = {f"maths kernel {number} of {kernels}" for number in range(kernels)}
+        expected |= {f"nccl{name}" for name in NCCL_CALLS.split()}
+        expected |= {"lone copy kernel", "copying kernel", "reducing kernel"}
+        expected |= {"bf16 matmul", "float8 matmul", "world of 2", "world of 4"}
+        self.assertEqual(expected - set(calls), set())
+        self.assertNotIn("broken contract", calls)
+        self.assertLessEqual(sum(call.startswith("world") for call in calls), 24)
+
+    def test_the_memory_budget_holds_in_a_process_of_its_own(self):
+        status, report = self.run_bundle("test", "--gtest_filter=*.StaysWithinTheMemoryBudget")
+        self.assertEqual(status, 0)
+        self.assertIn("1 passed, 0 failed", report)
+
+    def test_a_hang_or_a_crash_costs_one_test_and_the_benchmark_still_runs(self):
+        planted = Path(shutil.copytree(self.folder / "dtensor-gpu", self.folder / "planted"))
+        (planted / "short_tier.txt").write_text("A.Hangs\nA.Crashes\nA.IsGone\nA.Skips\nA.Passes\n")
+        (planted / "bin/tests").write_text(
+            """#!/bin/sh
+            case $1 in
+              *Hangs) exec sleep 600 ;;
+              *Crashes) echo its last words; exit 3 ;;
+              *IsGone) echo '[  PASSED  ] 0 tests.' ;;
+              *Skips) echo '[  SKIPPED ] 1 test' ;;
+              *) echo '[  PASSED  ] 1 test.' ;;
+            esac"""
+        )
+        (planted / "bin/bench").write_text("#!/bin/sh\necho a figure")
+        status, report = self.run_bundle(bundle="planted", DTENSOR_TEST_SECONDS="3")
+        self.assertEqual(status, 1)
+        self.assertRegex(
+            report,
+            r"(?s)A.Hangs \(\d+ s, at its deadline.*its last words.*failed  A.IsGone.*"
+            r"passed  A.Passes.*a figure\n1 passed, 3 failed, 1 skipped",
+        )
