@@ -28,9 +28,10 @@ def count_run(events: Path) -> Counter[str]:
     total: Counter[str] = Counter()
     for line in events.read_text().splitlines():
         event = json.loads(line)
-        # A target that doesn't build has no test result.
+        # A target that is skipped, or doesn't build, has no test result.
         if "targetCompleted" in event["id"] and not event.get("completed", {}).get("success"):
-            total["failed"] += 1
+            is_skipped = event.get("aborted", {}).get("reason") == "SKIPPED"
+            total["skipped" if is_skipped else "failed"] += 1
         result = event.get("testResult")
         if result is None:
             continue

@@ -117,7 +117,7 @@ TEST(Products, AttentionInBlocksMatchesItsFormula) {
 // of those 33 may lose 2^-13 of the largest, which is at most the sum of all the magnitudes.
 TEST(Products, InFloat8StayWithinTheErrorOfTensorCores) {
   OnceOnRanks(1, [](World& world) {
-    std::mt19937 random(7);
+    std::mt19937 random(world.size());
     const auto draw = [&](int64_t rows, int64_t columns, DType dtype) {
       Floats values(rows * columns);
       for (float& value : values) value = std::normal_distribution<float>(0, 8)(random);

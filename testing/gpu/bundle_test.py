@@ -1,4 +1,4 @@
-"""The GPU bundle runs from its archive in a bare folder, on the doubles, as processes on one GPU."""
+"""The GPU bundle runs from its archive in a bare folder, as processes on one GPU double."""
 
 import os
 import re
