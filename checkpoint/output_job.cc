@@ -115,20 +115,19 @@ absl::Status OutputJob::Commit(const absl::Status& own,
                                absl::FunctionRef<absl::Status()> may_go_on) {
   DT_RETURN_IF_ERROR(team_.Agree(own));
   DT_RETURN_IF_ERROR(
-      team_.OnFirstRank([&](OnBlock tell_others) { return WriteLinksAndIndex(tell_others); }));
+      team_.OnFirstRank([&](OnBlock tell_others) { return WriteDuplicatesAndIndex(tell_others); }));
   DT_RETURN_IF_ERROR(team_.Agree(may_go_on()));
   return team_.Agree(team_.rank() == 0 ? staging_->Commit(sync_) : absl::OkStatus());
 }
 
-absl::Status OutputJob::WriteLinksAndIndex(OnBlock on_block) const {
+absl::Status OutputJob::WriteDuplicatesAndIndex(OnBlock on_block) const {
   const FileSet& files = output_->store().files();
   for (int file = 0; file < files.size(); ++file) {
     const Output::DataFile& data = output_->files()[file];
+    if (data.same_as < 0) continue;
     // Some file systems have no hard links.
-    if (data.same_as >= 0 &&
-        link(files.path(data.same_as).c_str(), files.path(file).c_str()) != 0) {
+    if (!data.is_link || link(files.path(data.same_as).c_str(), files.path(file).c_str()) != 0)
       DT_RETURN_IF_ERROR(WriteCompanion({data.name, files.path(data.same_as)}, on_block));
-    }
   }
   for (const Companion& index : output_->MakeIndex(tally_))
     DT_RETURN_IF_ERROR(WriteCompanion(index, on_block));
@@ -152,7 +151,8 @@ absl::Status OutputJob::WriteCompanion(const Companion& companion, OnBlock on_bl
   } else {
     constexpr int64_t kBlockBytes = 1 << 20;
     DT_ASSIGN_OR_RETURN(const File source, File::OpenForReading(companion.path));
-    for (int64_t done = 0; done < source.size(); done += kBlockBytes) {
+    const int64_t cloned = file.CloneFrom(source) ? source.size() : 0;
+    for (int64_t done = cloned; done < source.size(); done += kBlockBytes) {
       DT_ASSIGN_OR_RETURN(const std::string block,
                           source.ReadText({done, std::min(done + kBlockBytes, source.size())}));
       DT_RETURN_IF_ERROR(file.Append(block.data(), std::ssize(block)));

@@ -44,7 +44,7 @@ class OutputJob {
 
   absl::Status Prepare(Staging::Options options, OnBlock on_block);
   absl::Status WriteCompanion(const Companion& companion, OnBlock on_block) const;
-  absl::Status WriteLinksAndIndex(OnBlock on_block) const;
+  absl::Status WriteDuplicatesAndIndex(OnBlock on_block) const;
 
   const Team team_;
   const std::unique_ptr<Output> output_;

@@ -21,9 +21,18 @@ constexpr std::string_view kFormatNames[] = {"ranks", "hf", "dcp"};
 // stops them all soon.
 constexpr int64_t kBytesPerRound = int64_t{1} << 30;
 
+absl::StatusOr<Duplicates> ChooseDuplicates(const Team& team, const std::string& destination,
+                                            const ReshardOptions& options) {
+  const bool can_clone = Staging::CanClone(destination);
+  DT_ASSIGN_OR_RETURN(const bool all_agree, team.AreEqual(can_clone));
+  if (options.hard_links) return Duplicates::kLinked;
+  return can_clone && all_agree ? Duplicates::kCloned : Duplicates::kWritten;
+}
+
 absl::StatusOr<std::unique_ptr<Output>> LayOut(const ReshardTarget& target,
                                                const std::string& destination,
-                                               const ReshardOptions& options) {
+                                               const ReshardOptions& options,
+                                               Duplicates duplicates) {
   int64_t total = 0;
   for (const Item& item : target.contents.items) {
     // Padding, or a saved tensor that was expanded, can be of any size. This keeps all sums in
@@ -38,7 +47,7 @@ absl::StatusOr<std::unique_ptr<Output>> LayOut(const ReshardTarget& target,
     place.destination.pop_back();
   switch (target.report.format) {
     case CheckpointFormat::kRanks:
-      return LayOutRanks(target.contents, std::move(place), options.hard_links);
+      return LayOutRanks(target.contents, std::move(place), duplicates);
     case CheckpointFormat::kHf:
       return LayOutHf(target.contents, std::move(place), options.max_file_size);
     default:
@@ -56,7 +65,8 @@ uint64_t Fingerprint(const Contents& contents, const Output& output, bool dry_ru
         .AddBytes(item.type->name)
         .Add(item.layout ? item.layout->hash() : 0);
   }
-  for (const Output::DataFile& file : output.files()) hasher.AddBytes(file.name).Add(file.bytes);
+  for (const Output::DataFile& file : output.files())
+    hasher.AddBytes(file.name).Add(file.bytes).Add(file.same_as);
   return hasher.value();
 }
 
@@ -101,7 +111,7 @@ void Describe(const OutputJob& job, const ReshardOptions& options, ReshardTarget
   const Output& output = job.output();
   for (const Output::DataFile& file : output.files()) {
     report.files.push_back({target.is_file ? output.place().destination : file.name, file.bytes,
-                            file.same_as < 0 ? "" : output.files()[file.same_as].name});
+                            file.is_link ? output.files()[file.same_as].name : ""});
   }
   report.transforms = target.contents.transforms;
   report.bytes_needed = job.BytesNeeded();
@@ -135,9 +145,10 @@ absl::StatusOr<CheckpointFormat> ParseCheckpointFormat(std::string_view name) {
 absl::StatusOr<ReshardReport> Reshard(const std::string& source, const std::string& destination,
                                       const ReshardOptions& options) {
   const Team team(options.world);
+  DT_ASSIGN_OR_RETURN(const Duplicates duplicates, ChooseDuplicates(team, destination, options));
   absl::StatusOr<ReshardTarget> target = ReshardTarget::Decide(source, destination, options);
   absl::StatusOr<std::unique_ptr<Output>> output =
-      target.ok() ? LayOut(*target, destination, options) : target.status();
+      target.ok() ? LayOut(*target, destination, options, duplicates) : target.status();
   DT_RETURN_IF_ERROR(team.Agree(output.status()));
   const Contents& contents = target->contents;
   DT_ASSIGN_OR_RETURN(const bool is_same_job,

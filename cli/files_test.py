@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 from testing import jobs
@@ -178,3 +179,15 @@ class DestinationTest(CommandTest):
         self.dtensor("reshard", "in", "out", "--to", "a=2:R")
         Path("out/rank-00000.safetensors").write_bytes(b"")
         self.assertEqual(load(Path("out/rank-00001.safetensors")), SMALL)
+
+    def test_identical_rank_files_are_cloned_where_the_file_system_can(self):
+        Path("probe").write_bytes(b"1")
+        if subprocess.run(["cp", "--reflink", "probe", "clone"], capture_output=True).returncode:
+            self.skipTest("this file system can't clone")
+        reports = [
+            json.loads(self.dtensor("reshard", "in", to, "--to", to, "--json").stdout)
+            for to in ("a=1:R", "a=8:R")
+        ]
+        self.assertLess(reports[1]["bytes_needed"], 4 * reports[0]["bytes_needed"])
+        files = list(Path("a=8:R").glob("rank-*"))
+        self.assertEqual([(load(file), file.stat().st_nlink) for file in files], [(SMALL, 1)] * 8)

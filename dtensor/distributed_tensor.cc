@@ -91,7 +91,7 @@ absl::StatusOr<DTensor> DTensor::Distribute(World& world, const Tensor& whole, c
   DT_ASSIGN_OR_RETURN(const DTensor source, world.rank() == origin
                                                 ? FromLocal(world, whole, at_root, type.shape)
                                                 : Empty(world, type.shape, type.dtype, at_root));
-  DT_RETURN_IF_ERROR(source.RedistributeInto(result));
+  DT_RETURN_IF_ERROR(source.Detach().RedistributeInto(result));
   result.local_.set_drops_gradient(whole.drops_gradient());
   return Given(std::move(result));
 }
@@ -179,7 +179,11 @@ absl::StatusOr<Tensor> DTensor::FullTensor() const {
   const DeviceMesh& mesh = layout().mesh();
   DT_ASSIGN_OR_RETURN(DTensor whole,
                       Redistribute(std::vector<Placement>(mesh.ndim(), Replicate{})));
-  whole.local_.set_drops_gradient(!whole.edge_.is_empty());
+  if (!whole.edge_.is_empty()) {
+    whole.local_.set_drops_gradient(true);
+  } else if (whole.local_.storage().is_unique()) {
+    whole.local_.set_drops_gradient(std::nullopt);
+  }
   return std::move(whole.local_);
 }
 

@@ -184,7 +184,10 @@ class DTensor {
   friend struct autograd::Access;
 
   DTensor(World& world, BoundLayout bound, Tensor local)
-      : world_(&world), bound_(std::move(bound)), local_(std::move(local)) {}
+      : world_(&world), bound_(std::move(bound)), local_(std::move(local)) {
+    // What is later written through local() is the caller's own affair, as in loading weights.
+    local_.set_drops_gradient(local_.drops_gradient());
+  }
 
   // For values from the caller: turns their Tensor::drops_gradient into a gap.
   static DTensor Given(DTensor tensor);

@@ -21,14 +21,16 @@ const Layout* LayoutOf(const DTensor* target) { return &target->layout(); }
 absl::Status CheckNoGradientIsLost(const DTensor& tensor, const DTensor& output) {
   const autograd::Edge &from = autograd::Access::EdgeOf(tensor),
                        &to = autograd::Access::EdgeOf(output);
-  if (!autograd::IsRecording() || (from.node == to.node && from.output == to.output))
+  if (!autograd::IsRecording() ||
+      (from.node == to.node && from.output == to.output && from.gap == to.gap))
     return absl::OkStatus();
-  if (from.node != nullptr) {
+  if (!from.is_empty()) {
     return Invalid(
-        "RedistributeInto passes no gradient, and this tensor requires one; use "
+        "RedistributeInto passes no gradient, and this tensor requires one, or has the values of "
+        "one that does; use "
         "Redistribute, or to copy only the values, Detach it or use a NoGradScope");
   }
-  if (to.node->is_leaf()) return absl::OkStatus();
+  if (to.node == nullptr || to.node->is_leaf()) return absl::OkStatus();
   return Invalid(
       "RedistributeInto would overwrite an operator's result, whose gradient would still "
       "go to that operator; use Redistribute, or Detach the output");
@@ -42,7 +44,7 @@ absl::Status CheckTarget(const DTensor& tensor, const Layout& target) {
 absl::Status CheckTarget(const DTensor& tensor, const DTensor& output) {
   if (tensor.has_scale() || output.has_scale())
     return Invalid("RedistributeInto can't write a float8 scale; use Redistribute");
-  if (tensor.requires_grad() || output.requires_grad())
+  if (!autograd::Access::EdgeOf(tensor).is_empty() || output.requires_grad())
     DT_RETURN_IF_ERROR(CheckNoGradientIsLost(tensor, output));
   if (output.shape() == tensor.shape() && output.dtype() == tensor.dtype()) return absl::OkStatus();
   return Invalid("can't redistribute ", ToString(tensor.dtype()), "[",

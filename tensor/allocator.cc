@@ -47,6 +47,7 @@ Storage Storage::Borrow(void* data, Device device, std::function<void()> release
 }
 
 void Storage::Free() {
+  block_->dropped_end.store(0, std::memory_order_relaxed);
   if (block_->other_uses != nullptr) Gpu::Of(block_->device).OrderRelease(*block_);
   if (const std::shared_ptr<Allocator> allocator = std::move(block_->allocator)) {
     return allocator->Recycle(block_);

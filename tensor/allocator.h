@@ -33,6 +33,9 @@ class Allocator : public std::enable_shared_from_this<Allocator> {
     Device device;
     std::atomic<int64_t> references = 0;
     std::atomic<uint32_t> version = 0;
+    // The addresses to which values were copied that say Tensor::drops_gradient.
+    std::atomic<int64_t> dropped_begin = 0;
+    std::atomic<int64_t> dropped_end = 0;
     // A block in use has an allocator, or else is someone else's memory and may have `release`.
     std::shared_ptr<Allocator> allocator;
     std::function<void()> release;

@@ -212,7 +212,7 @@ Tensor Tensor::To(DType dtype) const {
   const Tensor source = Contiguous();
   Tensor result = Empty(shape_, dtype, allocator());
   cpu::Convert(num_elements(), dtype, result.data_, dtype_, source.data_);
-  result.drops_gradient_ = drops_gradient_;
+  result.MarkStorage(drops_gradient());
   return result;
 }
 
@@ -222,8 +222,8 @@ Tensor Tensor::To(Device device) const {
 
 Tensor Tensor::Clone(Allocator& allocator) const {
   Tensor copy = Empty(shape_, dtype_, allocator);
-  copy.CopyFrom(*this);
-  copy.drops_gradient_ = drops_gradient_;
+  copy.CopyValuesFrom(*this);
+  copy.MarkStorage(drops_gradient());
   return copy;
 }
 
@@ -235,7 +235,16 @@ void Tensor::CopyFrom(const Tensor& source) const {
   source.ExpectDType(dtype_);
   ExpectWritable(*this);
   MarkWritten();
-  if (MayOverlap(*this, source)) return CopyFrom(source.Clone());
+  const bool drops = source.drops_gradient();
+  if (MayOverlap(*this, source)) {
+    CopyValuesFrom(source.Clone());
+  } else {
+    CopyValuesFrom(source);
+  }
+  MarkStorage(drops);
+}
+
+void Tensor::CopyValuesFrom(const Tensor& source) const {
   if (const Device gpu = device().is_cpu() ? source.device() : device(); !gpu.is_cpu()) {
     return Gpu::Of(gpu).Copy(*this, source);
   }
@@ -244,10 +253,31 @@ void Tensor::CopyFrom(const Tensor& source) const {
 
 void Tensor::Fill(Scalar value) const {
   MarkWritten();
+  MarkStorage(false);
   if (!device().is_cpu()) return Gpu::Of(device()).Fill(*this, value);
   std::byte element[8];
   value.Store(dtype_, element);
   cpu::CopyStrided(dtype_, shape_, data_, strides_, element, Dims(ndim(), 0));
+}
+
+bool Tensor::IsStorageMarked() const {
+  if (!defined() || storage_.block()->dropped_end == 0) return false;
+  const Range own = AddressRange(*this);
+  return own.begin < storage_.block()->dropped_end && storage_.block()->dropped_begin < own.end;
+}
+
+void Tensor::MarkStorage(bool drops_gradient) const {
+  if (!defined() || (!drops_gradient && storage_.block()->dropped_end == 0)) return;
+  std::atomic<int64_t>&begin = storage_.block()->dropped_begin,
+  &end = storage_.block()->dropped_end;
+  const Range own = AddressRange(*this);
+  if (own.size() == 0) return;
+  if (drops_gradient) {
+    begin = end == 0 ? own.begin : std::min(begin.load(), own.begin);
+    end = std::max(end.load(), own.end);
+  } else if (is_contiguous() && own.begin <= begin && end <= own.end) {
+    end = 0;
+  }
 }
 
 Scalar Tensor::At(DimsView index) const {

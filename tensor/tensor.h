@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <iosfwd>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -124,9 +125,10 @@ class Tensor {
   void MarkWritten() const { storage_.MarkWritten(); }
 
   // Internal. Whether its values were taken from a tensor that requires a gradient, which can't
-  // flow through a Tensor. Views and copies of it say so too.
-  bool drops_gradient() const { return drops_gradient_; }
-  void set_drops_gradient(bool drops) { drops_gradient_ = drops; }
+  // flow through a Tensor. Views and copies of it say so too. A view for which it is not set goes
+  // by what CopyFrom has written there.
+  bool drops_gradient() const { return drops_gradient_ ? *drops_gradient_ : IsStorageMarked(); }
+  void set_drops_gradient(std::optional<bool> drops) { drops_gradient_ = drops; }
 
   Scalar At(DimsView index) const;
   // The elements in row-major order, converted to T.
@@ -143,6 +145,10 @@ class Tensor {
   friend std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
 
  private:
+  void CopyValuesFrom(const Tensor& source) const;
+  // Views that were taken before a write must see its mark, so that is kept with the storage.
+  void MarkStorage(bool drops_gradient) const;
+  bool IsStorageMarked() const;
   void ExpectDType(DType dtype) const;
   void ExpectElementCount(int64_t count) const;
 
@@ -151,7 +157,7 @@ class Tensor {
   Shape shape_ = {0};
   Dims strides_ = {1};
   DType dtype_ = DType::kF32;
-  bool drops_gradient_ = false;
+  std::optional<bool> drops_gradient_;
 };
 
 // Defaulted in the class, `Tensor{}` would first zero all of its bytes, slowly.

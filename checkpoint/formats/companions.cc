@@ -48,7 +48,7 @@ class ReadFileSet {
   bool IsOtherCopy(const std::string& name) const {
     if (name.starts_with("original/") || name.starts_with("sharded/")) {
       const std::string file = fs::path(name).filename();
-      return IsWeightsFile(file) || IsConsolidatedFile(file) ||
+      return IsMainWeightsFile(file) ||
              MatchesAny(file, {"model--+([0-9])-of-+([0-9]).safetensors"});
     }
     if (name.find('/') != std::string::npos) return false;

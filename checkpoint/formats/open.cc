@@ -114,9 +114,9 @@ bool IsHeldToConfig(const std::string& file) {
     const auto index = ReadDocumentFile(folder + "/model.safetensors.index.json");
     return !index.ok() || !IsOwnHfIndex(*index);
   }
-  return IsWeightsFile(name) || IsConsolidatedFile(name) ||
+  return IsMainWeightsFile(name) ||
          std::ranges::none_of(WeightsIn(folder), [](const std::filesystem::path& other) {
-           return IsWeightsFile(other.filename()) || IsConsolidatedFile(other.filename());
+           return IsMainWeightsFile(other.filename());
          });
 }
 

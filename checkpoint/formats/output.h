@@ -28,8 +28,9 @@ class Output {
   struct DataFile {
     std::string name;
     int64_t bytes = 0;
-    // An earlier file that this is a link to.
+    // An earlier file that this is a clone of, or a hard link to.
     int same_as = -1;
+    bool is_link = false;
     // The rank of the layouts that it is for.
     int rank = 0;
   };
@@ -75,9 +76,10 @@ class Output {
 // A file may pass `max_file_size` only if it has a single tensor.
 absl::StatusOr<std::unique_ptr<Output>> LayOutHf(const Contents& contents, OutputPlace place,
                                                  int64_t max_file_size);
-// With `hard_links`, files that would be identical are links to one.
+// What becomes of a file that is identical to an earlier one.
+enum class Duplicates : uint8_t { kWritten, kCloned, kLinked };
 absl::StatusOr<std::unique_ptr<Output>> LayOutRanks(const Contents& contents, OutputPlace place,
-                                                    bool hard_links);
+                                                    Duplicates duplicates);
 // A chunk goes to the file of one of its holders. An item with no layout is one chunk.
 absl::StatusOr<std::unique_ptr<Output>> LayOutDcp(const Contents& contents, OutputPlace place,
                                                   int64_t max_file_size);

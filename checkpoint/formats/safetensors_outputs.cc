@@ -133,7 +133,7 @@ class RanksOutput final : public SafetensorsOutput {
   RanksOutput(const Contents& contents, OutputPlace place)
       : SafetensorsOutput(contents, std::move(place)) {}
 
-  absl::Status LayOut(bool hard_links) {
+  absl::Status LayOut(Duplicates duplicates) {
     // Two ranks' files are the same if every layout gives them the same.
     std::map<int, std::vector<std::pair<const PartMap*, size_t>>> shares_of_rank;
     std::set<const PartMap*> seen;
@@ -152,12 +152,15 @@ class RanksOutput final : public SafetensorsOutput {
     std::map<std::vector<std::pair<const PartMap*, size_t>>, int> first_file;
     for (const auto& [rank, shares] : shares_of_rank) {
       const int file = AddFile({.name = RankFileName(rank), .rank = rank});
-      const int first = hard_links ? first_file.emplace(shares, file).first->second : file;
+      const int first = duplicates == Duplicates::kWritten
+                            ? file
+                            : first_file.emplace(shares, file).first->second;
       written_rank_[rank] = files_[first].rank;
       if (first == file) {
         DT_RETURN_IF_ERROR(LayOutFile(file));
       } else {
         files_[file].same_as = first;
+        files_[file].is_link = duplicates == Duplicates::kLinked;
         files_[file].bytes = files_[first].bytes;
       }
     }
@@ -205,7 +208,7 @@ class RanksOutput final : public SafetensorsOutput {
     return held;
   }
 
-  // The rank whose file each rank's is, or is a link to.
+  // The rank whose file each rank's is, or is a duplicate of.
   std::map<int, int> written_rank_;
 };
 
@@ -224,9 +227,9 @@ absl::StatusOr<std::unique_ptr<Output>> LayOutHf(const Contents& contents, Outpu
 }
 
 absl::StatusOr<std::unique_ptr<Output>> LayOutRanks(const Contents& contents, OutputPlace place,
-                                                    bool hard_links) {
+                                                    Duplicates duplicates) {
   auto output = std::make_unique<RanksOutput>(contents, std::move(place));
-  DT_RETURN_IF_ERROR(output->LayOut(hard_links));
+  DT_RETURN_IF_ERROR(output->LayOut(duplicates));
   return output;
 }
 

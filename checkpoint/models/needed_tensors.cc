@@ -31,10 +31,25 @@ bool StandsFor(std::string_view dotted, std::string_view needed) {
                               [&](const char* word) { return absl::StrContains(rest, word); });
 }
 
+// `list` is what stands before a layer's number.
+absl::Status LayerIsMissing(const ModelConfig& config, int64_t layers, std::string_view list,
+                            const std::set<int64_t>& present) {
+  int64_t lacking = 0;
+  while (present.contains(lacking)) ++lacking;
+  return Invalid(Quoted(config.path()), " gives ", layers,
+                 " layers, but there are tensors for only ", present.size(), ": ",
+                 Quoted(absl::StrCat(list, lacking)), " is missing");
+}
+
 class NeedsCheck {
  public:
   NeedsCheck(const LayoutPreset& preset, const ModelConfig& config, const std::vector<Item>& items)
       : preset_(preset), config_(config), met_(preset.needs.size()) {
+    for (const auto& need : preset.needs) {
+      const std::string& name = need.names.front();
+      const auto outside = preset.Find(name);
+      rules_.push_back((outside ? outside : preset.Find(preset.layer + ".0." + name))->rule);
+    }
     for (const Item& item : items) {
       if (item.is_tensor() && !SoundsLikeOptimiserState(item.name) && !IsOfATower(item.name) &&
           WeightOf(item, items) == nullptr)
@@ -44,13 +59,11 @@ class NeedsCheck {
 
   NeededTensors Run(int64_t layers) const {
     // An adapter, or a model under other names.
-    if (known_layers_.empty() && (has_strangers_in_layers_ || !has_met_any_)) return {};
+    if (!has_met_any_in_layers_ && (has_strangers_in_layers_ || !has_met_any_)) return {};
     NeededTensors result{.has_all = true};
     for (int64_t layer = 0; layer < layers; ++layer) {
-      if (layers_.contains(layer)) continue;
-      return {Invalid(Quoted(config_.path()), " gives ", layers,
-                      " layers, but there are tensors for only ", layers_.size(), ": ",
-                      Quoted(absl::StrCat(prefix_, preset_.layer, ".", layer)), " is missing")};
+      if (!layers_.contains(layer))
+        return {LayerIsMissing(config_, layers, prefix_ + preset_.layer + ".", layers_)};
     }
     std::vector<std::string> missing;
     for (size_t need = 0; need < met_.size(); ++need) {
@@ -95,7 +108,7 @@ class NeedsCheck {
       met_[need].layers.insert(layer ? layer->number : kOutsideLayers);
       met_[need].name = *name;
       if (names.size() == 2) family_ = name - names.begin();
-      if (layer) known_layers_.insert(layer->number);
+      has_met_any_in_layers_ |= layer.has_value();
       if (layer) prefix_ = item.name.substr(0, layer->begin - preset_.layer.size() - 1);
       is_known = has_met_any_ = true;
     }
@@ -106,12 +119,7 @@ class NeedsCheck {
     if (!layer) strangers_.push_back(&item);
   }
 
-  const LayoutPreset::Rule& RuleOf(size_t need) const {
-    const std::string& name = preset_.needs[need].names.front();
-    const auto outside = preset_.Find(name);
-    return *(outside ? outside : preset_.Find(preset_.layer + ".0." + name))->rule;
-  }
-  LayoutPreset::Stage StageOf(size_t need) const { return RuleOf(need).stage; }
+  LayoutPreset::Stage StageOf(size_t need) const { return rules_[need]->stage; }
 
   bool HasHead() const {
     for (size_t need = 0; need < met_.size(); ++need) {
@@ -146,7 +154,7 @@ class NeedsCheck {
   }
 
   bool HasStandInInLayers(size_t need) const {
-    const auto& shape = RuleOf(need).shape;
+    const auto& shape = rules_[need]->shape;
     return shape && shape->size() > 1 ? has_strange_matrices_ : has_strangers_in_layers_;
   }
 
@@ -154,7 +162,7 @@ class NeedsCheck {
   bool HasStandIn(size_t need) const {
     return std::ranges::any_of(strangers_, [&](const Item* item) {
       std::optional<std::pair<int, int64_t>> other_vocabulary;
-      return RuleOf(need).CheckShape(item->shape, &config_, other_vocabulary).ok() &&
+      return rules_[need]->CheckShape(item->shape, &config_, other_vocabulary).ok() &&
              (!other_vocabulary || item->shape[other_vocabulary->first] > other_vocabulary->second);
     });
   }
@@ -169,9 +177,11 @@ class NeedsCheck {
 
   const LayoutPreset& preset_;
   const ModelConfig& config_;
+  // One of each for each need.
+  std::vector<const LayoutPreset::Rule*> rules_;
   std::vector<Met> met_;
   std::set<int64_t> layers_;
-  std::set<int64_t> known_layers_;
+  bool has_met_any_in_layers_ = false;
   bool has_met_any_ = false;
   bool has_strangers_in_layers_ = false;
   bool has_strange_matrices_ = false;
@@ -183,15 +193,6 @@ class NeedsCheck {
 };
 
 using LayerLists = std::map<std::string_view, std::set<int64_t>>;
-
-absl::Status LayerIsMissing(const ModelConfig& config, int64_t layers,
-                            const LayerLists::value_type& list) {
-  int64_t lacking = 0;
-  while (list.second.contains(lacking)) ++lacking;
-  return Invalid(Quoted(config.path()), " gives ", layers,
-                 " layers, but there are tensors for only ", list.second.size(), ": ",
-                 Quoted(absl::StrCat(list.first, lacking)), " is missing");
-}
 
 // Whether a key like "num_layers" has this count. Some models run each layer twice.
 bool GivesLayerCount(const JsonValue& json, int64_t count) {
@@ -224,7 +225,8 @@ absl::Status CheckLayerCount(const ModelConfig& config, const std::vector<Item>&
     for (const auto& [name, key] : kKeys) {
       const int64_t layers =
           absl::StripPrefix(list.first, "model.") == name ? config.Find(key).value_or(0) : 0;
-      if (std::ssize(list.second) < layers) return LayerIsMissing(config, layers, list);
+      if (std::ssize(list.second) < layers)
+        return LayerIsMissing(config, layers, list.first, list.second);
     }
   }
   // EfficientNet's key is no count of anything.
@@ -235,7 +237,7 @@ absl::Status CheckLayerCount(const ModelConfig& config, const std::vector<Item>&
       *std::ranges::max_element(lists, {}, [](auto& one) { return one.second.size(); });
   return GivesLayerCount(config.json(), std::ssize(longest.second))
              ? absl::OkStatus()
-             : LayerIsMissing(config, layers, longest);
+             : LayerIsMissing(config, layers, longest.first, longest.second);
 }
 
 absl::Status CheckScalesArePresent(const ModelConfig& config, const std::vector<Item>& items) {

@@ -1,7 +1,9 @@
 #include "dtensor/checkpoint/storage/file.h"
 
 #include <fcntl.h>
+#include <linux/fs.h>
 #include <linux/magic.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <unistd.h>
@@ -60,6 +62,16 @@ absl::Status File::CheckUnchanged(const std::string& path, const Version& versio
       Quoted(path),
       exists && about.st_size < version[2] ? " changed, and was truncated" : " changed",
       " while it was being read; wait until its writer has finished, or read a copy"));
+}
+
+bool CanCloneIn(const std::string& folder) {
+  const int first = open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+  const int second = open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+  const bool can = ioctl(second, FICLONE, first) == 0;
+  for (const int descriptor : {first, second}) {
+    if (descriptor >= 0) close(descriptor);
+  }
+  return can;
 }
 
 absl::Status WriteError(const std::string& path) {
@@ -185,6 +197,10 @@ absl::Status File::Write(int64_t offset, int64_t bytes, const void* data) const 
 }
 
 void File::Reserve(int64_t bytes) const { fallocate(descriptor_, FALLOC_FL_KEEP_SIZE, 0, bytes); }
+
+bool File::CloneFrom(const File& source) const {
+  return ioctl(descriptor_, FICLONE, source.descriptor_) == 0;
+}
 
 void File::StartSyncing(int64_t offset, int64_t bytes) const {
   // Whole blocks only, once a write has filled them: the disk is slow at small pieces.

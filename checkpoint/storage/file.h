@@ -60,6 +60,8 @@ class File {
   void StartSyncing(int64_t offset, int64_t bytes) const;
   // A hint too: these bytes won't be read again.
   void Discard(Range bytes) const;
+  // Shares the blocks of `source` until either is written. Only some file systems can.
+  bool CloneFrom(const File& source) const;
   absl::Status Sync() const;
   absl::Status Close();
   // Syncs the file, and then replaces whatever is at its path.
@@ -77,6 +79,8 @@ class File {
 
 // Sorted. Empty unless it is a folder that can be listed.
 std::vector<std::filesystem::path> EntriesOf(const std::filesystem::path& folder);
+// Whether File::CloneFrom works there.
+bool CanCloneIn(const std::string& folder);
 // From errno.
 absl::Status WriteError(const std::string& path);
 // Gives `path` the permissions and, if it may, the group of `model`, if that exists.

@@ -30,6 +30,10 @@ bool IsConsolidatedFile(const std::string& name) {
       name, {"consolidated?(.[0-9][0-9]|-+([0-9])-of-+([0-9])).@(safetensors|pth)?(.index.json)"});
 }
 
+bool IsMainWeightsFile(const std::string& name) {
+  return IsWeightsFile(name) || IsConsolidatedFile(name);
+}
+
 bool IsConfigOrTokenizerFile(const std::string& name) {
   return MatchesAny(name, {"@(config|params|modules|config_sentence_transformers).json",
                            "@(generation|adapter|hf_quant|quantize|sentence_bert)_config.json",
@@ -44,8 +48,8 @@ bool IsOptimiserFile(const std::string& name) {
 }
 
 bool IsSavedWithModels(const std::string& name) {
-  return IsWeightsFile(name) || IsAddedWeightsFile(name) || IsConsolidatedFile(name) ||
-         IsConfigOrTokenizerFile(name) || IsOptimiserFile(name) ||
+  return IsMainWeightsFile(name) || IsAddedWeightsFile(name) || IsConfigOrTokenizerFile(name) ||
+         IsOptimiserFile(name) ||
          MatchesAny(name, {"@(scheduler|scaler|training_args).@(pt|bin)", "rng_state*.pth",
                            "random_states_*.pkl", "extra_state_world_size_*.pt",
                            "@(manifest|metadata|trainer_state|fsdp_config).json", "latest",

@@ -18,6 +18,8 @@ bool IsWeightsFile(const std::string& name);
 bool IsAddedWeightsFile(const std::string& name);
 // Meta's and Mistral's.
 bool IsConsolidatedFile(const std::string& name);
+// The weights of the model itself, in either form.
+bool IsMainWeightsFile(const std::string& name);
 bool IsConfigOrTokenizerFile(const std::string& name);
 bool IsOptimiserFile(const std::string& name);
 // All those, and whatever else a trainer or a library writes anew with each save.

@@ -23,8 +23,7 @@ bool IsRealFolder(const fs::path& path) { return KindOf(path) == fs::file_type::
 
 bool IsWeights(const fs::path& path) {
   const std::string name = path.filename();
-  return !IsRealFolder(path) &&
-         (IsWeightsFile(name) || IsAddedWeightsFile(name) || IsConsolidatedFile(name));
+  return !IsRealFolder(path) && (IsMainWeightsFile(name) || IsAddedWeightsFile(name));
 }
 
 bool HaveSameBytes(const fs::path& a, const fs::path& b) {
@@ -55,7 +54,7 @@ class OwnFiles {
     for (const fs::path& entry : entries) {
       if (IsRealFolder(entry)) continue;
       const std::string name = entry.filename();
-      has_model_ |= IsWeightsFile(name) || IsConsolidatedFile(name);
+      has_model_ |= IsMainWeightsFile(name);
       has_added_ |= IsAddedWeightsFile(name);
       has_ranks_ |= IsWeightsFile(name) && name.starts_with("rank-");
     }
@@ -64,7 +63,7 @@ class OwnFiles {
   bool Has(const fs::path& entry) const {
     const std::string name = entry.filename();
     if (IsRealFolder(entry)) return false;
-    if (IsWeightsFile(name) || IsConsolidatedFile(name)) return true;
+    if (IsMainWeightsFile(name)) return true;
     if (name == "manifest.json") return has_ranks_;
     // Beside a model, an adapter is the user's.
     if (IsAddedWeightsFile(name)) return !has_model_;

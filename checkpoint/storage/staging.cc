@@ -90,6 +90,14 @@ absl::Status AlreadyThere(const std::string& destination) {
                  " exists; name another place, or replace it with --overwrite");
 }
 
+// One on the file system where the result is staged.
+fs::path NearestExistingFolder(const fs::path& real) {
+  fs::path folder = fs::path(HiddenFolderFor(real)).parent_path();
+  while (access(folder.c_str(), F_OK) != 0 && folder.has_relative_path())
+    folder = folder.parent_path();
+  return folder;
+}
+
 }  // namespace
 
 std::string RealPath(const std::string& path) {
@@ -133,13 +141,14 @@ absl::Status Staging::CheckDestination(const std::string& destination, const Opt
   return absl::OkStatus();
 }
 
+bool Staging::CanClone(const std::string& destination) {
+  return CanCloneIn(NearestExistingFolder(RealPath(destination)));
+}
+
 int64_t Staging::FreeBytes(const std::string& destination) {
   const fs::path real = RealPath(destination);
   struct statvfs about{};
-  fs::path existing = fs::path(HiddenFolderFor(real)).parent_path();
-  while (statvfs(existing.c_str(), &about) != 0 && existing.has_relative_path()) {
-    existing = existing.parent_path();
-  }
+  statvfs(NearestExistingFolder(real).c_str(), &about);
   // Some network file systems give no sizes.
   if (about.f_blocks == 0) return std::numeric_limits<int64_t>::max();
   auto bytes = static_cast<int64_t>(about.f_bavail * about.f_frsize);

@@ -33,6 +33,8 @@ class Staging {
   static absl::Status CheckDestination(const std::string& destination, const Options& options);
   // On the destination's file system. It counts what a kill left as free.
   static int64_t FreeBytes(const std::string& destination);
+  // Whether that file system can clone files.
+  static bool CanClone(const std::string& destination);
 
   // Creates the destination's parents, and PathFor(destination) if that is a folder.
   static absl::StatusOr<std::unique_ptr<Staging>> Begin(const std::string& destination,

@@ -131,8 +131,13 @@ TEST(Backward, RefusesALossThatCameThroughACallWithNoGradient) {
     for (const char* layout : {"tp=2:S(0)", "tp=2:R"}) {
       const DTensor w = Spread(world, layout, {2}, {3, 4}).RequireGrad();
       const Tensor full = OrThrow(w.FullTensor());
+      const Tensor buffer = Tensor::Zeros({3, 2}, DType::kF32), row = buffer.Slice(0, 1, 2);
+      row.View({2}).CopyFrom(full);
+      buffer.Slice(0, 2, 3).Fill(1);
       for (const DTensor& values :
            {OrThrow(DTensor::FromWhole(world, full, w.layout())),
+            OrThrow(DTensor::FromWhole(world, buffer, whole)),
+            OrThrow(DTensor::FromLocal(world, row, whole, {1, 2})),
             OrThrow(DTensor::Distribute(world, full.Clone(), whole)),
             OrThrow(DTensor::FromLocal(world, full.To(DType::kBF16), whole, {2})),
             FromLocal(Exp(DTensor::Local(world, full.Slice(0, 0, 1))), whole)}) {
@@ -148,6 +153,15 @@ TEST(Backward, RefusesALossThatCameThroughACallWithNoGradient) {
                    w * copy.Detach() + leaf));
       EXPECT_EQ(ValuesOf(*w.grad()), (Floats{6, 8}));
       EXPECT_EQ(ValuesOf(*leaf.grad()), (Floats{1, 1}));
+      const DTensor output = OrThrow(DTensor::Empty(world, {2}, DType::kF32, whole));
+      EXPECT_TRUE(ThrowsWith([&] { OrThrow(copy.RedistributeInto(output)); }, "no gradient"));
+      // So are a buffer's other rows, a buffer that is used again, and weights that were loaded.
+      const DTensor other_row = DTensor::Local(world, buffer.Slice(0, 0, 1));
+      buffer.CopyFrom(Tensor::Full({3, 2}, 2, DType::kF32));
+      const DTensor loaded = output.RequireGrad();
+      loaded.local().CopyFrom(full);
+      Backward(Sum(ToLocal(loaded) * other_row * DTensor::Local(world, buffer)));
+      EXPECT_EQ(ValuesOf(*loaded.grad()), (Floats{12, 12}));
     }
     const MeshGroup group(world, whole.mesh(), {"tp"});
     const DTensor rows = LocalOf(world, {1}, {1}).RequireGrad();

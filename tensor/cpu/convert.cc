@@ -3,10 +3,18 @@
 #include <algorithm>
 #include <cstring>
 
+#include "dtensor/tensor/cpu/row_targets.h"
 #include "dtensor/tensor/scalar.h"
 #include "dtensor/tensor/widened_float.h"
 
-namespace dtensor::cpu {
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "dtensor/tensor/cpu/convert.cc"
+#include <hwy/foreach_target.h>  // Includes this file once per target.
+
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace dtensor::cpu::HWY_NAMESPACE {
 namespace {
 
 // A fixed count lets the compiler vectorise the loops.
@@ -36,26 +44,22 @@ constexpr std::pair<Widener, Narrower> kThroughFloat[] = {
     kBlockOps<formats::Native<float>>, kBlockOps<formats::F16>, kBlockOps<formats::BF16>,
     kBlockOps<formats::E4M3>, kBlockOps<formats::E5M2>};
 
-bool FitsInFloat(DType dtype) { return IsFloating(dtype) && dtype != DType::kF64; }
-
-}  // namespace
-
-void Convert(int64_t count, DType to_dtype, std::byte* to, DType from_dtype,
-             const std::byte* from) {
+void ConvertThroughFloat(int64_t count, DType to_dtype, std::byte* to, DType from_dtype,
+                         const std::byte* from) {
   const int64_t to_size = SizeOf(to_dtype);
   const int64_t from_size = SizeOf(from_dtype);
-  if (!FitsInFloat(from_dtype) || !FitsInFloat(to_dtype)) {
-    for (int64_t i = 0; i < count; ++i) {
-      Scalar::Load(from_dtype, from + i * from_size).Store(to_dtype, to + i * to_size);
-    }
-    return;
-  }
   const Widener widen = kThroughFloat[static_cast<int>(from_dtype) - 1].first;
   const Narrower narrow = kThroughFloat[static_cast<int>(to_dtype) - 1].second;
   float wide[kBlock];
   for (; count >= kBlock; count -= kBlock, from += kBlock * from_size, to += kBlock * to_size) {
-    widen(from, wide);
-    narrow(wide, to);
+    if (from_dtype == DType::kF32) {
+      narrow(reinterpret_cast<const float*>(from), to);
+    } else if (to_dtype == DType::kF32) {
+      widen(from, reinterpret_cast<float*>(to));
+    } else {
+      widen(from, wide);
+      narrow(wide, to);
+    }
   }
   if (count == 0) return;
   alignas(float) std::byte last[sizeof(wide)] = {};
@@ -65,4 +69,25 @@ void Convert(int64_t count, DType to_dtype, std::byte* to, DType from_dtype,
   std::memcpy(to, last, count * to_size);
 }
 
+}  // namespace
+}  // namespace dtensor::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace dtensor::cpu {
+
+HWY_EXPORT(ConvertThroughFloat);
+
+void Convert(int64_t count, DType to_dtype, std::byte* to, DType from_dtype,
+             const std::byte* from) {
+  const auto fits_in_float = [](DType dtype) { return IsFloating(dtype) && dtype != DType::kF64; };
+  if (fits_in_float(from_dtype) && fits_in_float(to_dtype))
+    return HWY_DYNAMIC_DISPATCH(ConvertThroughFloat)(count, to_dtype, to, from_dtype, from);
+  for (int64_t i = 0; i < count; ++i) {
+    Scalar::Load(from_dtype, from + i * SizeOf(from_dtype))
+        .Store(to_dtype, to + i * SizeOf(to_dtype));
+  }
+}
+
 }  // namespace dtensor::cpu
+#endif
