@@ -29,6 +29,12 @@ void Check(cudaError_t code, std::string_view what) {
                            absl::StrCat("CUDA failed in ", what, ": ", cudaGetErrorString(code))));
 }
 
+std::byte* AllocatePinned(int64_t bytes) {
+  void* data = nullptr;
+  Check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped), "pinning memory");
+  return static_cast<std::byte*>(data);
+}
+
 DeviceScope::DeviceScope(int index) {
   Check(cudaGetDevice(&restored_), "finding the current GPU");
   const bool is_current = restored_ == index;

@@ -184,7 +184,13 @@ cudaError_t cudaFreeAsync(void* address, cudaStream_t handle) {
   return cudaSuccess;
 }
 
-// Host memory is read at once, as pageable memory is, and written late, as pinned memory is.
+cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned /*flags*/) {
+  *address = Machine::Access()->AllocatePinned(bytes);
+  return cudaSuccess;
+}
+
+// Pageable memory is read at once, and pinned memory when the stream gets there. Both are written
+// late.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t handle) {
   const Machine::Access machine;
@@ -197,12 +203,16 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   }
   ++machine->counts(stream->device).copies;
   std::string read;
-  if (kind == cudaMemcpyHostToDevice) read.assign(static_cast<const char*>(from), bytes);
+  const auto size = static_cast<int64_t>(bytes);
+  const bool is_pageable = kind != cudaMemcpyDeviceToDevice &&
+                           !machine->IsPinned(kind == cudaMemcpyHostToDevice ? from : to, 0, size);
+  machine->counts(stream->device).pageable_copies += is_pageable ? 1 : 0;
+  const bool is_read = is_pageable && kind == cudaMemcpyHostToDevice;
+  if (is_read) read.assign(static_cast<const char*>(from), bytes);
   machine->Enqueue(stream, [=, self = &*machine, read = std::move(read)] {
-    const auto size = static_cast<int64_t>(bytes);
     void* target = kind == cudaMemcpyDeviceToHost ? to : self->Resolve(stream->device, to, 0, size);
     const void* source = read.data();
-    if (kind != cudaMemcpyHostToDevice) source = self->Resolve(stream->device, from, 0, size);
+    if (!is_read) source = self->Resolve(stream->device, from, 0, size);
     if (target != nullptr && source != nullptr) std::memcpy(target, source, bytes);
   });
   return cudaSuccess;

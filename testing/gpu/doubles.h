@@ -35,9 +35,12 @@ struct Counts {
 
   int64_t allocations = 0;
   int64_t live_allocations = 0;
+  int64_t pinned_allocations = 0;
   int64_t events_made = 0;
   int64_t host_waits = 0;
   int64_t copies = 0;
+  // To or from host memory that is not pinned. CUDA may make the host wait for those.
+  int64_t pageable_copies = 0;
   int64_t kernels_launched = 0;
   int64_t kernels_run = 0;
   int64_t matmul_searches = 0;

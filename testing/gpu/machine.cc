@@ -201,11 +201,27 @@ void Machine::Free(CUstream_st* stream, const void* address) {
   });
 }
 
+void* Machine::AllocatePinned(size_t bytes) {
+  ++counts(CurrentDevice()).pinned_allocations;
+  std::vector<std::byte> memory(bytes, std::byte{0xcd});
+  void* const address = memory.data();
+  pinned_.emplace(reinterpret_cast<uintptr_t>(address), std::move(memory));
+  return address;
+}
+
+bool Machine::IsPinned(const void* address, int64_t begin, int64_t end) const {
+  const auto at = reinterpret_cast<uintptr_t>(address);
+  const auto after = pinned_.upper_bound(at + begin);
+  return after != pinned_.begin() &&
+         at + end <= std::prev(after)->first + std::prev(after)->second.size();
+}
+
 bool Machine::IsDeviceAddress(const void* address) {
   return reinterpret_cast<uintptr_t>(address) >= kFirstDeviceAddress;
 }
 
 std::byte* Machine::Resolve(int device, const void* address, int64_t begin, int64_t end) {
+  if (IsPinned(address, begin, end)) return static_cast<std::byte*>(const_cast<void*>(address));
   const auto at = reinterpret_cast<uintptr_t>(address);
   const auto after = allocations_.upper_bound(at);
   const bool is_known = after != allocations_.begin() &&

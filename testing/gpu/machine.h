@@ -99,6 +99,9 @@ class Machine {
   // The memory exists from and until those points of the stream.
   void* Allocate(CUstream_st* stream, size_t bytes);
   void Free(CUstream_st* stream, const void* address);
+  // Host memory that every GPU may touch, at any time. It is never freed.
+  void* AllocatePinned(size_t bytes);
+  bool IsPinned(const void* address, int64_t begin, int64_t end) const;
   static bool IsDeviceAddress(const void* address);
   // The host's memory for the bytes from `address + begin` to `address + end`, as a pointer to
   // `address`; or null, unless they are all in one live allocation on `device`.
@@ -131,6 +134,7 @@ class Machine {
   // By device address, none of which is used twice.
   std::map<uintptr_t, Allocation> allocations_;
   uintptr_t next_address_;
+  std::map<uintptr_t, std::vector<std::byte>> pinned_;
   std::vector<std::string> violations_;
 };
 
