@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cmath>
 #include <set>
 
 #include "dtensor/collectives/collectives.h"
@@ -74,10 +73,30 @@ std::vector<int> RanksThatClip(const std::vector<NamedParameter>& parameters,
   return {ranks.begin(), ranks.end()};
 }
 
+void ScaleGradients(const std::vector<NamedParameter>& parameters, const Tensor& norm,
+                    double max_norm) {
+  const Tensor scale = math::Mapped(math::Function::kAdd, norm, 1e-6);
+  math::Map(scale, math::Function::kDiv, max_norm, scale);
+  math::Map(scale, math::Function::kMinimum, scale, 1);
+  // A GPU multiplies by 1 rather than have the host wait to learn that it could skip that.
+  if (scale.device().is_cpu() && scale.At({}).ToDouble() == 1) return;
+  math::Batch batch;
+  for (const auto& [name, parameter] : parameters) {
+    const std::optional<DTensor> gradient = parameter->grad();
+    if (!gradient) continue;
+    const Tensor& values = gradient->local();
+    math::Launcher(math::Kernel::kMap, values.shape())
+        .Add({values, values, scale.To(values.device()), 0})
+        .With(math::Function::kMul)
+        .RunIn(batch);
+  }
+  batch.Run();
+}
+
 }  // namespace
 
-double ClipGradientNorm(const std::vector<NamedParameter>& parameters, double max_norm,
-                        const ClipOptions& given) {
+GradientNorm ClipGradientNorm(const std::vector<NamedParameter>& parameters, double max_norm,
+                              const ClipOptions& given) {
   const OperationScope scope("ClipGradientNorm");
   if (parameters.empty()) ops::Fail("there are no parameters");
   if (!(max_norm >= 0)) ops::Fail("max_norm is ", max_norm, "; give 0 or more");
@@ -102,22 +121,11 @@ double ClipGradientNorm(const std::vector<NamedParameter>& parameters, double ma
     for (const Tensor& part : CountedParts(*parameter->grad()))
       counted.push_back(part.To(world.device()));
   }
-  const Tensor squares = Tensor::Empty({std::ssize(counted)}, DType::kF32, world.allocator());
-  for (int64_t i = 0; i < std::ssize(counted); ++i) {
-    math::Reduce(squares.Slice(0, i, i + 1).View({}), math::Fold::kSumOfSquares, counted[i]);
-  }
-  const Tensor total = Tensor::Empty({}, DType::kF32, world.allocator());
-  math::Reduce(total, math::Fold::kSum, squares);
-  const double norm = std::sqrt(OrThrow(AllReduce(world, ranks, total)).At({}).ToDouble());
-
-  const double scale = max_norm / (norm + 1e-6);
-  if (scale >= 1) return norm;
-  for (const auto& [name, parameter] : parameters) {
-    if (const std::optional<DTensor> gradient = parameter->grad()) {
-      math::Map(gradient->local(), math::Function::kMul, gradient->local(), scale);
-    }
-  }
-  return norm;
+  const Tensor norm = math::Mapped(
+      math::Function::kSqrt,
+      OrThrow(AllReduce(world, ranks, math::SumOfSquares(counted, world.allocator()))));
+  ScaleGradients(parameters, norm, max_norm);
+  return GradientNorm(norm);
 }
 
 }  // namespace dtensor::nn

@@ -12,8 +12,6 @@
 namespace dtensor::nn {
 namespace {
 
-using math::Function;
-
 void ExpectInRange(std::string_view name, double value, double limit = INFINITY) {
   if (value >= 0 && value < limit) return;
   throw Error(Invalid(name, " is ", value, "; it must be at least 0, and less than ", limit));
@@ -100,12 +98,16 @@ void Optimizer::EnsureState(Entry& entry) const {
 }
 
 void Optimizer::Step() {
+  // What may fail comes first, so that no parameter is left a step behind.
+  for (Entry& entry : entries_) {
+    if (entry.named.parameter->grad()) EnsureState(entry);
+  }
+  math::Batch batch;
   for (Entry& entry : entries_) {
     const std::optional<DTensor> gradient = entry.named.parameter->grad();
     if (!gradient) continue;
     World& world = gradient->world();
     const ops::RankThreads threads(world);
-    EnsureState(entry);
     if (!gradient->layout().mesh().Contains(world.rank())) continue;
     const Tensor& weight = entry.named.parameter->value().local();
     const bool has_master = weight.dtype() != DType::kF32;
@@ -114,13 +116,15 @@ void Optimizer::Step() {
                   gradient->local().To(weight.device()),
                   {},
                   ++*entry.state.at("step").local().data<int64_t>(),
-                  *LearningRateIn(entry.state)};
+                  *LearningRateIn(entry.state),
+                  batch};
     for (const std::string& name : moment_names_)
       update.moments.push_back(entry.state.at(name).local());
     if (has_master && !takes_over_changes()) math::TakeOverChanges(update.master, weight);
     Apply(update);
     weight.MarkWritten();
   }
+  batch.Run();
 }
 
 void Optimizer::ZeroGrad() {
@@ -152,16 +156,13 @@ Sgd::Sgd(const std::vector<NamedParameter>& parameters, const SgdOptions& option
 }
 
 void Sgd::Apply(const Update& update) {
-  Tensor direction = update.gradient;
-  if (options_.weight_decay != 0)
-    direction = math::Mapped(Function::kMulAdd, update.master, options_.weight_decay, direction);
-  for (const Tensor& buffer : update.moments) {
-    math::Map(buffer, Function::kMulAdd, buffer, options_.momentum, direction);
-    direction = buffer;
-  }
-  math::Map(update.master, Function::kMulAdd, direction, -update.learning_rate, update.master);
-  if (update.weight.dtype() != DType::kF32)
-    math::Map(update.weight, Function::kCopy, update.master);
+  const bool has_buffer = !update.moments.empty();
+  math::Launcher(math::Kernel::kSgd, update.weight.shape())
+      .Add({update.weight, update.master, update.gradient,
+            has_buffer ? math::Input(update.moments[0]) : 0})
+      .WithInteger(has_buffer)
+      .WithReals({options_.weight_decay, options_.momentum, update.learning_rate})
+      .RunIn(update.batch);
 }
 
 AdamW::AdamW(const std::vector<NamedParameter>& parameters, const AdamWOptions& options)
@@ -180,7 +181,7 @@ void AdamW::Apply(const Update& update) {
       .WithReals({1 - rate * options_.weight_decay, 1 - beta1, 1 - beta2,
                   rate / (1 - std::pow(beta1, step)), 1 / std::sqrt(1 - std::pow(beta2, step)),
                   options_.epsilon})
-      .Run();
+      .RunIn(update.batch);
 }
 
 }  // namespace dtensor::nn

@@ -9,6 +9,10 @@
 #include "dtensor/nn/manual_sharding.h"
 #include "dtensor/nn/parameter.h"
 
+namespace dtensor::math {
+class Batch;
+}
+
 // The arithmetic is PyTorch's. Methods throw Error.
 namespace dtensor::nn {
 
@@ -44,6 +48,8 @@ class Optimizer {
     // From 1.
     int64_t step;
     double learning_rate;
+    // Internal. It runs once every parameter has been applied.
+    math::Batch& batch;
   };
 
   Optimizer(const std::vector<NamedParameter>& parameters, std::vector<std::string> moment_names,
@@ -80,6 +86,7 @@ class Sgd final : public Optimizer {
 
  private:
   void Apply(const Update& update) override;
+  bool takes_over_changes() const override { return true; }
 
   const SgdOptions options_;
 };
@@ -112,9 +119,23 @@ struct ClipOptions {
   std::optional<ManualSharding> manual = std::nullopt;
 };
 
+// It converts to a double. On a GPU, only that waits for the stream.
+class GradientNorm {
+ public:
+  explicit GradientNorm(Tensor norm) : norm_(std::move(norm)) {}
+  // With no copies, printf can't be given one in place of its value.
+  GradientNorm(GradientNorm&&) = default;
+  GradientNorm& operator=(GradientNorm&&) = default;
+
+  operator double() const { return norm_.At({}).ToDouble(); }
+
+ private:
+  Tensor norm_;
+};
+
 // Collective, with one all-reduce of one number. Scales the gradients down so that together they
 // have a 2-norm of at most `max_norm`, and returns the norm that they had.
-double ClipGradientNorm(const std::vector<NamedParameter>& parameters, double max_norm,
-                        const ClipOptions& options = {});
+GradientNorm ClipGradientNorm(const std::vector<NamedParameter>& parameters, double max_norm,
+                              const ClipOptions& options = {});
 
 }  // namespace dtensor::nn

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "dtensor/tensor/stream.h"
@@ -33,13 +35,18 @@ class Gpu {
 
   virtual Allocator& allocator() = 0;
 
-  // These two are ordered on the current stream. At least one side of a copy is on this GPU, and
+  // These three are ordered on the current stream. At least one side of a copy is on this GPU, and
   // the two don't overlap. A copy to the host waits; one from the host has read it on return.
   virtual void Copy(const Tensor& to, const Tensor& from) = 0;
   virtual void Fill(const Tensor& tensor, Scalar value) = 0;
+  // As Tensor::To, between contiguous tensors on this GPU.
+  virtual void Convert(const Tensor& to, const Tensor& from) = 0;
 
   // The maths of tensor/math, on the current stream too. `tensors` are those of the launch.
   virtual void Run(const math::Launch& launch, absl::Span<const Tensor* const> tensors) = 0;
+  // See math::Batch.
+  virtual void RunAll(const std::vector<math::Launch>& launches,
+                      absl::Span<const Storage> storages) = 0;
   // For 3-D tensors that aren't empty, whose rows or columns are contiguous; in `out`, the rows.
   // Returns false, having done nothing, if cuBLASLt has no algorithm for them.
   virtual bool Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) = 0;
@@ -54,6 +61,14 @@ class Gpu {
   // Returns false, having done nothing, if this GPU has no such product.
   virtual bool MultiplyFloat8(const Tensor& out, const Tensor& a, const Tensor& b,
                               const Float8Product& options) = 0;
+
+  // Zeros in the host's memory, as a tensor that this GPU's kernels can write. It is never freed.
+  virtual Tensor AllocateMapped(int64_t i64_count) = 0;
+  // Work may leave garbage, and no error on its stream, as when it is aborted. So while a guard is
+  // set, a copy to the host fails if the guard does. An empty one removes the owner's.
+  virtual void SetGuard(const void* owner, std::function<absl::Status()> guard) = 0;
+  // The first failure among the guards.
+  virtual absl::Status CheckGuards() = 0;
 
   // Says that work enqueued on `stream` so far may use `storage`, which must not be freed under it.
   virtual void NoteUse(const Storage& storage, CudaStream stream) = 0;

@@ -208,10 +208,13 @@ Tensor Tensor::Contiguous() const { return is_contiguous() ? *this : Clone(); }
 
 Tensor Tensor::To(DType dtype) const {
   if (dtype == dtype_) return *this;
-  if (!device().is_cpu()) return To(Device::Cpu()).To(dtype).Clone(allocator());
   const Tensor source = Contiguous();
   Tensor result = Empty(shape_, dtype, allocator());
-  cpu::Convert(num_elements(), dtype, result.data_, dtype_, source.data_);
+  if (device().is_cpu()) {
+    cpu::Convert(num_elements(), dtype, result.data_, dtype_, source.data_);
+  } else {
+    Gpu::Of(device()).Convert(result, source);
+  }
   result.MarkStorage(drops_gradient());
   return result;
 }

@@ -108,7 +108,7 @@ class Tensor {
   Tensor Reshape(DimsView shape) const;
   // These three return this tensor if there is nothing to change.
   Tensor Contiguous() const;
-  // Converts as Scalar::Store does, on the host.
+  // Converts as Scalar::Store does.
   Tensor To(DType dtype) const;
   Tensor To(Device device) const;
 

@@ -16,6 +16,15 @@ DT_HOST_DEVICE To BitCast(From from) {
   return to;
 }
 
+// For a GPU kernel's results. A GPU's arithmetic has one NaN, where a CPU's passes on an operand's,
+// so on the host this makes the kernel's double do the same.
+DT_HOST_DEVICE float AsComputed(float value) {
+#if !defined(__CUDA_ARCH__)
+  if (value != value) return BitCast<float>(0x7fffffff);  // NOLINT(misc-redundant-expression)
+#endif
+  return value;
+}
+
 // A format says how a stored element becomes the value that is accumulated, and back.
 template <typename T>
 struct Native {

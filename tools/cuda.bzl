@@ -2,7 +2,9 @@
 
 load("@dtensor_cuda//:toolkit.bzl", "NVCC")
 
-_ARCHITECTURES = ["80", "90", "100"]
+# Most of the time goes on each virtual architecture, and no kernel needs one after 90. The driver
+# compiles the last for GPUs newer than any listed.
+_TARGETS = [("80", "sm_80"), ("90", "sm_90"), ("90", "sm_100"), ("90", "compute_90")]
 
 # For target_compatible_with: Bazel skips these targets where there is no toolkit.
 NEEDS_CUDA = [] if NVCC else ["//tools:missing"]
@@ -18,10 +20,7 @@ def cuda_object(name, src, hdrs):
       src: a .cu file.
       hdrs: every header of the project that it includes.
     """
-    flags = ["-gencode arch=compute_{0},code=sm_{0}".format(sm) for sm in _ARCHITECTURES]
-
-    # The driver compiles this for GPUs newer than any listed.
-    flags.append("-gencode arch=compute_{0},code=compute_{0}".format(_ARCHITECTURES[-1]))
+    flags = ["-gencode arch=compute_{},code={}".format(*target) for target in _TARGETS]
 
     # As a tool, it is compiled once for the plain and the sanitizer builds.
     native.genrule(

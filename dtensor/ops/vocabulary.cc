@@ -1,10 +1,8 @@
 // Embedding and CrossEntropy, in which each rank may hold one range of the vocabulary.
 
-#include <algorithm>
-
 #include "dtensor/collectives/collectives.h"
-#include "dtensor/collectives/shared_error.h"
 #include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/ops/id_check.h"
 #include "dtensor/dtensor/ops/support.h"
 
 namespace dtensor {
@@ -20,24 +18,6 @@ void ExpectIds(const DTensor& ids) {
     Fail("ids are integers, not ", ToString(ids.dtype()));
 }
 
-// No rank could tell a wrong id from another rank's, so it would silently count as zeros. On a GPU
-// this waits for the stream.
-void CheckIds(const DTensor& ids, const DTensor& other, int64_t limit,
-              std::optional<int64_t> ignored = std::nullopt) {
-  for (const int64_t id : math::Cast(Reduced(ids).local(), DType::kI64).ToVector<int64_t>()) {
-    if ((id >= 0 && id < limit) || id == ignored) continue;
-    const absl::Status error =
-        InOperation(Invalid("the id ", id, " is outside the vocabulary of ", limit));
-    const std::vector<int>& ranks = other.layout().ranks();
-    const bool is_seen_by_all =
-        ranks == ids.layout().ranks() && std::ranges::all_of(ranks, [&](int rank) {
-          return ids.bound_layout().LocalShape(rank) == ids.shape();
-        });
-    throw Error(is_seen_by_all ? FailTogether(ids.world(), ranks, error)
-                               : ids.world().Poison(error));
-  }
-}
-
 Tensor AsColumn(const Tensor& x) { return x.ViewOrCopy({x.num_elements(), 1}); }
 
 void EmbeddingForward(LocalForward& call) {
@@ -45,6 +25,7 @@ void EmbeddingForward(LocalForward& call) {
   Launcher(Kernel::kGatherRows, rows.shape())
       .Add({rows, AsColumn(call.input(0))})
       .AddStack(call.input(1))
+      .Add(call.global_shape(1)[0])
       .WithInteger(call.Offset(1, 0))
       .Run();
   call.KeepInput(0);
@@ -52,12 +33,8 @@ void EmbeddingForward(LocalForward& call) {
 
 void EmbeddingBackward(LocalBackward& call) {
   const Tensor total = Tensor::Zeros(call.input_shape(1), DType::kF32, call.world().allocator());
-  Launcher(Kernel::kScatterRows, {total.size(1)})
-      .AddStack(total)
-      .AddStack(AsColumn(call.input(0)))
-      .AddStack(AsRows(call.output_gradient()))
-      .WithInteger(call.Offset(1, 0))
-      .Run();
+  math::ScatterRows(total, AsColumn(call.input(0)), AsRows(call.output_gradient()),
+                    call.Offset(1, 0));
   call.SetGradient(1, math::Cast(total, call.input_dtype(1)));
 }
 
@@ -71,7 +48,7 @@ void CrossEntropyForward(LocalForward& call, int64_t ignore_index) {
                picked = both.Slice(0, logits.size(0), both.size(0));
   Tensor largest = Tensor::Empty(sum.shape(), DType::kF32, world.allocator());
   Launcher(Kernel::kCrossEntropy, logits.shape())
-      .Add({largest, sum, picked, logits, targets})
+      .Add({largest, sum, picked, logits, targets, call.global_shape(0).back(), ignore_index})
       .WithInteger(call.Offset(0, -1))
       .Run();
   if (const std::vector<int> group = call.Group(0, {-1}); group.size() > 1) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 
 #include "absl/functional/function_ref.h"
 #include "dtensor/tensor/cuda/kernels.h"
@@ -98,6 +99,35 @@ void LaunchEach(const Task& kind, DType dtype, DimsView sizes, absl::Span<const 
   });
 }
 
+// Null unless the copy turns matrices that are aligned and made of whole squares.
+std::optional<Transposition> AsTransposition(std::vector<Axis> axes, int64_t bytes, std::byte* to,
+                                             const std::byte* from) {
+  if (axes[0].size != bytes || bytes > 4 || axes.size() < 3 || axes.size() > 4) return std::nullopt;
+  axes.resize(4, {1, {0, 0}});
+  // The destination's contiguous dim, the source's, and the batch.
+  for (const int operand : {0, 1}) {
+    const auto found = std::ranges::find(axes.begin() + 1 + operand, axes.end(), bytes,
+                                         [&](const Axis& axis) { return axis.strides[operand]; });
+    if (found == axes.end()) return std::nullopt;
+    std::swap(axes[1 + operand], *found);
+  }
+  const Axis &rows = axes[1], &columns = axes[2], &matrices = axes[3];
+  const int64_t low_bits = reinterpret_cast<intptr_t>(to) | reinterpret_cast<intptr_t>(from) |
+                           rows.size * bytes | columns.size * bytes | rows.strides[1] |
+                           columns.strides[0] | matrices.strides[0] | matrices.strides[1];
+  if (low_bits % kWidestAccess != 0) return std::nullopt;
+  return Transposition{.to = to,
+                       .from = from,
+                       .matrices = matrices.size,
+                       .rows = rows.size * bytes / kWidestAccess,
+                       .columns = columns.size * bytes / kWidestAccess,
+                       .to_row_stride = columns.strides[0],
+                       .from_row_stride = rows.strides[1],
+                       .to_matrix_stride = matrices.strides[0],
+                       .from_matrix_stride = matrices.strides[1],
+                       .element_bytes = static_cast<int>(bytes)};
+}
+
 }  // namespace
 
 void Batch::Copy(DType dtype, DimsView sizes, const Strided& to, const Strided& from) {
@@ -168,7 +198,10 @@ void Batch::Launch(const std::byte* tasks, absl::Span<std::byte* const> bases,
 
 void LaunchCopy(DType dtype, DimsView sizes, std::byte* to, const Dims& to_strides, std::byte* from,
                 const Dims& from_strides, CudaStream stream) {
-  LaunchEach({}, dtype, sizes, {{0, 0, to_strides}, {1, 0, from_strides}}, to, from, stream);
+  const Strided boxes[] = {{0, 0, to_strides}, {1, 0, from_strides}};
+  if (const auto work = AsTransposition(MergeDims(dtype, sizes, boxes), SizeOf(dtype), to, from))
+    return Check(LaunchTransposition(*work, stream), "launching a kernel");
+  LaunchEach({}, dtype, sizes, boxes, to, from, stream);
 }
 
 void LaunchFill(DType dtype, DimsView sizes, std::byte* to, const Dims& strides, Scalar value,

@@ -4,8 +4,10 @@
 #include "dtensor/tensor/cuda/batch.h"
 #include "dtensor/tensor/cuda/blas.h"
 #include "dtensor/tensor/cuda/kernels.h"
+#include "dtensor/tensor/cuda/math_dispatch.h"
 #include "dtensor/tensor/cuda/math_kernels.h"
 #include "dtensor/tensor/cuda/runtime.h"
+#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::cuda {
 namespace {
@@ -81,15 +83,11 @@ void CudaGpu::CopyAcrossBus(const Tensor& to, const Tensor& from) {
   if (!to.is_contiguous()) return to.CopyFrom(from.Clone(AllocatorOf(to.device())));
   const DeviceScope scope(device_.index);
   CudaStream stream = CurrentStream(device_);
-  const bool is_to_host = to.device().is_cpu();
-  Check(cudaMemcpyAsync(to.bytes(), from.bytes(), to.num_bytes(),
-                        is_to_host ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice, stream),
-        "a copy");
-  // Also on the way there, since CUDA reads pinned memory later.
-  Check(cudaStreamSynchronize(stream), "a copy");
-  if (!is_to_host) return;
-  const std::lock_guard lock(mutex_);
-  for (const auto& [owner, guard] : guards_) OrThrow(guard());
+  if (to.device().is_cpu())
+    return copier_.Download(to.bytes(), from.bytes(), to.num_bytes(), stream,
+                            [&] { OrThrow(CheckGuards()); });
+  copier_.Upload(to.bytes(), from.bytes(), to.num_bytes(), stream);
+  NoteUse(to.storage(), stream);
 }
 
 void CudaGpu::Fill(const Tensor& tensor, Scalar value) {
@@ -99,11 +97,48 @@ void CudaGpu::Fill(const Tensor& tensor, Scalar value) {
   NoteUse(tensor.storage(), stream);
 }
 
+void CudaGpu::Convert(const Tensor& to, const Tensor& from) {
+  if (to.num_elements() == 0) return;
+  const auto row_of = [](const Tensor& x) {
+    return math::Operand{.address = reinterpret_cast<int64_t>(x.bytes()),
+                         .step = SizeOf(x.dtype()),
+                         .depth = 1,
+                         .element = static_cast<math::Element>(x.dtype())};
+  };
+  // Map is faster, and works in f32.
+  const auto fits_in_f32 = [](const Tensor& x) {
+    return IsFloating(x.dtype()) && x.dtype() != DType::kF64;
+  };
+  const math::Operand unused = {.element = math::Element::kCounter};
+  Run({.kernel = fits_in_f32(to) && fits_in_f32(from) ? math::Kernel::kMap : math::Kernel::kConvert,
+       .function = math::Function::kCopy,
+       .operand_count = 4,
+       .length = to.num_elements(),
+       .tasks_per_row = 1,
+       .tasks = 1,
+       .operands = {row_of(to), row_of(from), unused, unused}},
+      {&to, &from});
+}
+
 void CudaGpu::Run(const math::Launch& launch, absl::Span<const Tensor* const> tensors) {
   const DeviceScope scope(device_.index);
   CudaStream stream = CurrentStream(device_);
-  Check(LaunchMath(launch, stream), "launching a kernel");
+  DispatchMath(launch, stream);
   for (const Tensor* tensor : tensors) NoteUse(tensor->storage(), stream);
+}
+
+void CudaGpu::RunAll(const std::vector<math::Launch>& launches,
+                     absl::Span<const Storage> storages) {
+  const DeviceScope scope(device_.index);
+  CudaStream stream = CurrentStream(device_);
+  std::vector<Storage> tables;
+  const auto upload = [&](const void* data, int64_t bytes) {
+    std::byte* const table = tables.emplace_back(OrThrow(pool_->Allocate(bytes))).data();
+    copier_.Upload(table, data, bytes, stream);
+    return table;
+  };
+  DispatchMathLists(launches, upload, stream);
+  for (const Storage& storage : storages) NoteUse(storage, stream);
 }
 
 bool CudaGpu::Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) {
@@ -162,6 +197,19 @@ CudaStream CudaGpu::TakeStream() {
 void CudaGpu::ReturnStream(CudaStream stream) {
   const std::lock_guard lock(mutex_);
   spare_streams_.push_back(stream);
+}
+
+Tensor CudaGpu::AllocateMapped(int64_t i64_count) {
+  const DeviceScope scope(device_.index);
+  auto* const words = reinterpret_cast<int64_t*>(AllocatePinned(i64_count * SizeOf(DType::kI64)));
+  std::fill_n(words, i64_count, 0);
+  return OrThrow(Tensor::Borrow(words, {i64_count}, DType::kI64, {.device = device_}));
+}
+
+absl::Status CudaGpu::CheckGuards() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [owner, guard] : guards_) DT_RETURN_IF_ERROR(guard());
+  return absl::OkStatus();
 }
 
 void CudaGpu::SetGuard(const void* owner, std::function<absl::Status()> guard) {

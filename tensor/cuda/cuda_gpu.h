@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "dtensor/tensor/cuda/host_copier.h"
 #include "dtensor/tensor/cuda/stream_pool.h"
 #include "dtensor/tensor/gpu.h"
 
@@ -21,10 +22,16 @@ class CudaGpu final : public Gpu {
   StreamOrderedPool& allocator() override { return *pool_; }
   void Copy(const Tensor& to, const Tensor& from) override;
   void Fill(const Tensor& tensor, Scalar value) override;
+  void Convert(const Tensor& to, const Tensor& from) override;
   void Run(const math::Launch& launch, absl::Span<const Tensor* const> tensors) override;
+  void RunAll(const std::vector<math::Launch>& launches,
+              absl::Span<const Storage> storages) override;
   bool Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) override;
   bool MultiplyFloat8(const Tensor& out, const Tensor& a, const Tensor& b,
                       const Float8Product& options) override;
+  Tensor AllocateMapped(int64_t i64_count) override;
+  void SetGuard(const void* owner, std::function<absl::Status()> guard) override;
+  absl::Status CheckGuards() override;
   void NoteUse(const Storage& storage, CudaStream stream) override;
   void OrderRelease(Allocator::Block& block) override;
 
@@ -34,10 +41,6 @@ class CudaGpu final : public Gpu {
   // A stream of high priority. It is lent and never destroyed, since memory is freed in its order.
   CudaStream TakeStream();
   void ReturnStream(CudaStream stream);
-
-  // Work that is aborted leaves garbage, and no error on its stream. So while a guard is set, a
-  // copy to the host fails if the guard does. An empty one removes the owner's.
-  void SetGuard(const void* owner, std::function<absl::Status()> guard);
 
  private:
   Event Record(CudaStream stream) override;
@@ -50,6 +53,7 @@ class CudaGpu final : public Gpu {
 
   const Device device_;
   const std::shared_ptr<StreamOrderedPool> pool_;
+  HostCopier copier_{*this};
   // Held over a block's `other_uses`, and taken before `mutex_`.
   std::mutex uses_mutex_;
   std::mutex mutex_;

@@ -146,6 +146,43 @@ TEST(GpuTensor, CopiesAndFillsOfAnyStridesMatchTheCpu) {
   });
 }
 
+TEST(GpuTensor, TransposesMatchTheCpu) {
+  OnRanks(1, [](World& world) {
+    for (const DType dtype : {DType::kE4M3, DType::kBF16, DType::kI32}) {
+      for (const Shape& shape : {Shape{1, 272, 48}, {3, 32, 288}, {2, 24, 20}}) {
+        const Tensor source = RandomBytes(NumElements(shape), dtype, 1).View(shape);
+        for (const int64_t first : {0, 1, 16}) {
+          const auto turned = [&](const Tensor& x) {
+            return x.Slice(2, first, x.size(2)).Transpose(1, 2).Clone();
+          };
+          ASSERT_TRUE(AreEqual(turned(source.To(world.device())), turned(source)));
+        }
+      }
+    }
+  });
+}
+
+TEST(GpuTensor, CopiesToAndFromTheHostGoRoundTheirPinnedMemory) {
+  OnRanks(1, [](World& world) {
+    constexpr int64_t kRing = cuda::HostCopier::kRingBytes / 8;
+    const OwnStream own;
+    const Tensor source = Tensor::Empty({kRing * 3 / 2 + 5}, DType::kI64);
+    std::vector<Tensor> copies;
+    for (const int64_t count :
+         {kRing / 5, kRing / 3, int64_t{7}, kRing / 2, source.size(0), kRing / 7}) {
+      const StreamScope scope(world.device(), copies.size() == 2 ? CudaStream{own} : nullptr);
+      std::iota(source.data<int64_t>(), source.data<int64_t>() + count, count);
+      copies.push_back(source.Slice(0, 0, count).To(world.device()));
+    }
+    cuda::Check(cudaStreamSynchronize(own), "a test");
+    for (const Tensor& copy : copies) {
+      std::vector<int64_t> expected(copy.size(0));
+      std::iota(expected.begin(), expected.end(), copy.size(0));
+      EXPECT_TRUE(copy.ToVector<int64_t>() == expected) << copy.size(0);
+    }
+  });
+}
+
 TEST(GpuKernel, ABatchOfReductionsGivesTheBitsOfTheCpu) {
   OnRanks(1, [](World& world) {
     for (int seed = 0; seed < 40; seed += kSweepStride) {

@@ -193,6 +193,7 @@ class Worker {
           if (task_.combination == Combination::kAvg)
             totals[i] /= static_cast<Wide>(task_.constant);
         }
+        if constexpr (std::is_same_v<Wide, float>) totals[i] = AsComputed(totals[i]);
         vector.values[i] = Format::Narrow(totals[i]);
       }
       *position.In<Vector>(operands_[0], bases_[operands_[0].base]) = vector;

@@ -27,6 +27,12 @@ __global__ void __launch_bounds__(kThreadsPerBlock)
       .Run<kMayReduce>();
 }
 
+template <int kBytes>
+__global__ void __launch_bounds__(kThreadsPerBlock, 1)
+    Transpose(const __grid_constant__ Transposition work) {
+  TransposeSquare<kBytes>(work, blockIdx.x, threadIdx.x);
+}
+
 // Unlike <<<...>>>, this returns its own error, and not one left by the caller's earlier work.
 template <typename Argument>
 cudaError_t Launch(void (*kernel)(Argument), const Argument& argument, int64_t blocks,
@@ -58,8 +64,19 @@ cudaError_t LaunchGrid(const Grid& grid, int base_count, int64_t blocks, bool ma
              : LaunchWith<kMostBases>(grid, base_count, blocks, may_reduce, stream);
 }
 
+cudaError_t LaunchTransposition(const Transposition& work, cudaStream_t stream) {
+  const int bytes = work.element_bytes;
+  return Launch(bytes == 1   ? Transpose<1>
+                : bytes == 2 ? Transpose<2>
+                             : Transpose<4>,
+                work, work.blocks(), stream);
+}
+
 cudaError_t LoadKernels() {
   const void* const kernels[] = {reinterpret_cast<const void*>(RunLoneTask),
+                                 reinterpret_cast<const void*>(Transpose<1>),
+                                 reinterpret_cast<const void*>(Transpose<2>),
+                                 reinterpret_cast<const void*>(Transpose<4>),
                                  reinterpret_cast<const void*>(RunGrid<kFewBases, false>),
                                  reinterpret_cast<const void*>(RunGrid<kFewBases, true>),
                                  reinterpret_cast<const void*>(RunGrid<kMostBases, false>),

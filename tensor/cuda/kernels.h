@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include "dtensor/tensor/cuda/kernel_body.h"
+#include "dtensor/tensor/cuda/transpose_body.h"
 
 // Launches on the current device. kernels.cu has the real ones, and testing/gpu their doubles.
 namespace dtensor::cuda {
@@ -22,6 +23,8 @@ cudaError_t LaunchLoneTask(const LoneTask& lone, int64_t blocks, cudaStream_t st
 // The grid's tasks and operands are in the GPU's memory, and its bases on the host.
 cudaError_t LaunchGrid(const Grid& grid, int base_count, int64_t blocks, bool may_reduce,
                        cudaStream_t stream);
+
+cudaError_t LaunchTransposition(const Transposition& work, cudaStream_t stream);
 
 // CUDA loads a kernel on first use, which may wait for the kernels that are running, NCCL's too.
 cudaError_t LoadKernels();

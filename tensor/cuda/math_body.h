@@ -1,100 +1,92 @@
 #pragma once
 
-#include <cmath>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
+#include <cmath>
+#include <cstddef>
+
+#include "dtensor/tensor/cuda/math_variants.h"
 #include "dtensor/tensor/math/row.h"
 #include "dtensor/tensor/mix.h"
 
-// What math/bodies-inl.h needs, on a GPU: a warp takes a row, and each of its threads has one lane.
+// The maths kernels on a GPU. A team of up to a warp's threads takes a row, and each thread 1, 8 or
+// 16 neighbouring elements at a time, so the bodies are compiled once for each of those widths.
 // On the host, testing/gpu/warp.h stands in for what only nvcc compiles.
 namespace dtensor::math::warp {
 
-#define DT_KERNEL DT_HOST_DEVICE
-
-using Reals = float;
-using Stream = Row;
-using Float8Stream = Row;
-
-inline constexpr int kWarpThreads = 32;
-
-#ifdef __CUDACC__
-constexpr int kTeamThreads = kWarpThreads;
-
-DT_KERNEL int Thread() {
-#ifdef __CUDA_ARCH__
-  return threadIdx.x % kWarpThreads;
+#if defined(__CUDACC__)
+#define DT_KERNEL __device__ __forceinline__
 #else
-  return 0;
+#define DT_KERNEL inline
 #endif
-}
+#define DT_STEP
 
-// Every thread of the team calls it, and gets the same result.
+#if defined(__CUDACC__)
+DT_KERNEL int Thread() { return threadIdx.x; }
+DT_KERNEL int TeamThreads() { return blockDim.x; }
+
+// Every thread of a team that is a whole warp calls it, and gets the same result.
 template <typename T, typename Combine>
-DT_KERNEL T TeamFold(T value, [[maybe_unused]] Combine combine) {
-#ifdef __CUDA_ARCH__
-  for (int distance = kWarpThreads / 2; distance > 0; distance /= 2) {
+DT_KERNEL T TeamFold(T value, Combine combine) {
+  for (int distance = 16; distance > 0; distance /= 2)
     value = combine(value, __shfl_xor_sync(0xffffffff, value, distance));
-  }
-#endif
   return value;
 }
 
-DT_KERNEL float AsComputed(float value) { return value; }
+// The host sees no later write of this thread before the earlier ones.
+DT_KERNEL void PublishToHost() { __threadfence_system(); }
+
+DT_KERNEL uint4 LoadVector(const std::byte& from) { return reinterpret_cast<const uint4&>(from); }
+// nvcc cuts an assignment of floats into four stores.
+DT_KERNEL void StoreVector(std::byte& to, uint4 value) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(&to)),
+               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+               : "memory");
+}
 #endif
 
-DT_KERNEL bool IsNan(float a) { return a != a; }  // NOLINT(misc-redundant-expression)
-DT_KERNEL float Select(bool mask, float a, float b) { return mask ? a : b; }
-DT_KERNEL float Abs(float a) { return fabsf(a); }
-DT_KERNEL float Sqrt(float a) { return sqrtf(a); }
-DT_KERNEL float Exp(float a) { return expf(a); }
-DT_KERNEL float Log(float a) { return logf(a); }
-DT_KERNEL float Sin(float a) { return sinf(a); }
-DT_KERNEL float Cos(float a) { return cosf(a); }
-DT_KERNEL float Tanh(float a) { return tanhf(a); }
-DT_KERNEL float Pow(float a, float b) { return powf(a, b); }
+namespace by1 {
+constexpr int kWidth = 1;
+#include "dtensor/tensor/cuda/lanes-inl.h"
+}  // namespace by1
 
-DT_KERNEL float LargerMagnitude(float total, float x) {
-  return total > Abs(x) || IsNan(total) ? total : Abs(x);
-}
+namespace by8 {
+constexpr int kWidth = 8;
+#include "dtensor/tensor/cuda/lanes-inl.h"
+}  // namespace by8
 
-DT_KERNEL float TeamSum(float value) {
-  return TeamFold(value, [](float a, float b) { return a + b; });
-}
-DT_KERNEL float TeamMax(float value) {
-  return TeamFold(value, [](float a, float b) { return a > b || IsNan(a) ? a : b; });
-}
+namespace by16 {
+constexpr int kWidth = 16;
+#include "dtensor/tensor/cuda/lanes-inl.h"
+}  // namespace by16
 
-class Lanes {
- public:
-  DT_KERNEL explicit Lanes(int64_t end, int64_t begin = 0) : at_(begin + Thread()), end_(end) {}
+#include "dtensor/tensor/cuda/gpu_bodies-inl.h"
 
-  DT_KERNEL explicit operator bool() const { return at_ < end_; }
-  DT_KERNEL void operator++() { at_ += kTeamThreads; }
-
-  DT_KERNEL float Load(const Row& row) const { return row.Real(at_); }
-  DT_KERNEL void Store(const Row& row, float value) const { row.SetReal(at_, AsComputed(value)); }
-  DT_KERNEL void StoreSaturated(const Row& row, float value) const {
-    const float largest = row.element == Element::kE4M3 ? 448 : 57344;
-    if (!IsNan(value)) return Store(row, fminf(fmaxf(value, -largest), largest));
-    // A GPU's multiplication drops a NaN's sign.
-    row.At<uint8_t>(at_) = 0x7f;
+template <size_t kIndex>
+constexpr Body BodyOfVariant() {
+  constexpr cuda::MathVariant kVariant = cuda::kMathVariants.variants[kIndex];
+  if constexpr (static_cast<int>(kVariant.kernel) >= kSharedKernels) {
+    return kGpuBodies[static_cast<int>(kVariant.kernel) - kSharedKernels];
+  } else if constexpr (kVariant.width == 1) {
+    return by1::BodyOf<kVariant.kernel, kVariant.function>();
+  } else if constexpr (kVariant.width == 8) {
+    return by8::BodyOf<kVariant.kernel, kVariant.function>();
+  } else {
+    return by16::BodyOf<kVariant.kernel, kVariant.function>();
   }
-  DT_KERNEL float Or(float value, float /*fill*/) const { return value; }
-  DT_KERNEL bool Is(int64_t index) const { return at_ == index; }
-
- private:
-  int64_t at_;
-  const int64_t end_;
-};
-
-#define DT_STEP
-
-template <typename Step>
-DT_KERNEL void ForEachLanes(const Stream& row, int64_t length, Step step) {
-  for (Lanes at(length); at; ++at) step(at, row);
 }
 
-#include "dtensor/tensor/math/bodies-inl.h"
+// `launches` are in the order of their first tasks.
+DT_KERNEL const Launch& LaunchOfTask(const Launch* launches, int count, int64_t task) {
+  int low = 0;
+  for (int high = count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (launches[middle].first_task <= task ? low : high) = middle;
+  }
+  return launches[low];
+}
 
 #undef DT_KERNEL
 #undef DT_STEP

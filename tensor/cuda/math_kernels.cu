@@ -1,48 +1,80 @@
 #include "dtensor/tensor/cuda/math_kernels.h"
 
+#include <utility>
+
 #include "dtensor/tensor/cuda/math_body.h"
 
 namespace dtensor::cuda {
 namespace {
 
-using math::warp::kWarpThreads;
+constexpr int kBlockThreads = 128;
+// On one multiprocessor. Without a bound, ptxas spills registers to fit more.
+constexpr int kFewestBlocks = 4;
+constexpr int64_t kMostBlocks = (int64_t{1} << 31) - 1;
 
-constexpr int kWarpsPerBlock = 4;
-constexpr int64_t kMostBlocks = 1 << 30;
+__device__ int64_t TaskOfTeam() { return int64_t{blockIdx.x} * blockDim.y + threadIdx.y; }
 
-template <void (*kBody)(const math::Task&)>
-__global__ void __launch_bounds__(kWarpsPerBlock* kWarpThreads)
+template <math::Body kBody, math::OperandKinds kOperands>
+__global__ void __launch_bounds__(kBlockThreads, kFewestBlocks)
     RunMath(const __grid_constant__ math::Launch launch) {
-  int64_t task = int64_t{blockIdx.x} * kWarpsPerBlock + threadIdx.x / kWarpThreads;
-  for (; task < launch.tasks; task += int64_t{gridDim.x} * kWarpsPerBlock) {
-    kBody(math::Task(launch, task));
+  if (TaskOfTeam() < launch.tasks) kBody(math::Task(launch, TaskOfTeam(), kOperands));
+}
+
+template <math::Body kBody, math::OperandKinds kOperands>
+__global__ void __launch_bounds__(kBlockThreads, kFewestBlocks) RunMathList(const MathList list) {
+  if (TaskOfTeam() >= list.tasks) return;
+  const math::Launch& launch = math::warp::LaunchOfTask(list.launches, list.count, TaskOfTeam());
+  kBody(math::Task(launch, TaskOfTeam() - launch.first_task, kOperands));
+}
+
+template <size_t kIndex>
+const void* EntryPoint() {
+  constexpr MathVariant kVariant = kMathVariants.variants[kIndex];
+  constexpr math::Body kBody = math::warp::BodyOfVariant<kIndex>();
+  if constexpr (kVariant.is_list) {
+    return reinterpret_cast<const void*>(RunMathList<kBody, kVariant.operands>);
+  } else {
+    return reinterpret_cast<const void*>(RunMath<kBody, kVariant.operands>);
   }
 }
 
-struct EntryPoint {
-  template <void (*kBody)(const math::Task&)>
-  const void* operator()() const {
-    return reinterpret_cast<const void*>(RunMath<kBody>);
-  }
-};
+template <size_t... kIndices>
+const void* EntryPoint(size_t variant, std::index_sequence<kIndices...> /*all*/) {
+  static const void* const kEntryPoints[] = {EntryPoint<kIndices>()...};
+  return kEntryPoints[variant];
+}
+
+const void* EntryPoint(size_t variant) {
+  return EntryPoint(variant, std::make_index_sequence<kMathVariants.size>());
+}
+
+cudaError_t Start(int variant, const void* argument, int64_t tasks, int team_threads,
+                  cudaStream_t stream) {
+  const int teams = kBlockThreads / team_threads;
+  const int64_t blocks = (tasks + teams - 1) / teams;
+  if (blocks > kMostBlocks) return cudaErrorInvalidConfiguration;
+  void* arguments[] = {const_cast<void*>(argument)};
+  return cudaLaunchKernel(EntryPoint(variant), static_cast<unsigned>(blocks),
+                          dim3(team_threads, teams), arguments, 0, stream);
+}
 
 }  // namespace
 
-cudaError_t LaunchMath(const math::Launch& launch, cudaStream_t stream) {
-  const int64_t blocks = (launch.tasks + kWarpsPerBlock - 1) / kWarpsPerBlock;
-  void* arguments[] = {const_cast<math::Launch*>(&launch)};
-  return cudaLaunchKernel(math::warp::WithBody(launch.kernel, EntryPoint()),
-                          static_cast<unsigned>(blocks < kMostBlocks ? blocks : kMostBlocks),
-                          kWarpsPerBlock * kWarpThreads, arguments, 0, stream);
+cudaError_t LaunchMath(int variant, const math::Launch& launch, int team_threads,
+                       cudaStream_t stream) {
+  return Start(variant, &launch, launch.tasks, team_threads, stream);
+}
+
+cudaError_t LaunchMathList(int variant, const MathList& list, cudaStream_t stream) {
+  return Start(variant, &list, list.tasks, kWarpThreads, stream);
 }
 
 cudaError_t LoadMathKernels() {
-  for (int kernel = 0; kernel <= static_cast<int>(math::Kernel::kLast); ++kernel) {
-    const void* entry = math::warp::WithBody(static_cast<math::Kernel>(kernel), EntryPoint());
+  for (size_t variant = 0; variant < kMathVariants.size; ++variant) {
     cudaFuncAttributes attributes;
-    if (const cudaError_t code = cudaFuncGetAttributes(&attributes, entry); code != cudaSuccess) {
+    if (const cudaError_t code = cudaFuncGetAttributes(&attributes, EntryPoint(variant));
+        code != cudaSuccess)
       return code;
-    }
   }
   return cudaSuccess;
 }

@@ -2,14 +2,27 @@
 
 #include <cuda_runtime_api.h>
 
-#include "dtensor/tensor/math/launch.h"
+#include "dtensor/tensor/cuda/math_variants.h"
 
-// math_kernels.cu has the real ones, and testing/gpu their doubles.
+// Launches on the current device. math_kernels.cu has the real ones, and testing/gpu their doubles.
 namespace dtensor::cuda {
 
-// On the current device.
-cudaError_t LaunchMath(const math::Launch& launch, cudaStream_t stream);
-// As LoadKernels.
+inline constexpr int kWarpThreads = 32;
+
+// `variant` counts in kMathVariants. `team_threads` is a power of two, up to kWarpThreads.
+cudaError_t LaunchMath(int variant, const math::Launch& launch, int team_threads,
+                       cudaStream_t stream);
+
+struct MathList {
+  // In the GPU's memory.
+  const math::Launch* launches;
+  int count;
+  int64_t tasks;
+};
+// Each team is a warp.
+cudaError_t LaunchMathList(int variant, const MathList& list, cudaStream_t stream);
+
+// See LoadKernels.
 cudaError_t LoadMathKernels();
 
 }  // namespace dtensor::cuda

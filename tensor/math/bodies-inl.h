@@ -1,11 +1,12 @@
 // The kernels, written once. cpu_kernels.cc includes this file for each instruction set, and
-// cuda/math_body.h for the GPU, each in a namespace that has defined:
+// cuda/math_body.h for each width of a GPU thread, each in a namespace that has defined:
 //
 //   Reals      a float for each lane of this thread, with operators, Select, Exp and so on
 //   Lanes      a loop over a row, whose Load and Store take the lanes' elements
+//   PartOfLanes    the same, for storing to less than the task's whole row
 //   ForEachLanes   the same loop, for a lambda marked DT_STEP
 //   Stream     a Row that is ready for Lanes, and Float8Stream, for one of float8
-//   Thread(), kTeamThreads, TeamSum, TeamMax, TeamFold: the threads that share a row
+//   Thread(), TeamThreads(), TeamSum, TeamMax, TeamFold: the threads that share a row
 //
 // Each kernel's comment lists its operands, outputs first.
 
@@ -35,7 +36,7 @@ DT_KERNEL void Map(const Task& task) {
 DT_KERNEL void MapIntegers(const Task& task) {
   const Row out = task.row(0), a = task.row(1), b = task.row(2), c = task.row(3);
   const Function function = task.launch().function;
-  for (int64_t i = Thread(); i < task.length(); i += kTeamThreads) {
+  for (int64_t i = Thread(); i < task.length(); i += TeamThreads()) {
     out.SetInteger(i, IntegerValue(function, a.Integer(i), b.Integer(i), c.Integer(i)));
   }
 }
@@ -107,7 +108,7 @@ DT_KERNEL void FoldIntegers(const Task& task) {
   const Row x = task.row(1);
   const Function function = task.launch().function;
   int64_t total = task.launch().integer;
-  for (int64_t i = Thread(); i < task.length(); i += kTeamThreads) {
+  for (int64_t i = Thread(); i < task.length(); i += TeamThreads()) {
     total = IntegerValue(function, total, x.Integer(i), 0);
   }
   total = TeamFold(total, [=](int64_t a, int64_t b) { return IntegerValue(function, a, b, 0); });
@@ -118,7 +119,7 @@ DT_KERNEL void FoldIntegers(const Task& task) {
 DT_KERNEL void FirstMatch(const Task& task) {
   const Row x = task.row(1), wanted = task.row(2);
   int64_t first = INT64_MAX;
-  for (int64_t i = Thread(); i < task.length() && first == INT64_MAX; i += kTeamThreads) {
+  for (int64_t i = Thread(); i < task.length() && first == INT64_MAX; i += TeamThreads()) {
     const float value = x.Real(i);
     const bool is_nan = value != value;  // NOLINT(misc-redundant-expression)
     if (x.is_integer() ? x.Integer(i) == wanted.Integer() : is_nan || value == wanted.Real()) {
@@ -137,14 +138,14 @@ DT_KERNEL void Softmax(const Task& task) {
   const float scale = task.launch().reals[0];
   const float largest = FoldOf(Fold::kMax, x, visible);
   Reals sum = 0.0f;
-  for (Lanes at(visible); at; ++at) {
+  for (PartOfLanes at(visible); at; ++at) {
     const Reals weight = Exp((at.Load(x) - largest) * scale);
     at.Store(scratch, weight);
     sum = sum + at.Or(weight, 0.0f);
   }
   const float share = 1.0f / TeamSum(sum);
-  for (Lanes at(visible); at; ++at) at.Store(out, at.Load(scratch) * share);
-  for (Lanes at(task.length(), visible); at; ++at) at.Store(out, 0.0f);
+  for (PartOfLanes at(visible); at; ++at) at.Store(out, at.Load(scratch) * share);
+  for (PartOfLanes at(task.length(), visible); at; ++at) at.Store(out, 0.0f);
 }
 
 // out, y, g. The result is scaled by the first real.
@@ -200,7 +201,8 @@ DT_KERNEL void NormalizeGradient(const Task& task) {
 }
 
 // One of each per row: the largest logit, the sum of exponentials relative to it, the target's
-// logit or 0. Then x, and one target. The integer is the class of the row's start.
+// logit or 0. Then x, one target, the number of classes, and the target to ignore. The integer is
+// the class of the row's start. A target that is no class makes the sum NaN.
 DT_KERNEL void CrossEntropy(const Task& task) {
   const Stream x = task.row(3);
   const float largest = FoldOf(Fold::kMax, x, task.length());
@@ -212,7 +214,9 @@ DT_KERNEL void CrossEntropy(const Task& task) {
   const int64_t target = task.row(4).Integer(), first = task.launch().integer;
   const bool is_held = target >= first && target - first < task.length();
   task.row(0).SetReal(0, largest);
-  task.row(1).SetReal(0, total);
+  const bool is_valid =
+      (target >= 0 && target < task.row(5).Integer()) || target == task.row(6).Integer();
+  task.row(1).SetReal(0, is_valid ? total : NAN);
   task.row(2).SetReal(0, is_held ? x.Real(target - first) : 0);
 }
 
@@ -240,22 +244,36 @@ DT_KERNEL void Rotate(const Task& task) {
   }
 }
 
-// out, one id, the table as a stack. The integer is the id of its first row. Other ids give zeros.
+// out, one id, the table as a stack, the number of ids. The integer is the id of its first row.
+// Other ranks' ids give zeros, and what is no id gives NaN.
 DT_KERNEL void GatherRows(const Task& task) {
-  const int64_t level = task.row(1).Integer() - task.launch().integer;
-  const bool is_held = level >= 0 && level < task.depth(2);
+  const int64_t id = task.row(1).Integer(), first = task.launch().integer;
   const Stream out = task.row(0);
-  const Stream source = is_held ? task.row(2, level) : Row{0, 0, Element::kCounter};
-  for (Lanes at(task.length()); at; ++at) at.Store(out, at.Load(source));
+  if (id >= first && id - first < task.depth(2)) {
+    const Stream source = task.row(2, id - first);
+    for (Lanes at(task.length()); at; ++at) at.Store(out, at.Load(source));
+    return;
+  }
+  const float fill = id >= 0 && id < task.row(3).Integer() ? 0 : NAN;
+  for (Lanes at(task.length()); at; ++at) at.Store(out, fill);
 }
 
-// Stacks: the table that is added to, ids, rows. A task owns its columns, so sums are in order.
+// Stacks: the table that is added to, ids, rows, and the tokens sorted by id. Then one of each: a
+// place in that order, and how many tokens have its id if it is the first of them, or else 0. So
+// one task makes each sum, in the order of the tokens. The integer is the id of the table's first
+// row.
 DT_KERNEL void ScatterRows(const Task& task) {
-  for (int64_t token = 0; token < task.depth(1); ++token) {
-    const int64_t level = task.row(1, token).Integer() - task.launch().integer;
-    if (level < 0 || level >= task.depth(0)) continue;
-    const Stream total = task.row(0, level), addend = task.row(2, token);
-    for (Lanes at(task.length()); at; ++at) at.Store(total, at.Load(total) + at.Load(addend));
+  const int64_t place = task.row(4).Integer(), count = task.row(5).At<int32_t>(0);
+  if (count == 0) return;
+  const int64_t id = task.row(1, task.row(3, place).At<int32_t>(0)).Integer(),
+                first = task.launch().integer;
+  if (id < first || id - first >= task.depth(0)) return;
+  const Stream out = task.row(0, id - first);
+  for (Lanes at(task.length()); at; ++at) {
+    Reals total = at.Load(out);
+    for (int64_t i = place; i < place + count; ++i)
+      total = total + at.Load(task.row(2, task.row(3, i).At<int32_t>(0)));
+    at.Store(out, total);
   }
 }
 
@@ -263,20 +281,19 @@ DT_KERNEL void ScatterRows(const Task& task) {
 DT_KERNEL void Uniform(const Task& task) {
   const Row out = task.row(0), indices = task.row(1);
   const auto key = static_cast<uint64_t>(task.launch().integer);
-  for (int64_t i = Thread(); i < task.length(); i += kTeamThreads) {
+  for (int64_t i = Thread(); i < task.length(); i += TeamThreads()) {
     const auto number = static_cast<uint64_t>(indices.address + i * indices.step) + 1;
     const uint64_t bits = Mix(key + number * 0x9e3779b97f4a7c15);
     out.At<float>(i) = static_cast<float>(static_cast<int32_t>(bits >> 40)) * 0x1p-24f;
   }
 }
 
-// The f32 `wide` where it still rounds to `rounded`, and otherwise that. It rounds by storing,
-// which is exact for any dtype, so the caller must store to `rounded` afterwards.
+// The f32 `wide` where it still rounds to `rounded`, and otherwise that. A CPU rounds by storing,
+// so the caller must store to `rounded` afterwards.
 DT_KERNEL Reals WithChanges(const Lanes& at, const Stream& wide, const Stream& rounded,
                             Reals given) {
   const Reals kept = at.Load(wide);
-  at.Store(rounded, kept);
-  return Select(at.Load(rounded) == given, kept, given);
+  return Select(at.Rounded(rounded, kept) == given, kept, given);
 }
 
 // f32 values, and what was rounded from them.
@@ -311,58 +328,56 @@ DT_KERNEL void AdamW(const Task& task) {
   }
 }
 
+// weight, its f32 master that may be itself, g, and the momentum buffer if the integer says so.
+// Sgd::Apply gives the reals.
+DT_KERNEL void Sgd(const Task& task) {
+  const Stream weight = task.row(0), master = task.row(1), gradients = task.row(2);
+  const Stream buffer = task.row(3);
+  const float* reals = task.launch().reals;
+  const float decay = reals[0], momentum = reals[1], rate = reals[2];
+  const bool has_master = weight.address != master.address;
+  const bool has_buffer = task.launch().integer != 0;
+  for (Lanes at(task.length()); at; ++at) {
+    Reals direction = at.Load(gradients);
+    const Reals old_buffer = at.Load(buffer);
+    const Reals old =
+        has_master ? WithChanges(at, master, weight, at.Load(weight)) : at.Load(master);
+    if (decay != 0) direction = old * decay + direction;
+    if (has_buffer) {
+      direction = old_buffer * momentum + direction;
+      at.Store(buffer, direction);
+    }
+    const Reals value = old - direction * rate;
+    at.Store(master, value);
+    if (has_master) at.Store(weight, value);
+  }
+}
+
 #include "dtensor/tensor/math/float8_bodies-inl.h"
 
-// Calls `run.template operator()<Body>()` with the kernel's body.
-template <typename Run>
-inline auto WithBody(Kernel kernel, Run run) {
-  switch (kernel) {
-    case Kernel::kMap:
-      break;
-    case Kernel::kMapIntegers:
-      return run.template operator()<MapIntegers>();
-    case Kernel::kMapGradient:
-      return run.template operator()<MapGradient>();
-    case Kernel::kFoldRow:
-      return run.template operator()<FoldRow>();
-    case Kernel::kFoldStack:
-      return run.template operator()<FoldStack>();
-    case Kernel::kFoldIntegers:
-      return run.template operator()<FoldIntegers>();
-    case Kernel::kFirstMatch:
-      return run.template operator()<FirstMatch>();
-    case Kernel::kSoftmax:
-      return run.template operator()<Softmax>();
-    case Kernel::kSoftmaxGradient:
-      return run.template operator()<SoftmaxGradient>();
-    case Kernel::kNormalize:
-      return run.template operator()<Normalize>();
-    case Kernel::kNormalizeGradient:
-      return run.template operator()<NormalizeGradient>();
-    case Kernel::kCrossEntropy:
-      return run.template operator()<CrossEntropy>();
-    case Kernel::kCrossEntropyGradient:
-      return run.template operator()<CrossEntropyGradient>();
-    case Kernel::kRotate:
-      return run.template operator()<Rotate>();
-    case Kernel::kGatherRows:
-      return run.template operator()<GatherRows>();
-    case Kernel::kScatterRows:
-      return run.template operator()<ScatterRows>();
-    case Kernel::kUniform:
-      return run.template operator()<Uniform>();
-    case Kernel::kTakeOverChanges:
-      return run.template operator()<TakeOverChanges>();
-    case Kernel::kAdamW:
-      return run.template operator()<AdamW>();
-    case Kernel::kScaleOfAmax:
-      return run.template operator()<ScaleOfAmax>();
-    case Kernel::kQuantize:
-      return run.template operator()<Quantize>();
-    case Kernel::kDequantize:
-      return run.template operator()<Dequantize>();
-    case Kernel::kRescale:
-      return run.template operator()<Rescale>();
-  }
-  return run.template operator()<Map>();
-}
+// In the order of Kernel.
+constexpr Body kBodies[] = {Map,
+                            MapIntegers,
+                            MapGradient,
+                            FoldRow,
+                            FoldStack,
+                            FoldIntegers,
+                            FirstMatch,
+                            Softmax,
+                            SoftmaxGradient,
+                            Normalize,
+                            NormalizeGradient,
+                            CrossEntropy,
+                            CrossEntropyGradient,
+                            Rotate,
+                            GatherRows,
+                            ScatterRows,
+                            Uniform,
+                            TakeOverChanges,
+                            AdamW,
+                            Sgd,
+                            ScaleOfAmax,
+                            Quantize,
+                            Dequantize,
+                            Rescale};
+static_assert(sizeof(kBodies) / sizeof(Body) == kSharedKernels);

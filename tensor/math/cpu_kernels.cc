@@ -1,8 +1,10 @@
 #include "dtensor/tensor/math/cpu_kernels.h"
 
 #include <algorithm>
+#include <array>
 #include <cfloat>
 #include <cmath>
+#include <utility>
 
 #include "dtensor/tensor/math/row.h"
 #include "dtensor/tensor/mix.h"
@@ -28,19 +30,19 @@ namespace {
 #include "dtensor/tensor/math/bodies-inl.h"
 #include "dtensor/tensor/math/cpu_product-inl.h"
 
-struct TaskRange {
-  template <void (*kBody)(const Task&)>
-  HWY_NOINLINE void operator()() const {
-    for (int64_t number = first; number < end; ++number) kBody(Task(launch, number));
-  }
+template <Body kBody>
+void RunBody(const Launch& launch, int64_t first, int64_t end) {
+  for (int64_t number = first; number < end; ++number) kBody(Task(launch, number));
+}
 
-  const Launch& launch;
-  int64_t first;
-  int64_t end;
-};
+template <size_t... kKernels>
+constexpr auto RunnersOf(std::index_sequence<kKernels...> /*kernels*/) {
+  return std::array{RunBody<kBodies[kKernels]>...};
+}
 
 void RunTasks(const Launch& launch, int64_t first, int64_t end) {
-  WithBody(launch.kernel, TaskRange{launch, first, end});
+  static constexpr auto kRunners = RunnersOf(std::make_index_sequence<kSharedKernels>());
+  kRunners[static_cast<int>(launch.kernel)](launch, first, end);
 }
 
 }  // namespace

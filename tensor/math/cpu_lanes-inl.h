@@ -72,7 +72,7 @@ HWY_NOINLINE Reals Pow(Reals a, Reals b) {
   return hn::LoadU(kTag, bases);
 }
 
-constexpr int kTeamThreads = 1;
+DT_KERNEL int TeamThreads() { return 1; }
 DT_KERNEL int Thread() { return 0; }
 DT_KERNEL float TeamSum(Reals a) { return hn::ReduceSum(kTag, a.lanes); }
 DT_KERNEL float TeamMax(Reals a) {
@@ -169,6 +169,11 @@ class Lanes {
     StoreSome(row, at_, count(), values.lanes);
   }
 
+  DT_KERNEL Reals Rounded(const Stream& row, Reals values) const {
+    Store(row, values);
+    return Load(row);
+  }
+
   DT_KERNEL Reals Load(const Float8Stream& row) const {
     PrefetchAhead(row);
     const bool is_plain = is_full() && row.step == 1;
@@ -203,6 +208,8 @@ class Lanes {
   int64_t at_;
   const int64_t end_;
 };
+
+using PartOfLanes = Lanes;
 
 // Calls `step(lanes, row)` along a row of `length`. The usual dtypes get loops of their own, with
 // no test for the dtype or the row's end. That is for kernels that do little else.

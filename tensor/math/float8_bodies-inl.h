@@ -4,7 +4,7 @@
 // two. The roundings are torchao's: it takes an f32 logarithm, so 255.99998 gives 256.
 DT_KERNEL void ScaleOfAmax(const Task& task) {
   const Row out = task.row(0), amaxes = task.row(1);
-  for (int64_t i = Thread(); i < task.length(); i += kTeamThreads) {
+  for (int64_t i = Thread(); i < task.length(); i += TeamThreads()) {
     const double amax = amaxes.Real(i);
     auto scale = static_cast<float>(1 / (amax < 1e-12 ? 1e-12 : amax) * task.launch().reals[0]);
     if (task.launch().integer != 0) {

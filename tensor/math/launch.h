@@ -88,12 +88,43 @@ enum class Kernel : uint8_t {
   kUniform,
   kTakeOverChanges,
   kAdamW,
+  kSgd,
   kScaleOfAmax,
   kQuantize,
   kDequantize,
   kRescale,
-  kLast = kRescale,
+  // Only a GPU has these. See cuda/gpu_bodies.h.
+  kConvert,
+  kSortIds,
+  kCheckIds,
+  kLast = kCheckIds,
 };
+
+inline constexpr int kSharedKernels = static_cast<int>(Kernel::kConvert);
+
+// Whether a row's elements don't depend on each other, so that several tasks may share it.
+constexpr bool IsElementwise(Kernel kernel) {
+  switch (kernel) {
+    case Kernel::kFoldRow:
+    case Kernel::kFoldIntegers:
+    case Kernel::kFirstMatch:
+    case Kernel::kSoftmax:
+    case Kernel::kSoftmaxGradient:
+    case Kernel::kNormalize:
+    case Kernel::kNormalizeGradient:
+    case Kernel::kCrossEntropy:
+    case Kernel::kCrossEntropyGradient:
+    case Kernel::kSortIds:
+      return false;
+    default:
+      return true;
+  }
+}
+
+// Whether a task loops over a stack, and so has much to do for each element.
+constexpr bool SumsAStack(Kernel kernel) {
+  return kernel == Kernel::kFoldStack || kernel == Kernel::kScatterRows;
+}
 
 // Strides are in bytes.
 struct Operand {
@@ -115,13 +146,21 @@ struct Launch {
   // Innermost first.
   int64_t sizes[kOuterDims];
   int64_t length;
-  // Where a row's elements don't depend on each other, a task takes only this many of them.
+  // Of an elementwise kernel's row, a task takes only this many elements.
   int64_t task_length;
   int64_t tasks_per_row;
   int64_t tasks;
+  // In a list of launches that run as one, the tasks of those before it.
+  int64_t first_task;
   int64_t integer;
   float reals[6];
   Operand operands[kMostOperands];
 };
+
+// What a GPU kernel knows of its operands when it is compiled, which removes its tests of dtypes.
+// Each has four bits: one of these two, or 1 + the Element of a contiguous row.
+using OperandKinds = uint32_t;
+inline constexpr OperandKinds kAnyOperand = 0;
+inline constexpr OperandKinds kOnePerRow = 15;
 
 }  // namespace dtensor::math

@@ -16,31 +16,19 @@ static_assert(static_cast<int>(Element::kBool) == static_cast<int>(DType::kBool)
 // Waking a thread takes about as long as this many elements.
 constexpr int64_t kElementsWorthAThread = 1 << 16;
 
-// How many elements of a row a task takes, or 0 for all of them.
-int64_t TaskLength(Kernel kernel, Device device) {
-  switch (kernel) {
-    case Kernel::kMap:
-    case Kernel::kMapIntegers:
-    case Kernel::kMapGradient:
-    case Kernel::kRotate:
-    case Kernel::kUniform:
-    case Kernel::kTakeOverChanges:
-    case Kernel::kAdamW:
-    case Kernel::kScaleOfAmax:
-    case Kernel::kQuantize:
-    case Kernel::kDequantize:
-    case Kernel::kRescale:
-    case Kernel::kGatherRows:
-      return device.is_cpu() ? 8192 : 512;
-    case Kernel::kFoldStack:
-    case Kernel::kScatterRows:
-      return device.is_cpu() ? 512 : 32;
-    default:
-      return 0;
-  }
+}  // namespace
+
+void Batch::Add(const Launch& launch, absl::Span<const Tensor* const> tensors) {
+  if (!storages_.empty() && storages_[0].device() != tensors[0]->device()) Run();
+  launches_.push_back(launch);
+  for (const Tensor* tensor : tensors) storages_.push_back(tensor->storage());
 }
 
-}  // namespace
+void Batch::Run() {
+  if (launches_.empty()) return;
+  const std::vector<Storage> storages = std::exchange(storages_, {});
+  Gpu::Of(storages[0].device()).RunAll(std::exchange(launches_, {}), storages);
+}
 
 Launcher::Launcher(Kernel kernel, DimsView shape) : shape_(shape.begin(), shape.end()) {
   launch_.kernel = kernel;
@@ -142,8 +130,9 @@ void Launcher::MergeDims(bool keeps_rows) {
 }
 
 void Launcher::Run() {
-  const int64_t task_length = TaskLength(launch_.kernel, tensors_[0]->device());
-  const bool keeps_rows = task_length == 0;
+  // A GPU cuts the rows anew.
+  const int64_t task_length = SumsAStack(launch_.kernel) ? 512 : 8192;
+  const bool keeps_rows = !IsElementwise(launch_.kernel);
   if (NumElements(DimsView(shape_).first(shape_.size() - (keeps_rows ? 1 : 0))) == 0) return;
   // These two read one id per row.
   MergeDims(keeps_rows || launch_.kernel == Kernel::kGatherRows ||
@@ -168,6 +157,11 @@ void Launcher::Run() {
   RunFrom(0);
 }
 
+void Launcher::RunIn(Batch& batch) {
+  batch_ = &batch;
+  Run();
+}
+
 // Loops over the dims that a launch has no room for.
 void Launcher::RunFrom(int dim) {
   if (dim + launch_.outer_dims + 1 == std::ssize(shape_)) return Start();
@@ -181,7 +175,8 @@ void Launcher::RunFrom(int dim) {
 
 void Launcher::Start() {
   if (const Device device = tensors_[0]->device(); !device.is_cpu()) {
-    return Gpu::Of(device).Run(launch_, tensors_);
+    if (batch_ == nullptr) return Gpu::Of(device).Run(launch_, tensors_);
+    return batch_->Add(launch_, tensors_);
   }
   cpu::ThreadPool* pool = ThreadScope::Current();
   int64_t parts = 1;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <vector>
 
 #include "dtensor/tensor/math/launch.h"
 #include "dtensor/tensor/tensor.h"
@@ -28,6 +29,20 @@ class Input {
   Scalar constant_ = 0;
 };
 
+// Launches that don't depend on each other, such as an optimiser's for each parameter. A GPU runs
+// those of one kind as one kernel, at Run. A CPU runs each at once.
+class Batch {
+ public:
+  void Run();
+
+ private:
+  friend class Launcher;
+  void Add(const Launch& launch, absl::Span<const Tensor* const> tensors);
+
+  std::vector<Launch> launches_;
+  std::vector<Storage> storages_;
+};
+
 // Gathers a kernel's operands, and runs it on their device. They are broadcast to one shape, whose
 // last dim is the row, so an operand with one element per row has 1 there.
 class Launcher {
@@ -47,6 +62,7 @@ class Launcher {
   Launcher& WithReals(std::initializer_list<double> reals);
 
   void Run();
+  void RunIn(Batch& batch);
 
  private:
   Operand& AddTensor(const Tensor& tensor, int first_dim);
@@ -55,6 +71,7 @@ class Launcher {
   void Start();
 
   Launch launch_ = {};
+  Batch* batch_ = nullptr;
   Dims shape_;
   // In bytes.
   Dims strides_[kMostOperands];

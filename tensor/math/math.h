@@ -14,15 +14,21 @@ Tensor Mapped(Function function, const Tensor& a, const Input& b = {}, const Inp
 // `g` times the derivative by input number `by`.
 void MapGradient(const Tensor& out, Function function, int by, const Tensor& g, const Input& a,
                  const Input& b = {}, const Input& c = {});
-// As Tensor::To, but without leaving the device.
+// As Tensor::To, but with any strides in one pass, and on the rank's threads.
 Tensor Cast(const Tensor& x, DType dtype);
 // `rounded` was rounded from the f32 `wide`, which takes over the elements that have changed since.
 void TakeOverChanges(const Tensor& wide, const Tensor& rounded);
 
 // Folds the dims of `x` that are 1 or missing in `out`, and divides floats by `divisor`.
 void Reduce(const Tensor& out, Fold fold, const Tensor& x, double divisor = 1);
+// Of all their elements, as an f32 scalar from `allocator`. A GPU needs a few launches in all.
+Tensor SumOfSquares(absl::Span<const Tensor> tensors, Allocator& allocator);
 // Undoes a broadcast, for a gradient. It may return `x`.
 Tensor SumToShape(const Tensor& x, DimsView shape, DType dtype);
+
+// Adds each of `rows` to the row of the f32 `table` that its id names, counted from `first_id`, in
+// the order of `rows`. `ids` is a column. Those outside the table are skipped.
+void ScatterRows(const Tensor& table, const Tensor& ids, const Tensor& rows, int64_t first_id);
 
 struct ProductOptions {
   // One value per column.

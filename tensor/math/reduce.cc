@@ -86,6 +86,33 @@ void Reduce(const Tensor& out, Fold fold, const Tensor& x, double divisor) {
   } while (shape != target);
 }
 
+Tensor SumOfSquares(absl::Span<const Tensor> tensors, Allocator& allocator) {
+  int64_t count = 0;
+  for (const Tensor& x : tensors) count += (x.num_elements() + kRowBlock - 1) / kRowBlock;
+  const Tensor totals = Tensor::Empty({count, 1}, DType::kF32, allocator);
+  Batch batch;
+  int64_t next = 0;
+  const auto fold = [&](const Tensor& rows) {
+    if (rows.num_elements() == 0) return;
+    Launcher(Kernel::kFoldRow, rows.shape())
+        .Add({totals.Slice(0, next, next + rows.size(0)), rows})
+        .With(Fold::kSumOfSquares)
+        .WithReals({1})
+        .RunIn(batch);
+    next += rows.size(0);
+  };
+  for (const Tensor& x : tensors) {
+    const Tensor flat = x.ViewOrCopy({x.num_elements()});
+    const int64_t blocks = flat.size(0) / kRowBlock, rest = flat.size(0) % kRowBlock;
+    fold(flat.Slice(0, 0, blocks * kRowBlock).View({blocks, kRowBlock}));
+    fold(flat.Slice(0, blocks * kRowBlock, flat.size(0)).View({1, rest}));
+  }
+  batch.Run();
+  Tensor total = Tensor::Empty({}, DType::kF32, allocator);
+  Reduce(total, Fold::kSum, totals);
+  return total;
+}
+
 Tensor SumToShape(const Tensor& x, DimsView shape, DType dtype) {
   if (NumElements(shape) == x.num_elements() && x.num_elements() > 0)
     return Cast(x.ViewOrCopy(shape), dtype);

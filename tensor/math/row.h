@@ -9,7 +9,11 @@ namespace dtensor::math {
 struct Row {
   template <typename T>
   DT_HOST_DEVICE T& At(int64_t index) const {
+#if defined(__CUDA_ARCH__)
+    return *static_cast<T*>(__cvta_global_to_generic(address + index * step));
+#else
     return *reinterpret_cast<T*>(address + index * step);  // NOLINT(performance-no-int-to-ptr)
+#endif
   }
   DT_HOST_DEVICE bool is_integer() const {
     return element >= Element::kI64 && element != Element::kReal;
@@ -104,7 +108,8 @@ struct Row {
 // Where one task of a launch finds its rows.
 class Task {
  public:
-  DT_HOST_DEVICE Task(const Launch& launch, int64_t number) : launch_(launch) {
+  DT_HOST_DEVICE Task(const Launch& launch, int64_t number, OperandKinds kinds = 0)
+      : launch_(launch), kinds_(kinds) {
     if (launch.tasks_per_row > 1) {
       first_ = number % launch.tasks_per_row * launch.task_length;
       number /= launch.tasks_per_row;
@@ -126,16 +131,26 @@ class Task {
 
   DT_HOST_DEVICE Row row(int number, int64_t level = 0) const {
     const Operand& operand = launch_.operands[number];
-    int64_t offset = first_ * operand.step + level * operand.depth_stride;
+    Row row = {operand.address + level * operand.depth_stride, operand.step, operand.element};
+    if (const OperandKinds kind = kinds_ >> 4 * number & 15; kind == kOnePerRow) {
+      row.step = 0;
+    } else if (kind != kAnyOperand) {
+      row.element = static_cast<Element>(kind - 1);
+      row.step = row.element == Element::kF32 ? 4 : row.element <= Element::kBF16 ? 2 : 1;
+    }
+    row.address += first_ * row.step;
     DT_UNROLL
-    for (int dim = 0; dim < kOuterDims; ++dim) offset += index_[dim] * operand.strides[dim];
-    return {operand.address + offset, operand.step, operand.element};
+    for (int dim = 0; dim < kOuterDims; ++dim) row.address += index_[dim] * operand.strides[dim];
+    return row;
   }
 
  private:
   const Launch& launch_;
+  const OperandKinds kinds_;
   int64_t first_ = 0;
   int64_t index_[kOuterDims];
 };
+
+using Body = void (*)(const Task&);
 
 }  // namespace dtensor::math

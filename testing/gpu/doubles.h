@@ -35,6 +35,8 @@ struct Counts {
 
   int64_t allocations = 0;
   int64_t live_allocations = 0;
+  // Allocations that took more memory than was ever in use before.
+  int64_t pool_growths = 0;
   int64_t pinned_allocations = 0;
   int64_t events_made = 0;
   int64_t host_waits = 0;
@@ -43,6 +45,9 @@ struct Counts {
   int64_t pageable_copies = 0;
   int64_t kernels_launched = 0;
   int64_t kernels_run = 0;
+  // What the maths kernels have run an element at a time, and in vectors.
+  int64_t scalar_elements = 0;
+  int64_t vector_elements = 0;
   int64_t matmul_searches = 0;
   int64_t sends = 0;
   int64_t collectives = 0;

@@ -178,20 +178,21 @@ TEST_F(Doubles, AForkedProcessCannotUseTheGpus) {
 
 TEST(Warp, ShowsAMissingShuffleAndOneThatSomeLanesSkip) {
   namespace warp = math::warp;
-  if (warp::kTeamThreads == 1) GTEST_SKIP() << "a sanitizer's warp has one lane";
+  if (warp::kMostThreads == 1) GTEST_SKIP() << "a sanitizer's warp has one lane";
   std::vector<int> sums(32), seen(32);
   int written = 0;
-  EXPECT_TRUE(warp::RunWarp([&] {
-    if (warp::Thread() == 0) written = 1;
-    seen[warp::Thread()] = written;
-    sums[warp::Thread()] = warp::TeamFold(warp::TeamFold(warp::Thread(), std::plus()), std::plus());
-  }));
+  EXPECT_EQ(nullptr, warp::RunWarp([&] {
+              if (warp::Thread() == 0) written = 1;
+              seen[warp::Thread()] = written;
+              sums[warp::Thread()] =
+                  warp::TeamFold(warp::TeamFold(warp::Thread(), std::plus()), std::plus());
+            }));
   EXPECT_EQ(sums, std::vector<int>(32, 32 * 496));
   EXPECT_EQ(std::ranges::count(seen, 0), 31);
   for (const int absent : {0, 31}) {
-    EXPECT_FALSE(warp::RunWarp([&] {
-      if (warp::Thread() != absent) warp::TeamFold(1, std::plus());
-    }));
+    EXPECT_NE(nullptr, warp::RunWarp([&] {
+                if (warp::Thread() != absent) warp::TeamFold(1, std::plus());
+              }));
   }
 }
 

@@ -1,8 +1,11 @@
 // Runs the real kernel's body over its real grid, on the host.
 
+#include <array>
 #include <bit>
 #include <span>
 
+#include "absl/strings/str_cat.h"
+#include "dtensor/tensor/box.h"
 #include "dtensor/tensor/cuda/kernels.h"
 #include "dtensor/tensor/cuda/math_kernels.h"
 #include "dtensor/tensor/dtype.h"
@@ -67,6 +70,35 @@ bool ResolveOperand(Machine& machine, int device, const math::Launch& launch,
   return operand.address != 0;
 }
 
+template <size_t... kIndices>
+constexpr auto BodiesOf(std::index_sequence<kIndices...> /*variants*/) {
+  return std::array{math::warp::BodyOfVariant<kIndices>()...};
+}
+
+void RunMath(Machine& machine, int device, int index, std::vector<math::Launch> launches,
+             int64_t tasks, int team_threads) {
+  static constexpr auto kBodies = BodiesOf(std::make_index_sequence<kMathVariants.size>());
+  const MathVariant& variant = kMathVariants.variants[index];
+  NoteCall(absl::StrCat("maths kernel ", index, " of ", kMathVariants.size));
+  testing::gpu::Counts& counts = machine.counts(device);
+  ++counts.kernels_run;
+  for (math::Launch& launch : launches) {
+    (variant.width == 1 ? counts.scalar_elements : counts.vector_elements) +=
+        launch.tasks / launch.tasks_per_row * launch.length;
+    for (math::Operand& operand : std::span(launch.operands, launch.operand_count)) {
+      if (!ResolveOperand(machine, device, launch, operand)) return;
+    }
+  }
+  const auto run_tasks = [&] {
+    for (int64_t task = tasks - 1; task >= 0; --task) {
+      const math::Launch& launch =
+          math::warp::LaunchOfTask(launches.data(), static_cast<int>(launches.size()), task);
+      kBodies[index](math::Task(launch, task - launch.first_task, variant.operands));
+    }
+  };
+  if (const char* fault = math::warp::RunWarp(run_tasks, team_threads)) machine.Violate(fault);
+}
+
 cudaError_t Launch(int64_t blocks, cudaStream_t handle, std::function<void(Machine&, int)> kernel) {
   const Machine::Access machine;
   CUstream_st* stream = machine->StreamOf(handle, Machine::CurrentDevice());
@@ -108,20 +140,49 @@ cudaError_t LaunchGrid(const Grid& grid, int base_count, int64_t blocks, bool ma
   });
 }
 
-cudaError_t LaunchMath(const math::Launch& launch, cudaStream_t stream) {
-  NoteCall("maths kernel " + std::to_string(static_cast<int>(launch.kernel)) + " of " +
-           std::to_string(static_cast<int>(math::Kernel::kLast) + 1));
-  return Launch(launch.tasks, stream, [on_host = launch](Machine& machine, int device) mutable {
+cudaError_t LaunchTransposition(const Transposition& work, cudaStream_t stream) {
+  NoteCall("transposing kernel");
+  return Launch(work.blocks(), stream, [on_host = work](Machine& machine, int device) mutable {
     ++machine.counts(device).kernels_run;
-    for (math::Operand& operand : std::span(on_host.operands, on_host.operand_count)) {
-      if (!ResolveOperand(machine, device, on_host, operand)) return;
+    const int64_t side = kWidestAccess / on_host.element_bytes;
+    const auto resolve = [&](const std::byte* address, int64_t matrix_stride, int64_t rows,
+                             int64_t row_stride, int64_t columns) {
+      Range reach = {0, columns * kWidestAccess};
+      for (const int64_t far :
+           {(on_host.matrices - 1) * matrix_stride, (rows * side - 1) * row_stride})
+        (far < 0 ? reach.begin : reach.end) += far;
+      return machine.Resolve(device, address, reach.begin, reach.end);
+    };
+    on_host.to = resolve(on_host.to, on_host.to_matrix_stride, on_host.columns,
+                         on_host.to_row_stride, on_host.rows);
+    on_host.from = resolve(on_host.from, on_host.from_matrix_stride, on_host.rows,
+                           on_host.from_row_stride, on_host.columns);
+    if (on_host.to == nullptr || on_host.from == nullptr) return;
+    const auto body = side == 16  ? TransposeSquare<1>
+                      : side == 8 ? TransposeSquare<2>
+                                  : TransposeSquare<4>;
+    for (int64_t block = on_host.blocks() - 1; block >= 0; --block) {
+      for (int thread = kThreadsPerBlock - 1; thread >= 0; --thread) body(on_host, block, thread);
     }
-    math::warp::WithBody(on_host.kernel, [&]<void (*kBody)(const math::Task&)> {
-      const auto run_tasks = [&] {
-        for (int64_t task = on_host.tasks - 1; task >= 0; --task) kBody(math::Task(on_host, task));
-      };
-      if (!math::warp::RunWarp(run_tasks)) machine.Violate("only some lanes of a warp shuffle");
-    });
+  });
+}
+
+cudaError_t LaunchMath(int variant, const math::Launch& launch, int team_threads,
+                       cudaStream_t stream) {
+  if (kMathVariants.variants[variant].is_list) return cudaErrorInvalidValue;
+  return Launch(launch.tasks, stream, [=](Machine& machine, int device) {
+    RunMath(machine, device, variant, {launch}, launch.tasks, team_threads);
+  });
+}
+
+cudaError_t LaunchMathList(int variant, const MathList& list, cudaStream_t stream) {
+  if (!kMathVariants.variants[variant].is_list) return cudaErrorInvalidValue;
+  return Launch(list.tasks, stream, [=](Machine& machine, int device) {
+    const auto* launches = reinterpret_cast<const math::Launch*>(
+        machine.Resolve(device, list.launches, 0, list.count * int64_t{sizeof(math::Launch)}));
+    if (launches != nullptr)
+      RunMath(machine, device, variant, {launches, launches + list.count}, list.tasks,
+              kWarpThreads);
   });
 }
 

@@ -182,6 +182,10 @@ void* Machine::Allocate(CUstream_st* stream, size_t bytes) {
   allocations_.try_emplace(address, stream->device, bytes);
   ++counts(stream->device).allocations;
   ++counts(stream->device).live_allocations;
+  Device& device = devices_[stream->device];
+  device.used_bytes += bytes;
+  device.counts.pool_growths += device.used_bytes > device.pool_bytes ? 1 : 0;
+  device.pool_bytes = std::max(device.pool_bytes, device.used_bytes);
   Enqueue(stream, [this, address] {
     const auto found = allocations_.find(address);
     if (found == allocations_.end()) return;
@@ -193,6 +197,9 @@ void* Machine::Allocate(CUstream_st* stream, size_t bytes) {
 
 void Machine::Free(CUstream_st* stream, const void* address) {
   --counts(stream->device).live_allocations;
+  if (const auto found = allocations_.find(reinterpret_cast<uintptr_t>(address));
+      found != allocations_.end())
+    devices_[found->second.device].used_bytes -= found->second.bytes;
   Enqueue(stream, [this, device = stream->device, address] {
     if (Resolve(device, address, 0, 0) != nullptr &&
         allocations_.erase(reinterpret_cast<uintptr_t>(address)) == 0) {

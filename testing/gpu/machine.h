@@ -113,6 +113,8 @@ class Machine {
     CUstream_st* in_nccl = nullptr;
     Counts counts;
     cudaError_t error = cudaSuccess;
+    size_t used_bytes = 0;
+    size_t pool_bytes = 0;
   };
   struct Allocation {
     int device;

@@ -2,6 +2,7 @@
 
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstddef>
 
 namespace dtensor::math::warp {
@@ -15,49 +16,63 @@ class HostWarp {
     return *warp;
   }
 
-  bool Run(absl::FunctionRef<void()> body) {
+  const char* Run(absl::FunctionRef<void()> body, int threads) {
     body_ = &body;
+    threads_ = std::min(threads, kMostThreads);
+    fault_ = nullptr;
     for (Lane& lane : lanes_) lane.shuffles = 0;
     // The last lane goes first, since no order is promised.
-    lane_ = kTeamThreads - 1;
-    if (kTeamThreads == 1) return body(), true;
-    Start();
-    // Changing stacks is slow, and most kernels never shuffle.
-    if (lanes_[lane_].has_ended) {
-      is_on_own_stack_ = false;
-      has_stray_shuffle_ = false;
-      while (--lane_ >= 0) body();
+    lane_ = threads_ - 1;
+    if (kMostThreads > 1 && threads_ == kMostThreads) {
       is_on_own_stack_ = true;
-      return !has_stray_shuffle_;
+      Start();
+      if (!lanes_[lane_--].has_ended) return TakeTurns();
     }
-    while (--lane_ >= 0) Start();
-    while (true) {
-      int ended = 0;
-      for (const Lane& lane : lanes_) ended += lane.has_ended ? 1 : 0;
-      if (ended > 0) return ended == kTeamThreads;
-      for (lane_ = kTeamThreads - 1; lane_ >= 0; --lane_)
-        swapcontext(&host_, &lanes_[lane_].context);
-    }
+    // Changing stacks is slow, and most kernels never shuffle.
+    is_on_own_stack_ = false;
+    for (; lane_ >= 0; --lane_) body();
+    return fault_;
   }
 
   const uint64_t* Share(uint64_t value) {
     // A lane may give its next value before the others have read this one.
     uint64_t* const values = shared_[lanes_[lane_].shuffles++ % 2];
     values[lane_] = value;
-    has_stray_shuffle_ = !is_on_own_stack_;
-    if (kTeamThreads > 1 && is_on_own_stack_) swapcontext(&lanes_[lane_].context, &host_);
+    if (is_on_own_stack_) {
+      swapcontext(&lanes_[lane_].context, &host_);
+    } else if (kMostThreads > 1) {
+      fault_ = kStrayShuffle;
+    }
     return values;
   }
 
+  void ExpectAligned(const std::byte* vector) {
+    if (reinterpret_cast<uintptr_t>(vector) % sizeof(uint4) != 0)
+      fault_ = "a vector is not aligned";
+  }
+
   int lane() const { return lane_; }
+  int threads() const { return threads_; }
 
  private:
+  static constexpr const char* kStrayShuffle = "only some lanes of a warp shuffle";
+
   struct Lane {
     ucontext_t context;
     uint64_t shuffles;
     bool has_ended;
     std::byte stack[64 << 10];
   };
+
+  const char* TakeTurns() {
+    for (; lane_ >= 0; --lane_) Start();
+    while (true) {
+      const auto ended = std::ranges::count(lanes_, true, &Lane::has_ended);
+      if (ended > 0) return ended == kMostThreads ? fault_ : kStrayShuffle;
+      for (lane_ = kMostThreads - 1; lane_ >= 0; --lane_)
+        swapcontext(&host_, &lanes_[lane_].context);
+    }
+  }
 
   void Start() {
     Lane& lane = lanes_[lane_];
@@ -77,17 +92,33 @@ class HostWarp {
 
   const absl::FunctionRef<void()>* body_ = nullptr;
   ucontext_t host_;
-  Lane lanes_[kTeamThreads];
-  uint64_t shared_[2][kTeamThreads] = {};
+  Lane lanes_[kMostThreads];
+  uint64_t shared_[2][kMostThreads] = {};
   int lane_ = 0;
   bool is_on_own_stack_ = true;
-  bool has_stray_shuffle_ = false;
+  int threads_ = 0;
+  const char* fault_ = nullptr;
 };
 
 }  // namespace
 
-bool RunWarp(absl::FunctionRef<void()> body) { return HostWarp::Only().Run(body); }
+const char* RunWarp(absl::FunctionRef<void()> body, int team_threads) {
+  return HostWarp::Only().Run(body, team_threads);
+}
+int TeamThreads() { return HostWarp::Only().threads(); }
 int Thread() { return HostWarp::Only().lane(); }
 const uint64_t* ShareInWarp(uint64_t value) { return HostWarp::Only().Share(value); }
+
+uint4 LoadVector(const std::byte& from) {
+  HostWarp::Only().ExpectAligned(&from);
+  uint4 value;
+  std::memcpy(&value, &from, sizeof(value));
+  return value;
+}
+
+void StoreVector(std::byte& to, uint4 value) {
+  HostWarp::Only().ExpectAligned(&to);
+  std::memcpy(&to, &value, sizeof(value));
+}
 
 }  // namespace dtensor::math::warp

@@ -1,7 +1,8 @@
 #pragma once
 
-#include <bit>
-#include <cmath>
+#include <vector_types.h>
+
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 
@@ -13,15 +14,20 @@ namespace dtensor::math::warp {
 
 // A sanitizer can't follow a thread that changes stacks.
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-inline constexpr int kTeamThreads = 1;
+inline constexpr int kMostThreads = 1;
 #else
-inline constexpr int kTeamThreads = 32;
+inline constexpr int kMostThreads = 32;
 #endif
 
-// Runs `body` on every lane. Returns false if some lanes ended while others waited in a shuffle.
-bool RunWarp(absl::FunctionRef<void()> body);
+// Runs `body` on every lane of a team. Returns the rule that it broke, or null.
+const char* RunWarp(absl::FunctionRef<void()> body, int team_threads = kMostThreads);
 
 int Thread();
+int TeamThreads();
+inline void PublishToHost() {}
+// These must be aligned.
+uint4 LoadVector(const std::byte& from);
+void StoreVector(std::byte& to, uint4 value);
 // Waits for every lane's value. They stay until this lane's next call.
 const uint64_t* ShareInWarp(uint64_t value);
 
@@ -31,18 +37,13 @@ T TeamFold(T value, Combine combine) {
   uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof(T));
   const uint64_t* const shared = ShareInWarp(bits);
-  T values[kTeamThreads];
-  for (int i = 0, lane = Thread(); i < kTeamThreads; ++i)
+  T values[kMostThreads];
+  for (int i = 0, lane = Thread(); i < kMostThreads; ++i)
     std::memcpy(&values[i], &shared[i ^ lane], sizeof(T));
-  for (int distance = kTeamThreads / 2; distance > 0; distance /= 2) {
+  for (int distance = kMostThreads / 2; distance > 0; distance /= 2) {
     for (int i = 0; i < distance; ++i) values[i] = combine(values[i], values[i + distance]);
   }
   return values[0];
-}
-
-// A GPU's arithmetic has one NaN, where a CPU's passes on an operand's.
-inline float AsComputed(float value) {
-  return std::isnan(value) ? std::bit_cast<float>(0x7fffffff) : value;
 }
 
 }  // namespace dtensor::math::warp
