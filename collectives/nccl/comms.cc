@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <future>
 #include <numeric>
 #include <ranges>
@@ -16,10 +17,11 @@
 namespace dtensor::nccl {
 namespace {
 
-// Each takes hundreds of megabytes of the GPU.
+// Each may take hundreds of megabytes of the GPU.
 constexpr int kMostComms = 17;
-// A launch takes microseconds, unless NCCL must first connect to a peer.
-constexpr int kPollsBeforeNapping = 2000;
+constexpr std::chrono::microseconds kNap(200);
+// A launch takes microseconds, unless it waits for a peer.
+constexpr int kNapsForLaunch = 100;
 constexpr std::chrono::seconds kLongestAbort(8);
 
 absl::Status StatusOf(ncclResult_t code, std::string_view what) {
@@ -31,10 +33,19 @@ absl::Status StatusOf(ncclResult_t code, std::string_view what) {
 
 void Check(ncclResult_t code, std::string_view what) { OrThrow(StatusOf(code, what)); }
 
-ncclConfig_t NonBlocking() {
+ncclConfig_t ConfigOf(bool is_root) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
+  config.blocking = is_root ? 0 : 1;
+  config.splitShare = is_root ? 1 : 0;
   return config;
+}
+
+// The variable overrides the root's configuration.
+void CheckSplitsShare() {
+  const char* shares = std::getenv("NCCL_COMM_SPLIT_SHARE_RESOURCES");
+  if (shares == nullptr || std::string_view(shares) != "0") return;
+  throw Error(absl::FailedPreconditionError(
+      "with NCCL_COMM_SPLIT_SHARE_RESOURCES=0, a dead peer would hang this rank; unset it"));
 }
 
 ncclDataType_t TypeOf(DType dtype) {
@@ -77,14 +88,16 @@ ncclResult_t Enqueue(const Operation& operation, absl::Span<std::byte* const> ba
 }
 
 // NCCL's teardown can wait for a stalled peer for ever. It is then left to its thread.
-void RunForAtMost(std::chrono::milliseconds longest, int gpu, std::function<void()> work) {
+bool RunForAtMost(std::chrono::milliseconds longest, int gpu, std::function<void()> work) {
   std::packaged_task<void()> task([gpu, work = std::move(work)] {
     cudaSetDevice(gpu);
     work();
   });
   const std::future<void> ended = task.get_future();
   std::thread thread(std::move(task));
-  ended.wait_for(longest) == std::future_status::ready ? thread.join() : thread.detach();
+  const bool has_ended = ended.wait_for(longest) == std::future_status::ready;
+  has_ended ? thread.join() : thread.detach();
+  return has_ended;
 }
 
 std::vector<int> Sorted(std::vector<int> ranks) {
@@ -97,7 +110,7 @@ std::vector<int> Sorted(std::vector<int> ranks) {
 void Comms::CheckVersion() {
   int version = 0;
   Check(ncclGetVersion(&version), "joining");
-  // Older ones can't abort several communicators in one group, and would hang.
+  // The way to abort rests on NCCL's sources, from this version on.
   if (version >= NCCL_VERSION(2, 22, 0)) return;
   throw Error(absl::FailedPreconditionError(
       absl::StrCat("this is NCCL ", version / 10000, ".", version / 100 % 100, ".", version % 100,
@@ -115,19 +128,22 @@ size_t Comms::IdBytes() { return sizeof(ncclUniqueId); }
 void Comms::Open(std::string_view id, int rank, int size) {
   rank_ = rank;
   cudaGetDevice(&gpu_);
-  groups_.push_back({std::vector<int>(size), 0});
-  std::iota(groups_[kWorld].members.begin(), groups_[kWorld].members.end(), 0);
   ncclUniqueId unique;
   id.copy(unique.internal, sizeof(unique.internal));
-  ncclConfig_t config = NonBlocking();
+  ncclConfig_t config = ConfigOf(/*is_root=*/true);
+  ncclComm_t root = nullptr;
   {
-    const auto lock = LockToUse(kWorld);
-    ncclComm_t world = nullptr;
-    const ncclResult_t code = ncclCommInitRankConfig(&world, size, unique, rank, &config);
-    if (world != nullptr) handles_.push_back(world);
+    const auto lock = LockToUse();
+    const ncclResult_t code = ncclCommInitRankConfig(&root, size, unique, rank, &config);
+    if (root != nullptr) handles_.push_back(root);
     Check(code, "joining");
   }
-  Settle(kWorld, "joining");
+  Settle(root, "joining");
+  // By now NCCL has added the variables of its configuration file.
+  CheckSplitsShare();
+  std::vector<int> everyone(size);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  AddGroup({std::move(everyone), 0}, "joining");
 }
 
 std::optional<int> Comms::Find(const Exchange::Collective& collective) const {
@@ -145,63 +161,60 @@ bool Comms::WantsSplit(const Exchange::Collective& collective) const {
 }
 
 void Comms::Split(const Exchange::Collective& collective) {
-  std::vector<int> group = Sorted(collective.group);
-  ncclConfig_t config = NonBlocking();
+  AddGroup({Sorted(collective.group), collective.partition}, "a split");
+}
+
+void Comms::AddGroup(Group group, std::string_view what) {
+  ncclConfig_t config = ConfigOf(/*is_root=*/false);
+  ncclComm_t root = nullptr;
   {
-    const auto lock = LockToUse(kWorld);
-    Check(ncclCommSplit(handles_[kWorld], group.front(), rank_, splitting_.get(), &config),
-          "a split");
+    const auto lock = LockToUse();
+    root = handles_.front();
+    Check(ncclCommSplit(root, group.members.front(), rank_, &shared_->splitting, &config), what);
   }
-  Settle(kWorld, "a split");
-  {
-    const auto lock = LockToUse(kWorld);
-    ncclComm_t child = std::atomic_ref(*splitting_).exchange(nullptr);
-    if (child == nullptr) Check(ncclInternalError, "a split");
-    handles_.push_back(child);
-  }
-  groups_.push_back({std::move(group), collective.partition});
-  Settle(count() - 1, "a split");
+  Settle(root, what);
+  const auto lock = LockToUse();
+  ncclComm_t child = std::atomic_ref(shared_->splitting).exchange(nullptr);
+  if (child == nullptr) Check(ncclInternalError, what);
+  handles_.push_back(child);
+  groups_.push_back(std::move(group));
 }
 
 void Comms::Launch(int comm, absl::Span<const Operation> operations,
                    absl::Span<std::byte* const> bases, CudaStream stream) {
   if (operations.empty()) return;
+  const std::lock_guard launching(shared_->launching);
+  ncclComm_t handle = nullptr;
   {
-    const auto lock = LockToUse(comm);
-    Check(ncclGroupStart(), "a launch");
-    absl::Status status;
-    for (size_t i = 0; i < operations.size() && status.ok(); ++i) {
-      status = StatusOf(Enqueue(operations[i], bases, handles_[comm], stream), "a launch");
-    }
-    status.Update(StatusOf(ncclGroupEnd(), "a launch"));
-    OrThrow(status);
+    const auto lock = LockToUse();
+    handle = handles_[1 + comm];
   }
-  Settle(comm, "a launch");
+  Check(ncclGroupStart(), "a launch");
+  absl::Status status;
+  for (size_t i = 0; i < operations.size() && status.ok(); ++i) {
+    status = StatusOf(Enqueue(operations[i], bases, handle, stream), "a launch");
+  }
+  const ncclResult_t ended = ncclGroupEnd();
+  OrThrow(status);
+  Check(ended, "a launch");
+  // NCCL_COMM_BLOCKING=0 overrides the configuration.
+  if (ended == ncclInProgress) Settle(handle, "a launch");
 }
 
-std::unique_lock<std::mutex> Comms::LockToUse(int comm) {
+std::unique_lock<std::mutex> Comms::LockToUse() {
   std::unique_lock lock(mutex_);
   if (is_aborted_) throw Error(absl::AbortedError("NCCL has been aborted"));
-  last_used_ = comm;
   return lock;
 }
 
-// Until this returns, the last call on `comm` has not reached its stream.
-void Comms::Settle(int comm, std::string_view what, std::optional<Clock::time_point> deadline) {
-  for (int64_t polls = 0;; ++polls) {
+// Waits for the last call on a non-blocking communicator.
+void Comms::Settle(ncclComm_t handle, std::string_view what) {
+  for (;; std::this_thread::sleep_for(kNap)) {
+    const auto lock = LockToUse();
     ncclResult_t state = ncclSuccess;
-    {
-      const auto lock = LockToUse(comm);
-      Check(ncclCommGetAsyncError(handles_[comm], &state), what);
-      Check(state, what);
-    }
+    Check(ncclCommGetAsyncError(handle, &state), what);
+    Check(state, what);
     if (state == ncclSuccess) return;
-    if (deadline && Clock::now() > *deadline) throw Error(absl::DeadlineExceededError(what));
-    if (polls < kPollsBeforeNapping) {
-      std::this_thread::yield();
-    } else {
-      std::this_thread::sleep_for(std::chrono::microseconds(200));
-    }
   }
 }
 
@@ -222,37 +235,37 @@ void Comms::Abort() {
     const std::lock_guard lock(mutex_);
     is_aborted_ = true;
     handles = std::exchange(handles_, {});
-    if (handles.empty()) return;
-    // An abort waits for its communicator's launch, which may be stuck behind another's kernel.
-    std::swap(handles[last_used_], handles.back());
   }
-  RunForAtMost(kLongestAbort, gpu_, [handles, splitting = splitting_] {
-    // It also frees memory, which waits for the others' kernels: all must go at once.
-    ncclGroupStart();
-    for (ncclComm_t handle : handles) ncclCommAbort(handle);
-    ncclGroupEnd();
-    if (ncclComm_t child = std::atomic_ref(*splitting).exchange(nullptr)) ncclCommAbort(child);
+  if (handles.empty()) return;
+  RunForAtMost(kLongestAbort, gpu_, [handles, shared = shared_] {
+    // NCCL wants no other thread inside it, so only a launch that is stuck is aborted from outside.
+    std::unique_lock launching(shared->launching, std::defer_lock);
+    for (int naps = 0; naps < kNapsForLaunch && !launching.try_lock(); ++naps)
+      std::this_thread::sleep_for(kNap);
+    ncclCommAbort(handles.front());
+    if (!launching) launching.lock();
+    for (ncclComm_t handle : handles | std::views::drop(1)) ncclCommAbort(handle);
+    if (ncclComm_t child = std::atomic_ref(shared->splitting).exchange(nullptr))
+      ncclCommAbort(child);
   });
 }
 
 void Comms::Close(std::chrono::milliseconds timeout) {
-  timeout = std::min<std::chrono::milliseconds>(timeout, std::chrono::years(1));
-  const Clock::time_point deadline = Clock::now() + timeout;
-  for (int comm = count() - 1; comm >= 0; --comm) {
-    {
-      const auto lock = LockToUse(comm);
-      Check(ncclCommFinalize(handles_[comm]), "leaving");
-    }
-    Settle(comm, "leaving", deadline);
-  }
   std::vector<ncclComm_t> handles;
   {
-    const auto lock = LockToUse(kWorld);
+    const auto lock = LockToUse();
     handles = std::exchange(handles_, {});
   }
-  RunForAtMost(timeout, gpu_, [handles] {
-    for (ncclComm_t handle : handles | std::views::reverse) ncclCommDestroy(handle);
-  });
+  const auto close = [handles] {
+    for (ncclComm_t handle : handles | std::views::reverse) {
+      ncclResult_t state = ncclCommFinalize(handle);
+      while (state == ncclInProgress && ncclCommGetAsyncError(handle, &state) == ncclSuccess)
+        std::this_thread::sleep_for(kNap);
+      state == ncclSuccess ? ncclCommDestroy(handle) : ncclCommAbort(handle);
+    }
+  };
+  timeout = std::min<std::chrono::milliseconds>(timeout, std::chrono::years(1));
+  if (!RunForAtMost(timeout, gpu_, close)) throw Error(absl::DeadlineExceededError("leaving"));
 }
 
 }  // namespace dtensor::nccl

@@ -18,9 +18,16 @@ struct ncclComm;  // NOLINT(readability-identifier-naming)
 
 namespace dtensor::nccl {
 
-// One rank's NCCL communicators: the world's, which is number 0, and those split from it. They are
-// non-blocking, so a thread holds the lock only for a moment, and another can abort them whenever
-// it gets the lock. Methods throw Error, also once they are aborted.
+// One rank's NCCL communicators: the world's, which is number 0, and those of smaller groups.
+// Methods throw Error, also once they are aborted.
+//
+// A non-blocking communicator starts a thread for every launch. A blocking one doesn't, but keeps
+// its caller inside NCCL while it connects to a peer, and aborting it would free it under that
+// caller. So the calls run on blocking communicators, which are all split from a non-blocking root
+// that carries no data. With `splitShare` they have the root's abort flag, which every wait of NCCL
+// for a peer polls. Joining and splitting are calls on the root, and can be aborted at any point.
+// Aborting the root also ends the others' kernels and frees their caller, and only once that has
+// returned are they aborted themselves.
 class Comms {
  public:
   static constexpr int kWorld = 0;
@@ -46,7 +53,8 @@ class Comms {
   // Collective over the world, with no operation under way.
   void Split(const Exchange::Collective& collective);
 
-  // As one group. It returns once they are on the stream.
+  // As one group. It returns once they are on the stream, which waits for a peer only if NCCL must
+  // first connect to it.
   void Launch(int comm, absl::Span<const Operation> operations, absl::Span<std::byte* const> bases,
               CudaStream stream);
 
@@ -59,25 +67,31 @@ class Comms {
   void Close(std::chrono::milliseconds timeout);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   struct Group {
     std::vector<int> members;
     uint64_t partition;
   };
 
-  std::unique_lock<std::mutex> LockToUse(int comm);
-  void Settle(int comm, std::string_view what, std::optional<Clock::time_point> deadline = {});
+  // What an abort needs, which may outlast this object.
+  struct Shared {
+    // Held inside a blocking call, and taken before `mutex_`.
+    std::mutex launching;
+    // NCCL writes it from a thread of its own.
+    ncclComm* splitting = nullptr;
+  };
+
+  void AddGroup(Group group, std::string_view what);
+  std::unique_lock<std::mutex> LockToUse();
+  void Settle(ncclComm* handle, std::string_view what);
 
   int rank_ = 0;
-  std::vector<Group> groups_;
-  std::mutex mutex_;
-  std::vector<ncclComm*> handles_;
   int gpu_ = 0;
-  // The only one whose call may be in progress.
-  int last_used_ = kWorld;
-  // NCCL writes it from a thread of its own.
-  const std::shared_ptr<ncclComm*> splitting_ = std::make_shared<ncclComm*>();
+  std::vector<Group> groups_;
+  const std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+  // Over the rest. It is never held while NCCL waits for a peer.
+  std::mutex mutex_;
+  // The root, and then one for each group.
+  std::vector<ncclComm*> handles_;
   bool is_aborted_ = false;
 };
 

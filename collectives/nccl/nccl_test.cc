@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "dtensor/collectives/collectives.h"
+#include "dtensor/collectives/join.h"
 #include "dtensor/testing/gpu/doubles.h"
 #include "dtensor/testing/ranks.h"
 #include "dtensor/testing/redistribute_checker.h"
@@ -116,6 +117,8 @@ void CheckCachedPlans(int64_t memory_budget, bool has_room_for_tables) {
           ++finished;
           ++round;
           EXPECT_EQ(counts.allocations + counts.host_waits, 0) << move.ToString();
+          EXPECT_EQ(counts.threads_started, 0) << move.ToString();
+          EXPECT_LE(counts.pageable_copies, has_room_for_tables ? 0 : counts.kernels_launched);
           EXPECT_LE(counts.copies, has_room_for_tables ? 0 : counts.kernels_launched);
           EXPECT_TRUE(HoldsSource(output, move));
         }
@@ -123,7 +126,7 @@ void CheckCachedPlans(int64_t memory_budget, bool has_room_for_tables) {
       options);
 }
 
-TEST(Nccl, ACachedPlanAllocatesNothingAndNeverBlocksTheHost) {
+TEST(Nccl, ACachedPlanAllocatesNothingStartsNoThreadAndNeverBlocksTheHost) {
   CheckCachedPlans(16 << 10, /*has_room_for_tables=*/false);
   CheckCachedPlans(1 << 20, /*has_room_for_tables=*/true);
 }
@@ -137,6 +140,7 @@ TEST(Nccl, TheNextRoundIsPackedWhileThisOneCrosses) {
       [&](World& world) {
         const Move move{{64, 64}, L("a=2:S(0)"), L("a=2:S(1)")};
         const DTensor source = MakeSource(world, move);
+        ASSERT_OK(source.Redistribute(move.to));  // It connects.
         ASSERT_OK(world.Synchronize());
         while (world.rank() == 1 && !has_counted) std::this_thread::yield();
         std::optional<DTensor> result;
@@ -158,6 +162,7 @@ TEST(Nccl, ADifferenceIsFoundEvenIfOneRankRunsFarAhead) {
   std::atomic<bool> is_ahead = false;
   const auto body = [&](World& world) {
     const Tensor own = Tensor::Full({4}, 1, DType::kF32, world.allocator());
+    ASSERT_OK(Barrier(world, world.ranks()));  // It connects.
     while (world.rank() == 1 && !is_ahead) std::this_thread::yield();
     // To NCCL, a sum and an average are the same call.
     for (int call = 0; call < 300; ++call) {
@@ -169,6 +174,32 @@ TEST(Nccl, ADifferenceIsFoundEvenIfOneRankRunsFarAhead) {
     EXPECT_TRUE(ThrowsWith([&] { own.ToVector<float>(); }, "made different calls"));
   };
   EXPECT_FALSE(TryOnRanks(2, body, TestOptions()).ok());
+}
+
+TEST(Nccl, AnAbortFreesARankThatIsConnectingToAnAbsentPeer) {
+  const int64_t sends_before = gpu::CountsOf(0).sends;
+  std::atomic<bool> has_returned = false;
+  const auto body = [&](World& world) {
+    if (world.rank() == 0) {
+      const Tensor own = Tensor::Full({4}, 1, DType::kF32, world.allocator());
+      EXPECT_TRUE(FailsWith(Send(world, own, 1), "rank 1: gave up"));
+      has_returned = true;
+      return;
+    }
+    while (gpu::CountsOf(0).sends == sends_before) std::this_thread::yield();
+    EXPECT_FALSE(has_returned);
+    world.Poison(absl::AbortedError("gave up")).IgnoreError();
+  };
+  EXPECT_FALSE(TryOnRanks(2, body, TestOptions()).ok());
+}
+
+TEST(Nccl, RefusesAWorldThatDiffersFromTheFirstInSharingGpus) {
+  OnRanks(1, [](World&) {});
+  const auto shared = JoinWorld({.backend = Backend::kNccl, .world = {.share_gpus = true}});
+  EXPECT_TRUE(FailsWith(shared.status(),
+                        "share_gpus must be the same in every nccl world of a process, and its "
+                        "first didn't have it"));
+  OnRanks(1, [](World&) {});
 }
 
 TEST(Nccl, SaysWhatToDoWithTheWrongGpus) {

@@ -13,7 +13,9 @@
 //   checked against the allocations that are live at that point of the stream.
 // - A GPU runs one NCCL kernel at a time, and a send ends only once it is received, so a wrong
 //   order deadlocks. A dead peer gives no error.
-// - A non-blocking call reaches its stream only after it has been polled.
+// - A non-blocking call starts a thread, and reaches its stream only after it has been polled. A
+//   blocking one waits for each peer that it is the first to use, until that comes or is aborted.
+// - An aborted kernel receives nothing more, and still sends: garbage, if it is a collective.
 // - After a bad access, a GPU refuses all work. A process that is forked after CUDA has started
 //   can't use it.
 // - A warp has 32 lanes, a maths kernel stores the GPU's NaN, and float8 products sum as Hopper's.
@@ -48,6 +50,7 @@ struct Counts {
   int64_t collectives = 0;
   int64_t splits = 0;
   int64_t live_communicators = 0;
+  int64_t threads_started = 0;
 };
 Counts CountsOf(int device);
 

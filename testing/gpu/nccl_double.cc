@@ -42,9 +42,13 @@ bool HasKernels(const ncclComm& comm) { return comm.kernels_ended < comm.kernels
 
 ncclResult_t StartJob(Machine::Access& machine, ncclComm_t comm, std::function<bool()> job) {
   if (comm->is_blocking) {
-    machine.WaitUntil(job);
-    return comm->error;
+    comm->is_in_use = true;
+    bool is_done = false;
+    machine.WaitUntil([&] { return comm->has_ended || (is_done = job()) || *comm->is_aborted; });
+    comm->is_in_use = false;
+    return is_done ? comm->error : ncclInternalError;
   }
+  ++machine->counts(comm->device).threads_started;
   comm->job = std::move(job);
   comm->has_been_polled = false;
   return ncclInProgress;
@@ -53,7 +57,7 @@ ncclResult_t StartJob(Machine::Access& machine, ncclComm_t comm, std::function<b
 ncclComm_t MakeComm(Machine& machine, ncclComm comm) {
   // NCCL reads it once in a process.
   static const char* const host = std::getenv("NCCL_HOSTID");
-  comm.wires = std::make_unique<Wires>(comm.name, comm.size);
+  comm.wires = std::make_shared<Wires>(comm.name, comm.size);
   comm.wires->member(comm.rank).identity =
       std::hash<std::string>()(std::to_string(comm.device) + (host != nullptr ? host : "")) | 1;
   ++machine.counts(comm.device).live_communicators;
@@ -72,7 +76,7 @@ bool HaveAllCome(ncclComm_t comm) {
 }
 
 // Null until every rank of `parent` has made split `number`.
-ncclComm_t MakeChild(Machine& machine, ncclComm_t parent, int number, bool is_blocking) {
+ncclComm_t MakeChild(Machine& machine, ncclComm_t parent, int number, const ncclConfig_t& config) {
   const int color = parent->wires->member(parent->rank).colors[number % 2];
   std::set<std::pair<int, int>> order;
   for (int rank = 0; rank < parent->size; ++rank) {
@@ -84,7 +88,8 @@ ncclComm_t MakeChild(Machine& machine, ncclComm_t parent, int number, bool is_bl
   return MakeComm(
       machine, {parent->name + "." + std::to_string(number) + "." + std::to_string(color),
                 static_cast<int>(std::distance(order.begin(), own)), static_cast<int>(order.size()),
-                parent->device, is_blocking});
+                parent->device, config.blocking != 0, config.splitShare == 1,
+ parent->shares_with_splits ? parent->is_aborted : std::make_shared<bool>(false)});
 }
 
 void End(Machine& machine, ncclComm_t comm) {
@@ -150,7 +155,7 @@ ncclResult_t Add(const char* name, NcclCall call) {
       Counts& counts = machine->counts(call.comm->device);
       counts.collectives += call.is_collective() ? 1 : 0;
       counts.sends += call.kind == NcclCall::kSend ? 1 : 0;
-      call.comm->is_in_open_group = true;
+      call.comm->is_in_use = true;
       group.calls.push_back(call);
     }
   }
@@ -161,13 +166,18 @@ ncclResult_t Add(const char* name, NcclCall call) {
 
 void Abort(const Machine::Access& machine, const std::vector<ncclComm_t>& comms) {
   for (ncclComm_t comm : comms) {
-    if (comm->is_in_open_group)
-      machine->Violate("a communicator is aborted while a thread is using it");
-    End(*machine, comm);
+    if (comm->is_in_use) machine->Violate("a communicator is aborted while a thread is using it");
+    *comm->is_aborted = true;
   }
+  for (const ncclComm& comm : AllComms()) {
+    for (int peer = 0; peer < comm.size && *comm.is_aborted && !comm.has_ended; ++peer) {
+      for (const bool for_collectives : {true, false})
+        comm.wires->wire(peer, comm.rank, for_collectives).is_receiver_aborted = true;
+    }
+  }
+  for (ncclComm_t comm : comms) End(*machine, comm);
   for (const ncclComm& other : AllComms()) {
-    if (!comms.empty() && other.device == comms.front()->device && !other.has_ended &&
-        HasKernels(other)) {
+    if (other.device == comms.front()->device && !*other.is_aborted && HasKernels(other)) {
       machine->Violate("an abort would wait for the kernels of another communicator");
     }
   }
@@ -210,7 +220,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   }
   if (rank == 0) NoteCall("world of " + std::to_string(size));
   *comm = MakeComm(*machine,
-                   {id.internal, rank, size, Machine::CurrentDevice(), config->blocking != 0});
+                   {id.internal, rank, size, Machine::CurrentDevice(), config->blocking != 0, config->splitShare == 1});
   return StartJob(machine, *comm, [made = *comm] { return HaveAllCome(made); });
 }
 
@@ -218,7 +228,10 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* resu
                            ncclConfig_t* config) {
   Machine::Access machine;
   if (const ncclResult_t idle = CheckIdle(machine, comm); idle != ncclSuccess) return idle;
-  if (HasKernels(*comm)) return Refuse(machine, "a communicator is split while its kernels run");
+  for (const ncclComm& other : AllComms()) {
+    if (other.is_aborted == comm->is_aborted && HasKernels(other))
+      return Refuse(machine, "a communicator is split while its kernels run");
+  }
   NoteCall("ncclCommSplit");
   ++machine->counts(comm->device).splits;
   Wires::Member& self = comm->wires->member(comm->rank);
@@ -229,8 +242,8 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* resu
   *result = nullptr;
   return StartJob(
       machine, comm,
-      [=, host = &*machine, is_blocking = config->blocking != 0, child = ncclComm_t{}]() mutable {
-        if (child == nullptr) *result = child = MakeChild(*host, comm, number, is_blocking);
+      [=, host = &*machine, kept = *config, child = ncclComm_t{}]() mutable {
+        if (child == nullptr) *result = child = MakeChild(*host, comm, number, kept);
         return child != nullptr && HaveAllCome(child);
       });
 }
@@ -266,8 +279,6 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   {
     const Machine::Access machine;
     if (comm->has_ended) return Refuse(machine, "a communicator is used after its end");
-    if (comm->is_blocking)
-      machine->Violate("only a non-blocking communicator can be aborted safely");
   }
   ncclGroupStart();
   NoteCall("ncclCommAbort");
@@ -285,12 +296,15 @@ ncclResult_t ncclGroupEnd() {
   if (group.depth == 0) return Refuse(machine, "a group ends that never began");
   if (--group.depth > 0) return ncclSuccess;
   Group ended = std::exchange(group, {});
-  Abort(machine, ended.aborted);
+  if (!ended.aborted.empty()) Abort(machine, ended.aborted);
   if (ended.calls.empty()) return ended.error;
   ncclComm_t comm = ended.calls.front().comm;
-  comm->is_in_open_group = false;
+  comm->is_in_use = false;
   if (ended.error != ncclSuccess) return ended.error;
-  return StartJob(machine, comm, [self = &*machine, calls = std::move(ended.calls)] {
+  // A non-blocking communicator connects on its own thread, where the wait holds nobody up.
+  std::function<bool()> is_connected = Connect(ended.calls);
+  return StartJob(machine, comm, [=, self = &*machine, calls = std::move(ended.calls)] {
+    if (comm->is_blocking && !is_connected()) return false;
     self->Enqueue(calls.front().stream, MakeNcclKernel(*self, calls));
     return true;
   });

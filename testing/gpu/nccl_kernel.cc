@@ -60,12 +60,18 @@ void ReduceParts(const NcclCall& call, const std::vector<std::byte>& parts, std:
   }
 }
 
+Wire& WireOf(const ncclComm& comm, int peer, bool is_send, bool is_collective) {
+  return is_send ? comm.wires->wire(comm.rank, peer, is_collective)
+                 : comm.wires->wire(peer, comm.rank, is_collective);
+}
+
 // In a collective every rank sends every other its part, and then works out its own result.
 class Kernel {
  public:
   Kernel(Machine& machine, std::vector<NcclCall> calls)
       : machine_(machine),
         comm_(*calls.front().comm),
+        wires_(comm_.wires),
         calls_(std::move(calls)),
         number_(comm_.kernels_launched++),
         parts_(calls_.size()) {
@@ -86,12 +92,11 @@ class Kernel {
   }
 
   bool IsWanted() const {
-    return !comm_.has_ended && std::ranges::any_of(passages_, &Passage::IsWanted);
+    return !*comm_.is_aborted && std::ranges::any_of(passages_, &Passage::IsWanted);
   }
 
   bool Run(bool& progressed) {
-    // An aborted kernel just stops, and leaves whatever is in its buffers.
-    if (comm_.has_ended) return true;
+    if (*comm_.is_aborted) return Abort(), true;
     if (comm_.error != ncclSuccess) return false;
     if (!std::exchange(has_begun_, true) && !Begin()) {
       comm_.error = ncclUnhandledCudaError;
@@ -116,9 +121,17 @@ class Kernel {
 
  private:
   void Add(int peer, bool is_send, bool is_collective, const Envelope& envelope, int64_t bytes) {
-    Wire& wire = is_send ? comm_.wires->wire(comm_.rank, peer, is_collective)
-                         : comm_.wires->wire(peer, comm_.rank, is_collective);
-    passages_.emplace_back(wire, is_send, envelope, bytes);
+    passages_.emplace_back(WireOf(comm_, peer, is_send, is_collective), is_send, envelope, bytes);
+  }
+
+  // It no longer waits, so it leaves whatever is in its buffers, and sends that. A collective would
+  // pass on parts that never came.
+  void Abort() {
+    if (comm_.error == ncclSuccess && (has_begun_ || Begin())) {
+      const bool has_collective = std::ranges::any_of(calls_, &NcclCall::is_collective);
+      for (Passage& passage : passages_) passage.Abort(/*sends_zeros=*/has_collective);
+    }
+    ++comm_.kernels_ended;
   }
 
   std::byte* Source(const NcclCall& call) const {
@@ -171,6 +184,8 @@ class Kernel {
 
   Machine& machine_;
   ncclComm& comm_;
+  // An aborted kernel may outlast its communicator.
+  const std::shared_ptr<Wires> wires_;
   const std::vector<NcclCall> calls_;
   const uint64_t number_;
   std::vector<Passage> passages_;
@@ -190,6 +205,24 @@ int64_t NcclCall::BytesRead() const {
 
 int64_t NcclCall::BytesWritten() const {
   return kind == kSend ? 0 : part_bytes() * (kind == kAllGather ? comm->size : 1);
+}
+
+std::function<bool()> Connect(const std::vector<NcclCall>& calls) {
+  std::vector<const std::atomic<bool>*> other_ends;
+  const auto connect = [&](const NcclCall& call, int peer, bool is_send) {
+    Wire& wire = WireOf(*call.comm, peer, is_send, call.is_collective());
+    wire.is_connected[is_send] = true;
+    other_ends.push_back(&wire.is_connected[!is_send]);
+  };
+  for (const NcclCall& call : calls) {
+    if (!call.is_collective()) connect(call, call.peer, call.kind == NcclCall::kSend);
+    for (int peer = 0; peer < call.comm->size && call.is_collective(); ++peer) {
+      for (const bool is_send : {true, false}) connect(call, peer, is_send);
+    }
+  }
+  return [wires = calls.front().comm->wires, other_ends = std::move(other_ends)] {
+    return std::ranges::all_of(other_ends, [](const auto* end) { return end->load(); });
+  };
 }
 
 Work MakeNcclKernel(Machine& machine, std::vector<NcclCall> calls) {

@@ -15,13 +15,17 @@ struct ncclComm {
   int size;
   int device;
   bool is_blocking;
-  std::unique_ptr<dtensor::testing::gpu::Wires> wires = nullptr;
+  bool shares_with_splits;
+  // One flag for a parent and the splits that it shares with.
+  std::shared_ptr<bool> is_aborted = std::make_shared<bool>(false);
+  std::shared_ptr<dtensor::testing::gpu::Wires> wires = nullptr;
 
   // What its last call has left to do. It is tried at each poll but the first.
   std::function<bool()> job = nullptr;
   bool has_been_polled = false;
   ncclResult_t error = ncclSuccess;
-  bool is_in_open_group = false;
+  // Whether a thread has it in an open group, or is inside a blocking call on it.
+  bool is_in_use = false;
   bool is_finalized = false;
   // Aborted or destroyed.
   bool has_ended = false;
@@ -51,6 +55,10 @@ struct NcclCall {
   ncclComm_t comm;
   CUstream_st* stream;
 };
+
+// Begins to connect the wires that one group's calls use. The result says whether their other
+// ends have too.
+std::function<bool()> Connect(const std::vector<NcclCall>& calls);
 
 // The kernel for one group's calls on one communicator.
 Work MakeNcclKernel(Machine& machine, std::vector<NcclCall> calls);

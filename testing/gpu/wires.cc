@@ -51,21 +51,35 @@ void Passage::Begin(std::byte* data) {
   if (!is_send_) ++wire_->requested;
 }
 
+void Passage::Write(bool is_aborted, bool sends_zeros) {
+  Wire::Slot& slot = wire_->slots[wire_->written % Wire::kSlots];
+  const int64_t bytes = std::min(bytes_ - moved_, Wire::kChunkBytes);
+  slot.envelope = envelope_;
+  slot.is_from_aborted = is_aborted;
+  sends_zeros ? std::fill_n(slot.chunk, bytes, std::byte{})
+              : std::copy_n(data_ + moved_, bytes, slot.chunk);
+  moved_ += bytes;
+  has_written_all_ = moved_ == bytes_;
+  ++wire_->written;
+}
+
+void Passage::Abort(bool sends_zeros) {
+  while (is_send_ && !is_done_ && !has_written_all_ && wire_->written - wire_->read < Wire::kSlots)
+    Write(/*is_aborted=*/true, sends_zeros);
+  is_done_ = true;
+}
+
 bool Passage::Advance() {
+  if (is_send_ && wire_->is_receiver_aborted && bytes_ <= Wire::kChunkBytes) return is_done_ = true;
   const bool is_full = wire_->written > wire_->read;
   if (is_full == is_send_ || is_mismatched_) return false;
   if (has_written_all_) return is_done_ = true;
+  if (is_send_) return Write(/*is_aborted=*/false, /*sends_zeros=*/false), true;
+  const Wire::Slot& slot = wire_->slots[wire_->read % Wire::kSlots];
+  // An aborted rank keeps no contract.
+  if (slot.envelope != envelope_) return is_mismatched_ = !slot.is_from_aborted;
   const int64_t bytes = std::min(bytes_ - moved_, Wire::kChunkBytes);
-  if (is_send_) {
-    wire_->envelope = envelope_;
-    std::copy_n(data_ + moved_, bytes, wire_->chunk);
-    moved_ += bytes;
-    has_written_all_ = moved_ == bytes_;
-    ++wire_->written;
-    return true;
-  }
-  if (wire_->envelope != envelope_) return is_mismatched_ = true;
-  std::copy_n(wire_->chunk, bytes, data_ + moved_);
+  std::copy_n(slot.chunk, bytes, data_ + moved_);
   moved_ += bytes;
   is_done_ = moved_ == bytes_;
   if (is_done_) ++wire_->delivered;

@@ -21,18 +21,28 @@ struct Envelope {
   int64_t grouped = 0;
 };
 
-// Carries messages one way, a chunk at a time, and holds none back.
+// Carries messages one way, a chunk at a time. It holds chunks back only for an aborted sender.
 struct Wire {
   static constexpr int64_t kChunkBytes = 16 << 10;
+  static constexpr uint64_t kSlots = 4;
 
+  struct Slot {
+    Envelope envelope;
+    bool is_from_aborted;
+    std::byte chunk[kChunkBytes];
+  };
+
+  // The receiver's end, and the sender's.
+  std::atomic<bool> is_connected[2];
+  // A small message to an aborted receiver is lost, and its send ends.
+  std::atomic<bool> is_receiver_aborted;
   // In messages.
   std::atomic<uint64_t> requested;
   std::atomic<uint64_t> delivered;
   // In chunks.
   std::atomic<uint64_t> written;
   std::atomic<uint64_t> read;
-  Envelope envelope;
-  std::byte chunk[kChunkBytes];
+  Slot slots[kSlots];
 };
 
 // One rank's mapping of what the ranks of a communicator share: a file that is removed once they
@@ -78,10 +88,14 @@ class Passage {
   void Begin(std::byte* data);
   // Returns whether it got anything done.
   bool Advance();
+  // Ends it at once. A send leaves what the wire has room for, or zeros in its place.
+  void Abort(bool sends_zeros);
   bool is_done() const { return is_done_; }
   bool is_mismatched() const { return is_mismatched_; }
 
  private:
+  void Write(bool is_aborted, bool sends_zeros);
+
   Wire* wire_;
   bool is_send_;
   Envelope envelope_;
