@@ -262,6 +262,14 @@ class JoinTest(unittest.TestCase):
         self.assertNotEqual(ran.returncode, 0)
 
     @needs_doubles
+    def test_nccl_may_be_made_non_blocking_but_its_splits_must_share(self):
+        command = [ON_DOUBLES, *MOVE, "--backend", "nccl"]
+        self.assertTrue(json.loads(run(command, {"NCCL_COMM_BLOCKING": "0"}).stdout)["verified"])
+        ran = run(command, {"NCCL_COMM_SPLIT_SHARE_RESOURCES": "0"})
+        self.assertIn("NCCL_COMM_SPLIT_SHARE_RESOURCES=0, a dead peer would hang", ran.stderr)
+        self.assertNotEqual(ran.returncode, 0)
+
+    @needs_doubles
     def test_ranks_share_a_gpu_only_if_asked_to(self):
         command = [ON_DOUBLES, *MOVE, "--backend", "nccl"]
         for count, words in (

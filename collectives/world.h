@@ -38,8 +38,10 @@ struct WorldOptions {
   // Lets the kernel copy long runs of such tensors once, with process_vm_readv, where the system
   // allows that.
   bool reads_private_memory = true;
-  // Makes NCCL ranks on different hosts compare each call before they run it, and confirm it
-  // afterwards, which blocks the host. All other pairs of ranks always compare their calls.
+  // Ranks always compare their calls, but NCCL ranks on different hosts do so after the data, so
+  // the error comes later, and for calls of different sizes perhaps only at the deadline. With this
+  // they compare first too, and the call itself fails. It blocks the host until each such call has
+  // ended.
   bool check_calls = false;
   // Lets NCCL ranks share a GPU, by making NCCL take them for different hosts. Slow: for tests.
   bool share_gpus = false;

@@ -13,6 +13,8 @@ namespace {
 constexpr uint64_t kKeptCalls = 256;
 constexpr uint64_t kKeptEntries = 64;
 constexpr size_t kTextWords = 32;
+// In the first rank's arena, after its page and its logs.
+constexpr int64_t kVerdictOffset = 1280 << 10;
 
 // In words, since its owner may overwrite a text while another rank reads it.
 using Words = std::array<uint64_t, kTextWords>;
@@ -46,7 +48,7 @@ Board::Board(const shm::Seat& seat)
       hashes_(seat.segment->size()) {}
 
 Board::Page& Board::PageOf(int rank) const {
-  static_assert(sizeof(Page) + kMaxLocalRanks * sizeof(Log) <= 2 << 20, "the smallest arena");
+  static_assert(sizeof(Page) + kMaxLocalRanks * sizeof(Log) <= kVerdictOffset);
   return *reinterpret_cast<Page*>(seat_.segment->At(seat_.segment->ArenaOf(rank).begin));
 }
 
@@ -153,15 +155,11 @@ int Board::EndOfLine(int awaited) const {
   return awaited;
 }
 
-void Board::MeetToAbort(std::chrono::milliseconds longest) {
-  PageOf(seat_.local_rank).is_aborting = true;
-  const auto deadline = std::chrono::steady_clock::now() + longest;
-  for (int rank = 0; rank < seat_.segment->size(); ++rank) {
-    while (!PageOf(rank).is_aborting && !seat_.segment->HasDied(rank) &&
-           std::chrono::steady_clock::now() < deadline) {
-      std::this_thread::yield();
-    }
-  }
+Verdict& Board::verdict() const {
+  static_assert(kVerdictOffset + sizeof(Verdict) + kMaxLocalRanks * sizeof(Finding) <= 2 << 20,
+                "the smallest arena");
+  return *reinterpret_cast<Verdict*>(
+      seat_.segment->At(seat_.segment->ArenaOf(0).begin + kVerdictOffset));
 }
 
 }  // namespace dtensor::nccl

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "dtensor/collectives/nccl/trailer_body.h"
 #include "dtensor/collectives/pairing.h"
 #include "dtensor/collectives/shm/seat.h"
 
@@ -44,8 +45,8 @@ class Board {
   // The local rank at the end of the line of waits that begins with `awaited`.
   int EndOfLine(int awaited) const;
 
-  // Returns when every live local rank has called it, or after `longest`.
-  void MeetToAbort(std::chrono::milliseconds longest);
+  // The host's one.
+  Verdict& verdict() const;
 
  private:
   struct Page;

@@ -17,8 +17,6 @@
 namespace dtensor::nccl {
 namespace {
 
-// Each may take hundreds of megabytes of the GPU.
-constexpr int kMostComms = 17;
 constexpr std::chrono::microseconds kNap(200);
 // A launch takes microseconds, unless it waits for a peer.
 constexpr int kNapsForLaunch = 100;
@@ -157,7 +155,7 @@ std::optional<int> Comms::Find(const Exchange::Collective& collective) const {
 }
 
 bool Comms::WantsSplit(const Exchange::Collective& collective) const {
-  return collective.partition != 0 && count() < kMostComms && !Find(collective);
+  return collective.partition != 0 && count() < kMost && !Find(collective);
 }
 
 void Comms::Split(const Exchange::Collective& collective) {

@@ -31,6 +31,8 @@ namespace dtensor::nccl {
 class Comms {
  public:
   static constexpr int kWorld = 0;
+  // Each may take hundreds of megabytes of the GPU.
+  static constexpr int kMost = 17;
 
   // For Open, by one rank.
   static void CheckVersion();

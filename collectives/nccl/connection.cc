@@ -2,8 +2,8 @@
 
 #include <unistd.h>
 
+#include <cstdio>
 #include <cstdlib>
-#include <cstring>
 
 #include "dtensor/collectives/nccl/id_service.h"
 #include "dtensor/tensor/cuda/runtime.h"
@@ -52,7 +52,7 @@ void Connection::Open(Hosts& hosts) {
   gpu_ = &cuda::CudaGpu::Of(index);
   stream_ = gpu_->TakeStream();
   kernel_stream_ = gpu_->TakeStream();
-  gpu_->SetGuard(this, [this] { return seat().segment->status(); });
+  gpu_->SetGuard(this, [this] { return status(); });
   CheckSharingIsAsBefore(shares_gpus_);
   if (shares_gpus_) PoseAsOwnHost(seat());
 
@@ -60,8 +60,26 @@ void Connection::Open(Hosts& hosts) {
   watchdog_.emplace(seat(), board_, comms_, timeout_);
   watchdog_->Begin("joining");
   comms_.Open(id, seat().world_rank(), seat().world_size);
+  const StreamScope scope(gpu_->allocator().device(), stream_);
   if (seat().segment->size() < seat().world_size) FindHosts(hosts);
+  if (hosts.Partition(comms_.members(Comms::kWorld)).size() > 1)
+    trailers_.emplace(seat(), hosts, board_.verdict(), *gpu_, comms_, stream_);
   watchdog_->End({});
+}
+
+absl::Status Connection::status() const {
+  if (const absl::Status found = StatusOf(board_.verdict()); !found.ok())
+    seat().segment->Poison(found);
+  absl::Status first = seat().segment->status();
+  if (!first.ok()) has_reported_ = true;
+  return first;
+}
+
+void Connection::Poison(const absl::Status& cause) const {
+  // What a GPU has found came first.
+  if (status().ok()) seat().segment->Poison(cause);
+  // At once, since some versions of NCCL abort their own kernels when they fail to connect.
+  board_.verdict().Store(Verdict::kAborting);
 }
 
 int Connection::PickGpu() const {
@@ -113,29 +131,13 @@ std::string Connection::AgreeOnId() {
 }
 
 void Connection::FindHosts(Hosts& hosts) {
-  const auto own = static_cast<uint64_t>(seat().segment->WorldRank(0));
-  const std::string all =
-      RunOnText({reinterpret_cast<const char*>(&own), sizeof(own)}, sizeof(own) * seat().world_size,
-                {{Operation::kAllGather, {0}, {1}, sizeof(own)}});
-  std::vector<uint64_t> real(seat().world_size);
-  std::memcpy(real.data(), all.data(), all.size());
-  hosts = DivideHosts(hosts, real);
-}
-
-std::string Connection::RunOnText(std::string_view sent, int64_t received_bytes,
-                                  absl::Span<const Operation> operations) {
-  const auto view = [](const char* text, int64_t bytes) {
-    return OrThrow(Tensor::Borrow(const_cast<char*>(text), {bytes}, DType::kU8));
-  };
-  const StreamScope scope(gpu_->allocator().device(), stream_);
-  const Tensor from = view(sent.data(), std::ssize(sent)).Clone(gpu_->allocator());
-  const Tensor to = Tensor::Empty({received_bytes}, DType::kU8, gpu_->allocator());
-  OrThrow(
-      seat().segment->status());  // As of the end of the stream's work, which the copy waited for.
-  comms_.Launch(Comms::kWorld, operations, {from.bytes(), to.bytes()}, stream_);
-  std::string received(received_bytes, '\0');
-  view(received.data(), received_bytes).CopyFrom(to);
-  return received;
+  const Tensor own =
+      Tensor::Full({1}, seat().segment->WorldRank(0), DType::kI64, gpu_->allocator());
+  const Tensor all = Tensor::Empty({seat().world_size}, DType::kI64, gpu_->allocator());
+  comms_.Launch(Comms::kWorld, {{Operation::kAllGather, {0}, {1}, own.num_bytes()}},
+                {own.bytes(), all.bytes()}, stream_);
+  const std::vector<int64_t> firsts = all.ToVector<int64_t>();
+  hosts = DivideHosts(hosts, std::vector<uint64_t>(firsts.begin(), firsts.end()));
 }
 
 Connection::~Connection() {
@@ -145,6 +147,7 @@ Connection::~Connection() {
   } catch (const Error& error) {
     segment.Poison(watchdog_->Explain(error.status()));
   }
+  if (const absl::Status found = StatusOf(board_.verdict()); !found.ok()) segment.Poison(found);
   segment.Leave(seat().local_rank);
   bool is_closed = false;
   try {
@@ -160,10 +163,24 @@ Connection::~Connection() {
   comms_.Abort();
   if (member_.mpi != nullptr && !is_closed) member_.mpi->Abandon();
   if (gpu_ == nullptr) return;
-  gpu_->SetGuard(this, nullptr);
+  EndGuard();
   for (CudaStream stream : {kernel_stream_, stream_}) {
     if (stream != nullptr) gpu_->ReturnStream(stream);
   }
+}
+
+// Results outlive their world, and so must a failure that the program has not been told of. Across
+// hosts, it may be that no rank has.
+void Connection::EndGuard() {
+  absl::Status unreported = seat().segment->status();
+  if (unreported.ok() || has_reported_ || seat().segment->size() == seat().world_size)
+    return gpu_->SetGuard(this, nullptr);
+  const std::string line = absl::StrCat("dtensor: rank ", seat().world_rank(),
+                                        " left a failed world: ", unreported.message(), "\n");
+  static_cast<void>(std::fputs(line.c_str(), stderr));
+  // It fails one copy. The key is one that no later world has.
+  gpu_->SetGuard(gpu_, [unreported]() mutable { return std::exchange(unreported, {}); });
+  gpu_->SetGuard(this, nullptr);
 }
 
 bool Connection::AwaitDepartures() const {

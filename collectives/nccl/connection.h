@@ -1,9 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 
 #include "dtensor/collectives/backends.h"
+#include "dtensor/collectives/nccl/trailers.h"
 #include "dtensor/collectives/nccl/watchdog.h"
 #include "dtensor/tensor/cuda/cuda_gpu.h"
 
@@ -28,17 +30,20 @@ class Connection {
   Board& board() { return board_; }
   Comms& comms() { return comms_; }
   Watchdog& watchdog() { return *watchdog_; }
+  // Null if the world has one host.
+  Trailers* trailers() { return trailers_ ? &*trailers_ : nullptr; }
 
-  // Runs `operations` on the world's communicator, from base 0, a copy of `sent`, to base 1, and
-  // returns that. It blocks the host.
-  std::string RunOnText(std::string_view sent, int64_t received_bytes,
-                        absl::Span<const Operation> operations);
+  // OK, or the world's first failure, with all that this host's GPUs have found by now. For the
+  // program's eyes. Thread-safe.
+  absl::Status status() const;
+  void Poison(const absl::Status& cause) const;
 
  private:
   int PickGpu() const;
   std::string AgreeOnId();
   void FindHosts(Hosts& hosts);
   bool AwaitDepartures() const;
+  void EndGuard();
 
   NcclMember member_;
   const std::chrono::milliseconds timeout_;
@@ -48,7 +53,9 @@ class Connection {
   CudaStream kernel_stream_ = nullptr;
   Board board_;
   Comms comms_;
+  std::optional<Trailers> trailers_;
   std::optional<Watchdog> watchdog_;
+  mutable std::atomic<bool> has_reported_ = false;
 };
 
 }  // namespace dtensor::nccl

@@ -93,8 +93,37 @@ TEST(Nccl, OneKernelPacksAndOneUnpacksAThousandTensors) {
   });
 }
 
-void CheckCachedPlans(int64_t memory_budget, bool has_room_for_tables) {
+RunOptions OnHostsOf(int ranks) {
   RunOptions options = TestOptions();
+  options.world.hosts = *Hosts::WithRanksPerHost(ranks);
+  return options;
+}
+
+TEST(Nccl, OnlyACallThatCrossesHostsHasTrailers) {
+  const auto body = [](World& world) {
+    const gpu::Counts within = CountMove(world, {{8}, L("a=2,b=2:R,P"), L("a=2,b=2:R,R")});
+    EXPECT_EQ(within.collectives, 1);
+    EXPECT_EQ(within.sends + within.kernels_launched + within.copies, 0);
+    // One more collective, however many members and tensors there are.
+    const Move move{{8}, L("a=4:S(0)"), L("a=4:R")};
+    const std::vector<DTensor> sources(5, MakeSource(world, move));
+    const gpu::Counts across = CountsDuring(
+        world, [&] { OrThrow(Redistribute(sources, std::vector<Layout>(5, move.to))); });
+    EXPECT_EQ(across.collectives, 5 + 1);
+    EXPECT_EQ(across.kernels_launched, 2);
+    EXPECT_EQ(across.sends, 0);
+    // One more send to each peer on the other host.
+    const Tensor own = Tensor::Zeros({4}, DType::kF32, world.allocator());
+    const gpu::Counts pairwise =
+        CountsDuring(world, [&] { OrThrow(AllToAllSingle(world, world.ranks(), own)); });
+    EXPECT_EQ(pairwise.sends, 3 + 2);
+    EXPECT_EQ(pairwise.kernels_launched, 1 + 2);
+  };
+  OnRanks(4, body, OnHostsOf(2));
+}
+
+void CheckCachedPlans(int ranks_per_host, int64_t memory_budget, bool has_room_for_tables) {
+  RunOptions options = OnHostsOf(ranks_per_host);
   options.world.memory_budget = memory_budget;
   std::atomic<int> finished = 0;
   OnRanks(
@@ -127,8 +156,10 @@ void CheckCachedPlans(int64_t memory_budget, bool has_room_for_tables) {
 }
 
 TEST(Nccl, ACachedPlanAllocatesNothingStartsNoThreadAndNeverBlocksTheHost) {
-  CheckCachedPlans(16 << 10, /*has_room_for_tables=*/false);
-  CheckCachedPlans(1 << 20, /*has_room_for_tables=*/true);
+  for (const int ranks_per_host : {4, 2}) {
+    CheckCachedPlans(ranks_per_host, 16 << 10, /*has_room_for_tables=*/false);
+    CheckCachedPlans(ranks_per_host, 1 << 20, /*has_room_for_tables=*/true);
+  }
 }
 
 TEST(Nccl, TheNextRoundIsPackedWhileThisOneCrosses) {
@@ -176,21 +207,33 @@ TEST(Nccl, ADifferenceIsFoundEvenIfOneRankRunsFarAhead) {
   EXPECT_FALSE(TryOnRanks(2, body, TestOptions()).ok());
 }
 
-TEST(Nccl, AnAbortFreesARankThatIsConnectingToAnAbsentPeer) {
-  const int64_t sends_before = gpu::CountsOf(0).sends;
+// Rank 0 makes `call` alone. Once that has added to `count`, rank 1 fails.
+void ExpectAnAbortToFree(int64_t gpu::Counts::* count, absl::Status (*call)(World&)) {
+  std::atomic<int64_t> before = -1;
   std::atomic<bool> has_returned = false;
   const auto body = [&](World& world) {
     if (world.rank() == 0) {
-      const Tensor own = Tensor::Full({4}, 1, DType::kF32, world.allocator());
-      EXPECT_TRUE(FailsWith(Send(world, own, 1), "rank 1: gave up"));
+      before = gpu::CountsOf(0).*count;
+      EXPECT_TRUE(FailsWith(call(world), "rank 1: gave up"));
       has_returned = true;
-      return;
+    } else if (world.rank() == 1) {
+      while (before < 0 || gpu::CountsOf(0).*count == before) std::this_thread::yield();
+      EXPECT_FALSE(has_returned);
+      world.Poison(absl::AbortedError("gave up")).IgnoreError();
     }
-    while (gpu::CountsOf(0).sends == sends_before) std::this_thread::yield();
-    EXPECT_FALSE(has_returned);
-    world.Poison(absl::AbortedError("gave up")).IgnoreError();
+    while (!has_returned) std::this_thread::yield();
   };
-  EXPECT_FALSE(TryOnRanks(2, body, TestOptions()).ok());
+  EXPECT_FALSE(TryOnRanks(4, body, TestOptions()).ok());
+}
+
+TEST(Nccl, AnAbortFreesARankThatConnectsOrSplitsWithoutItsPeers) {
+  ExpectAnAbortToFree(&gpu::Counts::sends, [](World& world) {
+    return Send(world, Tensor::Zeros({4}, DType::kF32, world.allocator()), 1);
+  });
+  ExpectAnAbortToFree(&gpu::Counts::splits, [](World& world) {
+    const Move move{{8}, L("a=2,b=2:R,P"), L("a=2,b=2:R,R")};
+    return MakeSource(world, move).Redistribute(move.to).status();
+  });
 }
 
 TEST(Nccl, RefusesAWorldThatDiffersFromTheFirstInSharingGpus) {

@@ -1,7 +1,6 @@
 // The NCCL backend: it compiles each exchange to a Program once, and then only enqueues.
 
 #include <algorithm>
-#include <cstring>
 #include <list>
 
 #include "dtensor/collectives/nccl/connection.h"
@@ -15,7 +14,6 @@ namespace dtensor::nccl {
 namespace {
 
 constexpr size_t kMostVariants = 4;
-constexpr size_t kCheckedBytes = 256;
 
 struct Variant {
   bool Fits(const BoundTensors& tensors) const {
@@ -40,13 +38,14 @@ struct Call final : PreparedExchange {
   // Compiled when it runs, for the communicators that there are by then. The last used is first.
   mutable std::list<Variant> variants;
   mutable int comm_count = 0;
+  // For check_calls.
+  mutable std::optional<Trailers::Check> comparison;
 };
 
 class NcclTransport final : public Transport {
  public:
   NcclTransport(NcclMember member, const WorldOptions& options)
       : connection_(std::move(member), options),
-        segment_(*connection_.seat().segment),
         memory_budget_(options.memory_budget),
         checks_calls_(options.check_calls) {}
 
@@ -93,10 +92,9 @@ class NcclTransport final : public Transport {
     }
     try {
       const cuda::DeviceScope scope(allocator().device().index);
-      if (checks_calls_) DT_RETURN_IF_ERROR(CompareWithOtherHosts(call, tensors));
-      Run(FindVariant(call, tensors), tensors);
-      // A rank answers again only if its host is still well, and so has sent no garbage.
-      if (checks_calls_) DT_RETURN_IF_ERROR(CompareWithOtherHosts(call, tensors));
+      const bool waits = checks_calls_ && CompareWithOtherHosts(call, tensors);
+      Run(FindVariant(call, tensors), call, tensors);
+      if (waits) StreamMark(connection_.gpu(), stream()).Wait();
       connection_.watchdog().End(StreamMark(connection_.gpu(), stream()));
     } catch (const Error& error) {
       return Poison(connection_.watchdog().Explain(error.status()));
@@ -106,11 +104,11 @@ class NcclTransport final : public Transport {
   }
 
   absl::Status Poison(const absl::Status& cause) override {
-    segment_.Poison(cause);
+    connection_.Poison(cause);
     return status();
   }
 
-  absl::Status status() const override { return segment_.status(); }
+  absl::Status status() const override { return connection_.status(); }
 
   CommunicatorStats stats() const override {
     return {.bytes_received = bytes_received_.value(),
@@ -119,35 +117,17 @@ class NcclTransport final : public Transport {
   }
 
  private:
-  absl::Status CompareWithOtherHosts(const Call& call, const BoundTensors& tensors) {
-    const std::string& description = tensors.Describe(call.exchange());
-    const std::vector<int> local_ranks = segment_.LocalRanks(size());
-    std::vector<int> peers;
-    std::string sent;
-    std::vector<Operation> operations;
-    for (const auto& [peer, of_exchange] : call.fingerprints) {
-      if (local_ranks[peer] >= 0) continue;
-      const uint64_t fingerprint = of_exchange + tensors.subject_hash();
-      const auto at = std::ssize(sent);
-      peers.push_back(peer);
-      sent.append(reinterpret_cast<const char*>(&fingerprint), sizeof(fingerprint));
-      sent.resize(at + kCheckedBytes);
-      shm::CopyText(description,
-                    {&sent[at + sizeof(fingerprint)], kCheckedBytes - sizeof(fingerprint)});
-      for (const Operation::Kind kind : {Operation::kSend, Operation::kReceive}) {
-        operations.push_back(
-            {.kind = kind, .from = {0, at}, .to = {1, at}, .count = kCheckedBytes, .peer = peer});
-      }
-    }
-    if (peers.empty()) return absl::OkStatus();
-    const std::string received = connection_.RunOnText(sent, std::ssize(sent), operations);
-    for (size_t i = 0; i < peers.size(); ++i) {
-      const char* theirs = &received[i * kCheckedBytes];
-      if (std::memcmp(theirs, &sent[i * kCheckedBytes], sizeof(uint64_t)) == 0) continue;
-      return Poison(
-          DifferentCallsError({rank(), description}, {peers[i], theirs + sizeof(uint64_t)}));
-    }
-    return absl::OkStatus();
+  // Trailers ahead of the data, which calls of different sizes would never reach the end of.
+  // Returns whether the call has peers on other hosts.
+  bool CompareWithOtherHosts(const Call& call, const BoundTensors& tensors) {
+    Trailers* const trailers = connection_.trailers();
+    if (trailers != nullptr && !call.comparison)
+      call.comparison = trailers->Between(call.fingerprints);
+    if (!call.comparison) return false;
+    trailers->Run(*call.comparison, tensors.Describe(call.exchange()), tensors.subject_hash());
+    StreamMark(connection_.gpu(), stream()).Wait();
+    OrThrow(status());
+    return true;
   }
 
   const Variant& FindVariant(const Call& call, const BoundTensors& tensors) {
@@ -164,7 +144,8 @@ class NcclTransport final : public Transport {
       call.variants.splice(call.variants.begin(), call.variants, found);
       return *found;
     }
-    Variant variant{Program::Compile(call.exchange(), tensors, rank(), comms, round_bytes())};
+    Variant variant{Program::Compile(call.exchange(), tensors, rank(), comms,
+                                     connection_.trailers(), round_bytes())};
     for (const absl::Span<const Tensor> of_role : tensors.by_role) {
       for (const Tensor& tensor : of_role) variant.strides.push_back(tensor.strides());
     }
@@ -216,7 +197,7 @@ class NcclTransport final : public Transport {
     }
   }
 
-  void Run(const Variant& variant, const BoundTensors& tensors) {
+  void Run(const Variant& variant, const Call& call, const BoundTensors& tensors) {
     const Program& program = variant.program;
     bases_.clear();
     for (int buffer = 0; buffer < Program::kStagingBuffers; ++buffer) {
@@ -233,7 +214,7 @@ class NcclTransport final : public Transport {
     // With one step there is nothing to overlap.
     CudaStream kernels = program.steps.size() > 1 ? connection_.kernel_stream() : stream();
     try {
-      RunSteps(variant, kernels);
+      RunSteps(variant, kernels, tensors.Describe(call.exchange()), tensors.subject_hash());
     } catch (const Error&) {
       Order(kernels, stream());
       throw;
@@ -247,7 +228,8 @@ class NcclTransport final : public Transport {
   // While a step crosses, the one before it is unpacked and the one after it is packed. A staging
   // buffer is safe to use again two steps later: the kernels run in order, and each stream waits
   // for the other once in every step.
-  void RunSteps(const Variant& variant, CudaStream kernels) {
+  void RunSteps(const Variant& variant, CudaStream kernels, std::string_view description,
+                uint64_t subject_hash) {
     const std::vector<Program::Step>& steps = variant.program.steps;
     const auto pack = [&](const Program::Step& step) {
       Launch(variant, step.pack, kernels);
@@ -261,6 +243,8 @@ class NcclTransport final : public Transport {
       synchronizations_.Add(step.operations.empty() ? 0 : 1);
       if (index + 1 < steps.size() && !steps[index + 1].depends_on_previous) pack(steps[index + 1]);
       Order(stream(), kernels);
+      for (const Trailers::Check& check : step.checks)
+        connection_.trailers()->Run(check, description, subject_hash);
       Launch(variant, step.unpack, kernels);
     }
     Order(kernels, stream());
@@ -271,7 +255,6 @@ class NcclTransport final : public Transport {
   }
 
   Connection connection_;
-  shm::Segment& segment_;
   const int64_t memory_budget_;
   const bool checks_calls_;
   Storage staging_[Program::kStagingBuffers];

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <set>
 
+#include "dtensor/collectives/pairing.h"
 #include "dtensor/collectives/rounds.h"
 
 namespace dtensor::nccl {
@@ -24,11 +25,12 @@ Strided Packed(Address address, DimsView sizes) {
 class Compiler {
  public:
   Compiler(const Exchange& exchange, const BoundTensors& tensors, int rank, const Comms& comms,
-           int64_t round_bytes)
+           const Trailers* trailers, int64_t round_bytes)
       : exchange_(exchange),
         tensors_(tensors),
         rank_(rank),
         comms_(comms),
+        trailers_(trailers),
         round_bytes_(round_bytes) {}
 
   Program Compile() && {
@@ -39,6 +41,7 @@ class Compiler {
     std::ranges::stable_sort(order, {}, [&](size_t index) { return collectives[index].partition; });
     is_replaced_.resize(order.size());
     for (const size_t index : order) is_replaced_[index] = AddCollective(collectives[index]);
+    CheckCollectives();
     for (const Exchange::Phase& phase : exchange_.phases) AddPhase(phase);
     EndStep();
     for (Program::Step& step : program_.steps) {
@@ -51,23 +54,49 @@ class Compiler {
  private:
   bool AddCollective(const Collective& collective) {
     const std::optional<int> comm = comms_.Find(collective);
-    if (!comm || !NcclHas(exchange_, collective)) return false;
+    if (!comm || !NcclHas(exchange_, collective) || !HasEqualParts(collective)) return false;
+    if (*comm != unchecked_comm_ || !Follows(unchecked_, collective)) CheckCollectives();
+    unchecked_ = &collective;
+    unchecked_comm_ = *comm;
     if (collective.kind == Collective::kBarrier) {
       BeginStep(*comm, /*continues_phase=*/false);
       const Address byte = Stage(1);
       step_.operations.push_back({Operation::kAllReduce, byte, byte, 1});
-    } else if (!AddSlices(collective, *comm)) {
-      return false;
+    } else {
+      AddSlices(collective, *comm);
     }
     met_.insert(collective.group.begin(), collective.group.end());
     return true;
   }
 
-  bool AddSlices(const Collective& collective, int comm) {
-    const Exchange::Slot& whole =
-        exchange_.slot(collective.kind == Collective::kAllGather ? collective.to : collective.from);
+  const Exchange::Slot& WholeOf(const Collective& collective) const {
+    return exchange_.slot(collective.kind == Collective::kAllGather ? collective.to
+                                                                    : collective.from);
+  }
+
+  // And they aren't empty, which NCCL would skip.
+  bool HasEqualParts(const Collective& collective) const {
+    if (collective.kind == Collective::kBarrier) return true;
+    return NumElements(WholeOf(collective).shape) > 0 &&
+           !(IsInParts(collective) && collective.parts.empty());
+  }
+
+  // One check serves a run of collectives on one communicator.
+  void CheckCollectives() {
+    if (std::exchange(unchecked_, nullptr) != nullptr && trailers_ != nullptr)
+      AddCheck(trailers_->Among(unchecked_comm_, exchange_.fingerprint));
+  }
+
+  void AddCheck(std::optional<Trailers::Check> check) {
+    if (!check) return;
+    BeginStep(Comms::kWorld, /*continues_phase=*/false);
+    if (program_.steps.empty()) program_.steps.emplace_back();
+    program_.steps.back().checks.push_back(*std::move(check));
+  }
+
+  void AddSlices(const Collective& collective, int comm) {
+    const Exchange::Slot& whole = WholeOf(collective);
     const int64_t bytes = NumElements(whole.shape) * SizeOf(whole.dtype);
-    if (bytes == 0 || (IsInParts(collective) && collective.parts.empty())) return false;
     // In the order of the communicator's ranks.
     std::vector<Box> parts(collective.parts.size());
     for (size_t member = 0; member < parts.size(); ++member) {
@@ -76,20 +105,19 @@ class Compiler {
     // NCCL wants the parts side by side. If they are, only one call can use them in place.
     const int64_t slices = AreSideBySide(parts, whole.shape) ? 1 : CountRounds(bytes, round_bytes_);
     for (int64_t slice = 0; slice < slices; ++slice) {
-      const bool joins_step = slices == 1 && FollowsLast(collective) && comm == step_.comm &&
+      const bool joins_step = slices == 1 && Follows(last_, collective) && comm == step_.comm &&
                               grouped_bytes_ + bytes <= round_bytes_;
       if (!joins_step) BeginStep(comm, /*continues_phase=*/slice > 0);
       grouped_bytes_ += bytes;
       last_ = &collective;
       AddSlice(collective, parts, slices, slice);
     }
-    return true;
   }
 
   // All members must group their calls alike, so none of them may have another between the two.
-  bool FollowsLast(const Collective& collective) const {
-    return last_ != nullptr && last_->partition == collective.partition &&
-           (collective.partition != 0 || collective.from.index == last_->from.index + 1);
+  static bool Follows(const Collective* last, const Collective& collective) {
+    return last != nullptr && last->partition == collective.partition &&
+           (collective.partition != 0 || collective.from.index == last->from.index + 1);
   }
 
   void AddSlice(const Collective& collective, const std::vector<Box>& parts, int64_t slices,
@@ -142,15 +170,21 @@ class Compiler {
   }
 
   void AddPhase(Exchange::Phase phase) {
-    const auto is_dropped = [&](const auto& transfer) {
-      return transfer.region.box.empty() ||
-             (static_cast<size_t>(transfer.collective) < is_replaced_.size() &&
-              is_replaced_[transfer.collective]);
+    const auto is_replaced = [&](const auto& transfer) {
+      return static_cast<size_t>(transfer.collective) < is_replaced_.size() &&
+             is_replaced_[transfer.collective];
     };
-    std::erase_if(phase.sends, is_dropped);
-    std::erase_if(phase.receives, is_dropped);
+    std::erase_if(phase.sends, is_replaced);
+    std::erase_if(phase.receives, is_replaced);
+    std::erase_if(phase.meet, [&](int peer) { return peer == rank_ || met_.contains(peer); });
+    std::optional<Trailers::Check> check;
+    if (trailers_ != nullptr)
+      check = trailers_->Between(FingerprintsByPeer(exchange_, phase, rank_));
+
+    const auto is_empty = [](const auto& transfer) { return transfer.region.box.empty(); };
+    std::erase_if(phase.sends, is_empty);
+    std::erase_if(phase.receives, is_empty);
     std::set<int> only_met(phase.meet.begin(), phase.meet.end());
-    std::erase_if(only_met, [&](int peer) { return peer == rank_ || met_.contains(peer); });
     for (const Exchange::Send& send : phase.sends) only_met.erase(send.peer);
     for (const Exchange::Receive& receive : phase.receives) {
       for (const int source : receive.sources) only_met.erase(source);
@@ -169,6 +203,7 @@ class Compiler {
       AddSends(round, messages.sends);
       AddReceives(round, messages.receives);
     }
+    AddCheck(std::move(check));
   }
 
   void AddSends(const Exchange::Phase& round, const std::vector<Message>& messages) {
@@ -337,11 +372,15 @@ class Compiler {
   const BoundTensors& tensors_;
   const int rank_;
   const Comms& comms_;
+  const Trailers* const trailers_;
   const int64_t round_bytes_;
   Program program_;
   // By collective: whether NCCL's own runs in place of its sends and receives.
   std::vector<bool> is_replaced_;
   std::set<int> met_;
+  // The last collective, until a check follows it.
+  const Collective* unchecked_ = nullptr;
+  int unchecked_comm_ = Comms::kWorld;
 
   Program::Step step_;
   int64_t staged_bytes_ = 0;
@@ -358,8 +397,8 @@ class Compiler {
 }  // namespace
 
 Program Program::Compile(const Exchange& exchange, const BoundTensors& tensors, int rank,
-                         const Comms& comms, int64_t round_bytes) {
-  return Compiler(exchange, tensors, rank, comms, round_bytes).Compile();
+                         const Comms& comms, const Trailers* trailers, int64_t round_bytes) {
+  return Compiler(exchange, tensors, rank, comms, trailers, round_bytes).Compile();
 }
 
 bool NcclHas(const Exchange& exchange, const Collective& collective) {

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "dtensor/collectives/nccl/comms.h"
+#include "dtensor/collectives/nccl/trailers.h"
 #include "dtensor/collectives/transport.h"
 #include "dtensor/tensor/cuda/batch.h"
 
@@ -19,15 +20,17 @@ struct Program {
     cuda::Batch pack;
     int comm = Comms::kWorld;
     std::vector<Operation> operations;
+    // They follow the operations, and vouch for all since the last.
+    std::vector<Trailers::Check> checks;
     // It also reduces, and copies what stays on this rank.
     cuda::Batch unpack;
     // Whether it must not start before the step before it is unpacked.
     bool depends_on_previous = false;
   };
 
-  // Throws Error.
+  // `trailers` is null if the world has one host. Throws Error.
   static Program Compile(const Exchange& exchange, const BoundTensors& tensors, int rank,
-                         const Comms& comms, int64_t round_bytes);
+                         const Comms& comms, const Trailers* trailers, int64_t round_bytes);
 
   std::vector<Step> steps;
   int64_t staging_bytes[kStagingBuffers] = {};

@@ -1,5 +1,6 @@
 #include "dtensor/collectives/nccl/watchdog.h"
 
+#include "dtensor/collectives/nccl/trailers.h"
 #include "dtensor/tensor/status_util.h"
 #include "dtensor/tensor/text.h"
 
@@ -71,13 +72,14 @@ void Watchdog::Watch() {
     {
       std::unique_lock lock(mutex_);
       if (!Nap(lock)) return;
-      cause = Diagnose();
+      cause = StatusOf(board_.verdict());
+      if (cause.ok()) cause = Diagnose();
     }
     if (cause.ok()) cause = Explain(comms_.AsyncError());
     if (!cause.ok()) seat_.segment->Poison(cause);
   }
-  // An aborted kernel hands garbage to its neighbour, which must not pass it on to another host.
-  if (seat_.segment->size() < seat_.world_size) board_.MeetToAbort(5 * kInterval);
+  // An aborted kernel sends garbage, so every trailer that follows must say so.
+  board_.verdict().Store(Verdict::kAborting);
   comms_.Abort();
 }
 

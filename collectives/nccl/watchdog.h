@@ -13,8 +13,8 @@
 namespace dtensor::nccl {
 
 // An NCCL kernel waits for its peers for ever. This watches the calls that are under way,
-// poisons the world when one can't end, and aborts the communicators of a poisoned world, which
-// frees whoever waits for them.
+// poisons the world when one can't end or its trailer was bad, and aborts the communicators of a
+// poisoned world, which frees whoever waits for them.
 class Watchdog {
  public:
   Watchdog(const shm::Seat& seat, Board& board, Comms& comms, std::chrono::milliseconds timeout);

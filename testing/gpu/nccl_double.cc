@@ -57,6 +57,7 @@ ncclResult_t StartJob(Machine::Access& machine, ncclComm_t comm, std::function<b
 ncclComm_t MakeComm(Machine& machine, ncclComm comm) {
   // NCCL reads it once in a process.
   static const char* const host = std::getenv("NCCL_HOSTID");
+  if (const char* blocking = std::getenv("NCCL_COMM_BLOCKING")) comm.is_blocking = *blocking != '0';
   comm.wires = std::make_shared<Wires>(comm.name, comm.size);
   comm.wires->member(comm.rank).identity =
       std::hash<std::string>()(std::to_string(comm.device) + (host != nullptr ? host : "")) | 1;
@@ -89,7 +90,7 @@ ncclComm_t MakeChild(Machine& machine, ncclComm_t parent, int number, const nccl
       machine, {parent->name + "." + std::to_string(number) + "." + std::to_string(color),
                 static_cast<int>(std::distance(order.begin(), own)), static_cast<int>(order.size()),
                 parent->device, config.blocking != 0, config.splitShare == 1,
- parent->shares_with_splits ? parent->is_aborted : std::make_shared<bool>(false)});
+                parent->shares_with_splits ? parent->is_aborted : std::make_shared<bool>(false)});
 }
 
 void End(Machine& machine, ncclComm_t comm) {
@@ -219,8 +220,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
     return Refuse(machine, "a communicator's id, rank or size is not valid");
   }
   if (rank == 0) NoteCall("world of " + std::to_string(size));
-  *comm = MakeComm(*machine,
-                   {id.internal, rank, size, Machine::CurrentDevice(), config->blocking != 0, config->splitShare == 1});
+  *comm = MakeComm(*machine, {id.internal, rank, size, Machine::CurrentDevice(),
+                              config->blocking != 0, config->splitShare == 1});
   return StartJob(machine, *comm, [made = *comm] { return HaveAllCome(made); });
 }
 
@@ -240,12 +241,11 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* resu
   self.keys[number % 2] = key;
   self.splits = number;
   *result = nullptr;
-  return StartJob(
-      machine, comm,
-      [=, host = &*machine, kept = *config, child = ncclComm_t{}]() mutable {
-        if (child == nullptr) *result = child = MakeChild(*host, comm, number, kept);
-        return child != nullptr && HaveAllCome(child);
-      });
+  return StartJob(machine, comm,
+                  [=, host = &*machine, kept = *config, child = ncclComm_t{}]() mutable {
+                    if (child == nullptr) *result = child = MakeChild(*host, comm, number, kept);
+                    return child != nullptr && HaveAllCome(child);
+                  });
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
