@@ -3,6 +3,7 @@
 
 #include <iostream>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/collectives/join.h"
