@@ -1,14 +1,19 @@
-// Redistribute on GPUs beside the bare NCCL call, and packing beside a device-to-device copy.
+// Redistribute on GPUs beside the bare NCCL call, packing beside a device-to-device copy, and a
+// float8 cast and a training step beside PyTorch.
 //
-// Usage: gpu_bench [LARGEST_MIB | --versions]. It uses every GPU, or two ranks on a single one.
+// Usage: gpu_bench [LARGEST_MIB [OUTPUT_OF_TORCH_GPU_PY] | --versions]. It uses every GPU, or two
+// ranks on a single one.
 
 #include <nccl.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <fstream>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "dtensor/bench/model_work.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/collectives/run_ranks.h"
 #include "dtensor/dtensor/distributed_tensor.h"
@@ -59,9 +64,11 @@ Comparison Compare(World& world, const std::function<void()>& ours,
 
 void Print(const World& world, const std::string& work, int64_t bytes, Comparison times) {
   if (world.rank() != 0) return;
-  std::printf("%-34s %9s %11s %11s %7.2f\n", work.c_str(), FormatBytes(bytes).c_str(),
-              FormatSeconds(times.ours).c_str(), FormatSeconds(times.peer).c_str(),
-              times.peer / times.ours);
+  const bool has_peer = times.peer > 0;
+  std::printf("%-34s %9s %11s %11s %7s\n", work.c_str(), FormatBytes(bytes).c_str(),
+              FormatSeconds(times.ours).c_str(),
+              has_peer ? FormatSeconds(times.peer).c_str() : "not run",
+              has_peer ? absl::StrFormat("%.2f", times.peer / times.ours).c_str() : "-");
   static_cast<void>(std::fflush(stdout));
 }
 
@@ -143,6 +150,32 @@ void CompareWithCopy(World& world, int64_t bytes, int64_t run_bytes) {
         source.num_bytes(), times);
 }
 
+// Reads PyTorch's figures for the same work, if it has run. `tolerance` is relative.
+void PrintBesidePyTorch(World& world, std::istream& figures, const std::string& name, int64_t bytes,
+                        const std::function<void()>& work, double digest, double tolerance) {
+  double seconds = 0, expected = 0;
+  if (figures >> seconds >> expected && !(std::abs(digest - expected) <= tolerance * expected))
+    throw Error(
+        absl::DataLossError(absl::StrCat(name, " gives ", digest, ", and in PyTorch ", expected)));
+  Print(world, name + ", beside PyTorch", bytes, {Compare(world, work, [] {}).ours, seconds});
+}
+
+void CompareWithPyTorch(World& world, int64_t bytes, const std::string& figures_path) {
+  std::ifstream figures(figures_path);
+  const DTensor x =
+      DTensor::Local(world, Noise({bytes / 2}, 1, 7).To(DType::kBF16).To(world.device()));
+  PrintBesidePyTorch(
+      world, figures, "float8 cast", bytes, [&] { ToFloat8(x); }, DigestOf(ToFloat8(x)), 0);
+
+  const auto [width, tokens] = bytes >= 64 << 20 ? std::pair(4096, 2048) : std::pair(64, 16);
+  BlockTrainer trainer(world, width, tokens, DType::kBF16);
+  // PyTorch has no master weights, so only the first step is the same, to a few roundings of bf16.
+  const double digest = trainer.Digest(Item(trainer.Step()));
+  PrintBesidePyTorch(
+      world, figures, "Llama block step", int64_t{2} * width * tokens,
+      [&] { trainer.RewriteInput(), trainer.Step(); }, digest, 0x1p-7);
+}
+
 void PrintVersions() {
   int driver = 0;
   int runtime = 0;
@@ -155,7 +188,7 @@ void PrintVersions() {
               nccl / 100 % 100, nccl % 100);
 }
 
-absl::Status Run(int64_t largest_bytes) {
+absl::Status Run(int64_t largest_bytes, const std::string& figures_path) {
   const int gpus = GpuCount();
   std::printf(
       "%s; a speed of 1.00 is the peer's%s\n%-34s %9s %11s %11s %7s\n",
@@ -163,22 +196,25 @@ absl::Status Run(int64_t largest_bytes) {
       gpus == 1 ? ". Two ranks share it over sockets, which says little about NCCL's links" : "",
       "work", "tensor", "ours", "peer", "speed");
   const RunOptions options{.backend = Backend::kNccl, .world = {.share_gpus = gpus == 1}};
-  absl::Status packing = RunRanks(
+  // One part's failure doesn't cost the others' figures.
+  absl::Status status = RunRanks(
       1,
       [&](World& world) {
         for (const int64_t run_bytes : {36, 64, 512, 16384})
           CompareWithCopy(world, largest_bytes, run_bytes);
       },
       options);
-  if (!packing.ok()) return packing;
-  return RunRanks(
+  status.Update(RunRanks(
+      1, [&](World& world) { CompareWithPyTorch(world, largest_bytes, figures_path); }, options));
+  status.Update(RunRanks(
       std::max(gpus, 2),
       [&](World& world) {
         ncclComm_t comm = OpenBareNccl(world);
         for (const int shift : {8, 4, 0}) CompareWithNccl(world, comm, largest_bytes >> shift);
         Check(ncclCommDestroy(comm));
       },
-      options);
+      options));
+  return status;
 }
 
 }  // namespace
@@ -189,8 +225,9 @@ int main(int argc, char** argv) {
     return dtensor::bench::PrintVersions(), 0;
   const absl::StatusOr<int64_t> mebibytes =
       dtensor::ParseInteger(argc > 1 ? argv[1] : "256", "LARGEST_MIB");
-  const absl::Status status =
-      mebibytes.ok() ? dtensor::bench::Run(*mebibytes << 20) : mebibytes.status();
+  const absl::Status status = mebibytes.ok()
+                                  ? dtensor::bench::Run(*mebibytes << 20, argc > 2 ? argv[2] : "")
+                                  : mebibytes.status();
   if (!status.ok())
     static_cast<void>(
         std::fprintf(stderr, "gpu_bench: %s\n", std::string(status.message()).c_str()));

@@ -4,64 +4,29 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
+#include "dtensor/bench/model_work.h"
 #include "dtensor/bench/suites.h"
 #include "dtensor/examples/gpt2.h"
-#include "dtensor/examples/llama.h"
 
 namespace dtensor::bench {
 namespace {
 
 void Nothing(int /*repeat*/) {}
 
-// From -scale to scale, by a formula that the peers have too.
-Tensor Noise(DimsView shape, int64_t seed, double scale) {
-  const Tensor noise = Tensor::Empty(shape, DType::kF32);
-  float* values = noise.data<float>();
-  for (int64_t i = 0, count = noise.num_elements(); i < count; ++i) {
-    const auto number = static_cast<double>((i * i + seed * i) % 1'000'003);
-    values[i] = static_cast<float>((number / 500'001 - 1) * scale);
-  }
-  return noise;
-}
-
 DTensor Spread(World& world, const Tensor& whole, std::string_view layout) {
   return OrThrow(DTensor::FromWhole(world, whole, OrThrow(Layout::Parse(layout))));
 }
 
 void MeasureStep(World& world, int64_t width, int64_t tokens, DType dtype) {
-  llama::Block block(
-      world, {.width = width, .hidden_width = width * 11 / 4, .attention = {.heads = width / 64}});
-  block.SetDType(dtype);
-  nn::Parallelize(block, OrThrow(DeviceMesh::Parse("tp=2")), llama::BlockPlan({}));
-  for (const auto& [name, weight] : block.State()) {
-    if (weight.shape().size() != 2) continue;
-    const Tensor whole = Noise(weight.shape(), std::accumulate(name.begin(), name.end(), 0),
-                               1 / std::sqrt(weight.shape()[1]));
-    weight.local().CopyFrom(Spread(world, whole.To(dtype), weight.layout().ToString()).local());
-  }
-  nn::AdamW optimizer(block.Parameters(), {.learning_rate = 1e-3});
-  const Tensor values = Spread(world, Noise({1, tokens, width}, 1, 1).To(dtype), "tp=2:R").local();
-  const DTensor x = Spread(world, values, "tp=2:R").RequireGrad();
-
+  BlockTrainer trainer(world, width, tokens, dtype);
   Measurement what{absl::StrCat("training, hidden ", width), std::string(ToString(dtype)),
                    "dtensor"};
   double loss = 0;
-  const auto rewrite = [&](int) {
-    x.SetGrad(std::nullopt);
-    x.local().CopyFrom(values);
-  };
-  const auto step = [&] {
-    optimizer.ZeroGrad();
-    const DTensor y = Cast(block(x), DType::kF32);
-    const DTensor mean_square = Mean(y * y);
-    Backward(mean_square);
-    optimizer.Step();
-    loss = Item(mean_square);
-  };
+  const auto rewrite = [&](int) { trainer.RewriteInput(); };
+  const auto step = [&] { loss = Item(trainer.Step()); };
   const auto keep_digest = [&](int repeat) {
     // PyTorch has no master weights, so in bf16 only the first step is the same.
-    if (repeat == (dtype == DType::kF32 ? kWarmUps : 0))
-      what.check = loss * Item(Norm(Cast(*x.grad(), DType::kF32)));
+    if (repeat == (dtype == DType::kF32 ? kWarmUps : 0)) what.check = trainer.Digest(loss);
   };
   const std::vector<double> times =
       TimeRepeats(width > 1024 ? 3 : 21, rewrite, BarrierOf(world), step, keep_digest);
@@ -85,14 +50,6 @@ void MeasureTokens(World& world, const std::string& folder, const std::string& c
       kTokens, Nothing, BarrierOf(world), [&] { token = gpt2::LikeliestNext(model(token)); },
       [&](int repeat) { digest += (repeat + 1) * Item(token); });
   ReportSlowest(world, {"generation", "GPT-2", contender, "", digest}, times);
-}
-
-// A sum of the bytes, weighted by their places.
-double DigestOf(const DTensor& x) {
-  const auto* bytes = reinterpret_cast<const uint8_t*>(x.local().bytes());
-  int64_t sum = 0;
-  for (int64_t i = 0, count = x.local().num_bytes(); i < count; ++i) sum += bytes[i] * (1 + i % 64);
-  return static_cast<double>(sum);
 }
 
 void MeasureCasts(World& world, DType dtype) {

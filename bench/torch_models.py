@@ -5,12 +5,11 @@
 
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -21,15 +20,9 @@ from torch.distributed.tensor.parallel import (
 
 from bench import peer
 from bench.torch_ranks import on_ranks, report_slowest
+from bench.torch_work import block_step, digest_of, float8_scale, llama_block, noise, to_float8
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
-HEAD_DIM = 64
-
-
-def noise(shape: Sequence[int], seed: int, scale: float) -> Any:
-    index = torch.arange(torch.Size(shape).numel())
-    numbers = (index * index + seed * index) % 1_000_003
-    return ((numbers.double() / 500_001 - 1) * scale).float().reshape(shape)
 
 
 def measure_operators() -> None:
@@ -47,56 +40,6 @@ def measure_operators() -> None:
     with torch.no_grad():
         measure("32x32 add", 2, lambda: x + x)
         measure("32x32 matmul", 64, lambda: torch.mm(x, twos))
-
-
-def module_of(forward: Callable[[Any, Any], Any], **children: Any) -> Any:
-    module = torch.nn.ModuleDict(children)
-    module.forward = lambda x: forward(module, x)
-    return module
-
-
-def llama_block(width: int, tokens: int, dtype: Any) -> Any:
-    """The block of examples/llama.h."""
-    angles = torch.arange(tokens)[:, None] * 10000 ** -(torch.arange(0, HEAD_DIM, 2) / HEAD_DIM)
-    cos = torch.cat([angles.cos(), angles.cos()], -1).to(dtype)
-    sin = torch.cat([-angles.sin(), angles.sin()], -1).to(dtype)
-
-    def attend(layers: Any, x: Any) -> Any:
-        q, k, v = (
-            layers[f"{name}_proj"](x).view(1, tokens, -1, HEAD_DIM).transpose(1, 2)
-            for name in "qkv"
-        )
-        q, k = (part * cos + part.roll(HEAD_DIM // 2, -1) * sin for part in (q, k))
-        heads = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        return layers.o_proj(heads.transpose(1, 2).reshape(1, tokens, -1))
-
-    def gate(layers: Any, x: Any) -> Any:
-        return layers.down_proj(F.silu(layers.gate_proj(x)) * layers.up_proj(x))
-
-    def forward(parts: Any, x: Any) -> Any:
-        x = x + parts.self_attn(parts.input_layernorm(x))
-        return x + parts.mlp(parts.post_attention_layernorm(x))
-
-    def linear(inputs: int = width, outputs: int = width) -> Any:
-        return torch.nn.Linear(inputs, outputs, bias=False)
-
-    hidden = width * 11 // 4
-    block = module_of(
-        forward,
-        input_layernorm=torch.nn.RMSNorm(width, 1e-6),
-        self_attn=module_of(attend, **{f"{name}_proj": linear() for name in "qkvo"}),
-        post_attention_layernorm=torch.nn.RMSNorm(width, 1e-6),
-        mlp=module_of(
-            gate,
-            gate_proj=linear(width, hidden),
-            up_proj=linear(width, hidden),
-            down_proj=linear(hidden, width),
-        ),
-    )
-    for name, weight in block.named_parameters():
-        if weight.dim() == 2:
-            weight.data = noise(weight.shape, sum(name.encode()), weight.shape[1] ** -0.5)
-    return block.to(dtype)
 
 
 def measure_step(mesh: Any, width: int, tokens: int, case: str) -> None:
@@ -119,12 +62,7 @@ def measure_step(mesh: Any, width: int, tokens: int, case: str) -> None:
         x.data.copy_(values)
 
     def step() -> Any:
-        optimizer.zero_grad()
-        y = block(x).float()
-        loss = (y * y).mean()
-        loss.backward()
-        optimizer.step()
-        return loss.item()
+        return block_step(block, optimizer, x).item()
 
     def keep_digest(_: int, loss: float) -> None:
         digests.append(loss * x.grad.double().norm().item())
@@ -172,16 +110,9 @@ def measure_generation(folder: str) -> None:
 
 
 def measure_casts(name: str) -> None:
-    """In the steps that torchao takes."""
     dtype = DTYPES[name]
     values = noise(((64 << 20) // dtype.itemsize,), 1, 7).to(dtype)
     x = values.clone()
-
-    def find_scale() -> Any:
-        return (448 / x.abs().max().double().clamp(min=1e-12)).float()
-
-    def cast(scale: Any) -> Any:
-        return (x.float() * scale).clamp_(-448, 448).to(torch.float8_e4m3fn)
 
     def rewrite(_: int) -> None:
         x.copy_(values)
@@ -191,17 +122,16 @@ def measure_casts(name: str) -> None:
         digests = set()
 
         def check(_: int, result: Any) -> None:
-            columns = result.view(torch.uint8).view(-1, 4096, 64).sum(1, dtype=torch.int32).sum(0)
-            digests.add((columns * torch.arange(1, 65)).sum().item())
+            digests.add(digest_of(result))
 
         times = peer.time_repeats(3, rewrite, peer.nothing, work, check)
         peer.expect(len(digests) == 1, case)
         peer.report("float8", f"{name}, {case}", "PyTorch", times, digests.pop())
 
-    scale = find_scale()
-    payload, original_payload = cast(scale), cast(scale)
-    measure("scale and cast", lambda: cast(scale))
-    measure("amax, scale and cast", lambda: cast(find_scale()))
+    scale = float8_scale(x)
+    payload, original_payload = to_float8(x, scale), to_float8(x, scale)
+    measure("scale and cast", lambda: to_float8(x, scale))
+    measure("amax, scale and cast", lambda: to_float8(x, float8_scale(x)))
     measure("widen", lambda: payload.float().mul_(scale.reciprocal()).to(dtype))
 
 

@@ -142,6 +142,8 @@ absl::Status Communicator::WaitForAll() {
   if (device_.is_cpu()) return absl::OkStatus();
   DT_RETURN_IF_ERROR(PoisonIfThrown(
       "waiting for the GPU", [&] { StreamMark(Gpu::Of(device_), CurrentStream(device_)).Wait(); }));
+  // An operator's kernel may have found a fault.
+  DT_RETURN_IF_ERROR(Gpu::Of(device_).CheckGuard(this));
   return status();
 }
 

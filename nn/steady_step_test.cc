@@ -59,6 +59,7 @@ void ExpectSteadyStep(World& world, const Setting& run) {
   EXPECT_EQ(counts.pageable_copies, 0);
   EXPECT_EQ(counts.pool_growths, 0);
   EXPECT_EQ(counts.pinned_allocations, 0);
+  EXPECT_EQ(counts.threads_started, 0);
   EXPECT_EQ(counts.matmul_searches, 0);
   EXPECT_LT(counts.scalar_elements, counts.vector_elements / 20);
 }

@@ -67,8 +67,8 @@ class Gpu {
   // Work may leave garbage, and no error on its stream, as when it is aborted. So while a guard is
   // set, a copy to the host fails if the guard does. An empty one removes the owner's.
   virtual void SetGuard(const void* owner, std::function<absl::Status()> guard) = 0;
-  // The first failure among the guards.
-  virtual absl::Status CheckGuards() = 0;
+  // OK if it has none.
+  virtual absl::Status CheckGuard(const void* owner) = 0;
 
   // Says that work enqueued on `stream` so far may use `storage`, which must not be freed under it.
   virtual void NoteUse(const Storage& storage, CudaStream stream) = 0;

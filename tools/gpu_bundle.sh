@@ -8,11 +8,12 @@ shift
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 bundle=$work/dtensor-gpu
-mkdir -p "$bundle/bin" "$bundle/lib"
+mkdir -p "$bundle"/{bench,bin,lib}
 
 root=$(dirname "${BASH_SOURCE[0]}")/..
 install "$root/tools/gpu_bundle_run.sh" "$bundle/run"
 install -m 644 "$root/tools/gpu_short_tier.txt" "$bundle/short_tier.txt"
+install -m 644 "$root"/bench/torch_{gpu,work}.py "$bundle/bench"
 install "$1" "$bundle/bin/tests"
 install "$2" "$bundle/bin/bench"
 git -C "$root" describe --always --dirty >"$bundle/version" 2>/dev/null || echo "of no commit" >"$bundle/version"

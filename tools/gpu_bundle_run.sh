@@ -77,7 +77,12 @@ run_short_tier() {
 }
 
 run_bench() {
-  start 300 bench "$@" 2>&1 | tee -a "$report" && return
+  local mebibytes=${1:-256}
+  if ! (cd "$here" && exec timeout --foreground --kill-after=5 120 python3 -B -m bench.torch_gpu "$mebibytes") \
+    </dev/null >"$scratch/pytorch" 2>"$scratch/log"; then
+    say "PyTorch didn't run: $(tail -n 1 "$scratch/log")"
+  fi
+  start 300 bench "$mebibytes" "$scratch/pytorch" 2>&1 | tee -a "$report" && return
   counts[failed]=$((counts[failed] + 1))
   say "failed  the benchmark"
 }

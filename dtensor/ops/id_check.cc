@@ -19,14 +19,15 @@ absl::Status OutsideVocabulary(int64_t id, int64_t limit) {
 class WrongIdOnGpu {
  public:
   ~WrongIdOnGpu() {
-    if (gpu_ != nullptr) gpu_->SetGuard(this, nullptr);
+    if (gpu_ != nullptr) gpu_->SetGuard(owner_, nullptr);
   }
 
   void Check(World& world, const Tensor& ids, int64_t limit, std::optional<int64_t> ignored) {
     if (gpu_ == nullptr) {
       record_ = Gpu::Of(ids.device()).AllocateMapped(3).View({3, 1});
       gpu_ = &Gpu::Of(ids.device());
-      gpu_->SetGuard(this, [this, &world] { return Judge(world); });
+      owner_ = &world.communicator();
+      gpu_->SetGuard(owner_, [this, &world] { return Judge(world); });
     }
     OrThrow(Judge(world));
     math::Launcher(math::Kernel::kCheckIds, ids.shape())
@@ -56,6 +57,8 @@ class WrongIdOnGpu {
   }
 
   Gpu* gpu_ = nullptr;
+  // Synchronize checks the guard that the communicator owns.
+  const Communicator* owner_ = nullptr;
   Tensor record_;
   // Any thread's copy runs the guard.
   std::mutex mutex_;

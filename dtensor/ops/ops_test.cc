@@ -1,6 +1,7 @@
 // What the sweep can't see: awkward values, what is moved, errors, and users' own operators.
 
 #include "dtensor/dtensor/ops/ops.h"
+#include "dtensor/collectives/collectives.h"
 
 #include <cmath>
 #include <numeric>
@@ -89,7 +90,10 @@ TEST(Operators, EndEveryRankAfterABadIdThatOneRankSees) {
   const auto body = [](World& world) {
     const DTensor ids = Cast(Spread(world, "dp=2:S(0)", {2}, {0, 3}), DType::kI64);
     try {
-      Item(Sum(Embedding(ids, Spread(world, "dp=2:R", {3, 1}, {1, 2, 3}))));
+      // A GPU's other ranks may read the sum before they are told.
+      const double sum = Item(Sum(Embedding(ids, Spread(world, "dp=2:R", {3, 1}, {1, 2, 3}))));
+      EXPECT_TRUE(!world.device().is_cpu() && world.rank() == 0 && std::isnan(sum));
+      OrThrow(Barrier(world, world.ranks()));
       ADD_FAILURE();
     } catch (const Error& error) {
       EXPECT_TRUE(FailsWith(error.status(), "the id 3"));
@@ -241,6 +245,10 @@ TEST(Operators, NameWhatIsWrongAndLeaveTheWorldUsable) {
     const DTensor x = Ones(world, {4, 6}, "tp=2:S(0)"),
                   ids = Ones(world, {4}, "tp=2:R", DType::kI64);
     const DTensor heads = Reshape(x, {4, 3, 2});
+    const auto on_host = [&](int id) {
+      return OrThrow(
+          DTensor::FromLocal(world, Tensor::Full({4}, id, DType::kI64), ids.layout(), {4}));
+    };
     const std::pair<std::function<void()>, std::string_view> mistakes[] = {
         {[&] { x + ids; }, "Add: the shapes [4x6], [4] don't broadcast"},
         {[&] { MatMul(x, x); }, "k is both 6 and 4"},
@@ -258,8 +266,8 @@ TEST(Operators, NameWhatIsWrongAndLeaveTheWorldUsable) {
         {[&] { Concat({x, heads}, 0); }, "differ outside dim 0"},
         {[&] { Where(x, x, 0); }, "not bool"},
         {[&] { LayerNorm(x, Cast(ids, DType::kF32)); }, "doesn't fit the last dim"},
-        {[&] { Embedding(ids * 4, x); }, "Embedding: the id 4 is outside the vocabulary of 4"},
-        {[&] { CrossEntropy(x, -ids); }, "the id -1 is outside the vocabulary of 6"},
+        {[&] { Embedding(on_host(4), x); }, "Embedding: the id 4 is outside the vocabulary of 4"},
+        {[&] { CrossEntropy(x, on_host(-1)); }, "the id -1 is outside the vocabulary of 6"},
         {[&] { CrossEntropy(heads, ids); }, "a target for each row"},
         {[&] { Rotary(Slice(x, 1, 0, 3)); }, "no pairs"},
         {[&] { Attention(heads, Slice(heads, 0, 0, 3), Slice(heads, 0, 0, 3)); },
@@ -271,12 +279,19 @@ TEST(Operators, NameWhatIsWrongAndLeaveTheWorldUsable) {
   });
 }
 
-TEST(Operators, AWrongIdThatOneRankSeesStopsThemAll) {
+TEST(Operators, AWrongTargetFailsTheWorldThoughNoRankReadsTheLoss) {
   const auto body = [](World& world) {
-    const DTensor ids = Cast(Spread(world, "tp=2:S(0)", {2}, {0, 9}), DType::kI64);
-    Item(Sum(Embedding(ids, Ones(world, {3, 2}, "tp=2:R"))));
+    const DTensor logits = Ones(world, {2, 3}, "tp=2:S(0)");
+    const auto targets = [&](float last) {
+      return Cast(Spread(world, "tp=2:S(0)", {2}, {0, last}), DType::kI64);
+    };
+    EXPECT_FLOAT_EQ(Item(CrossEntropy(logits, targets(-100))), std::log(3.0f));
+    CrossEntropy(logits, targets(9));
+    OrThrow(world.Synchronize());
+    EXPECT_EQ(world.rank(), 0);
   };
-  EXPECT_TRUE(FailsWith(TryOnRanks(2, body, EveryWay().back()), "the id 9 is outside"));
+  EXPECT_TRUE(FailsWith(TryOnRanks(2, body, EveryWay().back()),
+                        "CrossEntropy: the id 9 is outside the vocabulary of 3"));
 }
 
 TEST(Random, GivesTheSameBitsInEveryLayout) {

@@ -7,7 +7,6 @@
 #include "dtensor/tensor/cuda/math_dispatch.h"
 #include "dtensor/tensor/cuda/math_kernels.h"
 #include "dtensor/tensor/cuda/runtime.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::cuda {
 namespace {
@@ -84,8 +83,10 @@ void CudaGpu::CopyAcrossBus(const Tensor& to, const Tensor& from) {
   const DeviceScope scope(device_.index);
   CudaStream stream = CurrentStream(device_);
   if (to.device().is_cpu())
-    return copier_.Download(to.bytes(), from.bytes(), to.num_bytes(), stream,
-                            [&] { OrThrow(CheckGuards()); });
+    return copier_.Download(to.bytes(), from.bytes(), to.num_bytes(), stream, [&] {
+      const std::lock_guard lock(mutex_);
+      for (const auto& [owner, guard] : guards_) OrThrow(guard());
+    });
   copier_.Upload(to.bytes(), from.bytes(), to.num_bytes(), stream);
   NoteUse(to.storage(), stream);
 }
@@ -206,10 +207,10 @@ Tensor CudaGpu::AllocateMapped(int64_t i64_count) {
   return OrThrow(Tensor::Borrow(words, {i64_count}, DType::kI64, {.device = device_}));
 }
 
-absl::Status CudaGpu::CheckGuards() {
+absl::Status CudaGpu::CheckGuard(const void* owner) {
   const std::lock_guard lock(mutex_);
-  for (const auto& [owner, guard] : guards_) DT_RETURN_IF_ERROR(guard());
-  return absl::OkStatus();
+  const auto found = guards_.find(owner);
+  return found != guards_.end() ? found->second() : absl::OkStatus();
 }
 
 void CudaGpu::SetGuard(const void* owner, std::function<absl::Status()> guard) {

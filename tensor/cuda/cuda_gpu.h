@@ -31,7 +31,7 @@ class CudaGpu final : public Gpu {
                       const Float8Product& options) override;
   Tensor AllocateMapped(int64_t i64_count) override;
   void SetGuard(const void* owner, std::function<absl::Status()> guard) override;
-  absl::Status CheckGuards() override;
+  absl::Status CheckGuard(const void* owner) override;
   void NoteUse(const Storage& storage, CudaStream stream) override;
   void OrderRelease(Allocator::Block& block) override;
 

@@ -2,6 +2,8 @@
 
 #include "dtensor/tensor/math/math.h"
 
+#include <gmock/gmock.h>
+
 #include <cmath>
 #include <cstring>
 #include <random>
@@ -205,6 +207,30 @@ TEST(GpuMath, ScattersRowsInTheOrderOfTheirTokens) {
         }
       }
     }
+  });
+}
+
+TEST(GpuMath, AnIdOutsideTheVocabularyGivesNan) {
+  OnRanks(1, [](World& world) {
+    // This rank has ids 1 and 2, of 4.
+    const Tensor ids =
+        Tensor::FromVector<int64_t>({5, 1}, {2, 3, 4, -1, INT64_MIN}, world.allocator());
+    const Tensor table = Tensor::Full({2, 8}, 7, DType::kF32, world.allocator());
+    const Tensor rows = Tensor::Empty({5, 8}, DType::kF32, world.allocator());
+    math::Launcher(Kernel::kGatherRows, rows.shape())
+        .Add({rows, ids})
+        .AddStack(table)
+        .Add(4)
+        .WithInteger(1)
+        .Run();
+    const auto nan = ::testing::IsNan();
+    EXPECT_THAT(rows.Slice(1, 7, 8).ToVector<float>(), ::testing::ElementsAre(7, 0, nan, nan, nan));
+    const auto column = [&](int at) { return rows.Slice(1, at, at + 1); };
+    math::Launcher(Kernel::kCrossEntropy, {5, 2})
+        .Add({column(0), column(1), column(2), table.Slice(0, 0, 1).Slice(1, 0, 2), ids, 4, -1})
+        .WithInteger(1)
+        .Run();
+    EXPECT_THAT(column(1).ToVector<float>(), ::testing::ElementsAre(2, 2, nan, 2, nan));
   });
 }
 

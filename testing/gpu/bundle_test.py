@@ -33,17 +33,24 @@ class BundleTest(unittest.TestCase):
         log = self.folder / "calls"
         status, report = self.run_bundle("short", "1", DOUBLE_CALL_LOG=str(log))
         self.assertEqual(status, 0)
-        for part in ("NCCL 2.", "beside NCCL", "beside a copy", " 0 failed, 0 skipped"):
+        for part in (
+            "NCCL 2.",
+            "beside NCCL",
+            "beside a copy",
+            "beside PyTorch",
+            " 0 failed, 0 skipped",
+        ):
             self.assertIn(part, report)
         calls = log.read_text().splitlines()
         kernels = int(re.search(r"maths kernel \d+ of (\d+)", log.read_text())[1])
         expected = {f"maths kernel {number} of {kernels}" for number in range(kernels)}
         expected |= {f"nccl{name}" for name in NCCL_CALLS.split()}
-        expected |= {"lone copy kernel", "copying kernel", "reducing kernel"}
+        expected |= {"lone copy kernel", "copying kernel", "reducing kernel", "transposing kernel"}
+        expected |= {"trailers of pairs", "trailers of a group"}
         expected |= {"bf16 matmul", "float8 matmul", "world of 2", "world of 4"}
         self.assertEqual(expected - set(calls), set())
         self.assertNotIn("broken contract", calls)
-        self.assertLessEqual(sum(call.startswith("world") for call in calls), 24)
+        self.assertLessEqual(sum(call.startswith("world") for call in calls), 36)
 
     def test_the_memory_budget_holds_in_a_process_of_its_own(self):
         status, report = self.run_bundle("test", "--gtest_filter=*.StaysWithinTheMemoryBudget")
