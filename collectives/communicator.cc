@@ -173,7 +173,10 @@ absl::Status Communicator::Execute(const PreparedExchange& prepared,
     std::vector<Tensor> output_copies;
     execute(Upload(inputs, allocator(), input_copies), Upload(outputs, allocator(), output_copies),
             kept_scratch_);
-    if (!executed.ok() || (output_copies.empty() && inputs.size() + outputs.size() > 0)) return;
+    const bool is_barrier =
+        inputs.size() + outputs.size() == 0 &&
+        std::ranges::any_of(exchange.phases, [](auto& phase) { return !phase.meet.empty(); });
+    if (!executed.ok() || (output_copies.empty() && !is_barrier)) return;
     StreamMark(Gpu::Of(device_), transport_->stream()).Wait();
     executed = status();
     for (size_t i = 0; i < output_copies.size() && executed.ok(); ++i) {

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kThreadsPerBlock)
 }
 
 template <int kBytes>
-__global__ void __launch_bounds__(kThreadsPerBlock, 1)
+__global__ void __launch_bounds__(kThreadsPerBlock, 2)
     Transpose(const __grid_constant__ Transposition work) {
   TransposeSquare<kBytes>(work, blockIdx.x, threadIdx.x);
 }

@@ -92,8 +92,9 @@ constexpr MathPattern kPatterns[] = {
     {kQuantize, "8T1"},
     {kQuantize, "8Tf"},
     {kDequantize, "T81"},
-    {kRescale, "Tf1f1"},
+    {kRescale, "Tf111"},
     {kRescale, "Tf11T"},
+    {kRescale, "Tf1f1"},
     List({kAdamW, "TfffT"}),
     List({kAdamW, ""}),
     List({kSgd, "TfT1"}),
@@ -131,8 +132,8 @@ struct Table {
                           << 4 * i;
       variant.width = letter == '8' || letter == '?' || variant.width == 16 ? 16 : 8;
     }
-    // Only neighbours can be the same, and nvcc limits the steps of a constant expression.
-    for (size_t i = size < 6 ? 0 : size - 6; i < size; ++i) {
+    // A kernel's patterns are listed together, and nvcc limits the steps of a constant expression.
+    for (size_t i = size; i-- > 0 && variants[i].kernel == variant.kernel;) {
       const MathVariant& old = variants[i];
       if (old.kernel == variant.kernel && old.operands == variant.operands &&
           old.function == variant.function && old.is_list == variant.is_list)

@@ -18,7 +18,8 @@
 // - An aborted kernel receives nothing more, and still sends: garbage, if it is a collective.
 // - After a bad access, a GPU refuses all work. A process that is forked after CUDA has started
 //   can't use it.
-// - A warp has 32 lanes, a maths kernel stores the GPU's NaN, and float8 products sum as Hopper's.
+// - A warp has 32 lanes, a vector must be aligned, a kernel stores the GPU's NaN, and float8
+// products sum as Hopper's.
 //
 // There are DOUBLE_GPU_COUNT GPUs, by default 8, of which the even ones have float8 products. Ranks
 // may be threads or processes.

@@ -176,6 +176,32 @@ TEST_F(Doubles, AForkedProcessCannotUseTheGpus) {
   EXPECT_TRUE(FailsWith(RunRanks(2, [](World&) {}, {.backend = Backend::kNccl}), "has used a GPU"));
 }
 
+TEST_F(Doubles, AnotherGpusMemoryAndUnpinnedHostMemoryAreOutOfReach) {
+  float on_host[4] = {};
+  RunAllThatCan(1);
+  for (const auto& [address, words] : {std::pair{On(1), "another GPU"}, {on_host, "host memory"}}) {
+    OrThrow(Tensor::Borrow(address, {4}, DType::kF32, {.device = Device::Cuda(0)})).Fill(1);
+    RunAllThatCan(0);
+    EXPECT_TRUE(Broke(words));
+  }
+}
+
+TEST_F(Doubles, PinnedMemoryThatIsWrittenAgainTooSoonGivesTheLaterValue) {
+  float* pinned = nullptr;
+  cudaHostAlloc(reinterpret_cast<void**>(&pinned), sizeof(float), cudaHostAllocDefault);
+  *pinned = 7;
+  cudaMemcpyAsync(On(0), pinned, sizeof(float), cudaMemcpyHostToDevice, nullptr);
+  *pinned = 8;
+  EXPECT_EQ(buffers[0].At({0}).ToInteger(), 8);
+}
+
+TEST(Warp, ShowsAVectorThatIsNotAligned) {
+  alignas(16) const std::byte bytes[32] = {};
+  EXPECT_EQ(math::warp::RunWarp([&] { math::warp::LoadVector(bytes[16]); }), nullptr);
+  EXPECT_STREQ(math::warp::RunWarp([&] { math::warp::LoadVector(bytes[8]); }),
+               "a vector is not aligned");
+}
+
 TEST(Warp, ShowsAMissingShuffleAndOneThatSomeLanesSkip) {
   namespace warp = math::warp;
   if (warp::kMostThreads == 1) GTEST_SKIP() << "a sanitizer's warp has one lane";
