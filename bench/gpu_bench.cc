@@ -13,13 +13,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "dtensor/base/text.h"
 #include "dtensor/bench/model_work.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/collectives/run_ranks.h"
 #include "dtensor/dtensor/distributed_tensor.h"
 #include "dtensor/tensor/cuda/batch.h"
 #include "dtensor/tensor/cuda/runtime.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::bench {
 namespace {

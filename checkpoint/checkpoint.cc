@@ -1,9 +1,9 @@
 #include "dtensor/checkpoint/checkpoint.h"
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/checkpoint/reading.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 

@@ -3,10 +3,10 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/checkpoint/checkpoint.h"
 #include "dtensor/checkpoint/reading.h"
 #include "dtensor/checkpoint/storage/mismatch.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {

@@ -1,8 +1,8 @@
 #include "dtensor/checkpoint/float8_state.h"
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/dtensor/graph.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

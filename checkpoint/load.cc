@@ -1,6 +1,9 @@
 #include <algorithm>
 #include <iostream>
 
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/float8_state.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/checkpoint/models/layout_chooser.h"
@@ -10,9 +13,6 @@
 #include "dtensor/checkpoint/storage/part_map.h"
 #include "dtensor/checkpoint/team.h"
 #include "dtensor/checkpoint/training_state.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 namespace {

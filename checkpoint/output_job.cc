@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/storage/model_files.h"
 #include "dtensor/checkpoint/storage/replacing.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

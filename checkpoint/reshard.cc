@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/output_job.h"
 #include "dtensor/checkpoint/reading.h"
 #include "dtensor/checkpoint/reshard_target.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 namespace {

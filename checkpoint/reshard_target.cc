@@ -4,6 +4,8 @@
 #include <filesystem>
 
 #include "absl/strings/match.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/companions.h"
 #include "dtensor/checkpoint/formats/other_entries.h"
 #include "dtensor/checkpoint/formats/ranks_format.h"
@@ -15,8 +17,6 @@
 #include "dtensor/checkpoint/storage/model_files.h"
 #include "dtensor/checkpoint/storage/staging.h"
 #include "dtensor/redistribute/plan_file.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

@@ -4,15 +4,15 @@
 #include <optional>
 #include <thread>
 
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/float8_state.h"
 #include "dtensor/checkpoint/output_job.h"
 #include "dtensor/checkpoint/state_dict.h"
 #include "dtensor/checkpoint/storage/streamer.h"
 #include "dtensor/checkpoint/training_state.h"
 #include "dtensor/placement/layout_json.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 namespace {

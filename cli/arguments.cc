@@ -2,9 +2,9 @@
 
 #include <CLI/CLI.hpp>
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/cli/completion.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 #include "dtensor/version.h"
 
 namespace dtensor::cli {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <ostream>
 
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor::cli {
 

@@ -3,8 +3,8 @@
 #include <limits>
 
 #include "absl/strings/str_cat.h"
+#include "dtensor/base/text.h"
 #include "dtensor/cli/checkpoint_options.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::cli {
 

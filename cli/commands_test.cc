@@ -5,11 +5,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "dtensor/base/json_reader.h"
 #include "dtensor/checkpoint/checkpoint.h"
 #include "dtensor/checkpoint/safetensors.h"
 #include "dtensor/cli/progress_bar.h"
 #include "dtensor/cli/source_values.h"
-#include "dtensor/placement/json_reader.h"
 #include "dtensor/testing/dense_reference.h"
 #include "dtensor/testing/layouts.h"
 #include "dtensor/testing/ranks.h"

@@ -1,14 +1,14 @@
 #include <ostream>
 
+#include "dtensor/base/json_writer.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/ranks_format.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/cli/checkpoint_options.h"
 #include "dtensor/cli/checkpoint_text.h"
 #include "dtensor/cli/commands.h"
 #include "dtensor/cli/plan_text.h"
-#include "dtensor/placement/json_writer.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::cli {
 namespace {

@@ -7,11 +7,11 @@
 #include <ostream>
 #include <random>
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/cli/commands.h"
 #include "dtensor/cli/rank_process.h"
 #include "dtensor/collectives/world.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::cli {
 namespace {

@@ -179,6 +179,15 @@ class LayoutPresetTest(ModelTest):
         write_model(arrays, config | {"num_key_value_heads": 4})
         self.refuses(command, "k_proj", "4x6", "8x6")
 
+    def test_old_rotary_buffers_are_replicated(self):
+        arrays, config = llama()
+        names = [f"model.layers.0.self_attn.rotary_emb.{kind}_cached" for kind in ("cos", "sin")]
+        whole = write_model(arrays | {name: counting([1, 1, 4, 2]) for name in names}, config)
+        self.dtensor("reshard", "hf", "out", "--to", "fsdp=2,tp=2:llama")
+        for rank in range(4):
+            held = load(Path(f"out/rank-{rank:05}.safetensors"))
+            self.assertEqual([held[name] for name in names], [whole[name] for name in names])
+
     def test_a_printed_preset_can_be_edited_and_used(self):
         arrays, config = llama()
         whole = write_model(arrays | {"extra": counting([2, 4])}, config | {"model_type": "mine"})

@@ -1,13 +1,13 @@
 #include <ostream>
 
 #include "absl/strings/str_format.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/cli/commands.h"
 #include "dtensor/cli/plan_text.h"
 #include "dtensor/cli/quantities.h"
 #include "dtensor/cli/svg_pictures.h"
 #include "dtensor/cli/workload.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::cli {
 namespace {

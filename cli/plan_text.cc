@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor::cli {
 namespace {

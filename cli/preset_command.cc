@@ -1,12 +1,12 @@
 #include <ostream>
 
+#include "dtensor/base/json_reader.h"
+#include "dtensor/base/json_writer.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/models/presets.h"
 #include "dtensor/cli/checkpoint_options.h"
 #include "dtensor/cli/commands.h"
-#include "dtensor/placement/json_reader.h"
-#include "dtensor/placement/json_writer.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::cli {
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor::cli {
 

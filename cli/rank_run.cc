@@ -5,11 +5,11 @@
 #include <cstring>
 
 #include "absl/strings/str_format.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/checkpoint/formats/ranks_format.h"
 #include "dtensor/checkpoint/safetensors.h"
 #include "dtensor/cli/source_values.h"
 #include "dtensor/collectives/collectives.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::cli {
 namespace {

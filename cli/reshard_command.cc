@@ -5,6 +5,8 @@
 #include <ostream>
 
 #include "absl/strings/str_join.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/reshard.h"
 #include "dtensor/cli/checkpoint_options.h"
 #include "dtensor/cli/commands.h"
@@ -12,8 +14,6 @@
 #include "dtensor/collectives/join.h"
 #include "dtensor/collectives/launcher.h"
 #include "dtensor/placement/layout_json.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::cli {
 namespace {

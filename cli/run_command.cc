@@ -7,6 +7,9 @@
 #include <ostream>
 
 #include "absl/strings/str_format.h"
+#include "dtensor/base/json_writer.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/cli/commands.h"
 #include "dtensor/cli/plan_text.h"
 #include "dtensor/cli/rank_process.h"
@@ -14,11 +17,8 @@
 #include "dtensor/collectives/join.h"
 #include "dtensor/collectives/launcher.h"
 #include "dtensor/collectives/run_ranks.h"
-#include "dtensor/placement/json_writer.h"
 #include "dtensor/redistribute/batch.h"
 #include "dtensor/tensor/pool_allocator.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::cli {
 namespace {

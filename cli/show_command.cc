@@ -4,6 +4,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/cli/commands.h"
 #include "dtensor/cli/plan_text.h"
 #include "dtensor/cli/svg_pictures.h"
@@ -11,8 +13,6 @@
 #include "dtensor/cli/terminal_picture.h"
 #include "dtensor/cli/workload.h"
 #include "dtensor/placement/layout_json.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::cli {
 namespace {

@@ -6,11 +6,11 @@
 #include <set>
 
 #include "absl/strings/str_format.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/cli/plan_text.h"
 #include "dtensor/cli/plane.h"
 #include "dtensor/cli/svg_canvas.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::cli {
 namespace {

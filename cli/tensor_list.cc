@@ -7,6 +7,8 @@
 #include <set>
 
 #include "absl/strings/match.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/ranks_format.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/checkpoint/models/layout_chooser.h"
@@ -14,8 +16,6 @@
 #include "dtensor/checkpoint/reading.h"
 #include "dtensor/cli/checkpoint_options.h"
 #include "dtensor/placement/layout_json.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::cli {
 namespace {

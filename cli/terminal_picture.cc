@@ -4,8 +4,8 @@
 #include <ostream>
 
 #include "absl/strings/str_format.h"
+#include "dtensor/base/text.h"
 #include "dtensor/cli/plane.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::cli {
 namespace {

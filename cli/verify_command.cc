@@ -1,11 +1,11 @@
 #include <ostream>
 
+#include "dtensor/base/json_writer.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/cli/checkpoint_options.h"
 #include "dtensor/cli/checkpoint_text.h"
 #include "dtensor/cli/commands.h"
 #include "dtensor/cli/plan_text.h"
-#include "dtensor/placement/json_writer.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::cli {
 

@@ -3,12 +3,12 @@
 #include <map>
 #include <ostream>
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/ranks_format.h"
 #include "dtensor/cli/tensor_list.h"
 #include "dtensor/placement/bound_layout.h"
 #include "dtensor/redistribute/batch.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::cli {
 namespace {

@@ -4,9 +4,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_join.h"
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/collectives/group_call.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {

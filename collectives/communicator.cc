@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/collectives/call_queue.h"
 #include "dtensor/collectives/call_tensors.h"
 #include "dtensor/collectives/transport.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 namespace {

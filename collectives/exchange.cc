@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "dtensor/tensor/status_util.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor {
 namespace {

@@ -80,7 +80,7 @@ struct Exchange {
     Scalar value;
   };
 
-  // Says that some of the sends and receives add up to a textbook collective from one whole slot to
+  // Says that some of the sends and receives add up to a native collective from one whole slot to
   // another, so that a backend may run its own algorithm in their place, before the phases.
   struct Collective {
     enum Kind : uint8_t { kAllGather, kReduceScatter, kAllReduce, kBroadcast, kBarrier };

@@ -6,11 +6,11 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_join.h"
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/mesh/device_mesh.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 // How a classic collective builds its exchange, once, and runs it.
 namespace dtensor::group_call {

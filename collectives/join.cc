@@ -9,14 +9,14 @@
 #include <fstream>
 #include <random>
 
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/collectives/backends.h"
 #include "dtensor/collectives/launcher.h"
 #include "dtensor/collectives/shm/rendezvous.h"
 #include "dtensor/collectives/shm/shm_transport.h"
 #include "dtensor/tensor/gpu.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 namespace {

@@ -1,8 +1,8 @@
 #include "dtensor/collectives/pairing.h"
 
 #include "absl/strings/str_cat.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/hash.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor {
 

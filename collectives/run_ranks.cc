@@ -13,11 +13,11 @@
 #include <map>
 #include <thread>
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/thread_pool.h"
 #include "dtensor/collectives/backends.h"
 #include "dtensor/collectives/shm/shm_transport.h"
-#include "dtensor/tensor/cpu/thread_pool.h"
 #include "dtensor/tensor/gpu.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {
@@ -175,7 +175,7 @@ absl::Status RunRanks(int count, const std::function<absl::Status(World&)>& body
         "this process has used a GPU, so ranks that it forks can't; call RunRanks first, "
         "run the ranks as threads, or use JoinWorld under a launcher");
   }
-  const Job job{std::move(segment), body, options, cpu::AvailableCores()};
+  const Job job{std::move(segment), body, options, AvailableCores()};
   if (options.mode == RunOptions::Mode::kProcesses) return RunAsProcesses(job);
   RunAsThreads(job);
   return job.segment->status();

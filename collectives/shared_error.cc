@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor {
 

@@ -65,7 +65,7 @@ struct RegionView {
 };
 
 // A total that one thread adds to and any may read, so it needs no locked instruction.
-class Tally {
+class Counter {
  public:
   void Add(int64_t amount) { value_.store(value() + amount, std::memory_order_relaxed); }
   int64_t value() const { return value_.load(std::memory_order_relaxed); }

@@ -3,8 +3,8 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
+#include "dtensor/base/text.h"
 #include "dtensor/collectives/transport.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 

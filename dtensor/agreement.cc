@@ -4,10 +4,10 @@
 #include <map>
 #include <numeric>
 
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/placement/piece_source.h"
 #include "dtensor/redistribute/redistribution.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {

@@ -3,7 +3,7 @@
 #include <string_view>
 #include <utility>
 
-#include "dtensor/tensor/status_util.h"
+#include "dtensor/base/status_util.h"
 
 // What this thread is doing, for traces and errors.
 namespace dtensor {

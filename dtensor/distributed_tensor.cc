@@ -3,12 +3,12 @@
 #include <ostream>
 
 #include "absl/strings/str_join.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/dtensor/agreement.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/redistribute/plan.h"
 #include "dtensor/redistribute/redistribution.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {

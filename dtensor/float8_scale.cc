@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/collectives/recent_cache.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {

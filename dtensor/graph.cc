@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <atomic>
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/dtensor/cause.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/dtensor/cause.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <set>
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/collectives/shared_error.h"
 #include "dtensor/collectives/transport.h"
 #include "dtensor/dtensor/cause.h"
 #include "dtensor/dtensor/distributed_tensor.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/redistribute/redistribution.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {

@@ -7,13 +7,13 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "dtensor/base/json_writer.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/dtensor/cause.h"
-#include "dtensor/placement/json_writer.h"
 #include "dtensor/redistribute/plan_report.h"
 #include "dtensor/redistribute/redistribution.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/mesh/device_mesh.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 

@@ -5,13 +5,14 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "dtensor/base/text.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/gradient_sums.h"
 #include "dtensor/dtensor/ops/mesh_group.h"
 #include "dtensor/dtensor/ops/replicas.h"
 #include "dtensor/dtensor/ops/support.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/mesh/axis_role.h"
 
 namespace dtensor::nn {
 namespace {
@@ -44,9 +45,10 @@ ManualSharding ByMarks(const std::vector<NamedParameter>& parameters, const Devi
   }
   ManualSharding sharding{mesh, mesh.names()};
   std::erase_if(sharding.model_axes, [&](const std::string& axis) {
-    const std::string name = absl::AsciiStrToLower(axis);
-    if (name == "dp" || name == "fsdp" || name == "replica") return true;
-    return name != "tp" && name != "cp" && !marked.empty() && !marked.contains(name);
+    const std::optional<AxisRole> role = RoleOfAxis(axis);
+    if (role == AxisRole::kData || role == AxisRole::kFullySharded) return true;
+    return role != AxisRole::kTensor && role != AxisRole::kContext && !marked.empty() &&
+           !marked.contains(absl::AsciiStrToLower(axis));
   });
   return sharding;
 }

@@ -8,9 +8,9 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
+#include "dtensor/base/text.h"
 #include "dtensor/dtensor/ops/support.h"
 #include "dtensor/nn/gather_order.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::nn {
 namespace {

@@ -3,11 +3,11 @@
 #include <cmath>
 #include <set>
 
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/training_state.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/rank_threads.h"
 #include "dtensor/dtensor/ops/support.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::nn {
 namespace {

@@ -1,16 +1,14 @@
 #include "dtensor/nn/parallelize.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
+#include "dtensor/base/name_pattern.h"
+#include "dtensor/base/text.h"
 #include "dtensor/dtensor/ops/local.h"
 #include "dtensor/dtensor/ops/support.h"
+#include "dtensor/mesh/axis_role.h"
 #include "dtensor/redistribute/redistribution.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::nn {
 namespace {
@@ -26,16 +24,16 @@ struct AxisRoles {
     }
     if (tensor || !fully_sharded.empty()) return;
     for (int axis = 0; axis < mesh.ndim(); ++axis) {
-      const std::string name = absl::AsciiStrToLower(mesh.names()[axis]);
-      if (name == "dp" || name == "replica") continue;
-      if (name == "fsdp") {
+      const std::optional<AxisRole> role = RoleOfAxis(mesh.names()[axis]);
+      if (role == AxisRole::kData) continue;
+      if (role == AxisRole::kFullySharded) {
         fully_sharded.push_back(axis);
-      } else if (name == "tp" || mesh.ndim() == 1) {
+      } else if (role == AxisRole::kTensor || (!role && mesh.ndim() == 1)) {
         tensor = axis;
       } else {
-        throw Error(
-            Invalid("axis ", Quoted(mesh.names()[axis]),
-                    " is not tp, fsdp, dp or replica; say what the axes do in ParallelOptions"));
+        throw Error(Invalid("axis ", Quoted(mesh.names()[axis]),
+                            " is not tp, fsdp, dp or replica; rename it, or say what the axes do "
+                            "in ParallelOptions"));
       }
     }
   }
@@ -43,22 +41,6 @@ struct AxisRoles {
   std::optional<int> tensor;
   std::vector<int> fully_sharded;
 };
-
-using Parts = absl::Span<const std::string>;
-
-bool PartsMatch(Parts pattern, Parts name) {
-  if (pattern.empty()) return name.empty();
-  if (pattern[0] == "**")
-    return PartsMatch(pattern.subspan(1), name) ||
-           (!name.empty() && PartsMatch(pattern, name.subspan(1)));
-  return !name.empty() && fnmatch(pattern[0].c_str(), name[0].c_str(), 0) == 0 &&
-         PartsMatch(pattern.subspan(1), name.subspan(1));
-}
-
-std::vector<std::string> PartsOf(std::string_view dotted) {
-  if (dotted.empty()) return {};
-  return absl::StrSplit(dotted, '.');
-}
 
 std::string NameOf(std::string_view path) {
   return path.empty() ? "the module itself" : Quoted(path);
@@ -71,8 +53,9 @@ Effects EffectsOf(Module& root, const ParallelPlan& plan, const TensorAxis& axis
   Effects effects;
   for (const auto& [pattern, style] : plan) {
     const size_t before = effects.size();
+    const NamePattern glob = NamePattern::GlobOfParts(pattern);
     for (const auto& [path, module] : modules) {
-      if (!PartsMatch(PartsOf(pattern), PartsOf(path))) continue;
+      if (!glob.Matches(path)) continue;
       try {
         effects.emplace_back(module, style(*module, axis));
       } catch (const Error& error) {

@@ -53,9 +53,9 @@ using Style = std::function<StyleEffects(Module& module, const TensorAxis& axis)
 // one part, ** matches any number of parts, and "" is the module itself.
 using ParallelPlan = std::vector<std::pair<std::string, Style>>;
 
-// By default the names of the mesh's axes decide: "tp", or the only axis unless it has one of the
-// other names, is the tensor axis; "fsdp" is fully sharded; "dp" and "replica" replicate. If either
-// option is given, the axes that neither names replicate.
+// By default the names of the mesh's axes decide: "tp", or the only axis if its name has no
+// AxisRole, is the tensor axis; "fsdp" is fully sharded; "dp" and "replica" replicate; and others
+// are refused. If either option is given, the axes that neither names replicate.
 struct ParallelOptions {
   std::string tensor_axis = {};
   // They cut dim 0 of what the tensor axis leaves. A parameter is gathered when it is used, and its

@@ -2,13 +2,13 @@
 
 #include <map>
 
+#include "dtensor/base/hash.h"
+#include "dtensor/base/text.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/replicas.h"
 #include "dtensor/dtensor/ops/support.h"
 #include "dtensor/nn/gather_order.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::nn {
 namespace {

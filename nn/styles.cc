@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "dtensor/base/text.h"
 #include "dtensor/dtensor/ops/support.h"
 #include "dtensor/nn/style_parts.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::nn {
 namespace {

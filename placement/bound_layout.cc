@@ -1,8 +1,8 @@
 #include "dtensor/placement/bound_layout.h"
 
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/placement/piece_source.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <set>
 
-#include "dtensor/tensor/status_util.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor {
 namespace {

@@ -5,11 +5,11 @@
 #include <ostream>
 
 #include "absl/strings/str_join.h"
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/placement/cut.h"
 #include "dtensor/placement/layout_json.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 

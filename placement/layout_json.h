@@ -3,9 +3,9 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
+#include "dtensor/base/json_reader.h"
+#include "dtensor/base/json_writer.h"
 #include "dtensor/placement/bound_layout.h"
-#include "dtensor/placement/json_reader.h"
-#include "dtensor/placement/json_writer.h"
 #include "dtensor/placement/layout.h"
 
 namespace dtensor {

@@ -1,13 +1,12 @@
 #include "dtensor/placement/layout_rules.h"
 
-#include <fnmatch.h>
 #include <unistd.h>
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/placement/layout_json.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 namespace {
@@ -43,14 +42,15 @@ absl::StatusOr<LayoutRules> ReadRules(const JsonValue& json) {
 
 bool LayoutRules::Rule::Matches(const std::string& name) const {
   // A name with brackets or stars in it can be given as it is.
-  return match == name || fnmatch(match.c_str(), name.c_str(), 0) == 0;
+  return match == name || NamePattern::Glob(match).Matches(name);
 }
 
 LayoutRules::LayoutRules(std::vector<Rule> rules, std::optional<Layout> fallback)
     : rules_(std::move(rules)), fallback_(std::move(fallback)) {
   for (size_t i = 0; i < rules_.size(); ++i) {
     first_by_match_.try_emplace(rules_[i].match, i);
-    if (rules_[i].match.find_first_of("*?[\\") != std::string::npos) with_wildcards_.push_back(i);
+    if (rules_[i].match.find_first_of("*?[\\") != std::string::npos)
+      with_wildcards_.emplace_back(i, NamePattern::Glob(rules_[i].match));
   }
 }
 
@@ -107,10 +107,9 @@ absl::StatusOr<LayoutRules::Choice> LayoutRules::Choose(std::string_view name, i
 const LayoutRules::Rule* LayoutRules::FindRule(std::string_view name) const {
   const auto named = first_by_match_.find(name);
   const size_t first = named != first_by_match_.end() ? named->second : rules_.size();
-  const std::string terminated(name);
-  for (const size_t index : with_wildcards_) {
+  for (const auto& [index, pattern] : with_wildcards_) {
     if (index > first) break;
-    if (rules_[index].Matches(terminated)) return &rules_[index];
+    if (pattern.Matches(name)) return &rules_[index];
   }
   return first < rules_.size() ? &rules_[first] : nullptr;
 }

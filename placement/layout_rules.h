@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "dtensor/base/name_pattern.h"
 #include "dtensor/placement/layout.h"
 
 namespace dtensor {
@@ -51,7 +52,7 @@ class LayoutRules {
   std::optional<Layout> fallback_;
   // A file may have a rule for each of its tensors, so those are looked up.
   std::map<std::string, size_t, std::less<>> first_by_match_;
-  std::vector<size_t> with_wildcards_;
+  std::vector<std::pair<size_t, NamePattern>> with_wildcards_;
 };
 
 }  // namespace dtensor

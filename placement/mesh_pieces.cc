@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/placement/piece_source.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {

@@ -4,10 +4,10 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/placement/layout_json.h"
 #include "dtensor/tensor/shape.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 namespace {

@@ -5,9 +5,9 @@
 #include <tuple>
 
 #include "absl/strings/str_join.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/placement/flat_offsets.h"
 #include "dtensor/placement/piece_source.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {

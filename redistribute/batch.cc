@@ -1,7 +1,7 @@
 #include "dtensor/redistribute/batch.h"
 
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cassert>
 
-#include "dtensor/redistribute/textbook.h"
+#include "dtensor/redistribute/native_collectives.h"
 
 namespace dtensor {
 namespace {

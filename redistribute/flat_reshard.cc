@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/collectives/shared_error.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 

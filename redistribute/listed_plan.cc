@@ -4,12 +4,12 @@
 #include <map>
 #include <ranges>
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/placement/layout_json.h"
 #include "dtensor/redistribute/plan_report.h"
+#include "dtensor/redistribute/plan_validator.h"
 #include "dtensor/redistribute/problem.h"
-#include "dtensor/redistribute/rehearsal.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 namespace {
@@ -140,7 +140,7 @@ bool AreThePlansOwn(const std::vector<Wave>& waves, const Plan& plan) {
 }
 
 absl::Status CheckValueRegions(const JsonValue& tensor, const Plan& plan,
-                               const Rehearsal* rehearsal) {
+                               const PlanValidator* validator) {
   const Reduction reduction = *plan.identity_fill();
   DT_ASSIGN_OR_RETURN(const std::string name, tensor["identity_of"].AsString());
   if (name != ToString(reduction))
@@ -156,7 +156,7 @@ absl::Status CheckValueRegions(const JsonValue& tensor, const Plan& plan,
     DT_RETURN_IF_ERROR(item.CheckKeys({"rank", "offsets", "sizes"}));
     DT_ASSIGN_OR_RETURN(const int rank, ReadRank(item["rank"], plan));
     DT_ASSIGN_OR_RETURN(const Box box, ReadBoxOf(item, plan));
-    if (rehearsal != nullptr) DT_RETURN_IF_ERROR(item.Locate(rehearsal->CheckFinished(rank, box)));
+    if (validator != nullptr) DT_RETURN_IF_ERROR(item.Locate(validator->CheckFinished(rank, box)));
     missing = std::max<int64_t>(missing - box.volume(), -1);
   }
   if (missing == 0 ||
@@ -186,27 +186,27 @@ absl::StatusOr<bool> CheckListedPlan(const JsonValue& tensor, const Plan& plan, 
   DT_ASSIGN_OR_RETURN(auto waves, ReadWaves(tensor["steps"], plan, world_size));
   if (!waves && !is_detailed) return true;
   if (!waves) waves.emplace();
-  // The rehearsal is quadratic in a rank's transfers, so it is kept for files that need it.
+  // The validator is quadratic in a rank's transfers, so it is kept for files that need it.
   if (AreThePlansOwn(*waves, plan)) {
     if (plan.identity_fill()) {
       DT_RETURN_IF_ERROR(CheckValueRegions(tensor, plan, nullptr));
     }
     return true;
   }
-  Rehearsal rehearsal(plan);
+  PlanValidator validator(plan);
   for (const Wave& wave : *waves) {
-    rehearsal.BeginWave();
+    validator.BeginWave();
     for (size_t i = 0; i < wave.transfers.size(); ++i) {
-      DT_RETURN_IF_ERROR(wave.sources[i].Locate(rehearsal.Apply(wave.transfers[i])));
+      DT_RETURN_IF_ERROR(wave.sources[i].Locate(validator.Apply(wave.transfers[i])));
     }
   }
   if (plan.identity_fill()) {
-    DT_RETURN_IF_ERROR(CheckValueRegions(tensor, plan, &rehearsal));
+    DT_RETURN_IF_ERROR(CheckValueRegions(tensor, plan, &validator));
     return false;
   }
   for (const int rank : plan.to().layout().ranks()) {
     for (const Piece& piece : plan.to().Pieces(rank)) {
-      DT_RETURN_IF_ERROR(tensor.Locate(rehearsal.CheckFinished(rank, piece.box)));
+      DT_RETURN_IF_ERROR(tensor.Locate(validator.CheckFinished(rank, piece.box)));
     }
   }
   return false;

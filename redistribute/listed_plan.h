@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "dtensor/placement/json_reader.h"
+#include "dtensor/base/json_reader.h"
 #include "dtensor/redistribute/plan.h"
 
 namespace dtensor {

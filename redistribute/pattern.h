@@ -9,7 +9,7 @@
 namespace dtensor {
 
 // What happens to each mesh axis, when both layouts are placements on one mesh. It tells the
-// textbook collectives from other moves without looking at any rank. Axes of size 1 don't count.
+// native collectives from other moves without looking at any rank. Axes of size 1 don't count.
 struct Pattern {
   static Pattern Of(const BoundLayout& from, const BoundLayout& to);
 
@@ -29,7 +29,7 @@ struct Pattern {
   std::vector<int> scattered;      // P to S.
   std::vector<int> all_reduced;    // P to R.
 
-  // Ranks that repeat a unit are replicas of it, which no textbook collective knows.
+  // Ranks that repeat a unit are replicas of it, which no native collective knows.
   bool source_repeats = false;
   // Every changed axis is in one of the last four lists, no dim is both joined and cut, and nothing
   // repeats.

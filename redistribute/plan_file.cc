@@ -2,11 +2,11 @@
 
 #include <set>
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/placement/layout_json.h"
 #include "dtensor/redistribute/batch.h"
 #include "dtensor/redistribute/listed_plan.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 namespace {

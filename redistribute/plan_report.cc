@@ -4,10 +4,10 @@
 #include <map>
 
 #include "absl/strings/str_join.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/redistribute/batch.h"
 #include "dtensor/redistribute/problem.h"
 #include "dtensor/redistribute/traffic.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {

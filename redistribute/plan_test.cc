@@ -140,7 +140,7 @@ TEST(Plan, RoundsDivideEveryReductionAndFitTheBudget) {
   EXPECT_GT(with_rounds, 30);
 }
 
-TEST(Plan, TextbookCasesAreOneTextbookCollective) {
+TEST(Plan, UsualCasesAreOneNativeCollective) {
   const struct {
     const char* from;
     const char* to;

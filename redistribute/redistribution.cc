@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/collectives/recent_cache.h"
 #include "dtensor/redistribute/batch.h"
 #include "dtensor/redistribute/exchange_builder.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 namespace {

@@ -5,9 +5,9 @@
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
+#include "dtensor/base/text.h"
 #include "dtensor/tensor/gpu.h"
 #include "dtensor/tensor/pool_allocator.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <dlpack/dlpack.h>
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/tensor/gpu.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {

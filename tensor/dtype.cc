@@ -1,8 +1,8 @@
 #include "dtensor/tensor/dtype.h"
 
 #include "absl/strings/match.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor {
 namespace {

@@ -7,8 +7,8 @@
 #include <atomic>
 #include <cerrno>
 
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor {
 namespace {

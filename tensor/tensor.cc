@@ -5,10 +5,10 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/tensor/cpu/convert.h"
 #include "dtensor/tensor/cpu/strided_loop.h"
 #include "dtensor/tensor/gpu.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {

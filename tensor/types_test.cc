@@ -3,7 +3,6 @@
 
 #include "dtensor/tensor/box.h"
 #include "dtensor/tensor/reduction.h"
-#include "dtensor/tensor/text.h"
 #include "dtensor/testing/dense_reference.h"
 #include "dtensor/testing/matchers.h"
 
@@ -130,25 +129,6 @@ TEST(Box, ChunksDoNotOverflow) {
   constexpr int64_t kMost = std::numeric_limits<int64_t>::max();
   EXPECT_EQ(ChunkPart(kMost, 2, 1), (Range{kMost / 2 + 1, kMost}));
   EXPECT_FALSE((Box{{kMost}, {kMost}}).FitsIn({8}));
-}
-
-TEST(Text, SizesAreReadAndWritten) {
-  EXPECT_EQ(*ParseBytes("256MiB"), 256 << 20);
-  EXPECT_EQ(*ParseBytes("1.5 GB"), 1'500'000'000);
-  EXPECT_EQ(*ParseBytes("2g"), int64_t{2} << 30);
-  EXPECT_EQ(*ParseBytes("4096"), 4096);
-  for (const char* text : {"", "MiB", "-1", "1 parsec", "1.2.3"}) {
-    EXPECT_TRUE(FailsWith(ParseBytes(text), "like 256MiB")) << text;
-  }
-  EXPECT_TRUE(FailsWith(ParseBytes("99999999TiB"), "overflows"));
-  EXPECT_EQ(FormatBytes(1023), "1023 B");
-  EXPECT_EQ(FormatBytes(3 << 19), "1.5 MiB");
-  EXPECT_EQ(FormatSeconds(0.00123), "1.23 ms");
-}
-
-TEST(Text, EscapesWhatCouldSteerATerminal) {
-  EXPECT_EQ(Escaped("poids.é中🙂"), "poids.é中🙂");
-  EXPECT_EQ(Escaped("a\n\x1b[2J\xff\xc2\x9b\xe4\xb8"), R"(a\x0a\x1b[2J\xff\xc2\x9b\xe4\xb8)");
 }
 
 }  // namespace

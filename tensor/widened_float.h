@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "dtensor/base/host_device.h"
 #include "dtensor/tensor/float_format.h"
-#include "dtensor/tensor/host_device.h"
 
 // Narrow floats as float, with no branch or table, for kernels of both kinds.
 namespace dtensor::formats {

@@ -13,13 +13,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "dtensor/base/json_reader.h"
+#include "dtensor/base/text.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/collectives/join.h"
 #include "dtensor/collectives/launcher.h"
 #include "dtensor/collectives/run_ranks.h"
 #include "dtensor/dtensor/distributed_tensor.h"
-#include "dtensor/placement/json_reader.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::testing {
 namespace {

@@ -24,6 +24,7 @@ def _precompiled(is_test):
 
 # A folder may use only the folders before it.
 _LAYERS = [
+    "base",
     "tensor",
     "mesh",
     "placement",

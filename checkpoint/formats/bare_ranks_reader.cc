@@ -4,14 +4,14 @@
 #include <algorithm>
 #include <numeric>
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/chunks.h"
 #include "dtensor/checkpoint/formats/rank_file_names.h"
 #include "dtensor/checkpoint/formats/rank_parts.h"
 #include "dtensor/checkpoint/formats/ranks_format.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/checkpoint/models/stage_layers.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

@@ -7,11 +7,11 @@
 #include <filesystem>
 #include <set>
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/find_files.h"
 #include "dtensor/checkpoint/storage/model_files.h"
 #include "dtensor/checkpoint/storage/staging.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/output.h"
 #include "dtensor/checkpoint/formats/pickle_writer.h"
 #include "dtensor/checkpoint/formats/zip.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/chunks.h"
 #include "dtensor/checkpoint/formats/other_entries.h"
 #include "dtensor/checkpoint/formats/output.h"
@@ -14,8 +16,6 @@
 #include "dtensor/checkpoint/formats/torch_state.h"
 #include "dtensor/checkpoint/formats/zip.h"
 #include "dtensor/checkpoint/formats/zstd_chunks.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

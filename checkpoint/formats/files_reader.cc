@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/chunks.h"
 #include "dtensor/checkpoint/formats/output.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/placement/layout_json.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

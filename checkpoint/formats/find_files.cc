@@ -7,13 +7,13 @@
 #include <fstream>
 
 #include "absl/strings/match.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/file_entry.h"
 #include "dtensor/checkpoint/formats/rank_file_names.h"
 #include "dtensor/checkpoint/formats/ranks_format.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/checkpoint/storage/model_files.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

@@ -4,6 +4,8 @@
 #include <filesystem>
 
 #include "absl/strings/match.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/companions.h"
 #include "dtensor/checkpoint/formats/file_entry.h"
 #include "dtensor/checkpoint/formats/find_files.h"
@@ -13,8 +15,6 @@
 #include "dtensor/checkpoint/models/needed_tensors.h"
 #include "dtensor/checkpoint/models/shape_check.h"
 #include "dtensor/checkpoint/storage/model_files.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

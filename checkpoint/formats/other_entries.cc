@@ -4,12 +4,12 @@
 #include <bit>
 #include <unordered_map>
 
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/pickle_writer.h"
 #include "dtensor/checkpoint/formats/zip.h"
 #include "dtensor/checkpoint/storage/crc32.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

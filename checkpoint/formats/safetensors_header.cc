@@ -4,10 +4,10 @@
 #include <bit>
 
 #include "absl/strings/ascii.h"
-#include "dtensor/placement/json_reader.h"
-#include "dtensor/placement/json_writer.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/json_reader.h"
+#include "dtensor/base/json_writer.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

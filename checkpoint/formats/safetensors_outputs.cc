@@ -5,11 +5,11 @@
 #include <numeric>
 #include <set>
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/checkpoint/formats/output.h"
 #include "dtensor/checkpoint/formats/ranks_format.h"
 #include "dtensor/checkpoint/formats/safetensors_header.h"
 #include "dtensor/placement/layout_json.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::checkpoint {
 namespace {

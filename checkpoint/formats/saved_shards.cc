@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/checkpoint/formats/file_entry.h"
 #include "dtensor/placement/infer_layout.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::checkpoint {
 namespace {

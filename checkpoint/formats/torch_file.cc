@@ -3,14 +3,14 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/little_endian.h"
 #include "dtensor/checkpoint/formats/other_entries.h"
 #include "dtensor/checkpoint/formats/pickle_opcodes.h"
 #include "dtensor/checkpoint/formats/torch_state.h"
 #include "dtensor/checkpoint/formats/zip.h"
 #include "dtensor/checkpoint/storage/strided_read.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

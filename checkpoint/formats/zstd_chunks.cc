@@ -5,10 +5,10 @@
 
 #include <algorithm>
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/chunks.h"
 #include "dtensor/checkpoint/formats/torch_file.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

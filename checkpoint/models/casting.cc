@@ -5,12 +5,12 @@
 #include <cstring>
 
 #include "absl/strings/str_join.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/models/scales.h"
 #include "dtensor/checkpoint/models/views.h"
 #include "dtensor/tensor/cpu/convert.h"
 #include "dtensor/tensor/scalar.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

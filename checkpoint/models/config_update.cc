@@ -4,13 +4,13 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "dtensor/base/json_writer.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/models/json_edit.h"
 #include "dtensor/checkpoint/models/layout_preset.h"
 #include "dtensor/checkpoint/models/leaders.h"
 #include "dtensor/checkpoint/models/reshaping.h"
-#include "dtensor/placement/json_writer.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "dtensor/base/json_writer.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/models/shape_check.h"
-#include "dtensor/placement/json_writer.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

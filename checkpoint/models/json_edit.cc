@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
-#include "dtensor/placement/json_reader.h"
+#include "dtensor/base/json_reader.h"
 
 namespace dtensor::checkpoint {
 namespace {

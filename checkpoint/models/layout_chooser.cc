@@ -7,6 +7,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/models/leaders.h"
 #include "dtensor/checkpoint/models/preset_layouts.h"
 #include "dtensor/checkpoint/models/presets.h"
@@ -14,8 +16,6 @@
 #include "dtensor/checkpoint/models/scales.h"
 #include "dtensor/placement/infer_layout.h"
 #include "dtensor/placement/layout_json.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

@@ -1,20 +1,27 @@
 #include "dtensor/checkpoint/models/layout_preset.h"
 
 #include <algorithm>
+#include <array>
+#include <ranges>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/models/presets.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/mesh/axis_role.h"
 
 namespace dtensor::checkpoint {
 namespace {
 
 using Rule = LayoutPreset::Rule;
 
-constexpr std::string_view kAxes[] = {"tp", "fsdp", "pp", "dp", "replica", "cp"};
+constexpr auto kAxes = [] {
+  std::array<std::string_view, std::size(kAxisNames)> names;
+  std::ranges::copy(kAxisNames | std::views::keys, names.begin());
+  return names;
+}();
 // In the order of their enums.
 constexpr std::string_view kParts[] = {"query", "kv", "equal"};
 constexpr std::string_view kStages[] = {"layer", "first", "last", "embedding", "head", "all"};

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "dtensor/base/name_pattern.h"
 #include "dtensor/checkpoint/models/model_config.h"
-#include "dtensor/checkpoint/models/name_pattern.h"
 #include "dtensor/tensor/shape.h"
 
 namespace dtensor::checkpoint {

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "dtensor/placement/json_reader.h"
+#include "dtensor/base/json_reader.h"
 
 namespace dtensor::checkpoint {
 

@@ -6,13 +6,13 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/models/layout_preset.h"
 #include "dtensor/checkpoint/models/leaders.h"
 #include "dtensor/checkpoint/models/reshaping.h"
 #include "dtensor/checkpoint/models/shape_check.h"
 #include "dtensor/checkpoint/models/stage_layers.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor::checkpoint {
 

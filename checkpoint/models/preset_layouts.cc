@@ -5,10 +5,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/models/leaders.h"
+#include "dtensor/mesh/axis_role.h"
 #include "dtensor/placement/cut.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {
@@ -231,15 +232,15 @@ absl::StatusOr<Layout> PresetLayouts::Assemble(const DeviceMesh& mesh, const Pla
                                                const Placement& fsdp) const {
   std::vector<Placement> placements;
   for (const std::string& axis : mesh.names()) {
-    placements.push_back(absl::EqualsIgnoreCase(axis, "tp")     ? tp
-                         : absl::EqualsIgnoreCase(axis, "fsdp") ? fsdp
-                                                                : Replicate{});
+    placements.push_back(RoleOfAxis(axis) == AxisRole::kTensor         ? tp
+                         : RoleOfAxis(axis) == AxisRole::kFullySharded ? fsdp
+                                                                       : Replicate{});
   }
   std::vector<std::string> order = mesh.names();
   const auto* tp_shard = std::get_if<Shard>(&tp);
   if (tp_shard != nullptr && tp_shard->dim <= 0 && mesh.FindAxis("fsdp").ok()) {
     std::ranges::stable_partition(
-        order, [](const std::string& axis) { return absl::EqualsIgnoreCase(axis, "tp"); });
+        order, [](const std::string& axis) { return RoleOfAxis(axis) == AxisRole::kTensor; });
   }
   return Layout::Create(mesh, std::move(placements), order);
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/strip.h"
-#include "dtensor/tensor/status_util.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor::checkpoint {
 namespace {

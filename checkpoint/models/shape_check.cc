@@ -4,10 +4,10 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/models/layout_preset.h"
 #include "dtensor/checkpoint/models/leaders.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

@@ -5,7 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "dtensor/tensor/status_util.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor::checkpoint {
 

@@ -5,10 +5,10 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/models/presets.h"
 #include "dtensor/placement/layout_json.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

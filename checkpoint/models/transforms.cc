@@ -4,6 +4,8 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/models/casting.h"
 #include "dtensor/checkpoint/models/config_update.h"
 #include "dtensor/checkpoint/models/following_state.h"
@@ -11,8 +13,6 @@
 #include "dtensor/checkpoint/models/leaders.h"
 #include "dtensor/checkpoint/models/reshaping.h"
 #include "dtensor/checkpoint/models/transform_steps.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

@@ -14,8 +14,8 @@
 #include <filesystem>
 #include <random>
 
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor {
 namespace {

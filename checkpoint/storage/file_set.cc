@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "dtensor/tensor/status_util.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor::checkpoint {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/checkpoint/storage/values.h"
 #include "dtensor/placement/piece_source.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::checkpoint {
 namespace {

@@ -4,10 +4,10 @@
 #include <cstdio>
 #include <fstream>
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/storage/file.h"
 #include "dtensor/checkpoint/storage/model_files.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

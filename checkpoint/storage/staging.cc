@@ -13,12 +13,12 @@
 #include <filesystem>
 #include <limits>
 
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/storage/file.h"
 #include "dtensor/checkpoint/storage/model_files.h"
 #include "dtensor/checkpoint/storage/replacing.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::checkpoint {
 namespace {

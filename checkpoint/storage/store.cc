@@ -1,7 +1,7 @@
 #include "dtensor/checkpoint/storage/store.h"
 
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor::checkpoint {
 

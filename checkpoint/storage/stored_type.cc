@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "dtensor/tensor/status_util.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor::checkpoint {
 namespace {

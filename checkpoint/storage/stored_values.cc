@@ -4,9 +4,9 @@
 #include <limits>
 
 #include "absl/strings/str_format.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/checkpoint/storage/mismatch.h"
 #include "dtensor/checkpoint/storage/strided_read.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::checkpoint {
 namespace {

@@ -8,9 +8,9 @@
 #include <system_error>
 #include <thread>
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/checkpoint/storage/strided_read.h"
 #include "dtensor/tensor/error.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::checkpoint {
 namespace {

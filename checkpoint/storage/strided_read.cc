@@ -4,7 +4,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "dtensor/tensor/status_util.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor::checkpoint {
 namespace {

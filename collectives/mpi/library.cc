@@ -2,8 +2,8 @@
 
 #include <dlfcn.h>
 
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor::mpi {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <thread>
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/collectives/mpi/crossing.h"
 #include "dtensor/collectives/shm/shm_transport.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::mpi {
 namespace {
@@ -151,9 +151,9 @@ class MpiTransport final : private Connection, public shm::ShmTransport {
   const std::thread::id thread_ = std::this_thread::get_id();
   Crossing crossings_[2];
   std::vector<bool> is_in_touch_;
-  Tally bytes_received_;
-  Tally cross_host_bytes_;
-  Tally synchronizations_;
+  Counter bytes_received_;
+  Counter cross_host_bytes_;
+  Counter synchronizations_;
 };
 
 [[maybe_unused]] const bool is_installed = [] {

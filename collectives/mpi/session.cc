@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <thread>
 
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor::mpi {
 namespace {

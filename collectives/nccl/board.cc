@@ -4,8 +4,8 @@
 #include <bit>
 #include <thread>
 
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor::nccl {
 namespace {

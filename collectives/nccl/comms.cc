@@ -11,8 +11,8 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "dtensor/base/text.h"
 #include "dtensor/tensor/error.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::nccl {
 namespace {

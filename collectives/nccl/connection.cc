@@ -5,10 +5,10 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/collectives/nccl/id_service.h"
 #include "dtensor/tensor/cuda/runtime.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::nccl {
 namespace {

@@ -10,8 +10,8 @@
 #include <set>
 #include <thread>
 
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor::nccl {
 namespace {

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <list>
 
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/collectives/nccl/connection.h"
 #include "dtensor/collectives/nccl/program.h"
 #include "dtensor/collectives/rounds.h"
 #include "dtensor/tensor/cuda/runtime.h"
-#include "dtensor/tensor/hash.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::nccl {
 namespace {
@@ -259,8 +259,8 @@ class NcclTransport final : public Transport {
   const bool checks_calls_;
   Storage staging_[Program::kStagingBuffers];
   std::vector<std::byte*> bases_;
-  Tally bytes_received_;
-  Tally synchronizations_;
+  Counter bytes_received_;
+  Counter synchronizations_;
 };
 
 absl::StatusOr<std::unique_ptr<Transport>> MakeTransport(NcclMember member, WorldOptions& options) {

@@ -5,11 +5,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "dtensor/base/text.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/collectives/join.h"
 #include "dtensor/collectives/launcher.h"
 #include "dtensor/dtensor/distributed_tensor.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 namespace {

@@ -3,8 +3,8 @@
 #include <atomic>
 #include <cstdint>
 
-#include "dtensor/tensor/host_device.h"
-#include "dtensor/tensor/mix.h"
+#include "dtensor/base/host_device.h"
+#include "dtensor/base/mix.h"
 
 // The two kernels around an exchange of trailers, for the GPU and for the host. Each is one block.
 // trailers.h has the argument.

@@ -4,10 +4,10 @@
 #include <mutex>
 
 #include "absl/strings/str_cat.h"
+#include "dtensor/base/hash.h"
 #include "dtensor/collectives/nccl/trailer_kernels.h"
 #include "dtensor/collectives/pairing.h"
 #include "dtensor/tensor/cuda/runtime.h"
-#include "dtensor/tensor/hash.h"
 
 namespace dtensor::nccl {
 namespace {

@@ -1,8 +1,8 @@
 #include "dtensor/collectives/nccl/watchdog.h"
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/collectives/nccl/trailers.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::nccl {
 namespace {

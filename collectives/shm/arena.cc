@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor::shm {
 

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "dtensor/base/thread_pool.h"
 #include "dtensor/tensor/cpu/strided_loop.h"
-#include "dtensor/tensor/cpu/thread_pool.h"
 
 namespace dtensor::shm {
 
@@ -33,7 +33,7 @@ class LoopRunner {
     int64_t bytes;
   };
 
-  cpu::ThreadPool threads_;
+  ThreadPool threads_;
   std::vector<Woven> woven_;
 };
 

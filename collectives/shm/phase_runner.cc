@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "dtensor/tensor/status_util.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor::shm {
 namespace {
@@ -31,7 +31,7 @@ PhaseRunner::PhaseRunner(const Seat& seat, Allocator& arena, const WorldOptions&
       arena_(arena),
       pipe_bytes_(std::clamp(options.pipe_bytes, kSmallestRing, kLargestRing)),
       all_pipes_bytes_(std::min(8 * pipe_bytes_, options.memory_budget / 4)),
-      parcel_bytes_(std::min(segment_.parcel_bytes(), pipe_bytes_)),
+      inline_bytes_(std::min(segment_.inline_bytes(), pipe_bytes_)),
       waiter_(seat, options.timeout, other_hosts),
       private_reader_(seat, options.reads_private_memory),
       loops_(options.compute_threads > 0 ? options.compute_threads
@@ -76,9 +76,9 @@ absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& te
     const PhaseSchedule::Peer& peer = phase_->peers[place];
     Link& link = links_[place];
     link.phase = ++phase_numbers_[peer.rank];
-    link.terms = {.is_parcel = SuitsParcel(peer), .accepts_direct = AcceptsDirect(peer)};
-    link.descriptor = link.terms.is_parcel ? PackParcel(peer, link.phase) : descriptor;
-    if (!link.terms.is_parcel && DescribeSends(peer, descriptor, link.terms))
+    link.terms = {.is_inline = FitsInline(peer), .accepts_direct = AcceptsDirect(peer)};
+    link.descriptor = link.terms.is_inline ? PackInline(peer, link.phase) : descriptor;
+    if (!link.terms.is_inline && DescribeSends(peer, descriptor, link.terms))
       outflows_.push_back({place});
   }
 
@@ -133,15 +133,15 @@ bool PhaseRunner::DescribeSends(const PhaseSchedule::Peer& peer, int64_t*& descr
   return any_private;
 }
 
-bool PhaseRunner::SuitsParcel(const PhaseSchedule::Peer& peer) const {
-  return peer.packed_bytes + InWholeLines(peer.descriptor_words * kWordBytes) <= parcel_bytes_ &&
+bool PhaseRunner::FitsInline(const PhaseSchedule::Peer& peer) const {
+  return peer.packed_bytes + InWholeLines(peer.descriptor_words * kWordBytes) <= inline_bytes_ &&
          std::ranges::any_of(peer.sends, [&](const Exchange::Region* region) {
            return !segment_.Contains((*tensors_)[region->slot].bytes());
          });
 }
 
-const int64_t* PhaseRunner::PackParcel(const PhaseSchedule::Peer& peer, uint32_t phase) {
-  std::byte* packed = segment_.Parcel(rank_, peer.rank, phase);
+const int64_t* PhaseRunner::PackInline(const PhaseSchedule::Peer& peer, uint32_t phase) {
+  std::byte* packed = segment_.InlineMessage(rank_, peer.rank, phase);
   auto* const descriptors = reinterpret_cast<int64_t*>(packed);
   int64_t* descriptor = descriptors;
   packed += InWholeLines(peer.descriptor_words * kWordBytes);
@@ -257,7 +257,7 @@ absl::Status PhaseRunner::AwaitPosts() {
     if (post.fingerprint != peer.fingerprint + tensors_->subject_hash()) return Mismatch(peer.rank);
     link.descriptor = reinterpret_cast<const int64_t*>(segment_.At(post.descriptors));
     const Channel::Terms terms = channel.terms[link.phase % 2];
-    link.reads_parcel = terms.is_parcel;
+    link.reads_inline = terms.is_inline;
     link.reads_direct = terms.offers_direct && link.terms.accepts_direct;
     if (terms.offers_direct && !peer.long_copies.empty()) private_reader_.Try(peer.rank);
     if (post.ring != 0) {
@@ -296,7 +296,7 @@ absl::Status PhaseRunner::ReadFromPeers() {
   }
   loops_.RunWoven();
   for (int place = 0; place < std::ssize(links_); ++place) {
-    if (!phase_->peers[place].is_source || links_[place].reads_parcel) continue;
+    if (!phase_->peers[place].is_source || links_[place].reads_inline) continue;
     To(place).done = links_[place].phase;
     segment_.Wake(phase_->peers[place].rank);
   }
@@ -340,7 +340,7 @@ bool PhaseRunner::ReadPipedPart(const PhaseSchedule::Receive& receive) {
 absl::Status PhaseRunner::AwaitReaders() {
   for (int place = 0; place < std::ssize(links_); ++place) {
     const PhaseSchedule::Peer& peer = phase_->peers[place];
-    if (peer.sends.empty() || links_[place].terms.is_parcel) continue;
+    if (peer.sends.empty() || links_[place].terms.is_inline) continue;
     DT_RETURN_IF_ERROR(Await([&] {
       return From(place).done == links_[place].phase
                  ? std::nullopt
@@ -372,7 +372,7 @@ absl::Status PhaseRunner::AwaitReaders() {
     }
     const int64_t* descriptor = links_[place].descriptor;
     links_[place].descriptor += 1 + receive.region.box.ndim();
-    if (descriptor[0] < 0 || links_[place].reads_parcel)
+    if (descriptor[0] < 0 || links_[place].reads_inline)
       bytes_piped_ += arranged.elements * SizeOf(DTypeOf(arranged));
     if (descriptor[0] < 0) {
       piped_sources_.push_back({source + 1, place});

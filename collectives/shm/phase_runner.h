@@ -42,7 +42,7 @@ class PhaseRunner {
     // This rank's own.
     Channel::Terms terms;
     bool reads_direct = false;
-    bool reads_parcel = false;
+    bool reads_inline = false;
   };
 
   // The piped sends to one peer.
@@ -67,9 +67,9 @@ class PhaseRunner {
   void Post();
   // Returns whether any is outside the arena.
   bool DescribeSends(const PhaseSchedule::Peer& peer, int64_t*& descriptor, Channel::Terms& terms);
-  bool SuitsParcel(const PhaseSchedule::Peer& peer) const;
+  bool FitsInline(const PhaseSchedule::Peer& peer) const;
   // Returns its descriptors.
-  const int64_t* PackParcel(const PhaseSchedule::Peer& peer, uint32_t phase);
+  const int64_t* PackInline(const PhaseSchedule::Peer& peer, uint32_t phase);
   void SetUpPacking(const Exchange::Region& region, const RegionView& view);
   bool AcceptsDirect(const PhaseSchedule::Peer& peer) const;
   // Each of these returns whether it got anything done.
@@ -102,7 +102,7 @@ class PhaseRunner {
   Allocator& arena_;
   const int64_t pipe_bytes_;
   const int64_t all_pipes_bytes_;
-  const int64_t parcel_bytes_;
+  const int64_t inline_bytes_;
   Waiter waiter_;
   PrivateReader private_reader_;
   LoopRunner loops_;

@@ -8,9 +8,9 @@
 #include <thread>
 
 #include "absl/strings/str_join.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/collectives/shm/unix_socket.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::shm {
 namespace {

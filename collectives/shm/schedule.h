@@ -15,7 +15,7 @@ struct PhaseSchedule {
     uint64_t fingerprint = 0;
     std::vector<const Exchange::Region*> sends;
     bool is_source = false;
-    // What its sends take in a parcel, and the words that describe them.
+    // What its sends take in an inline message, and the words that describe them.
     int64_t packed_bytes = 0;
     int64_t descriptor_words = 0;
     // Whether every send is worth a system call.

@@ -11,8 +11,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/tensor/pool_allocator.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::shm {
 namespace {
@@ -41,7 +41,7 @@ int64_t LimitOf(decltype(RLIMIT_AS) resource) {
 }
 
 // They shrink as the pairs of ranks grow in number.
-int64_t ParcelBytes(int64_t ranks) {
+int64_t InlineBytes(int64_t ranks) {
   constexpr int64_t kLargest = 16 << 10, kInAll = 16 << 20;
   return std::min(kLargest, kInAll / (2 * ranks * ranks)) / 128 * 128;
 }
@@ -105,8 +105,8 @@ Segment::Segment(int file, std::byte* base, int ranks, int64_t arena_bytes)
       header_(reinterpret_cast<Header*>(base)),
       states_(reinterpret_cast<RankState*>(header_ + 1)),
       channels_(reinterpret_cast<Channel*>(states_ + ranks)),
-      parcel_bytes_(ParcelBytes(ranks)),
-      parcels_(reinterpret_cast<std::byte*>(&channel(ranks, 0))) {}
+      inline_bytes_(InlineBytes(ranks)),
+      inline_messages_(reinterpret_cast<std::byte*>(&channel(ranks, 0))) {}
 
 Segment::~Segment() {
   munmap(base_, bytes_);
@@ -116,7 +116,7 @@ Segment::~Segment() {
 int64_t Segment::ControlBytes(int ranks) {
   const auto bytes = static_cast<int64_t>(
       sizeof(Header) +
-      ranks * (sizeof(RankState) + ranks * (sizeof(Channel) + 2 * ParcelBytes(ranks))));
+      ranks * (sizeof(RankState) + ranks * (sizeof(Channel) + 2 * InlineBytes(ranks))));
   return (bytes / kHugePage + 1) * kHugePage;
 }
 

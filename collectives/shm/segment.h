@@ -25,8 +25,9 @@ namespace dtensor::shm {
 // the peer's post n + 1, which the peer wrote after it had finished with post n. So the ranks are
 // never more than one phase apart, and the counters may wrap.
 //
-// For the same reason, two parcels are enough. A rank that has copied its sends into the phase's
-// parcel needs no `done`, which saves small sends from outside the arena all the trips of a ring.
+// For the same reason, two inline messages are enough. A rank that has copied its sends into the
+// phase's inline message needs no `done`, which saves small sends from outside the arena all the
+// trips of a ring.
 struct alignas(128) Channel {
   struct Post {
     // Of the call, and of the sizes that pass between the two in both directions.
@@ -39,7 +40,7 @@ struct alignas(128) Channel {
   // The rest of a post, about the sends that are outside the arena.
   struct Terms {
     uint32_t ring_bytes : 29;
-    uint32_t is_parcel : 1;
+    uint32_t is_inline : 1;
     // They skip the ring if their sender offers and their reader accepts.
 
     // Each of this rank's is long and contiguous.
@@ -104,9 +105,9 @@ class Segment {
   RankState& state(int rank) const { return states_[rank]; }
   Channel& channel(int from, int to) const { return channels_[from * ranks_ + to]; }
 
-  int64_t parcel_bytes() const { return parcel_bytes_; }
-  std::byte* Parcel(int from, int to, uint32_t phase) const {
-    return parcels_ + ((from * ranks_ + to) * 2 + phase % 2) * parcel_bytes_;
+  int64_t inline_bytes() const { return inline_bytes_; }
+  std::byte* InlineMessage(int from, int to, uint32_t phase) const {
+    return inline_messages_ + ((from * ranks_ + to) * 2 + phase % 2) * inline_bytes_;
   }
 
   // Peers exchange offsets, never pointers.
@@ -172,8 +173,8 @@ class Segment {
   Header* const header_;
   RankState* const states_;
   Channel* const channels_;
-  const int64_t parcel_bytes_;
-  std::byte* const parcels_;
+  const int64_t inline_bytes_;
+  std::byte* const inline_messages_;
 };
 
 // Copies `text` into `buffer` with a NUL after it, ending in "..." if it had to be cut.

@@ -163,8 +163,9 @@ TEST_F(Faults, BadLaunchesAreRefused) {
                         "each of the 2 ranks"));
 }
 
-// A sender goes on, and reuses its tensor, while its reader may still be at the last parcel.
-TEST(Parcels, AreNeverOverwrittenBeforeTheyAreRead) {
+// A sender goes on, and reuses its tensor, while its reader may still be at the last inline
+// message.
+TEST(InlineMessages, AreNeverOverwrittenBeforeTheyAreRead) {
   RunOptions options = TestOptions();
   options.world.pipe_bytes = WorldOptions().pipe_bytes;
   OnRanks(
@@ -172,7 +173,7 @@ TEST(Parcels, AreNeverOverwrittenBeforeTheyAreRead) {
       [](World& world) {
         std::mt19937 random(world.size());
         for (int round = 0; round < 3000 / kSweepStride; ++round) {
-          // Some are too large for a parcel.
+          // Some are too large for an inline message.
           const int64_t count =
               1 + static_cast<int64_t>(random() % (random() % 8 == 0 ? 6000 : 100));
           const int root = round / 50 % 3;

@@ -1,8 +1,8 @@
 #include "dtensor/collectives/shm/shm_transport.h"
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/collectives/pairing.h"
 #include "dtensor/collectives/shm/arena.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::shm {
 namespace {

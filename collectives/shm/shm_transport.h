@@ -43,9 +43,9 @@ class ShmTransport : public Transport {
   const std::vector<int> local_ranks_;
   const std::shared_ptr<PoolAllocator> arena_;
   PhaseRunner runner_;
-  Tally bytes_received_;
-  Tally bytes_piped_;
-  Tally synchronizations_;
+  Counter bytes_received_;
+  Counter bytes_piped_;
+  Counter synchronizations_;
 };
 
 }  // namespace dtensor::shm

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "dtensor/base/relax.h"
 #include "dtensor/collectives/call_queue.h"
-#include "dtensor/tensor/cpu/relax.h"
 
 namespace dtensor::shm {
 namespace {
@@ -84,7 +84,7 @@ bool Waiter::Spin() {
     sched_yield();
     return pauses_ < kYieldsWhenCrowded;
   }
-  cpu::Relax();
+  Relax();
   if (pauses_ % kSpinsPerClockRead != 0) return true;
   const Clock::time_point now = Clock::now();
   if (pauses_ == kSpinsPerClockRead) began_ = now;

@@ -73,7 +73,7 @@ class LocalAttention {
   std::vector<Block> Blocks() const {
     constexpr int64_t kScoresPerThread = 1 << 17;
     const bool is_cpu = allocator_.device().is_cpu();
-    const cpu::ThreadPool* pool = math::ThreadScope::Current();
+    const ThreadPool* pool = math::ThreadScope::Current();
     const int64_t length = queries_.size(3), positions = is_cpu ? 128 : 1024;
     const int64_t scores =
         std::max<int64_t>(group_ * std::min(length, positions) * keys_.size(1), 1);

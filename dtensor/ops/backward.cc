@@ -4,13 +4,13 @@
 #include <deque>
 #include <unordered_map>
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/dtensor/cause.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/gradient_sums.h"
 #include "dtensor/dtensor/ops/operator.h"
 #include "dtensor/dtensor/ops/rank_threads.h"
 #include "dtensor/dtensor/prefetcher.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace autograd {

@@ -1,8 +1,8 @@
 #include "dtensor/dtensor/ops/gradient_sums.h"
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/dtensor/ops/scaling.h"
 #include "dtensor/tensor/math/math.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::autograd {
 namespace {

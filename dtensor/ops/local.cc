@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/dtensor/cause.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/replicas.h"
 #include "dtensor/dtensor/ops/scaling.h"
 #include "dtensor/dtensor/ops/sharding.h"
 #include "dtensor/tensor/math/math.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {

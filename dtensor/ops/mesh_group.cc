@@ -4,6 +4,8 @@
 #include <bit>
 #include <numeric>
 
+#include "dtensor/base/hash.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/collectives/shared_error.h"
 #include "dtensor/dtensor/cause.h"
@@ -11,9 +13,7 @@
 #include "dtensor/dtensor/ops/replicas.h"
 #include "dtensor/dtensor/ops/scaling.h"
 #include "dtensor/placement/cut.h"
-#include "dtensor/tensor/hash.h"
 #include "dtensor/tensor/math/math.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {

@@ -1,13 +1,13 @@
 #include "dtensor/dtensor/ops/operator.h"
 
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 #include "dtensor/collectives/shared_error.h"
 #include "dtensor/dtensor/cause.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/rank_threads.h"
 #include "dtensor/dtensor/ops/scaling.h"
 #include "dtensor/dtensor/ops/sharding.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor {
 namespace {

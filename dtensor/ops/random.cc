@@ -3,12 +3,12 @@
 #include <bit>
 #include <unordered_map>
 
+#include "dtensor/base/hash.h"
 #include "dtensor/dtensor/agreement.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/rank_threads.h"
 #include "dtensor/dtensor/ops/replicas.h"
 #include "dtensor/dtensor/ops/support.h"
-#include "dtensor/tensor/hash.h"
 
 namespace dtensor {
 namespace {

@@ -11,8 +11,8 @@ class RankThreads : math::ThreadScope {
   explicit RankThreads(World& world) : ThreadScope(PoolOf(world)) {}
 
  private:
-  static cpu::ThreadPool& PoolOf(World& world) {
-    auto& pool = world.Cache<std::optional<cpu::ThreadPool>>();
+  static ThreadPool& PoolOf(World& world) {
+    auto& pool = world.Cache<std::optional<ThreadPool>>();
     return pool ? *pool : pool.emplace(world.communicator().compute_threads());
   }
 };

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "dtensor/base/hash.h"
 #include "dtensor/collectives/recent_cache.h"
 #include "dtensor/dtensor/graph.h"
 #include "dtensor/dtensor/ops/layout_search.h"
-#include "dtensor/tensor/hash.h"
 
 namespace dtensor::ops {
 namespace {

@@ -1,10 +1,10 @@
 #pragma once
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/dtensor/cause.h"
 #include "dtensor/dtensor/ops/operator.h"
 #include "dtensor/dtensor/ops/ops.h"
 #include "dtensor/tensor/math/math.h"
-#include "dtensor/tensor/status_util.h"
 
 // What the library's operators share. Errors name the operator of the OperationScope.
 namespace dtensor::ops {

@@ -1,10 +1,10 @@
 #include "dtensor/nn/float8/float8_styles.h"
 
+#include "dtensor/base/text.h"
 #include "dtensor/dtensor/ops/scaling.h"
 #include "dtensor/dtensor/ops/support.h"
 #include "dtensor/nn/float8/scaled_linear.h"
 #include "dtensor/nn/style_parts.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::nn {
 namespace {

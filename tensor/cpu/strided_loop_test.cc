@@ -7,7 +7,6 @@
 #include <cstring>
 #include <random>
 
-#include "dtensor/tensor/cpu/thread_pool.h"
 #include "dtensor/testing/matchers.h"
 
 namespace dtensor::testing {
@@ -160,18 +159,6 @@ TEST(StridedLoop, AccumulatesBF16InF32AndRoundsOnce) {
   loop.Prepare();
   loop.Run({0, 1});
   EXPECT_EQ(Scalar::Load(DType::kBF16, &sum).ToDouble(), 258);
-}
-
-TEST(ThreadPool, RunsEachTaskOnce) {
-  cpu::ThreadPool pool(3);
-  for (int round = 0; round < 2000; ++round) {
-    const int count = std::array{0, 1, 2, 50, 3}[round % 5];
-    // Long enough for the threads to fall asleep.
-    if (round % 401 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    std::vector<int> runs(count);
-    pool.ParallelFor(count, [&](int64_t task) { ++runs[task]; });
-    EXPECT_EQ(runs, std::vector<int>(count, 1));
-  }
 }
 
 }  // namespace

@@ -7,9 +7,9 @@
 #include <cmath>
 #include <cstddef>
 
+#include "dtensor/base/mix.h"
 #include "dtensor/tensor/cuda/math_variants.h"
 #include "dtensor/tensor/math/row.h"
-#include "dtensor/tensor/mix.h"
 
 // The maths kernels on a GPU. A team of up to a warp's threads takes a row, and each thread 1, 8 or
 // 16 neighbouring elements at a time, so the bodies are compiled once for each of those widths.

@@ -4,9 +4,9 @@
 #include <limits>
 
 #include "absl/strings/str_cat.h"
+#include "dtensor/base/text.h"
 #include "dtensor/tensor/cuda/runtime.h"
 #include "dtensor/tensor/error.h"
-#include "dtensor/tensor/text.h"
 
 namespace dtensor::cuda {
 

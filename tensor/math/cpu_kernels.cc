@@ -6,8 +6,8 @@
 #include <cmath>
 #include <utility>
 
+#include "dtensor/base/mix.h"
 #include "dtensor/tensor/math/row.h"
-#include "dtensor/tensor/mix.h"
 
 #define HWY_DISABLED_TARGETS \
   (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2)

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <bit>
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/tensor/gpu.h"
 #include "dtensor/tensor/math/cpu_kernels.h"
 #include "dtensor/tensor/math/threads.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::math {
 namespace {
@@ -178,7 +178,7 @@ void Launcher::Start() {
     if (batch_ == nullptr) return Gpu::Of(device).Run(launch_, tensors_);
     return batch_->Add(launch_, tensors_);
   }
-  cpu::ThreadPool* pool = ThreadScope::Current();
+  ThreadPool* pool = ThreadScope::Current();
   int64_t parts = 1;
   if (pool != nullptr) {
     const int64_t depth = launch_.kernel == Kernel::kFoldStack ? launch_.operands[1].depth : 1;

@@ -8,8 +8,8 @@
 #include <memory>
 #include <oneapi/dnnl/dnnl_threadpool_iface.hpp>
 
+#include "dtensor/base/status_util.h"
 #include "dtensor/tensor/math/threads.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor::math {
 namespace {
@@ -68,7 +68,7 @@ class LentThreads final : public dnnl::threadpool_interop::threadpool_iface {
     for (int i = 0; i < count; ++i) run(i);
   }
 
-  cpu::ThreadPool* pool = nullptr;
+  ThreadPool* pool = nullptr;
 
  private:
   static inline thread_local bool is_working_ = false;

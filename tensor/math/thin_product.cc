@@ -41,7 +41,7 @@ bool MultiplyIfThin(const Tensor& out, const Tensor& a, const Tensor& b, const T
       columns,
       accumulates};
   const int64_t all_columns = (out.ndim() == 3 ? out.shape()[0] : 1) * columns;
-  cpu::ThreadPool* pool = ThreadScope::Current();
+  ThreadPool* pool = ThreadScope::Current();
   const int64_t parts =
       pool == nullptr ? 1
                       : std::min<int64_t>(pool->size(), all_columns * depth / kWeightsWorthAThread);

@@ -2,25 +2,25 @@
 
 #include <utility>
 
-#include "dtensor/tensor/cpu/thread_pool.h"
+#include "dtensor/base/thread_pool.h"
 
 namespace dtensor::math {
 
 // While it lives, this thread's CPU maths is shared among `pool`.
 class ThreadScope {
  public:
-  explicit ThreadScope(cpu::ThreadPool& pool)
+  explicit ThreadScope(ThreadPool& pool)
       : outer_(std::exchange(current_, pool.size() > 1 ? &pool : nullptr)) {}
   ThreadScope(const ThreadScope&) = delete;
   ThreadScope& operator=(const ThreadScope&) = delete;
   ~ThreadScope() { current_ = outer_; }
 
   // Null if this thread works alone.
-  static cpu::ThreadPool* Current() { return current_; }
+  static ThreadPool* Current() { return current_; }
 
  private:
-  static inline thread_local cpu::ThreadPool* current_ = nullptr;
-  cpu::ThreadPool* const outer_;
+  static inline thread_local ThreadPool* current_ = nullptr;
+  ThreadPool* const outer_;
 };
 
 }  // namespace dtensor::math

@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/text.h"
 #include "dtensor/testing/fuzz/parsers.h"
 #include "dtensor/testing/matchers.h"
 

@@ -20,10 +20,10 @@ struct ListedTransfer {
 };
 
 // Plays transfers through without any data, tracking which addends each rank has of each box.
-class Rehearsal {
+class PlanValidator {
  public:
   // Starts from the plan's source layout.
-  explicit Rehearsal(const Plan& plan);
+  explicit PlanValidator(const Plan& plan);
 
   // Later transfers read the state as it is now.
   void BeginWave() { before_ = now_; }

@@ -1,13 +1,13 @@
-#include "dtensor/tensor/cpu/thread_pool.h"
+#include "dtensor/base/thread_pool.h"
 
 #include <sched.h>
 
 #include <algorithm>
 #include <chrono>
 
-#include "dtensor/tensor/cpu/relax.h"
+#include "dtensor/base/relax.h"
 
-namespace dtensor::cpu {
+namespace dtensor {
 namespace {
 
 // Returns the word's next value.
@@ -55,4 +55,4 @@ void ThreadPool::RunTasks() {
   }
 }
 
-}  // namespace dtensor::cpu
+}  // namespace dtensor

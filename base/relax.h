@@ -1,6 +1,6 @@
 #pragma once
 
-namespace dtensor::cpu {
+namespace dtensor {
 
 // Tells the core that this thread is spinning.
 inline void Relax() {
@@ -11,4 +11,4 @@ inline void Relax() {
 #endif
 }
 
-}  // namespace dtensor::cpu
+}  // namespace dtensor

@@ -1,4 +1,4 @@
-#include "dtensor/tensor/hash.h"
+#include "dtensor/base/hash.h"
 
 #include <xxhash.h>
 

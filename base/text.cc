@@ -1,4 +1,4 @@
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/text.h"
 
 #include <charconv>
 #include <cmath>
@@ -7,7 +7,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
-#include "dtensor/tensor/status_util.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 
-namespace dtensor::cpu {
+namespace dtensor {
 
 // The number of cores that this process may run on.
 int AvailableCores();
@@ -39,4 +39,4 @@ class ThreadPool {
   std::atomic<int> unfinished_ = 0;
 };
 
-}  // namespace dtensor::cpu
+}  // namespace dtensor

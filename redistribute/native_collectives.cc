@@ -1,9 +1,9 @@
-#include "dtensor/redistribute/textbook.h"
+#include "dtensor/redistribute/native_collectives.h"
 
 #include <algorithm>
 
+#include "dtensor/base/hash.h"
 #include "dtensor/redistribute/problem.h"
-#include "dtensor/tensor/hash.h"
 
 namespace dtensor {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "dtensor/tensor/host_device.h"
+#include "dtensor/base/host_device.h"
 
 namespace dtensor {
 

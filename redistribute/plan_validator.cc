@@ -1,11 +1,11 @@
-#include "dtensor/redistribute/rehearsal.h"
+#include "dtensor/redistribute/plan_validator.h"
 
 #include <algorithm>
 #include <set>
 
 #include "absl/strings/str_join.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/redistribute/problem.h"
-#include "dtensor/tensor/status_util.h"
 
 namespace dtensor {
 namespace {
@@ -36,7 +36,7 @@ std::optional<Dims> FindHole(const Holdings& holdings, const Box& box) {
 
 }  // namespace
 
-Rehearsal::Rehearsal(const Plan& plan) : plan_(plan) {
+PlanValidator::PlanValidator(const Plan& plan) : plan_(plan) {
   const Side& source = plan.problem().source;
   std::vector<std::set<int>> addends(source.lanes());
   for (const int rank : plan.from().layout().ranks()) {
@@ -47,7 +47,7 @@ Rehearsal::Rehearsal(const Plan& plan) : plan_(plan) {
   for (const std::set<int>& lane : addends) addends_by_lane_.emplace_back(lane.begin(), lane.end());
 }
 
-absl::Status Rehearsal::Apply(const ListedTransfer& transfer) {
+absl::Status PlanValidator::Apply(const ListedTransfer& transfer) {
   std::vector<Holding> arriving;
   for (const Holding& held : before_[transfer.from_rank]) {
     if (OverlapVolume(held.box, transfer.box) > 0) {
@@ -62,7 +62,7 @@ absl::Status Rehearsal::Apply(const ListedTransfer& transfer) {
   return absl::OkStatus();
 }
 
-absl::Status Rehearsal::Deliver(const Holding& arriving, const ListedTransfer& transfer) {
+absl::Status PlanValidator::Deliver(const Holding& arriving, const ListedTransfer& transfer) {
   std::vector<Holding> after;
   int64_t met = 0;
   for (Holding& held : now_[transfer.to_rank]) {
@@ -93,7 +93,7 @@ absl::Status Rehearsal::Deliver(const Holding& arriving, const ListedTransfer& t
   return absl::OkStatus();
 }
 
-absl::Status Rehearsal::CheckFinished(int rank, const Box& box) const {
+absl::Status PlanValidator::CheckFinished(int rank, const Box& box) const {
   std::vector<Holding> finished;
   if (const auto held = now_.find(rank); held != now_.end()) {
     std::ranges::copy_if(held->second, std::back_inserter(finished), [&](const Holding& holding) {
@@ -107,7 +107,7 @@ absl::Status Rehearsal::CheckFinished(int rank, const Box& box) const {
                  absl::StrJoin(*hole, ", "), "]; plan again");
 }
 
-const std::vector<int>& Rehearsal::FinalAddendsOf(int rank) const {
+const std::vector<int>& PlanValidator::FinalAddendsOf(int rank) const {
   return addends_by_lane_[addends_by_lane_.size() > 1 ? plan_.problem().source.LaneOf(rank) : 0];
 }
 

@@ -1,4 +1,4 @@
-#include "dtensor/tensor/status_util.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor {
 

@@ -1,4 +1,6 @@
-#include "dtensor/placement/json_reader.h"
+#include "dtensor/base/json_reader.h"
+
+#include <iconv.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -11,11 +13,10 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "dtensor/tensor/status_util.h"
-#include "dtensor/tensor/text.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
 
 namespace dtensor {
 namespace {
@@ -97,16 +98,20 @@ bool IsUtf16(std::string_view text) {
   return text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff");
 }
 
-// Outside ASCII, JSON has only strings, where \uXXXX spells the same code units.
-std::string Utf16ToEscapedAscii(std::string_view text) {
-  const size_t high = text[0] == '\xff' ? 1 : 0;
-  std::string ascii;
-  for (size_t at = 2; at + 1 < text.size(); at += 2) {
-    const int unit = (text[at + high] & 0xff) << 8 | (text[at + 1 - high] & 0xff);
-    ascii +=
-        unit < 0x80 ? std::string(1, static_cast<char>(unit)) : absl::StrFormat("\\u%04x", unit);
-  }
-  return ascii;
+absl::StatusOr<std::string> FromUtf16(std::string text) {
+  std::string utf8(text.size() / 2 * 3, '\0');
+  char *from = text.data(), *to = utf8.data();
+  // An odd byte at the end is a line end that another tool has added.
+  size_t unread = text.size() / 2 * 2, room = utf8.size();
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<intptr_t>(converter) == -1)
+    return Invalid("this host can't read UTF-16; save it as UTF-8");
+  iconv(converter, &from, &unread, &to, &room);
+  iconv_close(converter);
+  if (unread > 0)
+    return Invalid("byte ", from - text.data(), " is not valid UTF-16; save it as UTF-8");
+  utf8.resize(utf8.size() - room);
+  return utf8;
 }
 
 size_t EditDistance(std::string_view a, std::string_view b) {
@@ -153,12 +158,15 @@ absl::StatusOr<std::string> ReadDocumentFile(const std::string& path) {
     if (!IsUtf16(text) && part.find('\0') != std::string_view::npos)
       return Invalid(Quoted(path), " holds a NUL byte, so it is not a text file; check the path");
   }
-  if (IsUtf16(text)) return Utf16ToEscapedAscii(text);
+  if (IsUtf16(text)) return WithContext(FromUtf16(std::move(text)), Quoted(path));
   return std::string(absl::StripPrefix(text, kByteOrderMark));
 }
 
 absl::StatusOr<JsonValue> JsonValue::Parse(std::string_view text) {
-  if (IsUtf16(text)) return Parse(Utf16ToEscapedAscii(text));
+  if (IsUtf16(text)) {
+    DT_ASSIGN_OR_RETURN(const std::string utf8, FromUtf16(std::string(text)));
+    return Parse(utf8);
+  }
   DT_ASSIGN_OR_RETURN(auto document, ParseDocument(text, /*by_hand=*/true));
   return JsonValue(std::move(document), "");
 }

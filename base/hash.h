@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "absl/types/span.h"
-#include "dtensor/tensor/mix.h"
+#include "dtensor/base/mix.h"
 
 namespace dtensor {
 

@@ -1,4 +1,4 @@
-#include "dtensor/placement/json_writer.h"
+#include "dtensor/base/json_writer.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "dtensor/placement/json_reader.h"
+#include "dtensor/base/json_reader.h"
 
 namespace dtensor {
 
