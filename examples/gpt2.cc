@@ -7,7 +7,7 @@
 #include <iostream>
 #include <sstream>
 
-#include "dtensor/examples/gpt2.h"
+#include "gpt2.h"
 
 namespace {
 

@@ -2,14 +2,14 @@
 //
 //   dtensor launch -n 4 -- train README.md --mesh fsdp=2,tp=2 --sequence-parallel --save run
 
-#include <CLI/CLI.hpp>
 #include <cstdio>
 #include <fstream>
 #include <iostream>
 #include <iterator>
 #include <random>
 
-#include "dtensor/examples/llama.h"
+#include "CLI/CLI.hpp"
+#include "llama.h"
 
 namespace {
 

@@ -92,6 +92,10 @@ def add_shared_libraries(prefix: Path, direct: Iterable[Path]) -> None:
     needed = {library for each in direct for library in loaded_by(each) | {each}}
     for library in needed:
         copy(library, prefix / "lib/dtensor" / library.name)
+    add_licences(prefix, needed)
+
+
+def add_licences(prefix: Path, needed: set[Path]) -> None:
     for record in (TOOLCHAIN / "conda-meta").glob("*.json"):
         package = json.loads(record.read_text())
         if not needed.intersection(TOOLCHAIN / file for file in package["files"]):
@@ -153,6 +157,12 @@ def lay_out(prefix: Path, with_cuda: bool) -> None:
     for path in [ROOT / "LICENSE", *ROOT.glob("*.md"), *(ROOT / "docs").glob("*.*")]:
         if path.suffix in ("", ".md", ".svg", ".json"):
             copy(path, prefix / "share/doc/dtensor" / path.relative_to(ROOT))
+    for path in (ROOT / "examples").iterdir():
+        if path.suffix in (".cc", ".h", ".json", ".py") and not path.stem.endswith("_test"):
+            copy(path, prefix / "share/doc/dtensor/examples" / path.name)
+    # train.cc reads its flags with it.
+    shutil.copytree(TOOLCHAIN / "include/CLI", prefix / "share/doc/dtensor/examples/CLI")
+    add_licences(prefix, {TOOLCHAIN / "include/CLI/CLI.hpp"})
 
 
 def install(staged: Path, prefix: Path) -> None:

@@ -77,6 +77,16 @@ class Outside(unittest.TestCase):
             run(os.environ["CXX"], f"{source}.cc", *flags, "-o", source, cwd=self.project)
             self.assertIn(printed, run(self.project / source, env={}))
 
+        manual = prefix / "share/doc/dtensor"
+        for page in manual.glob("**/*.md"):
+            for link in re.findall(r"\]\(([./]*examples/[^)]+)\)", page.read_text()):
+                self.assertTrue((page.parent / link).exists(), link)
+        flags = shlex.split(run("pkg-config", "--cflags", "dtensor", env=search))
+        # A copy of the system's would hide that CLI11 is missing.
+        self.assertTrue((manual / "examples/CLI/CLI.hpp").exists())
+        for example in ("train.cc", "gpt2.cc"):
+            run(os.environ["CXX"], "-fsyntax-only", manual / "examples" / example, *flags)
+
     def test_a_package_runs_anywhere(self):
         run(ROOT / "dev", "package", "packed.tar.gz", cwd=self.folder)
         with tarfile.open(self.folder / "packed.tar.gz") as archive:

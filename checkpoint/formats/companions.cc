@@ -9,7 +9,7 @@
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/checkpoint/formats/find_files.h"
+#include "dtensor/checkpoint/formats/folder.h"
 #include "dtensor/checkpoint/storage/model_files.h"
 #include "dtensor/checkpoint/storage/staging.h"
 
@@ -174,7 +174,7 @@ std::string WeightsNameFor(const Contents& contents, const Companions& companion
 
 void WarnOfUnreadWeights(const std::string& folder, Contents& contents) {
   const ReadFileSet read(contents);
-  std::vector<std::string> unread = WeightsIn(folder);
+  std::vector<std::string> unread = Folder(folder).FindWeights();
   std::erase_if(unread, [&](const fs::path& path) {
     return read.Has(path) || read.IsOtherCopy(path.filename()) ||
            MatchesAny(path.filename(), {"@(optim|scheduler|scaler|rng_state|extra_state)*"});

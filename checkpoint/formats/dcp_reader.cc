@@ -9,9 +9,10 @@
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/chunks.h"
+#include "dtensor/checkpoint/formats/format.h"
 #include "dtensor/checkpoint/formats/other_entries.h"
 #include "dtensor/checkpoint/formats/output.h"
-#include "dtensor/checkpoint/formats/readers.h"
+#include "dtensor/checkpoint/formats/rank_file_names.h"
 #include "dtensor/checkpoint/formats/torch_file.h"
 #include "dtensor/checkpoint/formats/torch_state.h"
 #include "dtensor/checkpoint/formats/zip.h"
@@ -280,17 +281,38 @@ class DcpReader {
   ZstdChunks zstd_{store_};
 };
 
-}  // namespace
-
-absl::Status ReadDcp(const std::vector<std::string>& metadata, const WillRead& will_read,
-                     Contents& contents) {
+absl::Status ReadDcp(const FoundFiles& found, const SourceOptions& options, Contents& contents) {
+  if (found.are_named)
+    return Invalid(Quoted(found.paths[0]), " is one file of a DCP; name its folder");
   contents.format = "dcp";
-  DcpReader reader(will_read, contents);
-  for (const std::string& path : metadata)
-    DT_RETURN_IF_ERROR(reader.AddMetadata(path, &path == &metadata.back()));
+  DcpReader reader(options.will_read, contents);
+  for (const std::string& path : found.paths)
+    DT_RETURN_IF_ERROR(reader.AddMetadata(path, &path == &found.paths.back()));
   // The parsed metadata is many times the size of what is kept of it.
   malloc_trim(0);
   return reader.Finish();
 }
+
+// The one metadata file, or each rank's.
+absl::StatusOr<Paths> FindDcp(const Folder& folder, bool /*has_layout*/) {
+  if (Paths whole = folder.Find({".metadata"}); !whole.empty()) return whole;
+  Paths each = folder.Find({"__[0-9]*.metadata"});
+  if (each.empty()) {
+    if (folder.Find({"*.distcp"}).empty()) return each;
+    return Damaged(Quoted(folder.path()),
+                   " has .distcp files but no .metadata, which is hidden and "
+                   "written last; copy it too, or save again");
+  }
+  for (const std::string& data : folder.Find({"__[0-9]*_*.distcp"})) {
+    const std::string own = data.substr(0, data.rfind('_')) + ".metadata";
+    if (!std::ranges::binary_search(each, own)) return Damaged(Quoted(own), " is missing");
+  }
+  if (const auto gap = FindGap(each, 0)) return Damaged(Quoted(*gap), " is missing");
+  return each;
+}
+
+}  // namespace
+
+const Format kDistributedCheckpoint = {FindDcp, "@(.metadata|*.metadata|*.distcp)", ReadDcp};
 
 }  // namespace dtensor::checkpoint

@@ -8,9 +8,8 @@
 #include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/companions.h"
 #include "dtensor/checkpoint/formats/file_entry.h"
-#include "dtensor/checkpoint/formats/find_files.h"
+#include "dtensor/checkpoint/formats/format.h"
 #include "dtensor/checkpoint/formats/output.h"
-#include "dtensor/checkpoint/formats/rank_file_names.h"
 #include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/checkpoint/models/needed_tensors.h"
 #include "dtensor/checkpoint/models/shape_check.h"
@@ -42,43 +41,6 @@ absl::Status LoadConfig(const std::string& folder, const std::optional<std::stri
         absl::StrCat("the config is not used: ", config.status().message()));
   }
   return absl::OkStatus();
-}
-
-absl::Status Read(const FoundFiles& found, SourceOptions options, bool is_one_named_file,
-                  Contents& contents) {
-  switch (found.kind) {
-    case FoundFiles::Kind::kShards:
-      return ReadFiles(found.paths, "", contents);
-    case FoundFiles::Kind::kIndex:
-      return ReadFiles({}, found.paths[0], contents);
-    case FoundFiles::Kind::kDcp:
-      return ReadDcp(found.paths, options.will_read, contents);
-    case FoundFiles::Kind::kRanks:
-      return ReadRanks(found.paths[0], contents);
-    case FoundFiles::Kind::kFiles:
-      break;
-  }
-  if (found.has_usual_name || is_one_named_file) return ReadFiles(found.paths, "", contents);
-  const bool has_shards = found.paths.size() > 1 && HoldsSavedShards(found.paths[0]);
-  if (has_shards) options.planned = nullptr;
-  return has_shards || options.open.from || options.planned != nullptr
-             ? ReadBareRanks(found.paths, options, contents)
-             : ReadFiles(found.paths, "", contents);
-}
-
-absl::Status CheckFileNames(const FoundFiles& found, bool has_layout) {
-  if (found.kind == FoundFiles::Kind::kShards) {
-    // A file with only whole tensors leaves no hole.
-    if (const auto gap = FindGap(found.paths, 1)) return Damaged(Quoted(*gap), " is missing");
-    const std::string& last = found.paths.back();
-    const std::string all = std::filesystem::path(last).parent_path();
-    const absl::StatusOr<FoundFiles> beside = FoundFiles::At(all.empty() ? "." : all, false);
-    if (beside.ok() && beside->kind == found.kind && beside->paths.size() > found.paths.size())
-      return Damaged("the shards beside ", Quoted(last), " are missing; name their folder");
-  } else if (found.kind != FoundFiles::Kind::kFiles) {
-    return absl::OkStatus();
-  }
-  return CheckNamesShowNoMore(found.paths, has_layout);
 }
 
 absl::Status CheckWhatTrainersSay(const FoundFiles& found, const Contents& contents) {
@@ -115,7 +77,7 @@ bool IsHeldToConfig(const std::string& file) {
     return !index.ok() || !IsOwnHfIndex(*index);
   }
   return IsMainWeightsFile(name) ||
-         std::ranges::none_of(WeightsIn(folder), [](const std::filesystem::path& other) {
+         std::ranges::none_of(Folder(folder).FindWeights(), [](const std::filesystem::path& other) {
            return IsMainWeightsFile(other.filename());
          });
 }
@@ -143,23 +105,24 @@ absl::Status JudgeWholeness(absl::Status names, bool config_is_for_it, const Ope
 }  // namespace
 
 absl::StatusOr<Contents> OpenContents(const std::string& path, const SourceOptions& options) {
-  const bool is_folder = IsFolder(path);
   const bool has_layout = options.open.from || options.planned != nullptr;
   DT_ASSIGN_OR_RETURN(const FoundFiles found, FoundFiles::At(path, has_layout));
   const bool is_one_named_file =
-      !is_folder && found.kind == FoundFiles::Kind::kFiles && found.paths.size() == 1;
+      found.are_named && found.format == &kLooseFiles && found.paths.size() == 1;
   Contents contents;
   contents.store->takes_first_replica = options.open.first_replica;
   DT_RETURN_IF_ERROR(LoadConfig(FolderOfSource(path), options.open.config, contents));
-  absl::Status names = CheckFileNames(found, has_layout);
-  const absl::Status read = Read(found, options, is_one_named_file, contents);
+  const Format& format = *found.format;
+  absl::Status names = format.check_names != nullptr ? format.check_names(found.paths, has_layout)
+                                                     : absl::OkStatus();
+  const absl::Status read = format.read(found, options, contents);
   // Either explains any other failure.
   DT_RETURN_IF_ERROR(contents.store->files().CheckUnchanged());
   if (!read.ok()) return names.ok() || options.open.partial ? read : names;
 
-  if (is_folder && contents.format == "safetensors") contents.format = "hf";
+  if (!found.are_named && contents.format == "safetensors") contents.format = "hf";
   DT_RETURN_IF_ERROR(AsDamage(SortItems(contents.items)));
-  if (is_folder) WarnOfUnreadWeights(path, contents);
+  if (!found.are_named) WarnOfUnreadWeights(path, contents);
   names.Update(CheckWhatTrainersSay(found, contents));
   DT_RETURN_IF_ERROR(JudgeWholeness(
       names, !is_one_named_file || !contents.config || IsHeldToConfig(found.paths[0]), options.open,

@@ -1,13 +1,15 @@
 // Reads our own format: a file for each rank, and a manifest.
 
 #include <algorithm>
+#include <fstream>
 
+#include "absl/strings/match.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/checkpoint/formats/chunks.h"
+#include "dtensor/checkpoint/formats/format.h"
 #include "dtensor/checkpoint/formats/rank_parts.h"
 #include "dtensor/checkpoint/formats/ranks_format.h"
-#include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/placement/layout_json.h"
 
 namespace dtensor::checkpoint {
@@ -94,9 +96,11 @@ absl::Status ReadRankFile(int rank, const std::string& path, std::map<std::strin
   return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::Status ReadRanks(const std::string& manifest, Contents& contents) {
+absl::Status ReadRanks(const FoundFiles& found, const SourceOptions& /*options*/,
+                       Contents& contents) {
+  if (found.paths.size() > 1)
+    return Invalid("there are several manifests; name one, like ", Quoted(found.paths[0]));
+  const std::string& manifest = found.paths[0];
   contents.format = "ranks";
   contents.is_own = true;
   auto tensors = WithContext(ParseManifest(manifest, contents), Quoted(manifest));
@@ -117,5 +121,22 @@ absl::Status ReadRanks(const std::string& manifest, Contents& contents) {
   }
   return absl::OkStatus();
 }
+
+bool IsOurManifest(const std::string& path) {
+  std::string start(256, '\0');
+  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  return absl::StrContains(start, kRanksFormat);
+}
+
+absl::StatusOr<Paths> FindManifest(const Folder& folder, bool /*has_layout*/) {
+  const Paths manifest = folder.Find({kManifestName});
+  const bool is_ours = !manifest.empty() &&
+                       (IsOurManifest(manifest[0]) || !folder.Find({"rank-*.safetensors"}).empty());
+  return is_ours ? manifest : Paths();
+}
+
+}  // namespace
+
+const Format kRanksWithManifest = {FindManifest, kManifestName, ReadRanks};
 
 }  // namespace dtensor::checkpoint

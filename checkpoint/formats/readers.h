@@ -10,8 +10,8 @@
 #include "dtensor/checkpoint/options.h"
 #include "dtensor/placement/bound_layout.h"
 
-// One reader for each kind of checkpoint. They read only what describes the tensors, and fill in
-// `contents`, whose config is loaded already. Damage is a DataLoss.
+// Opening a checkpoint, and the readers that several formats share. They read only what describes
+// the tensors, and fill in `contents`, whose config is loaded already. Damage is a DataLoss.
 namespace dtensor::checkpoint {
 
 // Whether any of a box of a tensor will be read. Looking into a DCP's chunk costs several reads, so
@@ -32,12 +32,6 @@ absl::StatusOr<Contents> OpenContents(const std::string& path, const SourceOptio
 // index, `files` is empty.
 absl::Status ReadFiles(const std::vector<std::string>& files, const std::string& index,
                        Contents& contents);
-
-// `metadata` is the one file, or each rank's.
-absl::Status ReadDcp(const std::vector<std::string>& metadata, const WillRead& will_read,
-                     Contents& contents);
-
-absl::Status ReadRanks(const std::string& manifest, Contents& contents);
 
 // Whether it is a torch.save file with a DTensor or a ShardedTensor.
 bool HoldsSavedShards(const std::string& file);
