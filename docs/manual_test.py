@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
-from testing import jobs
+from testing import jobs, tutorials
 from testing.checkpoint_files import CommandTest, counting, save
 from testing.tiny_models import llama, meta_name, write_model
 
@@ -58,6 +58,14 @@ class Manual(CommandTest):
             self.assertEqual(picture.read_text(), (ROOT / picture).read_text(), picture)
             ElementTree.parse(picture)
         self.assertTrue(Path("docs/plan.svg").exists())
+
+    def test_the_tutorials_can_be_followed(self):
+        self.make_checkpoints()
+        Path("bazel-bin").symlink_to(ROOT)
+        shutil.copy(ROOT / "LICENSE", ".")
+        tutorials.follow(ROOT / "docs/tutorial_training.md")
+        # The conformance test compares its output, on the real model.
+        tutorials.follow(ROOT / "docs/tutorial_checkpoints.md", compares_output=False)
 
     def test_the_layouts_and_the_plan_are_valid(self):
         for layout in blocks(ROOT / "docs/layouts.md", "json"):

@@ -19,11 +19,12 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from testing import jobs
+from testing import jobs, tutorials
 from testing.checkpoint_files import GOLDEN, CommandTest
 
 MODELS = {"gpt2": "openai-community/gpt2", "llama": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 GPT2 = str(Path("bazel-bin/examples/gpt2").absolute())
+TUTORIAL = Path("docs/tutorial_checkpoints.md").absolute()
 TOKENS = torch.tensor([[5, 17, 3, 42, 8, 61, 29]])
 torch.set_grad_enabled(False)
 
@@ -221,6 +222,10 @@ class ConformanceTest(CommandTest):
             torch.testing.assert_close(
                 gpt2_block(states[1], load_ranks("tp", "h.1.")), states[2], rtol=1e-4, atol=1e-4
             )
+
+    def test_the_tutorial_shows_what_the_commands_print(self):
+        Path("SmolLM2-135M-Instruct").symlink_to(download("llama"))
+        tutorials.follow(TUTORIAL)
 
     def test_a_llama_block_from_rank_files(self):
         source = download("llama")
