@@ -5,10 +5,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
-#include <future>
 #include <numeric>
 #include <ranges>
-#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "dtensor/tensor/error.h"
@@ -85,25 +83,38 @@ ncclResult_t Enqueue(const Operation& operation, absl::Span<std::byte* const> ba
   return ncclInvalidArgument;
 }
 
-// NCCL's teardown can wait for a stalled peer for ever. It is then left to its thread.
-bool RunForAtMost(std::chrono::milliseconds longest, int gpu, std::function<void()> work) {
-  std::packaged_task<void()> task([gpu, work = std::move(work)] {
-    cudaSetDevice(gpu);
-    work();
-  });
-  const std::future<void> ended = task.get_future();
-  std::thread thread(std::move(task));
-  const bool has_ended = ended.wait_for(longest) == std::future_status::ready;
-  has_ended ? thread.join() : thread.detach();
-  return has_ended;
-}
-
 std::vector<int> Sorted(std::vector<int> ranks) {
   std::ranges::sort(ranks);
   return ranks;
 }
 
 }  // namespace
+
+Comms::Ender::Ender(int gpu) {
+  std::promise<void> ready;
+  const std::future<void> is_ready = ready.get_future();
+  thread_ = std::thread([gpu, ready = std::move(ready), task = task_.get_future()]() mutable {
+    cudaSetDevice(gpu);
+    ready.set_value();
+    task.get()();
+  });
+  is_ready.wait();
+}
+
+Comms::Ender::~Ender() {
+  if (!thread_.joinable()) return;
+  task_.set_value(Task([] {}));
+  thread_.join();
+}
+
+bool Comms::Ender::RunForAtMost(std::chrono::milliseconds longest, std::function<void()> work) {
+  Task task(std::move(work));
+  const std::future<void> ended = task.get_future();
+  task_.set_value(std::move(task));
+  const bool has_ended = ended.wait_for(longest) == std::future_status::ready;
+  has_ended ? thread_.join() : thread_.detach();
+  return has_ended;
+}
 
 void Comms::CheckVersion() {
   int version = 0;
@@ -125,7 +136,9 @@ size_t Comms::IdBytes() { return sizeof(ncclUniqueId); }
 
 void Comms::Open(std::string_view id, int rank, int size) {
   rank_ = rank;
-  cudaGetDevice(&gpu_);
+  int gpu = 0;
+  cudaGetDevice(&gpu);
+  ender_.emplace(gpu);
   ncclUniqueId unique;
   id.copy(unique.internal, sizeof(unique.internal));
   ncclConfig_t config = ConfigOf(/*is_root=*/true);
@@ -212,7 +225,11 @@ void Comms::Settle(ncclComm_t handle, std::string_view what) {
     ncclResult_t state = ncclSuccess;
     Check(ncclCommGetAsyncError(handle, &state), what);
     Check(state, what);
-    if (state == ncclSuccess) return;
+    if (state != ncclSuccess) continue;
+    // Before NCCL 2.26 only another call joins the last one's thread. Until then `handle` points to
+    // this thread's job, which launches reuse, and an abort would join and clear that under them.
+    int size = 0;
+    return Check(ncclCommCount(handle, &size), what);
   }
 }
 
@@ -235,7 +252,7 @@ void Comms::Abort() {
     handles = std::exchange(handles_, {});
   }
   if (handles.empty()) return;
-  RunForAtMost(kLongestAbort, gpu_, [handles, shared = shared_] {
+  ender_->RunForAtMost(kLongestAbort, [handles, shared = shared_] {
     // NCCL wants no other thread inside it, so only a launch that is stuck is aborted from outside.
     std::unique_lock launching(shared->launching, std::defer_lock);
     for (int naps = 0; naps < kNapsForLaunch && !launching.try_lock(); ++naps)
@@ -263,7 +280,7 @@ void Comms::Close(std::chrono::milliseconds timeout) {
     }
   };
   timeout = std::min<std::chrono::milliseconds>(timeout, std::chrono::years(1));
-  if (!RunForAtMost(timeout, gpu_, close)) throw Error(absl::DeadlineExceededError("leaving"));
+  if (!ender_->RunForAtMost(timeout, close)) throw Error(absl::DeadlineExceededError("leaving"));
 }
 
 }  // namespace dtensor::nccl

@@ -1,10 +1,13 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -82,12 +85,30 @@ class Comms {
     ncclComm* splitting = nullptr;
   };
 
+  // The thread that aborts or closes. It selects the GPU in advance, since CUDA may block any call
+  // while a kernel is stuck.
+  class Ender {
+   public:
+    explicit Ender(int gpu);
+    ~Ender();
+
+    // Only once. NCCL's teardown can wait for a stalled peer for ever, and is then left running.
+    bool RunForAtMost(std::chrono::milliseconds longest, std::function<void()> work);
+
+   private:
+    using Task = std::packaged_task<void()>;
+
+    std::promise<Task> task_;
+    std::thread thread_;
+  };
+
   void AddGroup(Group group, std::string_view what);
   std::unique_lock<std::mutex> LockToUse();
   void Settle(ncclComm* handle, std::string_view what);
 
   int rank_ = 0;
-  int gpu_ = 0;
+  // For whoever takes the handles away.
+  std::optional<Ender> ender_;
   std::vector<Group> groups_;
   const std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
   // Over the rest. It is never held while NCCL waits for a peer.

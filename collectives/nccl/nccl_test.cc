@@ -5,6 +5,7 @@
 
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/collectives/join.h"
+#include "dtensor/collectives/nccl/comms.h"
 #include "dtensor/testing/gpu/doubles.h"
 #include "dtensor/testing/ranks.h"
 #include "dtensor/testing/redistribute_checker.h"
@@ -234,6 +235,16 @@ TEST(Nccl, AnAbortFreesARankThatConnectsOrSplitsWithoutItsPeers) {
     const Move move{{8}, L("a=2,b=2:R,P"), L("a=2,b=2:R,R")};
     return MakeSource(world, move).Redistribute(move.to).status();
   });
+}
+
+TEST(Nccl, AnAbortNeedsNoCallOfCudaThatAStuckKernelCouldBlock) {
+  nccl::Comms comms;
+  comms.Open(nccl::Comms::MakeId(), 0, 1);
+  const gpu::Counts before = gpu::CountsOf(0);
+  comms.Abort();
+  const gpu::Counts during = gpu::CountsOf(0) - before;
+  EXPECT_EQ(during.live_communicators, -2);
+  EXPECT_EQ(during.selections, 0);
 }
 
 TEST(Nccl, RefusesAWorldThatDiffersFromTheFirstInSharingGpus) {

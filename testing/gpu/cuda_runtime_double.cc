@@ -70,6 +70,7 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaSetDevice(int device) {
   if (Machine::IsInherited()) return cudaErrorInitializationError;
   if (device < 0 || device >= Machine::Access()->device_count()) return cudaErrorInvalidDevice;
+  ++Machine::Access()->counts(device).selections;
   Machine::CurrentDevice() = device;
   has_context = true;
   return cudaSuccess;

@@ -42,6 +42,7 @@ struct Counts {
   int64_t pool_growths = 0;
   int64_t pinned_allocations = 0;
   int64_t events_made = 0;
+  int64_t selections = 0;
   int64_t host_waits = 0;
   int64_t copies = 0;
   // To or from host memory that is not pinned. CUDA may make the host wait for those.

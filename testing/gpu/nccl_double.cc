@@ -35,6 +35,7 @@ ncclResult_t CheckIdle(const Machine::Access& machine, ncclComm_t comm) {
     return Refuse(machine, "a communicator is used after its end");
   if (comm->job)
     return Refuse(machine, "a communicator is used while its last call is in progress");
+  comm->has_unjoined_job = false;
   return comm->error;
 }
 
@@ -51,6 +52,7 @@ ncclResult_t StartJob(Machine::Access& machine, ncclComm_t comm, std::function<b
   ++machine->counts(comm->device).threads_started;
   comm->job = std::move(job);
   comm->has_been_polled = false;
+  comm->has_unjoined_job = true;
   return ncclInProgress;
 }
 
@@ -120,6 +122,8 @@ ncclResult_t CheckCall(const Machine::Access& machine, const NcclCall& call) {
   if (const ncclResult_t idle = CheckIdle(machine, call.comm); idle != ncclSuccess) return idle;
   if (call.comm->is_finalized)
     return Refuse(machine, "a communicator is used after it is finalised");
+  if (call.comm->parent != nullptr && call.comm->parent->has_unjoined_job)
+    return Refuse(machine, "a call overwrites the record of its parent's unjoined job");
   if (call.type < 0 || call.type >= ncclNumTypes) return Refuse(machine, "NCCL has no such type");
   const bool reduces = call.kind == NcclCall::kAllReduce || call.kind == NcclCall::kReduceScatter;
   if (reduces && call.type >= ncclFloat8e4m3)
@@ -244,8 +248,16 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* resu
   return StartJob(machine, comm,
                   [=, host = &*machine, kept = *config, child = ncclComm_t{}]() mutable {
                     if (child == nullptr) *result = child = MakeChild(*host, comm, number, kept);
+                    if (child != nullptr) child->parent = comm;
                     return child != nullptr && HaveAllCome(child);
                   });
+}
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
+  const Machine::Access machine;
+  if (const ncclResult_t idle = CheckIdle(machine, comm); idle != ncclSuccess) return idle;
+  *count = comm->size;
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {

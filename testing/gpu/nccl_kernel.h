@@ -23,6 +23,9 @@ struct ncclComm {
   // What its last call has left to do. It is tried at each poll but the first.
   std::function<bool()> job = nullptr;
   bool has_been_polled = false;
+  // Until NCCL 2.26, only the next call on it joins that job's thread, and a poll doesn't.
+  bool has_unjoined_job = false;
+  const ncclComm* parent = nullptr;
   ncclResult_t error = ncclSuccess;
   // Whether a thread has it in an open group, or is inside a blocking call on it.
   bool is_in_use = false;
