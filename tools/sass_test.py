@@ -80,3 +80,9 @@ class SassTest(unittest.TestCase):
         for kernel in self.named(r"sm_(90|100) .*by16::Quantize"):
             with self.subTest(kernel.name):
                 self.assertRegex(" ".join(kernel.opcodes), r"F2FP\.SATFINITE\.E[45]M[32]")
+
+    def test_no_variant_fuses_a_product_with_a_sum(self):
+        # These have no quotient or function, whose own code would have the instruction.
+        for kernel in self.named(r"::(Rotate|Rescale|Sgd),"):
+            with self.subTest(kernel.name):
+                self.assertNotIn("FFMA", kernel.opcodes)

@@ -30,7 +30,7 @@ DT_KERNEL Result EachLane(Compute compute) {
 // clang-format off
 DT_KERNEL Reals operator+(Reals a, Reals b) DT_LANEWISE(Reals, a.lanes[i] + b.lanes[i])
 DT_KERNEL Reals operator-(Reals a, Reals b) DT_LANEWISE(Reals, a.lanes[i] - b.lanes[i])
-DT_KERNEL Reals operator*(Reals a, Reals b) DT_LANEWISE(Reals, a.lanes[i] * b.lanes[i])
+DT_KERNEL Reals operator*(Reals a, Reals b) DT_LANEWISE(Reals, Product(a.lanes[i], b.lanes[i]))
 DT_KERNEL Reals operator/(Reals a, Reals b) DT_LANEWISE(Reals, a.lanes[i] / b.lanes[i])
 DT_KERNEL Reals operator-(Reals a) DT_LANEWISE(Reals, -a.lanes[i])
 DT_KERNEL Mask operator<(Reals a, Reals b) DT_LANEWISE(Mask, a.lanes[i] < b.lanes[i])

@@ -35,6 +35,10 @@ DT_KERNEL T TeamFold(T value, Combine combine) {
   return value;
 }
 
+// Never fused with a sum. nvcc would choose that anew in each variant, and an element's bits would
+// then depend on the layout that it is in.
+DT_KERNEL float Product(float a, float b) { return __fmul_rn(a, b); }
+
 // The host sees no later write of this thread before the earlier ones.
 DT_KERNEL void PublishToHost() { __threadfence_system(); }
 

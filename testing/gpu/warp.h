@@ -24,6 +24,7 @@ const char* RunWarp(absl::FunctionRef<void()> body, int team_threads = kMostThre
 
 int Thread();
 int TeamThreads();
+inline float Product(float a, float b) { return a * b; }
 inline void PublishToHost() {}
 // These must be aligned.
 uint4 LoadVector(const std::byte& from);
