@@ -8,6 +8,7 @@
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/tensor/cpu/strided_loop.h"
@@ -297,6 +298,22 @@ TEST(GpuStreams, MemoryIsNotFreedUnderAnotherStream) {
     scope.emplace(world.device(), own);
     EXPECT_EQ(copy.At({5}).ToInteger(), 5);
     EXPECT_EQ(sum.At({5}).ToInteger(), 10);
+  });
+}
+
+TEST(GpuStreams, OneHandleMayNameAnotherStreamInEachThread) {
+  OnRanks(1, [](World& world) {
+    const Tensor ones = Tensor::Full({cuda::HostCopier::kRingBytes}, 1, DType::kU8);
+    const Tensor sent = Tensor::Empty(ones.shape(), DType::kU8, world.allocator());
+    const Tensor twos = Tensor::Full({8}, 2, DType::kU8, world.allocator());
+    ASSERT_OK(world.Synchronize());
+    const StreamScope scope(world.device(), cudaStreamPerThread);
+    sent.CopyFrom(ones);
+    std::thread([&] {
+      const StreamScope its_own(world.device(), cudaStreamPerThread);
+      EXPECT_EQ(twos.At({0}).ToInteger(), 2);
+    }).join();
+    EXPECT_TRUE(sent.ToVector<uint8_t>() == ones.ToVector<uint8_t>());
   });
 }
 

@@ -26,10 +26,13 @@ Range HostCopier::Ring::Take(int64_t bytes) {
 
 // A ring never makes one stream wait for another, which might be waiting for this thread.
 HostCopier::Lease HostCopier::Borrow(CudaStream stream) {
+  // A handle won't do: cudaStreamPerThread names another stream in each thread.
+  unsigned long long id = 0;
+  Check(cudaStreamGetId(stream, &id), "a copy");
   std::unique_ptr<Ring> ring;
   {
     const std::lock_guard lock(mutex_);
-    auto found = std::ranges::find(spare_rings_, stream, &Ring::stream);
+    auto found = std::ranges::find(spare_rings_, id, &Ring::stream_id);
     if (found == spare_rings_.end()) {
       found = std::ranges::find_if(spare_rings_, [](const auto& spare) {
         return spare->uses.empty() || spare->uses.back().done.IsReached();
@@ -41,7 +44,7 @@ HostCopier::Lease HostCopier::Borrow(CudaStream stream) {
     }
   }
   if (ring == nullptr) ring = std::make_unique<Ring>(AllocatePinned(kRingBytes));
-  ring->stream = stream;
+  ring->stream_id = id;
   return {ring.release(), [this](Ring* lent) {
             const std::lock_guard lock(mutex_);
             spare_rings_.emplace_back(lent);

@@ -39,7 +39,7 @@ class HostCopier {
 
     std::byte* memory;
     // Of all its uses, which are listed oldest first.
-    CudaStream stream = nullptr;
+    uint64_t stream_id = 0;
     std::deque<Use> uses = {};
     int64_t next = 0;
   };

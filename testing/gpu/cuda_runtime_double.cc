@@ -108,6 +108,12 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return cudaSuccess;
 }
 
+cudaError_t cudaStreamGetId(cudaStream_t handle, unsigned long long* id) {
+  const CUstream_st* stream = Machine::Access()->StreamOf(handle, Machine::CurrentDevice());
+  *id = reinterpret_cast<uintptr_t>(stream);
+  return stream != nullptr ? cudaSuccess : cudaErrorInvalidResourceHandle;
+}
+
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
   Machine::Access machine;
   CUstream_st* stream = machine->StreamOf(handle, Machine::CurrentDevice());

@@ -80,6 +80,11 @@ CUstream_st* Machine::MakeStream(int device) { return &streams_.emplace_back(dev
 
 CUstream_st* Machine::StreamOf(cudaStream_t handle, int device) {
   CUstream_st* stream = handle != nullptr ? handle : devices_[CurrentDevice()].default_stream;
+  if (handle == cudaStreamPerThread) {
+    thread_local std::map<int, CUstream_st*> by_device;
+    CUstream_st*& own = by_device[CurrentDevice()];
+    stream = own = own != nullptr ? own : MakeStream(CurrentDevice());
+  }
   const bool is_valid = (!stream->is_destroyed || Violate("a stream is used after its end")) &&
                         (stream->device == device || Violate("a stream is of another GPU"));
   return is_valid ? stream : nullptr;
