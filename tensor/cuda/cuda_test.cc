@@ -18,6 +18,7 @@
 #include "dtensor/tensor/dlpack.h"
 #include "dtensor/testing/layouts.h"
 #include "dtensor/testing/ranks.h"
+#include "dtensor/testing/redistribute_checker.h"
 
 namespace dtensor::testing {
 namespace {
@@ -361,6 +362,21 @@ TEST(GpuDLPack, AnImportWaitsForTheProducerWhoWaitsBeforeReusingIt) {
       EXPECT_EQ(copy.At({499}).ToInteger(), 7);
     }
   });
+}
+
+TEST(GpuTrailers, FollowTheCollectivesOfAWorldAndOfItsSplits) {
+  RunOptions options = TestOptions();
+  options.world.hosts = *Hosts::WithRanksPerHost(1);
+  const auto body = [](World& world) {
+    const Tensor own = Tensor::Full({8}, 1 << world.rank(), DType::kF32, world.allocator());
+    const Move move{{16}, L("a=2,b=2:S(0),P"), L("a=2,b=2:S(0),R")};
+    for (int round = 0; round < 2; ++round) {
+      EXPECT_EQ(OrThrow(AllReduce(world, world.ranks(), own)).At({7}).ToInteger(), 15);
+      EXPECT_TRUE(HoldsSource(OrThrow(MakeSource(world, move).Redistribute(move.to)), move));
+      ASSERT_OK(Barrier(world, world.ranks()));
+    }
+  };
+  OnRanks(4, body, options);
 }
 
 TEST(GpuFaults, WhatAnAbortedCallLeavesCannotBeRead) {
