@@ -151,29 +151,34 @@ void CompareWithCopy(World& world, int64_t bytes, int64_t run_bytes) {
 }
 
 // Reads PyTorch's figures for the same work, if it has run. `tolerance` is relative.
-void PrintBesidePyTorch(World& world, std::istream& figures, const std::string& name, int64_t bytes,
-                        const std::function<void()>& work, double digest, double tolerance) {
+// A result that differs doesn't cost the figure.
+absl::Status PrintBesidePyTorch(World& world, std::istream& figures, const std::string& name,
+                                int64_t bytes, const std::function<void()>& work, double digest,
+                                double tolerance) {
   double seconds = 0, expected = 0;
-  if (figures >> seconds >> expected && !(std::abs(digest - expected) <= tolerance * expected))
-    throw Error(
-        absl::DataLossError(absl::StrCat(name, " gives ", digest, ", and in PyTorch ", expected)));
+  const bool differs =
+      figures >> seconds >> expected && !(std::abs(digest - expected) <= tolerance * expected);
   Print(world, name + ", beside PyTorch", bytes, {Compare(world, work, [] {}).ours, seconds});
+  if (!differs) return absl::OkStatus();
+  return absl::DataLossError(
+      absl::StrFormat("%s gives %.12g, and in PyTorch %.12g", name, digest, expected));
 }
 
 void CompareWithPyTorch(World& world, int64_t bytes, const std::string& figures_path) {
   std::ifstream figures(figures_path);
   const DTensor x =
       DTensor::Local(world, Noise({bytes / 2}, 1, 7).To(DType::kBF16).To(world.device()));
-  PrintBesidePyTorch(
+  absl::Status status = PrintBesidePyTorch(
       world, figures, "float8 cast", bytes, [&] { ToFloat8(x); }, DigestOf(ToFloat8(x)), 0);
 
   const auto [width, tokens] = bytes >= 64 << 20 ? std::pair(4096, 2048) : std::pair(64, 16);
   BlockTrainer trainer(world, width, tokens, DType::kBF16);
   // PyTorch has no master weights, so only the first step is the same, to a few roundings of bf16.
   const double digest = trainer.Digest(Item(trainer.Step()));
-  PrintBesidePyTorch(
+  status.Update(PrintBesidePyTorch(
       world, figures, "Llama block step", int64_t{2} * width * tokens,
-      [&] { trainer.RewriteInput(), trainer.Step(); }, digest, 0x1p-7);
+      [&] { trainer.RewriteInput(), trainer.Step(); }, digest, 0x1p-7));
+  OrThrow(status);
 }
 
 void PrintVersions() {
@@ -206,11 +211,13 @@ absl::Status Run(int64_t largest_bytes, const std::string& figures_path) {
       options);
   status.Update(RunRanks(
       1, [&](World& world) { CompareWithPyTorch(world, largest_bytes, figures_path); }, options));
+  // Over sockets, the 480 calls of a larger size could take minutes.
+  const int64_t moved = gpus == 1 ? std::min<int64_t>(largest_bytes, 16 << 20) : largest_bytes;
   status.Update(RunRanks(
       std::max(gpus, 2),
       [&](World& world) {
         ncclComm_t comm = OpenBareNccl(world);
-        for (const int shift : {8, 4, 0}) CompareWithNccl(world, comm, largest_bytes >> shift);
+        for (const int shift : {8, 4, 0}) CompareWithNccl(world, comm, moved >> shift);
         Check(ncclCommDestroy(comm));
       },
       options));

@@ -25,7 +25,8 @@ class BundleTest(unittest.TestCase):
         subprocess.run(["tar", "xf", archive], cwd=cls.folder, check=True)
 
     def run_bundle(self, *words, bundle="dtensor-gpu", **variables):
-        variables |= {"PATH": "/usr/bin:/bin", "TMPDIR": str(self.folder), "DOUBLE_GPU_COUNT": "1"}
+        variables |= {"TMPDIR": str(self.folder), "DOUBLE_GPU_COUNT": "1"}
+        variables.setdefault("PATH", "/usr/bin:/bin")
         ran = subprocess.run([f"{bundle}/run", *words], cwd=self.folder, env=variables, check=False)
         return ran.returncode, (self.folder / "dtensor-gpu-report.txt").read_text()
 
@@ -56,6 +57,18 @@ class BundleTest(unittest.TestCase):
         status, report = self.run_bundle("test", "--gtest_filter=*.StaysWithinTheMemoryBudget")
         self.assertEqual(status, 0)
         self.assertIn("1 passed, 0 failed", report)
+
+    def test_a_result_unlike_pytorchs_fails_the_benchmark_and_costs_no_figure(self):
+        planted = Path(shutil.copytree(self.folder / "dtensor-gpu", self.folder / "unlike"))
+        python = planted / "python3"
+        python.write_text("#!/bin/sh\necho 0.5 1\necho 0.5 1")
+        python.chmod(0o755)
+        status, report = self.run_bundle(
+            "bench", "1", bundle="unlike", PATH=f"{planted}:/usr/bin:/bin"
+        )
+        self.assertEqual(status, 1)
+        self.assertEqual(len(re.findall(r"beside PyTorch.* 500 ms", report)), 2)
+        self.assertRegex(report, r"float8 cast gives \d+, and in PyTorch 1\b")
 
     def test_a_hang_or_a_crash_costs_one_test_and_the_benchmark_still_runs(self):
         planted = Path(shutil.copytree(self.folder / "dtensor-gpu", self.folder / "planted"))
