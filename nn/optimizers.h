@@ -124,8 +124,8 @@ class GradientNorm {
  public:
   explicit GradientNorm(Tensor norm) : norm_(std::move(norm)) {}
   // With no copies, printf can't be given one in place of its value.
-  GradientNorm(GradientNorm&&) = default;
-  GradientNorm& operator=(GradientNorm&&) = default;
+  GradientNorm(GradientNorm&&) noexcept = default;
+  GradientNorm& operator=(GradientNorm&&) noexcept = default;
 
   operator double() const { return norm_.At({}).ToDouble(); }
 

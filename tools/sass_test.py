@@ -1,4 +1,4 @@
-"""The machine code of the GPU kernels moves vectors and spills nothing. `./dev test-kernels` runs it."""
+"""The GPU kernels' machine code moves vectors and spills nothing. `./dev test-kernels` runs it."""
 
 import re
 import subprocess
