@@ -70,6 +70,7 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaSetDevice(int device) {
   if (Machine::IsInherited()) return cudaErrorInitializationError;
   if (device < 0 || device >= Machine::Access()->device_count()) return cudaErrorInvalidDevice;
+  ++Machine::Access()->counts(device).selections;
   Machine::CurrentDevice() = device;
   has_context = true;
   return cudaSuccess;
@@ -105,6 +106,12 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   const Machine::Access machine;
   stream->is_destroyed = true;
   return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetId(cudaStream_t handle, unsigned long long* id) {
+  const CUstream_st* stream = Machine::Access()->StreamOf(handle, Machine::CurrentDevice());
+  *id = reinterpret_cast<uintptr_t>(stream);
+  return stream != nullptr ? cudaSuccess : cudaErrorInvalidResourceHandle;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
