@@ -52,6 +52,19 @@ absl::Status DeathError(int dead, RankInCall waiting) {
       absl::StrCat("rank ", dead, " died while rank ", waiting.rank, " was in ", waiting.call));
 }
 
+std::vector<int> FollowWaits(int first, absl::FunctionRef<int(int)> awaited_by) {
+  std::vector<int> chain;
+  for (int rank = first; rank >= 0 && std::ranges::count(chain, rank) == 0; rank = awaited_by(rank))
+    chain.push_back(rank);
+  return chain;
+}
+
+int EndOfWaits(int awaited, absl::FunctionRef<int(int)> awaited_by) {
+  int next = -1;
+  const int last = FollowWaits(awaited, [&](int rank) { return next = awaited_by(rank); }).back();
+  return next < 0 ? last : awaited;
+}
+
 absl::Status StallError(int stalled, int awaited, RankInCall waiting,
                         std::chrono::milliseconds timeout) {
   return absl::DeadlineExceededError(

@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <map>
 #include <string_view>
+#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "dtensor/collectives/exchange.h"
 
@@ -24,6 +26,12 @@ struct RankInCall {
 absl::Status DifferentCallsError(RankInCall a, RankInCall b);
 absl::Status FinishedEarlyError(int finished, RankInCall waiting);
 absl::Status DeathError(int dead, RankInCall waiting);
+// Who waits for whom, from `first` up to a rank that isn't waiting, for which `awaited_by` gives
+// -1, or up to the last before a rank is met again.
+std::vector<int> FollowWaits(int first, absl::FunctionRef<int(int)> awaited_by);
+// The cause of a stall: the end of those waits from `awaited`, or that itself if they have no end.
+int EndOfWaits(int awaited, absl::FunctionRef<int(int)> awaited_by);
+
 // `stalled` is at the end of the line of waits that begins with `waiting` and `awaited`.
 absl::Status StallError(int stalled, int awaited, RankInCall waiting,
                         std::chrono::milliseconds timeout);

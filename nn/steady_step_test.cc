@@ -1,5 +1,9 @@
 // What a training step asks of a GPU once it has run a few times, as the doubles count it.
 
+#include <cuda_runtime_api.h>
+
+#include <cmath>
+
 #include "dtensor/examples/llama.h"
 #include "dtensor/testing/gpu/doubles.h"
 #include "dtensor/testing/ranks.h"
@@ -96,6 +100,25 @@ TEST(SteadyStep, ClipsAndUpdatesAnyNumberOfParametersInAFewLaunches) {
     }
     EXPECT_LE(
         CountsOf(world, [&] { nn::ClipGradientNorm(model.Parameters(), 1); }).kernels_launched, 10);
+  });
+}
+
+TEST(SteadyStep, RotaryTablesServeEveryStream) {
+  OnRanks(1, [](World& world) {
+    cudaStream_t streams[2] = {};
+    for (cudaStream_t& stream : streams)
+      cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, 0);
+    const auto turned = [&] {
+      return Rotary(DTensor::Local(world, Tensor::Full({2, 2}, 1, DType::kF32, world.allocator())))
+          .local();
+    };
+    {
+      // Nothing waits for this stream, so the doubles leave its work undone.
+      const StreamScope first(world.device(), streams[0]);
+      turned();
+    }
+    const StreamScope second(world.device(), streams[1]);
+    EXPECT_FLOAT_EQ(turned().At({1, 1}).ToDouble(), std::cos(1.0f) + std::sin(1.0f));
   });
 }
 

@@ -1,10 +1,10 @@
 #include "dtensor/collectives/mpi/notices.h"
 
-#include <set>
 #include <thread>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "dtensor/collectives/pairing.h"
 
 namespace dtensor::mpi {
 namespace {
@@ -36,13 +36,12 @@ void Notices::Attend(int awaited, std::chrono::steady_clock::duration waited) {
 }
 
 int Notices::EndOfLine(int awaited) {
-  std::set<int> seen = {session_.rank()};
-  for (int rank = awaited; seen.insert(rank).second;) {
+  return EndOfWaits(awaited, [&](int rank) {
+    // Back at this rank, the waits go round again.
+    if (rank == session_.rank()) return awaited;
     const auto next = awaited_by_.find(rank);
-    if (next == awaited_by_.end() || next->second < 0) return rank;
-    rank = next->second;
-  }
-  return awaited;
+    return next != awaited_by_.end() ? next->second : -1;
+  });
 }
 
 void Notices::Poll() {

@@ -146,13 +146,10 @@ int Board::FindSilent(std::chrono::milliseconds silence) const {
 }
 
 int Board::EndOfLine(int awaited) const {
-  int rank = awaited;
-  for (int hops = 0; hops < seat_.segment->size(); ++hops) {
+  return EndOfWaits(awaited, [&](int rank) {
     const int next = PageOf(rank).awaited_plus_one - 1;
-    if (next < 0 || LogOf(next, rank).count >= LogOf(rank, next).count) return rank;
-    rank = next;
-  }
-  return awaited;
+    return next >= 0 && LogOf(next, rank).count < LogOf(rank, next).count ? next : -1;
+  });
 }
 
 Verdict& Board::verdict() const {

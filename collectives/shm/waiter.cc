@@ -35,16 +35,6 @@ struct Wait {
   uint64_t word;
 };
 
-// Follows who waits for whom from `rank`, up to a rank that isn't waiting or is met again.
-std::vector<Wait> FollowWaits(const Segment& segment, int rank) {
-  std::vector<Wait> chain;
-  while (rank >= 0 && std::ranges::find(chain, rank, &Wait::rank) == chain.end()) {
-    chain.push_back({rank, segment.state(rank).blocked.load()});
-    rank = Decode(chain.back().word).peer;
-  }
-  return chain;
-}
-
 }  // namespace
 
 absl::Status Waiter::Pause(Blocker blocker) {
@@ -119,7 +109,10 @@ absl::Status Waiter::Diagnose(Blocker blocker) {
 // A rank withdraws its word before it posts or sets `done`. So if every wait of a cycle is unmet at
 // a time when no word in it has changed, none of them can ever be met. Pipes always drain.
 absl::Status Waiter::FindDeadlock() const {
-  const std::vector<Wait> chain = FollowWaits(segment_, rank_);
+  std::vector<Wait> chain;
+  FollowWaits(rank_, [&](int rank) {
+    return Decode(chain.emplace_back(rank, segment_.state(rank).blocked.load()).word).peer;
+  });
   if (Decode(chain.back().word).peer != rank_) return absl::OkStatus();
   std::string cycle = absl::StrCat("rank ", segment_.WorldRank(rank_));
   for (const auto& [rank, word] : chain) {
@@ -145,14 +138,14 @@ absl::Status Waiter::FindDeadlock() const {
 // was stopped in the middle of a wait still seems to wait, but no longer wakes, and ends the line
 // too.
 int Waiter::FindStalled(Blocker blocker) const {
-  const std::vector<Wait> chain = FollowWaits(segment_, blocker.peer);
   const int64_t long_ago = (Clock::now() - timeout_ / 2).time_since_epoch().count();
-  for (const auto& [rank, word] : chain) {
-    if (word != 0 && segment_.state(rank).awake_at < long_ago) return segment_.WorldRank(rank);
-  }
-  const int last = chain.back().rank;
-  const int stalled = segment_.WorldRank(last == rank_ ? blocker.peer : last);
-  return other_hosts_ != nullptr ? other_hosts_->EndOfLine(stalled) : stalled;
+  bool is_stopped = false;
+  const int stalled = segment_.WorldRank(EndOfWaits(blocker.peer, [&](int rank) {
+    const uint64_t word = segment_.state(rank).blocked;
+    is_stopped = word != 0 && segment_.state(rank).awake_at < long_ago;
+    return is_stopped ? -1 : Decode(word).peer;
+  }));
+  return other_hosts_ != nullptr && !is_stopped ? other_hosts_->EndOfLine(stalled) : stalled;
 }
 
 }  // namespace dtensor::shm

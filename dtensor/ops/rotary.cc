@@ -2,6 +2,7 @@
 #include <map>
 
 #include "dtensor/dtensor/ops/support.h"
+#include "dtensor/tensor/gpu.h"
 
 namespace dtensor {
 namespace ops {
@@ -18,6 +19,15 @@ constexpr size_t kMostRotaryTables = 16;
 // A model that generates asks for one position after another.
 constexpr int64_t kPositionsAhead = 256;
 
+// A table outlives the caller's stream, and later calls may be on others.
+Tensor ForAnyStream(const Tensor& values, Device device) {
+  if (device.is_cpu()) return values;
+  const StreamScope scope(device, nullptr);
+  Tensor copy = values.To(device);
+  StreamMark(Gpu::Of(device), nullptr).Wait();
+  return copy;
+}
+
 // Angles are rounded to f32, as the models were trained with.
 Tensor TurnsOf(World& world, const std::vector<float>& frequencies, Range positions) {
   auto& tables = world.Cache<RotaryTables>();
@@ -33,7 +43,7 @@ Tensor TurnsOf(World& world, const std::vector<float>& frequencies, Range positi
       values.data<float>()[i] = std::cos(angle);
       values.data<float>()[count * pairs + i] = std::sin(angle);
     }
-    table = {positions.begin, values.To(world.device())};
+    table = {positions.begin, ForAnyStream(values, world.device())};
   }
   return table.values.Slice(1, positions.begin - table.first, positions.end - table.first);
 }
