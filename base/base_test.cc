@@ -71,6 +71,7 @@ TEST(NamePattern, CapturesAsALazyRegularExpression) {
       std::smatch groups;
       ASSERT_EQ(captures.has_value(), std::regex_match(name, groups, reference))
           << text << " " << name;
+      ASSERT_EQ(pattern.Matches(name), captures.has_value());
       if (!captures) continue;
       for (size_t at = 0; at < keys.size(); ++at)
         EXPECT_EQ(captures->at(keys[at]), groups[at + 1].str());

@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <set>
 
 #include "absl/strings/str_split.h"
 #include "dtensor/base/status_util.h"
@@ -41,6 +42,7 @@ std::bitset<256> MembersOf(const std::string& set) {
 absl::StatusOr<NamePattern> NamePattern::Parse(std::string text) {
   NamePattern pattern(text);
   int stars = 0;
+  std::set<std::string> captures;
   for (size_t at = 0; at < text.size(); ++at) {
     if (text[at] == '*') {
       pattern.tokens_.push_back({Token::kAnything, absl::StrCat("*", ++stars)});
@@ -50,6 +52,7 @@ absl::StatusOr<NamePattern> NamePattern::Parse(std::string text) {
         return Invalid("the braces in ", Quoted(text), " don't pair up; write a capture like {n}");
       pattern.tokens_.push_back(
           {.kind = Token::kAnything, .text = text.substr(at, end + 1 - at), .shortest = 1});
+      pattern.repeats_a_capture_ |= !captures.insert(pattern.tokens_.back().text).second;
       at = end;
     } else {
       pattern.AddText(text[at]);
@@ -103,8 +106,8 @@ void NamePattern::AddGlob(std::string_view glob, Token::Kind star) {
 
 // Placing what follows a wildcard as early as it can go leaves the most room for the rest. So after
 // a mismatch only the last wildcard need take more, or the last ** if that one has filled its part.
-std::vector<size_t> NamePattern::Place(std::string_view name) const {
-  std::vector<size_t> begins(tokens_.size() + 1);
+NamePattern::Places NamePattern::Place(std::string_view name) const {
+  Places begins(tokens_.size() + 1);
   size_t last_star = kNone, last_parts = kNone;
   for (size_t next = 0;;) {
     const size_t at = begins[next];
@@ -129,7 +132,13 @@ std::vector<size_t> NamePattern::Place(std::string_view name) const {
     const size_t end = last_star == kNone ? name.size() : begins[last_star + 1];
     if (end < name.size() && (!is_by_parts_ || name[end] != '.')) {
       next = last_star + 1;
-      ++begins[next];
+      // A wildcard that takes anything goes straight to where what follows it could begin.
+      const bool skips =
+          !is_by_parts_ && (next == tokens_.size() || tokens_[next].kind == Token::kText);
+      begins[next] = !skips                   ? end + 1
+                     : next == tokens_.size() ? name.size()
+                                              : name.find(tokens_[next].text, end + 1);
+      if (begins[next] == kNone) return {};
     } else if (last_parts != kNone && begins[last_parts + 1] < name.size()) {
       next = last_parts + 1;
       begins[next] = name.find('.', begins[next]) + 1;
@@ -143,12 +152,7 @@ std::vector<size_t> NamePattern::Place(std::string_view name) const {
 std::optional<NamePattern::Captures> NamePattern::Match(std::string_view name) const {
   const std::string dotted = is_by_parts_ && !name.empty() ? absl::StrCat(name, ".") : "";
   if (is_by_parts_) name = dotted;
-  // Most names fail at an end, which costs no search.
-  if (!tokens_.empty() &&
-      ((tokens_.front().kind == Token::kText && !name.starts_with(tokens_.front().text)) ||
-       (tokens_.back().kind == Token::kText && !name.ends_with(tokens_.back().text))))
-    return std::nullopt;
-  const std::vector<size_t> begins = Place(name);
+  const Places begins = FitsAtEnds(name) ? Place(name) : Places();
   if (begins.empty()) return std::nullopt;
   Captures captures;
   for (size_t i = 0; i < tokens_.size(); ++i) {

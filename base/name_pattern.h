@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 
 namespace dtensor {
@@ -25,7 +26,10 @@ class NamePattern {
   // A glob for each dotted part of a name, or ** for any number of parts.
   static NamePattern GlobOfParts(std::string text);
 
-  bool Matches(std::string_view name) const { return Match(name).has_value(); }
+  bool Matches(std::string_view name) const {
+    if (is_by_parts_ || repeats_a_capture_) return Match(name).has_value();
+    return FitsAtEnds(name) && !Place(name).empty();
+  }
   std::optional<Captures> Match(std::string_view name) const;
   // These two are for patterns from Parse. It fails unless `other` captures all that this needs.
   absl::Status CheckFilledBy(const NamePattern& other) const;
@@ -51,13 +55,25 @@ class NamePattern {
 
   void AddText(char character);
   void AddGlob(std::string_view glob, Token::Kind star);
+  // A preset tries dozens of patterns on every name, and nearly all fail at one character here.
+  bool FitsAtEnds(std::string_view name) const {
+    if (tokens_.empty()) return true;
+    if (const std::string& last = tokens_.back().text;
+        tokens_.back().kind == Token::kText &&
+        (name.size() < last.size() || name[name.size() - last.size()] != last[0] ||
+         !name.ends_with(last)))
+      return false;
+    return tokens_.front().kind != Token::kText || name.starts_with(tokens_.front().text);
+  }
   // Where each token begins in `name`, and then its end. Empty if it doesn't match.
-  std::vector<size_t> Place(std::string_view name) const;
+  using Places = absl::InlinedVector<size_t, 8>;
+  Places Place(std::string_view name) const;
 
   std::string text_;
   std::vector<Token> tokens_;
   // Then every part of the pattern, and of a name, is matched with a dot after it.
   bool is_by_parts_ = false;
+  bool repeats_a_capture_ = false;
 };
 
 }  // namespace dtensor

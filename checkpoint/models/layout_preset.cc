@@ -187,7 +187,7 @@ std::optional<LayoutPreset::Match> LayoutPreset::Find(std::string_view tensor) c
   for (const Rule& rule : rules) {
     if (!layer.empty() && (rule.stage == Stage::kLayer) != number.has_value()) continue;
     for (const NamePattern& pattern : rule.match) {
-      if (pattern.Match(tensor)) return Match{&rule, number};
+      if (pattern.Matches(tensor)) return Match{&rule, number};
     }
   }
   return std::nullopt;

@@ -274,7 +274,7 @@ class StepRun {
 absl::Status CheckNames(const TransformStep& step, const Contents& contents) {
   std::vector<std::string> strays;
   for (const Item& item : contents.items) {
-    const auto matches = [&](const NamePattern& one) { return one.Match(item.name).has_value(); };
+    const auto matches = [&](const NamePattern& one) { return one.Matches(item.name); };
     if (item.is_tensor() && std::ranges::any_of(step.from, matches) == (step.op == Op::kRefuse))
       strays.push_back(item.name);
   }
