@@ -3,6 +3,7 @@
 #include <random>
 #include <regex>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "dtensor/base/json_reader.h"
 #include "dtensor/base/name_pattern.h"

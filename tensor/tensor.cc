@@ -274,7 +274,7 @@ void Tensor::MarkStorage(bool drops_gradient) const {
   std::atomic<int64_t>&begin = storage_.block()->dropped_begin,
   &end = storage_.block()->dropped_end;
   const Range own = AddressRange(*this);
-  if (own.size() == 0) return;
+  if (own.empty()) return;
   if (drops_gradient) {
     begin = end == 0 ? own.begin : std::min(begin.load(), own.begin);
     end = std::max(end.load(), own.end);

@@ -158,8 +158,9 @@ DT_KERNEL float2 WidenHalves(const Row& row, uint32_t pair) {
   return {formats::BitCast<float>(pair << 16), formats::BitCast<float>(pair & 0xffff0000)};
 }
 DT_KERNEL uint32_t NarrowToHalves(const Row& row, float2 pair) {
-  return row.element == Element::kF16 ? formats::BitCast<uint32_t>(__float22half2_rn(pair))
-                                      : formats::BitCast<uint32_t>(__float22bfloat162_rn(pair));
+  return row.element == Element::kF16
+             ? formats::BitCast<uint32_t, __half2_raw>(__float22half2_rn(pair))
+             : formats::BitCast<uint32_t, __nv_bfloat162_raw>(__float22bfloat162_rn(pair));
 }
 
 class Lanes {
@@ -248,6 +249,7 @@ class PartOfLanes : public Lanes {
   DT_KERNEL explicit PartOfLanes(int64_t end, int64_t begin = 0)
       : Lanes(end, begin), begin_(begin) {}
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): it is never used as a Lanes.
   DT_KERNEL void Store(const Stream& row, const Reals& values) const {
     if (at_ >= begin_ && at_ + kWidth <= end_) return Lanes::Store(row, values);
     DT_UNROLL

@@ -133,10 +133,10 @@ struct Table {
       variant.width = letter == '8' || letter == '?' || variant.width == 16 ? 16 : 8;
     }
     // A kernel's patterns are listed together, and nvcc limits the steps of a constant expression.
-    for (size_t i = size; i-- > 0 && variants[i].kernel == variant.kernel;) {
-      const MathVariant& old = variants[i];
-      if (old.kernel == variant.kernel && old.operands == variant.operands &&
-          old.function == variant.function && old.is_list == variant.is_list)
+    for (size_t i = size; i > 0 && variants[i - 1].kernel == variant.kernel; --i) {
+      const MathVariant& old = variants[i - 1];
+      if (old.operands == variant.operands && old.function == variant.function &&
+          old.is_list == variant.is_list)
         return;
     }
     variants[size++] = variant;
