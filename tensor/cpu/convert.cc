@@ -80,8 +80,7 @@ HWY_EXPORT(ConvertThroughFloat);
 
 void Convert(int64_t count, DType to_dtype, std::byte* to, DType from_dtype,
              const std::byte* from) {
-  const auto fits_in_float = [](DType dtype) { return IsFloating(dtype) && dtype != DType::kF64; };
-  if (fits_in_float(from_dtype) && fits_in_float(to_dtype))
+  if (FitsInFloat(from_dtype) && FitsInFloat(to_dtype))
     return HWY_DYNAMIC_DISPATCH(ConvertThroughFloat)(count, to_dtype, to, from_dtype, from);
   for (int64_t i = 0; i < count; ++i) {
     Scalar::Load(from_dtype, from + i * SizeOf(from_dtype))

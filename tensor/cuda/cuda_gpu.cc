@@ -1,6 +1,7 @@
 #include "dtensor/tensor/cuda/cuda_gpu.h"
 
 #include "absl/strings/str_cat.h"
+#include "dtensor/tensor/cpu/convert.h"
 #include "dtensor/tensor/cuda/batch.h"
 #include "dtensor/tensor/cuda/blas.h"
 #include "dtensor/tensor/cuda/kernels.h"
@@ -107,11 +108,9 @@ void CudaGpu::Convert(const Tensor& to, const Tensor& from) {
                          .element = static_cast<math::Element>(x.dtype())};
   };
   // Map is faster, and works in f32.
-  const auto fits_in_f32 = [](const Tensor& x) {
-    return IsFloating(x.dtype()) && x.dtype() != DType::kF64;
-  };
+  const bool is_map = cpu::FitsInFloat(to.dtype()) && cpu::FitsInFloat(from.dtype());
   const math::Operand unused = {.element = math::Element::kCounter};
-  Run({.kernel = fits_in_f32(to) && fits_in_f32(from) ? math::Kernel::kMap : math::Kernel::kConvert,
+  Run({.kernel = is_map ? math::Kernel::kMap : math::Kernel::kConvert,
        .function = math::Function::kCopy,
        .operand_count = 4,
        .length = to.num_elements(),

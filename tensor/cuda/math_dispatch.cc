@@ -5,6 +5,7 @@
 #include <map>
 #include <span>
 
+#include "dtensor/tensor/cuda/kernel_body.h"
 #include "dtensor/tensor/cuda/math_kernels.h"
 #include "dtensor/tensor/cuda/runtime.h"
 #include "dtensor/tensor/dtype.h"
@@ -14,7 +15,6 @@ namespace {
 
 using math::Launch;
 
-constexpr int64_t kVectorBytes = 16;
 // About twice the warps that a large GPU runs at once.
 constexpr int64_t kEnoughTasks = 16384;
 constexpr int64_t kMostStepsOfATask = 8;
@@ -29,8 +29,8 @@ math::OperandKinds KindOf(const Launch& launch, const math::Operand& operand) {
   int64_t low_bits = operand.address | (operand.depth > 1 ? operand.depth_stride : 0);
   for (int dim = 0; dim < launch.outer_dims; ++dim)
     low_bits |= launch.sizes[dim] > 1 ? operand.strides[dim] : 0;
-  return low_bits % kVectorBytes == 0 ? 1 + static_cast<math::OperandKinds>(operand.element)
-                                      : math::kAnyOperand;
+  return low_bits % kWidestAccess == 0 ? 1 + static_cast<math::OperandKinds>(operand.element)
+                                       : math::kAnyOperand;
 }
 
 // The first that fits, or -1 if no kernel takes such a list.
@@ -62,7 +62,7 @@ void ForEachPart(const Launch& launch, bool is_list, absl::FunctionRef<void(Laun
       launch.length < kShortestRowToSplit)
     return visit(launch, variant);
   Launch most = launch, rest = launch;
-  rest.length = launch.length % kVectorBytes;
+  rest.length = launch.length % kWidestAccess;
   most.length -= rest.length;
   const int of_most = FindVariant(most, is_list);
   if (WidthOf(of_most) == 1) return visit(launch, variant);
