@@ -12,11 +12,13 @@ dependencies:
   - gtest=1.17
   - gmock=1.17
   - openmpi=5.0.11
+  - ucx=1.22
   - libhwy=1.4
   - onednn-cpu-threadpool=3.13.4
   - xxhash=0.8.3
   - libdeflate=1.25
   - zstd=1.5.7
+  - libsodium=1.0.22
   - dlpack=1.3
   - cli11=2.7.2
   - cmake=4.4.4

@@ -5,10 +5,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "dtensor/base/json_reader.h"
+#include "dtensor/base/internal/json_reader.h"
+#include "dtensor/base/internal/thread_pool.h"
 #include "dtensor/base/name_pattern.h"
 #include "dtensor/base/text.h"
-#include "dtensor/base/thread_pool.h"
 #include "dtensor/testing/matchers.h"
 
 namespace dtensor::testing {

@@ -7,6 +7,8 @@
 #include "absl/types/span.h"
 #include "dtensor/base/mix.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // A hash of a sequence of values that is the same in every process, unlike absl::Hash.
@@ -35,3 +37,5 @@ class Hasher {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

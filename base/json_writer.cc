@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "dtensor/base/json_reader.h"
+#include "dtensor/base/internal/json_reader.h"
 
 namespace dtensor {
 

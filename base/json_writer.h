@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // Writes JSON as it goes, in the order given, so that output is the same to the byte and a large
@@ -65,3 +67,5 @@ class JsonWriter {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

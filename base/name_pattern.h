@@ -10,6 +10,8 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // A pattern for whole names of tensors or modules. It has three notations, since what is a wildcard
@@ -77,3 +79,5 @@ class NamePattern {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -8,6 +8,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 
+#pragma GCC visibility push(default)
+
 #define DT_RETURN_IF_ERROR(...)                                    \
   do {                                                             \
     if (absl::Status dt_status = (__VA_ARGS__); !dt_status.ok()) { \
@@ -45,3 +47,5 @@ absl::StatusOr<T> WithContext(absl::StatusOr<T> result, std::string_view context
 }
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -7,6 +7,8 @@
 
 #include "absl/status/statusor.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // Writes control characters and broken UTF-8 as \xNN, so that text from a file can't steer a
@@ -37,3 +39,5 @@ absl::StatusOr<std::chrono::milliseconds> ParseTimeout(std::string_view text);
 absl::StatusOr<int64_t> ParseInteger(std::string_view text, std::string_view what);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

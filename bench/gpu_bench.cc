@@ -4,8 +4,6 @@
 // Usage: gpu_bench [LARGEST_MIB [OUTPUT_OF_TORCH_GPU_PY] | --versions]. It uses every GPU, or two
 // ranks on a single one.
 
-#include <nccl.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -16,10 +14,11 @@
 #include "dtensor/base/text.h"
 #include "dtensor/bench/model_work.h"
 #include "dtensor/collectives/collectives.h"
+#include "dtensor/collectives/internal/nccl/library.h"
 #include "dtensor/collectives/run_ranks.h"
 #include "dtensor/dtensor/distributed_tensor.h"
-#include "dtensor/tensor/cuda/batch.h"
-#include "dtensor/tensor/cuda/runtime.h"
+#include "dtensor/tensor/internal/cuda/batch.h"
+#include "dtensor/tensor/internal/cuda/runtime.h"
 
 namespace dtensor::bench {
 namespace {

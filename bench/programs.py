@@ -31,8 +31,8 @@ def mpi(*sides: str) -> Command:
     return [*KEEP_PAGES, *MPIRUN, BUILT / "bench/mpi_bench", *sides]
 
 
-def across_slow_link(command: Command) -> Command:
-    return [sys.executable, "-B", "-m", "bench.slow_link", *command]
+def script(module: str, *arguments: str | Path) -> Command:
+    return [sys.executable, "-B", "-m", f"bench.{module}", *arguments]
 
 
 def python(module: str, *arguments: str) -> Command:

@@ -5,12 +5,13 @@ import sys
 
 from testing.two_hosts import Unavailable, two_hosts
 
+MPIRUN = ["mpirun", "--allow-run-as-root", "-n", "2", "--mca", "pml", "ob1"]
+
 
 def main() -> int:
-    mpirun = ["mpirun", "--allow-run-as-root", "-n", "2", "--mca", "pml", "ob1"]
     try:
         with two_hosts(rate="2gbit") as hosts:
-            return subprocess.run([*hosts.spanning(mpirun, 1), *sys.argv[1:]]).returncode
+            return subprocess.run([*hosts.spanning(MPIRUN, 1), *sys.argv[1:]]).returncode
     except Unavailable as error:
         sys.exit(f"bench: the slow link needs root, and iproute2: {error}")
 

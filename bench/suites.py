@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from bench.programs import Command, across_slow_link, bare, mpi, ours, python, run
+from bench.programs import Command, bare, mpi, ours, python, run, script
 
 SIDES = ["32", "512", "4096"]
 SIZES = ["4 KiB", "1 MiB", "64 MiB"]
@@ -105,8 +105,17 @@ SUITES = {
     ),
     "overlap": Suite(lambda: [ours("overlap")], [Comparison("shared memory", "dtensor, blocking")]),
     "slow-link": Suite(
-        lambda: [across_slow_link(ours("overlap-across-hosts"))],
+        lambda: [script("slow_link", *ours("overlap-across-hosts"))],
         [Comparison("2 Gbit/s link", "dtensor, blocking")],
+        needs_root=True,
+    ),
+    "networks": Suite(
+        lambda: [script("networks")],
+        [
+            Comparison(f"{size}, {link}", "dtensor, mpi", 1 / 1.1, 1 / 1.1, ours="dtensor, ucx")
+            for link in ("unlimited link", "2 Gbit/s")
+            for size in ("1 MiB", "64 MiB")
+        ],
         needs_root=True,
     ),
     "generation": Suite(

@@ -2,8 +2,8 @@
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/checkpoint/formats/readers.h"
-#include "dtensor/checkpoint/reading.h"
+#include "dtensor/checkpoint/internal/formats/readers.h"
+#include "dtensor/checkpoint/internal/reading.h"
 
 namespace dtensor {
 
@@ -55,10 +55,10 @@ absl::Status Checkpoint::CheckWhole() const { return contents_->incomplete; }
 absl::StatusOr<Tensor> Checkpoint::Read(std::string_view name, Allocator& allocator) const {
   DT_ASSIGN_OR_RETURN(const Item* item, FindReadable(*contents_, name));
   DT_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(item->shape, item->type->dtype, allocator));
-  Tally tally(*contents_->store);
+  Checksums checksums(*contents_->store);
   DT_RETURN_IF_ERROR(
-      FillTensors(*contents_, {{item, Box::Whole(item->shape), tensor}}, &tally, {}));
-  DT_RETURN_IF_ERROR(tally.Check());
+      FillTensors(*contents_, {{item, Box::Whole(item->shape), tensor}}, &checksums, {}));
+  DT_RETURN_IF_ERROR(checksums.Check());
   return tensor;
 }
 
@@ -89,16 +89,16 @@ absl::Status Checkpoint::Verify(const StreamingOptions& options) const {
     items.push_back(&item);
     streams.push_back(StreamOf(item, Box::Whole(item.shape), 1));
   }
-  Tally tally(*contents_->store);
+  Checksums checksums(*contents_->store);
   const absl::Status status =
       Streamer(std::move(streams), options)
           .Run([&](int index, const Box& slab, Workspace& workspace) {
             const Item& item = *items[index];
             const Workspace::Buffer buffer(workspace, slab.volume() * item.type->size());
             return item.values->Read(slab, View::Packed(buffer.data(), slab, item.type->size()),
-                                     {workspace, &tally});
+                                     {workspace, &checksums});
           });
-  return UnlessChanged(*contents_, status.ok() ? tally.Check() : status);
+  return UnlessChanged(*contents_, status.ok() ? checksums.Check() : status);
 }
 
 }  // namespace dtensor

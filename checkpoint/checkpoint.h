@@ -19,6 +19,8 @@ namespace checkpoint {
 struct Contents;
 }
 
+#pragma GCC visibility push(default)
+
 // A checkpoint in any format of docs/checkpoints.md. Opening it reads and checks only what
 // describes the tensors. Copies share the open files, and reading is thread-safe.
 //
@@ -99,5 +101,7 @@ bool ComparesOtherEntries(const Checkpoint& first, const Checkpoint& second);
 absl::StatusOr<std::vector<TensorDifference>> Diff(const Checkpoint& first,
                                                    const Checkpoint& second,
                                                    const StreamingOptions& options = {});
+
+#pragma GCC visibility pop
 
 }  // namespace dtensor

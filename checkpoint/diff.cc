@@ -5,8 +5,8 @@
 #include "absl/strings/str_join.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/checkpoint/checkpoint.h"
-#include "dtensor/checkpoint/reading.h"
-#include "dtensor/checkpoint/storage/mismatch.h"
+#include "dtensor/checkpoint/internal/reading.h"
+#include "dtensor/checkpoint/internal/storage/mismatch.h"
 
 namespace dtensor {
 namespace {
@@ -20,16 +20,16 @@ struct Pair {
   Mismatch values = {};
 };
 
-absl::Status CompareValues(std::vector<Pair>& pairs, const Store& first_store,
-                           const Store& second_store, const StreamingOptions& options) {
+absl::Status CompareValues(std::vector<Pair>& pairs, const ExtentStore& first_store,
+                           const ExtentStore& second_store, const StreamingOptions& options) {
   std::vector<Stream> streams;
   for (const Pair& pair : pairs) {
     Stream& stream = streams.emplace_back(StreamOf(*pair.first, Box::Whole(pair.first->shape), 2));
     stream.hints.scratch_bytes += pair.second->values->hints().scratch_bytes;
     stream.hints.runs = std::max(stream.hints.runs, pair.second->values->hints().runs);
   }
-  Tally first_tally(first_store);
-  Tally second_tally(second_store);
+  Checksums first_checksums(first_store);
+  Checksums second_checksums(second_store);
   std::mutex mutex;
   const auto compare = [&](int index, const Box& slab, Workspace& workspace) {
     auto& [first, second, total] = pairs[index];
@@ -37,18 +37,18 @@ absl::Status CompareValues(std::vector<Pair>& pairs, const Store& first_store,
     const int64_t bytes = slab.volume() * size;
     const Workspace::Buffer a(workspace, bytes);
     const Workspace::Buffer b(workspace, bytes);
-    DT_RETURN_IF_ERROR(
-        first->values->Read(slab, View::Packed(a.data(), slab, size), {workspace, &first_tally}));
-    DT_RETURN_IF_ERROR(
-        second->values->Read(slab, View::Packed(b.data(), slab, size), {workspace, &second_tally}));
+    DT_RETURN_IF_ERROR(first->values->Read(slab, View::Packed(a.data(), slab, size),
+                                           {workspace, &first_checksums}));
+    DT_RETURN_IF_ERROR(second->values->Read(slab, View::Packed(b.data(), slab, size),
+                                            {workspace, &second_checksums}));
     const Mismatch found = Mismatch::Find(slab, *first->type, a.data(), b.data());
     const std::scoped_lock lock(mutex);
     total.Merge(found);
     return absl::OkStatus();
   };
   DT_RETURN_IF_ERROR(Streamer(std::move(streams), options).Run(compare));
-  DT_RETURN_IF_ERROR(first_tally.Check());
-  return second_tally.Check();
+  DT_RETURN_IF_ERROR(first_checksums.Check());
+  return second_checksums.Check();
 }
 
 const Item* FindTensor(const Contents& contents, const std::string& name) {

@@ -4,15 +4,15 @@
 #include "dtensor/base/hash.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/checkpoint/float8_state.h"
-#include "dtensor/checkpoint/formats/readers.h"
-#include "dtensor/checkpoint/models/layout_chooser.h"
-#include "dtensor/checkpoint/models/transforms.h"
-#include "dtensor/checkpoint/reading.h"
+#include "dtensor/checkpoint/internal/float8_state.h"
+#include "dtensor/checkpoint/internal/formats/readers.h"
+#include "dtensor/checkpoint/internal/reading.h"
+#include "dtensor/checkpoint/internal/storage/elements.h"
+#include "dtensor/checkpoint/internal/training_state.h"
+#include "dtensor/checkpoint/internal/workers.h"
 #include "dtensor/checkpoint/state_dict.h"
-#include "dtensor/checkpoint/storage/part_map.h"
-#include "dtensor/checkpoint/team.h"
-#include "dtensor/checkpoint/training_state.h"
+#include "dtensor/models/internal/layout_chooser.h"
+#include "dtensor/models/internal/transforms.h"
 
 namespace dtensor {
 namespace {
@@ -55,25 +55,25 @@ absl::Status AddFills(const Contents& contents, const std::string& name, const D
   for (const Piece& piece : tensor.Pieces()) {
     map->tiles.ForEachOverlap(piece.box, [&](int tile, int64_t /*volume*/) {
       const Box& box = map->tiles.box(tile);
-      const bool is_first_holder = map->spots[map->tiles.holders(tile).front()].part == own;
-      fills.push_back({item, box, tensor.LocalView(piece, box), is_first_holder});
+      const bool is_first_replica = map->spots[map->tiles.replicas(tile).front()].part == own;
+      fills.push_back({item, box, tensor.LocalView(piece, box), is_first_replica});
     });
   }
   return absl::OkStatus();
 }
 
-absl::Status FillAll(const Team& team, const Contents& contents, const StateDict& state,
+absl::Status FillAll(const Workers& workers, const Contents& contents, const StateDict& state,
                      const LoadOptions& options) {
   DT_ASSIGN_OR_RETURN(
       const bool is_same,
-      team.AreEqual(
+      workers.AreEqual(
           Hasher().Add(contents.store->extent_count()).Add(contents.items.size()).value()));
   if (!is_same)
     return Invalid("the ranks see different checkpoints; give each the same path and options");
   for (const std::string& warning : contents.warnings) {
     if (options.on_warning) {
       options.on_warning(warning);
-    } else if (team.rank() == 0) {
+    } else if (workers.rank() == 0) {
       std::cerr << "dtensor: warning: " + Escaped(warning) + "\n";
     }
   }
@@ -82,11 +82,11 @@ absl::Status FillAll(const Team& team, const Contents& contents, const StateDict
   absl::Status status;
   for (const auto& [name, tensor] : state)
     status.Update(AddFills(contents, name, tensor, maps, fills));
-  DT_RETURN_IF_ERROR(team.Agree(status));
-  Tally tally(*contents.store);
-  DT_RETURN_IF_ERROR(team.Agree(FillTensors(contents, fills, &tally, options.streaming)));
-  DT_RETURN_IF_ERROR(team.Combine(tally));
-  return team.Agree(UnlessChanged(contents, tally.Check()));
+  DT_RETURN_IF_ERROR(workers.Agree(status));
+  Checksums checksums(*contents.store);
+  DT_RETURN_IF_ERROR(workers.Agree(FillTensors(contents, fills, &checksums, options.streaming)));
+  DT_RETURN_IF_ERROR(workers.Combine(checksums));
+  return workers.Agree(UnlessChanged(contents, checksums.Check()));
 }
 
 absl::StatusOr<StateDict> MakeTensors(World& world, Contents& contents, const std::string& layout) {
@@ -94,7 +94,7 @@ absl::StatusOr<StateDict> MakeTensors(World& world, Contents& contents, const st
   DT_RETURN_IF_ERROR(CheckReadable(contents));
   DT_ASSIGN_OR_RETURN(const LayoutChooser chooser, LayoutChooser::Load(layout, "the layout"));
   DT_ASSIGN_OR_RETURN(const ItemLayouts layouts,
-                      chooser.Choose(contents.items, contents.model(), contents.warnings));
+                      chooser.Choose(contents.items, contents.usable_config(), contents.warnings));
   StateDict state;
   for (size_t index = 0; index < layouts.size(); ++index) {
     if (!layouts[index]) continue;
@@ -110,16 +110,16 @@ absl::StatusOr<StateDict> MakeTensors(World& world, Contents& contents, const st
 
 absl::Status LoadStateDictInto(World& world, const std::string& path, const StateDict& state,
                                const LoadOptions& options) {
-  const Team team(&world);
+  const Workers workers(&world);
   const absl::StatusOr<StateDict> stored = AsLoaded(state);
   const absl::StatusOr<Contents> contents =
       stored.ok() ? Open(path, options, &*stored) : stored.status();
-  DT_RETURN_IF_ERROR(team.Agree(contents.status()));
+  DT_RETURN_IF_ERROR(workers.Agree(contents.status()));
   for (const auto& [name, tensor] : state) tensor.local().MarkWritten();
   const StateDict filled = FitTrainingState(*contents, *stored);
-  DT_RETURN_IF_ERROR(FillAll(team, *contents, filled, options));
-  DT_RETURN_IF_ERROR(team.Agree(TakeLoadedRandomStream(state, filled)));
-  return team.Agree(TakeLoadedScales(state, *stored));
+  DT_RETURN_IF_ERROR(FillAll(workers, *contents, filled, options));
+  DT_RETURN_IF_ERROR(workers.Agree(TakeLoadedRandomStream(state, filled)));
+  return workers.Agree(TakeLoadedScales(state, *stored));
 }
 
 absl::StatusOr<StateDict> LoadStateDict(World& world, const std::string& path,
@@ -129,13 +129,13 @@ absl::StatusOr<StateDict> LoadStateDict(World& world, const std::string& path,
   absl::StatusOr<Contents> outline = Open(path, options, &nothing);
   absl::StatusOr<StateDict> state =
       outline.ok() ? MakeTensors(world, *outline, layout) : outline.status();
-  const Team team(&world);
-  DT_RETURN_IF_ERROR(team.Agree(state.status()));
+  const Workers workers(&world);
+  DT_RETURN_IF_ERROR(workers.Agree(state.status()));
   const bool is_complete = outline->format != "dcp" || !options.transforms.empty();
   absl::StatusOr<Contents> own = is_complete ? *outline : Open(path, options, &*state);
-  DT_RETURN_IF_ERROR(team.Agree(own.status()));
+  DT_RETURN_IF_ERROR(workers.Agree(own.status()));
   own->warnings = outline->warnings;
-  DT_RETURN_IF_ERROR(FillAll(team, *own, *state, options));
+  DT_RETURN_IF_ERROR(FillAll(workers, *own, *state, options));
   return state;
 }
 

@@ -7,6 +7,8 @@
 
 #include "absl/status/status.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // How a checkpoint is understood.
@@ -21,6 +23,9 @@ struct OpenOptions {
   bool partial = false;
   // Where ranks saved the same thing, takes the first one's without comparing the others.
   bool first_replica = false;
+  // Leaves `from` aside unless the source is bare rank files. Otherwise it must agree with the
+  // source.
+  bool from_only_if_needed = false;
 };
 
 // How a checkpoint's values are gone through.
@@ -35,3 +40,5 @@ struct StreamingOptions {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -6,9 +6,9 @@
 #include "dtensor/base/hash.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/checkpoint/output_job.h"
-#include "dtensor/checkpoint/reading.h"
-#include "dtensor/checkpoint/reshard_target.h"
+#include "dtensor/checkpoint/internal/output_job.h"
+#include "dtensor/checkpoint/internal/reading.h"
+#include "dtensor/checkpoint/internal/reshard_target.h"
 
 namespace dtensor {
 namespace {
@@ -21,10 +21,10 @@ constexpr std::string_view kFormatNames[] = {"ranks", "hf", "dcp"};
 // stops them all soon.
 constexpr int64_t kBytesPerRound = int64_t{1} << 30;
 
-absl::StatusOr<Duplicates> ChooseDuplicates(const Team& team, const std::string& destination,
+absl::StatusOr<Duplicates> ChooseDuplicates(const Workers& workers, const std::string& destination,
                                             const ReshardOptions& options) {
   const bool can_clone = Staging::CanClone(destination);
-  DT_ASSIGN_OR_RETURN(const bool all_agree, team.AreEqual(can_clone));
+  DT_ASSIGN_OR_RETURN(const bool all_agree, workers.AreEqual(can_clone));
   if (options.hard_links) return Duplicates::kLinked;
   return can_clone && all_agree ? Duplicates::kCloned : Duplicates::kWritten;
 }
@@ -42,7 +42,7 @@ absl::StatusOr<std::unique_ptr<Output>> LayOut(const ReshardTarget& target,
     total += item.bytes();
   }
   OutputPlace place{Staging::PathFor(destination), destination, target.is_file,
-                    Team(options.world).SpansHosts()};
+                    Workers(options.world).SpansHosts()};
   while (place.destination.size() > 1 && place.destination.ends_with('/'))
     place.destination.pop_back();
   switch (target.report.format) {
@@ -72,7 +72,7 @@ uint64_t Fingerprint(const Contents& contents, const Output& output, bool dry_ru
 
 // Each rank takes an equal run of the tensors' bytes. Each slab is read once, and written to every
 // part that holds any of it.
-absl::Status Copy(const Contents& contents, OutputJob& job, const Team& team,
+absl::Status Copy(const Contents& contents, OutputJob& job, const Workers& workers,
                   const StreamingOptions& options) {
   const std::vector<Destination>& destinations = job.output().destinations();
   std::vector<Stream> streams;
@@ -82,7 +82,7 @@ absl::Status Copy(const Contents& contents, OutputJob& job, const Team& team,
     stream.hints.runs = std::max(stream.hints.runs, destinations[index].map->columns);
   }
   const Streamer streamer(std::move(streams), options);
-  Tally read(*contents.store);
+  Checksums read(*contents.store);
   const SlabWriter writer = job.writer();
   const auto copy_slab = [&](int index, const Box& slab, Workspace& workspace) {
     const Item& item = contents.items[index];
@@ -92,18 +92,18 @@ absl::Status Copy(const Contents& contents, OutputJob& job, const Team& team,
     return writer.Write(destinations[index], slab, values, workspace);
   };
 
-  const Range share = EvenPart(streamer.total_bytes(), team.size(), team.rank());
+  const Range share = EvenPart(streamer.total_bytes(), workers.size(), workers.rank());
   const int64_t rounds =
-      team.size() == 1 ? 1 : streamer.total_bytes() / team.size() / kBytesPerRound + 1;
+      workers.size() == 1 ? 1 : streamer.total_bytes() / workers.size() / kBytesPerRound + 1;
   for (int64_t round = 0; round < rounds; ++round) {
     const Range part = EvenPart(share.size(), rounds, round);
-    DT_RETURN_IF_ERROR(team.Agree(UnlessChanged(
+    DT_RETURN_IF_ERROR(workers.Agree(UnlessChanged(
         contents,
         streamer.Run({share.begin + part.begin, share.begin + part.end}, share, copy_slab))));
   }
-  DT_RETURN_IF_ERROR(team.Combine(read));
-  DT_RETURN_IF_ERROR(team.Agree(UnlessChanged(contents, read.Check())));
-  return team.Combine(job.tally());
+  DT_RETURN_IF_ERROR(workers.Combine(read));
+  DT_RETURN_IF_ERROR(workers.Agree(UnlessChanged(contents, read.Check())));
+  return workers.Combine(job.checksums());
 }
 
 void Describe(const OutputJob& job, const ReshardOptions& options, ReshardTarget& target) {
@@ -144,20 +144,20 @@ absl::StatusOr<CheckpointFormat> ParseCheckpointFormat(std::string_view name) {
 
 absl::StatusOr<ReshardReport> Reshard(const std::string& source, const std::string& destination,
                                       const ReshardOptions& options) {
-  const Team team(options.world);
-  DT_ASSIGN_OR_RETURN(const Duplicates duplicates, ChooseDuplicates(team, destination, options));
+  const Workers workers(options.world);
+  DT_ASSIGN_OR_RETURN(const Duplicates duplicates, ChooseDuplicates(workers, destination, options));
   absl::StatusOr<ReshardTarget> target = ReshardTarget::Decide(source, destination, options);
   absl::StatusOr<std::unique_ptr<Output>> output =
       target.ok() ? LayOut(*target, destination, options, duplicates) : target.status();
-  DT_RETURN_IF_ERROR(team.Agree(output.status()));
+  DT_RETURN_IF_ERROR(workers.Agree(output.status()));
   const Contents& contents = target->contents;
   DT_ASSIGN_OR_RETURN(const bool is_same_job,
-                      team.AreEqual(Fingerprint(contents, **output, options.dry_run)));
+                      workers.AreEqual(Fingerprint(contents, **output, options.dry_run)));
   if (!is_same_job)
     return Invalid(
         "the ranks would write different checkpoints; give each the same source and options");
 
-  OutputJob job(team, *std::move(output), target->companions, options.sync);
+  OutputJob job(workers, *std::move(output), target->companions, options.sync);
   Describe(job, options, *target);
   ReshardReport& report = target->report;
   if (options.on_warning) std::ranges::for_each(report.warnings, options.on_warning);
@@ -165,19 +165,20 @@ absl::StatusOr<ReshardReport> Reshard(const std::string& source, const std::stri
 
   int64_t total = 0;
   for (const Item& item : contents.items) total += item.bytes();
-  const int64_t share = EvenPart(total, team.size(), team.rank()).size();
+  const int64_t share = EvenPart(total, workers.size(), workers.rank()).size();
   const auto report_progress = [&](int64_t done) {
     const auto& on_progress = options.streaming.on_progress;
     return on_progress ? on_progress(done, share) : absl::OkStatus();
   };
-  DT_RETURN_IF_ERROR(team.Agree(report_progress(0)));
+  DT_RETURN_IF_ERROR(workers.Agree(report_progress(0)));
   DT_RETURN_IF_ERROR(job.Begin({.overwrite = options.overwrite, .replaces_config = true},
                                [&] { return report_progress(0); }));
-  DT_RETURN_IF_ERROR(Copy(contents, job, team, options.streaming));
-  DT_ASSIGN_OR_RETURN(const auto counts, team.Gather(absl::StrCat(contents.store->bytes_read())));
+  DT_RETURN_IF_ERROR(Copy(contents, job, workers, options.streaming));
+  DT_ASSIGN_OR_RETURN(const auto counts,
+                      workers.Gather(absl::StrCat(contents.store->bytes_read())));
   for (const std::string& count : counts) report.bytes_read += *ParseInteger(count, "a count");
   DT_RETURN_IF_ERROR(
-      job.Commit(job.FinishFiles([&](int file) { return file % team.size() == team.rank(); }),
+      job.Commit(job.FinishFiles([&](int file) { return file % workers.size() == workers.rank(); }),
                  [&] { return UnlessChanged(contents, report_progress(share)); }));
   return std::move(report);
 }

@@ -11,6 +11,8 @@
 #include "dtensor/checkpoint/options.h"
 #include "dtensor/placement/layout.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 class World;
@@ -89,3 +91,5 @@ absl::StatusOr<ReshardReport> Reshard(const std::string& source, const std::stri
                                       const ReshardOptions& options = {});
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -7,9 +7,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "dtensor/checkpoint/checkpoint.h"
-#include "dtensor/checkpoint/formats/ranks_format.h"
+#include "dtensor/checkpoint/internal/formats/ranks_format.h"
+#include "dtensor/checkpoint/internal/storage/crc32.h"
 #include "dtensor/checkpoint/safetensors.h"
-#include "dtensor/checkpoint/storage/crc32.h"
 #include "dtensor/testing/dense_reference.h"
 #include "dtensor/testing/layouts.h"
 #include "dtensor/testing/matchers.h"
@@ -30,7 +30,7 @@ Layout LayoutOfValues(Generator& generator, DimsView shape) {
 void ExpectRankFiles(const std::string& folder, const Layout& layout, DimsView shape) {
   for (const auto& [rank, shard] : DenseLayout(layout, shape).by_rank) {
     const Tensor local =
-        OrThrow(OrThrow(Checkpoint::Open(folder + "/" + checkpoint::RankFileName(rank))).Read("t"));
+        OrThrow(OrThrow(Checkpoint::Open(folder + "/" + RankFileName(rank))).Read("t"));
     EXPECT_EQ(local.shape(), DimsView(shard.local_shape)) << "rank " << rank;
     EXPECT_EQ(local.ToVector<int64_t>(), shard.elements) << "rank " << rank;
   }

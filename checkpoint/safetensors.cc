@@ -4,7 +4,7 @@
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/checkpoint/formats/safetensors_header.h"
+#include "dtensor/checkpoint/internal/formats/safetensors_header.h"
 
 namespace dtensor {
 namespace {

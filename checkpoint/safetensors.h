@@ -7,6 +7,8 @@
 #include "absl/types/span.h"
 #include "dtensor/tensor/tensor.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 using SafetensorsMetadata = std::map<std::string, std::string>;
@@ -23,3 +25,5 @@ absl::Status WriteSafetensors(const std::string& path, absl::Span<const NamedTen
                               SafetensorsMetadata metadata = {});
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -7,12 +7,12 @@
 #include "dtensor/base/hash.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/checkpoint/float8_state.h"
-#include "dtensor/checkpoint/output_job.h"
+#include "dtensor/checkpoint/internal/float8_state.h"
+#include "dtensor/checkpoint/internal/output_job.h"
+#include "dtensor/checkpoint/internal/storage/streamer.h"
+#include "dtensor/checkpoint/internal/training_state.h"
 #include "dtensor/checkpoint/state_dict.h"
-#include "dtensor/checkpoint/storage/streamer.h"
-#include "dtensor/checkpoint/training_state.h"
-#include "dtensor/placement/layout_json.h"
+#include "dtensor/placement/internal/layout_json.h"
 
 namespace dtensor {
 namespace {
@@ -50,12 +50,12 @@ std::string Describe(const StateDict& state) {
 }
 
 // The tensors of all the ranks. The result is the same on each.
-absl::StatusOr<std::vector<Item>> GatherItems(const Team& team, const StateDict& state) {
+absl::StatusOr<std::vector<Item>> GatherItems(const Workers& workers, const StateDict& state) {
   std::vector<std::string> descriptions = {Describe(state)};
   DT_ASSIGN_OR_RETURN(const bool are_equal,
-                      team.AreEqual(Hasher().AddBytes(descriptions[0]).value()));
+                      workers.AreEqual(Hasher().AddBytes(descriptions[0]).value()));
   if (!are_equal) {
-    DT_ASSIGN_OR_RETURN(descriptions, team.Gather(descriptions[0]));
+    DT_ASSIGN_OR_RETURN(descriptions, workers.Gather(descriptions[0]));
     descriptions.erase(std::ranges::unique(descriptions).begin(), descriptions.end());
   }
   std::map<std::string, Item> by_name;
@@ -88,9 +88,9 @@ class PendingSave::Job {
  public:
   Job(World& world, const std::string& path, const StateDict& state, SaveOptions options,
       bool in_background)
-      : world_(world), team_(&world), options_(std::move(options)) {
+      : world_(world), workers_(&world), options_(std::move(options)) {
     const absl::StatusOr<StateDict> stored = AsStored(state);
-    absl::Status begun = team_.Agree(stored.status());
+    absl::Status begun = workers_.Agree(stored.status());
     if (begun.ok()) begun = Begin(path, *stored, in_background);
     if (!begun.ok()) {
       output_.reset();
@@ -124,20 +124,20 @@ class PendingSave::Job {
 
   absl::Status Begin(const std::string& path, const StateDict& given, bool copies) {
     DT_ASSIGN_OR_RETURN(StateDict state, WithoutPartials(given));
-    DT_ASSIGN_OR_RETURN(state, WithStoredRandomStream(world_, team_, std::move(state)));
-    DT_ASSIGN_OR_RETURN(contents_.items, GatherItems(team_, state));
+    DT_ASSIGN_OR_RETURN(state, WithStoredRandomStream(world_, workers_, std::move(state)));
+    DT_ASSIGN_OR_RETURN(contents_.items, GatherItems(workers_, state));
     const OutputPlace place{Staging::PathFor(path), path};
     DT_ASSIGN_OR_RETURN(const bool is_one_path,
-                        team_.AreEqual(Hasher().AddBytes(place.staged).value()));
+                        workers_.AreEqual(Hasher().AddBytes(place.staged).value()));
     if (!is_one_path) return Invalid("the ranks give different paths; give each the same");
     DT_ASSIGN_OR_RETURN(auto output,
                         LayOutDcp(contents_, place, std::numeric_limits<int64_t>::max()));
-    output_.emplace(team_, std::move(output), std::vector<Companion>(), options_.sync);
-    DT_RETURN_IF_ERROR(team_.Agree(TakeChunks(state, copies)));
+    output_.emplace(workers_, std::move(output), std::vector<Companion>(), options_.sync);
+    DT_RETURN_IF_ERROR(workers_.Agree(TakeChunks(state, copies)));
     return output_->Begin({.overwrite = options_.overwrite}, nullptr);
   }
 
-  bool IsOwn(int file) const { return output_->output().files()[file].rank == team_.rank(); }
+  bool IsOwn(int file) const { return output_->output().files()[file].rank == workers_.rank(); }
 
   absl::Status TakeChunks(const StateDict& state, bool copies) try {
     const Output& output = output_->output();
@@ -151,7 +151,7 @@ class PendingSave::Job {
       const Item& item = contents_.items[index];
       const auto held = state.find(item.name);
       if (held == state.end()) {
-        if (!item.layout->mesh().Contains(team_.rank())) continue;
+        if (!item.layout->mesh().Contains(workers_.rank())) continue;
         return Invalid("it is in the layout of tensor ", Quoted(item.name),
                        ", but doesn't pass it");
       }
@@ -195,7 +195,7 @@ class PendingSave::Job {
   }
 
   World& world_;
-  const Team team_;
+  const Workers workers_;
   const SaveOptions options_;
   Contents contents_;
   std::optional<OutputJob> output_;

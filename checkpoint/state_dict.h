@@ -11,6 +11,8 @@
 #include "dtensor/checkpoint/options.h"
 #include "dtensor/dtensor/distributed_tensor.h"
 
+#pragma GCC visibility push(default)
+
 // Every call here is made by all the ranks of the world, on a file system that they share, and
 // gives them all the same status. A failure leaves the world usable. Ranks may pass different
 // tensors, as pipeline stages do.
@@ -76,3 +78,5 @@ absl::StatusOr<StateDict> LoadStateDict(World& world, const std::string& path,
                                         const std::string& layout, const LoadOptions& options = {});
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -118,7 +118,8 @@ void AddRun(CLI::App& app, Arguments& arguments) {
   AddValue(run, "--plan", "FILE", arguments.plan,
            "A file from 'dtensor plan --json', in place of the layouts");
   AddValue(run, "--backend", "NAME", arguments.backend,
-           "shm (default): a process per rank; threads: a thread per rank; mpi: through mpirun; "
+           "shm (default): a process per rank; threads: a thread per rank; ucx: through UCX "
+           "between hosts; mpi: through mpirun; "
            "nccl: a GPU per rank. Under a launcher, the default is what suits it");
   run.add_flag("--share-gpus", arguments.share_gpus, "With nccl: let ranks share GPUs, slowly");
   run.add_option("--repeat", arguments.repeat, "Timed calls, after one to warm up (default: 5)")

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "dtensor/base/json_reader.h"
+#include "dtensor/base/internal/json_reader.h"
 #include "dtensor/checkpoint/checkpoint.h"
 #include "dtensor/checkpoint/safetensors.h"
 #include "dtensor/cli/progress_bar.h"
@@ -277,7 +277,7 @@ TEST(BadInput, GetsOneLineWithTheCauseAndTheFixAndStatus2) {
            {"show a=2:R --shape 8 --svg absent/a.svg", "can't write"},
            {"run --shape 8 --from a=2:R --to a=2:R --repeat 0", "--repeat 0"},
            {"run --shape 8 --from a=2:R --to a=2:R --backend gloo",
-            "use shm, threads, mpi or nccl"},
+            "use shm, threads, ucx, mpi or nccl"},
            {"launch -- true", "--ranks is required"},
            {"launch -n 0 -- true", "use 1 to 1024"},
            {"launch -n 2", "no program given"},

@@ -12,7 +12,7 @@ namespace {
 // The options that take one of a few words.
 std::vector<std::pair<std::string, std::string>> OptionChoices() {
   const auto name_of = [](std::string* out, DType dtype) { absl::StrAppend(out, ToString(dtype)); };
-  return {{"backend", "shm threads mpi nccl"},
+  return {{"backend", "shm threads ucx mpi nccl"},
           {"format", "ranks hf dcp"},
           {"dtype", absl::StrJoin(kAllDTypes, " ", name_of)}};
 }

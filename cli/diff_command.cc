@@ -3,8 +3,6 @@
 #include "dtensor/base/json_writer.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/checkpoint/formats/ranks_format.h"
-#include "dtensor/checkpoint/formats/readers.h"
 #include "dtensor/cli/checkpoint_options.h"
 #include "dtensor/cli/checkpoint_text.h"
 #include "dtensor/cli/commands.h"
@@ -40,9 +38,9 @@ void WriteDifferences(const std::vector<TensorDifference>& differences, std::ost
 
 // --from is for whichever is bare rank files.
 absl::StatusOr<Checkpoint> OpenEither(const std::string& path, const Arguments& arguments) {
-  DT_ASSIGN_OR_RETURN(checkpoint::Contents contents,
-                      checkpoint::OpenContents(path, {ReadOpenOptions(arguments)}));
-  return Checkpoint(std::move(contents));
+  OpenOptions options = ReadOpenOptions(arguments);
+  options.from_only_if_needed = true;
+  return Checkpoint::Open(path, options);
 }
 
 absl::StatusOr<std::vector<TensorDifference>> Compare(const Arguments& arguments,
@@ -52,8 +50,7 @@ absl::StatusOr<std::vector<TensorDifference>> Compare(const Arguments& arguments
   DT_ASSIGN_OR_RETURN(const StreamingOptions options, ReadStreamingOptions(arguments, bar));
   DT_ASSIGN_OR_RETURN(const Checkpoint first, OpenEither(arguments.paths[0], arguments));
   DT_ASSIGN_OR_RETURN(const Checkpoint second, OpenEither(arguments.paths[1], arguments));
-  if (arguments.from && first.format() != checkpoint::kBareRanksFormat &&
-      second.format() != checkpoint::kBareRanksFormat) {
+  if (arguments.from && first.format() != "rank-files" && second.format() != "rank-files") {
     PrintWarning("--from is not used, since neither checkpoint is bare rank files", streams.err);
   }
   PrintWarnings(first, streams.err);

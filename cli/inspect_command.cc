@@ -6,7 +6,7 @@
 #include "dtensor/cli/checkpoint_text.h"
 #include "dtensor/cli/commands.h"
 #include "dtensor/cli/plan_text.h"
-#include "dtensor/placement/layout_json.h"
+#include "dtensor/placement/layout_writer.h"
 
 namespace dtensor::cli {
 namespace {

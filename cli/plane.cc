@@ -5,7 +5,6 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "dtensor/placement/piece_source.h"
 
 namespace dtensor::cli {
 
@@ -13,10 +12,9 @@ Plane::Plane(const std::vector<const BoundLayout*>& layouts) : shape_(layouts.fr
   const int ndim = static_cast<int>(shape_.size());
   std::vector<std::set<int64_t>> starts(ndim);
   for (const BoundLayout* layout : layouts) {
-    const Tiling tiling = layout->source().MakeTiling();
-    for (int tile = 0; tile < tiling.size(); ++tile) {
-      for (int dim = 0; dim < ndim; ++dim) starts[dim].insert(tiling.box(tile).offsets[dim]);
-    }
+    layout->ForEachTile([&](const Box& box, absl::Span<const int> /*ranks*/) {
+      for (int dim = 0; dim < ndim; ++dim) starts[dim].insert(box.offsets[dim]);
+    });
   }
   std::vector<int> best(ndim);
   std::iota(best.begin(), best.end(), 0);
@@ -50,18 +48,13 @@ std::string Patch::Label() const {
 }
 
 std::vector<Patch> PatchesOf(const BoundLayout& layout, const Plane& plane) {
-  const Tiling tiling = layout.source().MakeTiling();
   std::vector<Patch> patches;
-  for (int tile = 0; tile < tiling.size(); ++tile) {
-    const Box& box = tiling.box(tile);
-    if (!plane.Shows(box)) continue;
-    Patch patch{{plane.ExtentOf(box, 0), plane.ExtentOf(box, 1)}, {}};
-    for (const int index : tiling.holders(tile)) {
-      patch.ranks.push_back(layout.layout().ranks()[index]);
-    }
-    std::ranges::sort(patch.ranks);
-    patches.push_back(std::move(patch));
-  }
+  layout.ForEachTile([&](const Box& box, absl::Span<const int> ranks) {
+    if (!plane.Shows(box)) return;
+    patches.push_back(
+        {{plane.ExtentOf(box, 0), plane.ExtentOf(box, 1)}, {ranks.begin(), ranks.end()}});
+    std::ranges::sort(patches.back().ranks);
+  });
   return patches;
 }
 

@@ -1,31 +1,29 @@
 #include <ostream>
 
-#include "dtensor/base/json_reader.h"
 #include "dtensor/base/json_writer.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/checkpoint/models/presets.h"
 #include "dtensor/cli/checkpoint_options.h"
 #include "dtensor/cli/commands.h"
+#include "dtensor/models/presets.h"
 
 namespace dtensor::cli {
 
 absl::Status PresetCommand(const Arguments& arguments, const Streams& streams) {
   if (!arguments.paths[0].empty()) {
-    const checkpoint::Preset* preset = checkpoint::FindPreset(arguments.paths[0]);
+    const Preset* preset = FindPreset(arguments.paths[0]);
     if (preset == nullptr) {
-      return Invalid("unknown preset ", Quoted(arguments.paths[0]), "; use ",
-                     checkpoint::ListPresets(true), ", ", checkpoint::ListPresets(false));
+      return Invalid("unknown preset ", Quoted(arguments.paths[0]), "; use ", ListPresets(true),
+                     ", ", ListPresets(false));
     }
     streams.out << preset->text;
     return absl::OkStatus();
   }
   std::vector<std::vector<std::string>> rows;
   for (const bool layouts : {true, false}) {
-    for (const checkpoint::Preset& preset : checkpoint::AllPresets()) {
+    for (const Preset& preset : AllPresets()) {
       if (preset.is_layout() != layouts) continue;
-      rows.push_back({std::string(preset.name), layouts ? "layout" : "transform",
-                      *(*JsonValue::Parse(preset.text))["about"].AsString()});
+      rows.push_back({std::string(preset.name), layouts ? "layout" : "transform", preset.About()});
     }
   }
   if (!arguments.json) {

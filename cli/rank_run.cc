@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_format.h"
 #include "dtensor/base/status_util.h"
-#include "dtensor/checkpoint/formats/ranks_format.h"
+#include "dtensor/checkpoint/files.h"
 #include "dtensor/checkpoint/safetensors.h"
 #include "dtensor/cli/source_values.h"
 #include "dtensor/collectives/collectives.h"
@@ -148,7 +148,7 @@ absl::StatusOr<Outcome> RunJob(World& world, const Job& job) try {
 }
 
 std::string DumpPath(const std::string& folder, int rank) {
-  return folder + "/" + checkpoint::RankFileName(rank);
+  return folder + "/" + RankFileName(rank);
 }
 
 }  // namespace dtensor::cli

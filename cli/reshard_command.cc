@@ -13,7 +13,7 @@
 #include "dtensor/cli/plan_text.h"
 #include "dtensor/collectives/join.h"
 #include "dtensor/collectives/launcher.h"
-#include "dtensor/placement/layout_json.h"
+#include "dtensor/placement/layout_writer.h"
 
 namespace dtensor::cli {
 namespace {
@@ -81,8 +81,8 @@ absl::StatusOr<std::unique_ptr<World>> JoinLaunchedRanks() {
   // The ranks only trade checksums, which needs no GPU.
   if (launcher.starts_mpi) {
     options.backend = Backend::kMpi;
-  } else if (launcher.local_size == launcher.size) {
-    options.backend = Backend::kShm;
+  } else {
+    options.backend = launcher.local_size == launcher.size ? Backend::kShm : Backend::kUcx;
   }
   return JoinWorld(options);
 }

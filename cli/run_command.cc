@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <ostream>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "dtensor/base/json_writer.h"
 #include "dtensor/base/status_util.h"
@@ -17,8 +18,6 @@
 #include "dtensor/collectives/join.h"
 #include "dtensor/collectives/launcher.h"
 #include "dtensor/collectives/run_ranks.h"
-#include "dtensor/redistribute/batch.h"
-#include "dtensor/tensor/pool_allocator.h"
 
 namespace dtensor::cli {
 namespace {
@@ -34,7 +33,7 @@ absl::StatusOr<RunOptions> ReadRunOptions(const Arguments& arguments) {
     options.backend = *backend;
   } else {
     return Invalid("unknown backend ", Quoted(*arguments.backend),
-                   "; use shm, threads, mpi or nccl");
+                   "; use shm, threads, ucx, mpi or nccl");
   }
   if (arguments.timeout) {
     DT_ASSIGN_OR_RETURN(options.world.timeout,
@@ -94,6 +93,7 @@ void PrintOutcome(const Outcome& outcome, const Job& job, const PlanSummary& sum
                   std::string_view backend, bool as_json, std::ostream& out) {
   const PlanFile& moves = job.workload.moves;
   const bool verified = outcome.difference[0] == '\0';
+  const bool has_network = backend == "mpi" || backend == "ucx";
   double result_bytes = 0;
   for (const Plan& plan : moves.plans) {
     for (const int rank : plan.to().layout().ranks()) {
@@ -124,7 +124,7 @@ void PrintOutcome(const Outcome& outcome, const Job& job, const PlanSummary& sum
         .Key("ranks")
         .Integer(moves.world_size());
     json.Key("backend").String(backend);
-    if (backend == "mpi") json.Key("cross_host_bytes").Integer(outcome.cross_host_bytes);
+    if (has_network) json.Key("cross_host_bytes").Integer(outcome.cross_host_bytes);
     json.End().Finish();
     return;
   }
@@ -135,7 +135,9 @@ void PrintOutcome(const Outcome& outcome, const Job& job, const PlanSummary& sum
                 : "NO",
             out);
   PrintLine("bytes received", BesideBound(outcome.bytes_received, summary), out);
-  if (backend == "mpi") PrintLine("through MPI", FormatBytes(outcome.cross_host_bytes), out);
+  if (has_network)
+    PrintLine("through " + absl::AsciiStrToUpper(backend), FormatBytes(outcome.cross_host_bytes),
+              out);
   PrintLine("time",
             absl::StrCat(FormatSeconds(outcome.median_seconds), ", median of ", job.repeats,
                          " on the slowest rank"),
@@ -212,23 +214,14 @@ absl::Status StartMpirun(int ranks, const Arguments& arguments) {
   return Invalid("can't run mpirun: ", std::strerror(errno), advice);
 }
 
-absl::Status Replan(PlanFile& moves, const Hosts& hosts) {
-  moves.options.hosts = hosts;
-  BatchPlanner planner(moves.options);
-  for (Plan& plan : moves.plans) {
-    DT_ASSIGN_OR_RETURN(plan, planner.PlanFor(plan.from().shape(), plan.dtype(),
-                                              plan.from().layout(), plan.to().layout()));
-  }
-  return absl::OkStatus();
-}
-
 // As one of the ranks that a launcher has started. Rank 0 prints.
 absl::Status JoinRanks(Workload& workload, const Job& job, const RunOptions& options,
                        const Arguments& arguments, const Streams& streams) {
   JoinOptions joining{.world = options.world, .announce = false};
   if (arguments.backend) joining.backend = options.backend;
   DT_ASSIGN_OR_RETURN(const std::unique_ptr<World> world, JoinWorld(joining));
-  DT_RETURN_IF_ERROR(Replan(workload.moves, world->hosts()));
+  workload.moves.options.hosts = world->hosts();
+  DT_RETURN_IF_ERROR(Replan(workload.moves));
   std::ostream nowhere(nullptr);
   const Streams own = world->rank() == 0 ? streams : Streams{nowhere, nowhere};
   own.err << "dtensor: " + world->ToString() + "\n";

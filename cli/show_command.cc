@@ -9,10 +9,9 @@
 #include "dtensor/cli/commands.h"
 #include "dtensor/cli/plan_text.h"
 #include "dtensor/cli/svg_pictures.h"
-#include "dtensor/cli/tensor_list.h"
 #include "dtensor/cli/terminal_picture.h"
 #include "dtensor/cli/workload.h"
-#include "dtensor/placement/layout_json.h"
+#include "dtensor/placement/layout_writer.h"
 
 namespace dtensor::cli {
 namespace {
@@ -53,22 +52,23 @@ void PrintRanks(const BoundLayout& bound, std::ostream& out) {
   }
 }
 
-void WriteJson(const TensorList& list, const std::vector<BoundLayout>& layouts, std::ostream& out) {
+void WriteJson(const std::vector<TensorDescription>& tensors,
+               const std::vector<BoundLayout>& layouts, bool is_state_dict, std::ostream& out) {
   JsonWriter json(out);
   json.BeginObject(JsonWriter::kLinePerItem);
   // With one tensor, from wherever, its ranks are at the top.
   if (layouts.size() == 1) WritePieces(layouts.front(), json.Key("ranks"));
-  if (list.is_state_dict) {
+  if (is_state_dict) {
     json.Key("tensors").BeginList(JsonWriter::kLinePerItem);
-    for (const size_t i : list.Order()) {
-      const checkpoint::Item& entry = list.items()[i];
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const TensorDescription& entry = tensors[i];
       json.BeginObject()
           .Key("name")
           .String(entry.name)
           .Key("shape")
           .Integers(entry.shape)
           .Key("dtype")
-          .String(ToString(entry.type->dtype));
+          .String(ToString(entry.dtype));
       WriteLayout(layouts[i].layout(), json.Key("layout"));
       WritePieces(layouts[i], json.Key("ranks"));
       json.End();
@@ -79,20 +79,19 @@ void WriteJson(const TensorList& list, const std::vector<BoundLayout>& layouts, 
 }
 
 // One for each kind of tensor, in order of first appearance.
-std::vector<TitledLayout> GroupEqualLayouts(const TensorList& list,
+std::vector<TitledLayout> GroupEqualLayouts(const std::vector<TensorDescription>& tensors,
                                             const std::vector<BoundLayout>& layouts) {
   std::map<std::pair<uint64_t, DType>, std::vector<size_t>> equal;
-  for (const size_t i : list.Order()) {
-    equal[{layouts[i].hash(), list.items()[i].type->dtype}].push_back(i);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    equal[{layouts[i].hash(), tensors[i].dtype}].push_back(i);
   }
   std::vector<TitledLayout> kinds;
-  for (const size_t i : list.Order()) {
-    const checkpoint::Item& entry = list.items()[i];
-    const std::vector<size_t>& group = equal[{layouts[i].hash(), entry.type->dtype}];
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const TensorDescription& entry = tensors[i];
+    const std::vector<size_t>& group = equal[{layouts[i].hash(), entry.dtype}];
     if (group.front() == i) {
       kinds.push_back(
-          {DescribeTensors(entry.name, std::ssize(group), entry.shape, entry.type->dtype),
-           layouts[i]});
+          {DescribeTensors(entry.name, std::ssize(group), entry.shape, entry.dtype), layouts[i]});
     }
   }
   return kinds;
@@ -101,25 +100,17 @@ std::vector<TitledLayout> GroupEqualLayouts(const TensorList& list,
 }  // namespace
 
 absl::Status ShowCommand(const Arguments& arguments, const Streams& streams) {
-  DT_ASSIGN_OR_RETURN(TensorList list, TensorList::Load(arguments));
+  DT_ASSIGN_OR_RETURN(TensorList list, ReadTensors(arguments));
   DT_RETURN_IF_ERROR(list.Transform(arguments.transforms));
-  DT_ASSIGN_OR_RETURN(const std::vector<Layout> chosen,
-                      list.ChooseLayouts("the layout", arguments.layout));
-  std::vector<BoundLayout> layouts;
-  for (size_t i = 0; i < chosen.size(); ++i) {
-    const checkpoint::Item& entry = list.items()[i];
-    absl::StatusOr<BoundLayout> bound = BoundLayout::Create(chosen[i], entry.shape);
-    const absl::Status status = bound.ok() ? CheckDType(*bound, entry.type->dtype) : bound.status();
-    DT_RETURN_IF_ERROR(list.is_state_dict ? WithContext(status, "tensor " + Quoted(entry.name))
-                                          : status);
-    layouts.push_back(*std::move(bound));
-  }
-  const std::vector<TitledLayout> kinds = GroupEqualLayouts(list, layouts);
+  DT_ASSIGN_OR_RETURN(const std::vector<BoundLayout> layouts,
+                      list.LayOut(arguments.layout, "the layout"));
+  const std::vector<TensorDescription> tensors = list.Tensors();
+  const std::vector<TitledLayout> kinds = GroupEqualLayouts(tensors, layouts);
   if (arguments.svg) DT_RETURN_IF_ERROR(WriteLayoutsSvg(kinds, *arguments.svg));
 
   if (arguments.json) {
-    PrintNotes(list.contents.warnings, streams.err);
-    WriteJson(list, layouts, streams.out);
+    PrintNotes(list.warnings(), streams.err);
+    WriteJson(tensors, layouts, arguments.tensors.has_value(), streams.out);
     return absl::OkStatus();
   }
   for (const auto& [title, layout] : kinds) {
@@ -128,7 +119,7 @@ absl::Status ShowCommand(const Arguments& arguments, const Streams& streams) {
     DrawInTerminal(layout, streams.colour, streams.out);
     PrintRanks(layout, streams.out);
   }
-  PrintNotes(list.contents.warnings, streams.out);
+  PrintNotes(list.warnings(), streams.out);
   return absl::OkStatus();
 }
 

@@ -6,7 +6,7 @@
 #include "absl/strings/str_replace.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/checkpoint/storage/file.h"
+#include "dtensor/checkpoint/files.h"
 
 namespace dtensor::cli {
 namespace {
@@ -60,13 +60,7 @@ absl::Status SvgCanvas::Save(const std::string& path) const {
 </svg>
 )svg",
       width_ + 2 * kMargin, height_ + 2 * kMargin, kMargin, body_);
-  absl::StatusOr<File> file = File::CreatePending(path);
-  if (!file.ok()) {
-    return Invalid("--svg: ", file.status().message(),
-                   "; name a file in a folder that you can write to");
-  }
-  DT_RETURN_IF_ERROR(file->Append(document.data(), std::ssize(document)));
-  return file->Commit();
+  return WithContext(WriteFile(path, document), "--svg");
 }
 
 void SvgCanvas::Cover(double x, double y) {

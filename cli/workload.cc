@@ -1,13 +1,10 @@
 #include "dtensor/cli/workload.h"
 
-#include <map>
 #include <ostream>
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/checkpoint/formats/ranks_format.h"
-#include "dtensor/cli/tensor_list.h"
-#include "dtensor/placement/bound_layout.h"
+#include "dtensor/cli/checkpoint_options.h"
 #include "dtensor/redistribute/batch.h"
 
 namespace dtensor::cli {
@@ -28,37 +25,17 @@ absl::StatusOr<PlanOptions> ReadPlanOptions(const Arguments& arguments) {
   return options;
 }
 
-absl::Status CheckPlanIsFor(const PlanFile& moves, const TensorList& list) {
-  std::map<std::string_view, const checkpoint::Item*> unplanned;
-  for (const checkpoint::Item& item : list.items()) unplanned[item.name] = &item;
-  for (size_t i = 0; i < moves.plans.size(); ++i) {
-    const auto given = unplanned.extract(moves.names[i]);
-    const Plan& plan = moves.plans[i];
-    if (!given || given.mapped()->shape != plan.from().shape() ||
-        given.mapped()->type->dtype != plan.dtype()) {
-      return Invalid("the plan has tensor ", Quoted(moves.names[i]), " of ", ToString(plan.dtype()),
-                     "[", ShapeToString(plan.from().shape()),
-                     "], which is not among those given; plan again for these tensors");
-    }
-  }
-  if (unplanned.empty()) return absl::OkStatus();
-  return Invalid("the plan lacks tensor ", Quoted(unplanned.begin()->first),
-                 "; plan again for these tensors");
+absl::StatusOr<TensorList> ReadOneTensor(const Arguments& arguments) {
+  if (arguments.shape->empty()) return Invalid("--shape is empty; write it like 8x6, or 'scalar'");
+  DT_ASSIGN_OR_RETURN(Shape shape, WithContext(ParseShape(*arguments.shape), "--shape"));
+  DT_ASSIGN_OR_RETURN(const DType dtype,
+                      WithContext(ParseDType(arguments.dtype.value_or("f32")), "--dtype"));
+  return TensorList::Single(std::move(shape), dtype, ReadOpenOptions(arguments));
 }
 
-void TakeValuesAndNotes(TensorList list, Workload& workload) {
-  std::ranges::move(list.contents.warnings, std::back_inserter(workload.notes));
-  if (list.has_values) workload.file.emplace(std::move(list.contents));
-}
-
-// --from is of the tensors as they are stored. Transforms keep a layout where it still fits.
-absl::Status GiveSourceLayouts(const Arguments& arguments, TensorList& list) {
-  if (!arguments.from || list.contents.format == checkpoint::kBareRanksFormat)
-    return absl::OkStatus();
-  DT_ASSIGN_OR_RETURN(const std::vector<Layout> layouts,
-                      list.ChooseLayouts("--from", *arguments.from));
-  for (size_t i = 0; i < layouts.size(); ++i) list.contents.items[i].layout = layouts[i];
-  return absl::OkStatus();
+void TakeValuesAndNotes(const TensorList& list, Workload& workload) {
+  workload.notes.insert(workload.notes.end(), list.warnings().begin(), list.warnings().end());
+  workload.file = list.Values();
 }
 
 absl::StatusOr<Workload> LoadPlanned(const Arguments& arguments) {
@@ -80,17 +57,12 @@ absl::StatusOr<Workload> LoadPlanned(const Arguments& arguments) {
   if (arguments.memory) {
     DT_ASSIGN_OR_RETURN(const PlanOptions given, ReadPlanOptions(arguments));
     workload.moves.options.memory_budget = given.memory_budget;
-    BatchPlanner planner(workload.moves.options);
-    for (Plan& plan : workload.moves.plans) {
-      DT_ASSIGN_OR_RETURN(plan, planner.PlanFor(plan.from().shape(), plan.dtype(),
-                                                plan.from().layout(), plan.to().layout()));
-    }
+    DT_RETURN_IF_ERROR(Replan(workload.moves));
   }
   if (arguments.shape || arguments.dtype || arguments.tensors) {
-    DT_ASSIGN_OR_RETURN(TensorList list, TensorList::Load(arguments));
-    DT_RETURN_IF_ERROR(list.Transform(workload.moves.transforms, /*are_planned=*/true));
-    DT_RETURN_IF_ERROR(CheckPlanIsFor(workload.moves, list));
-    TakeValuesAndNotes(std::move(list), workload);
+    DT_ASSIGN_OR_RETURN(TensorList list, ReadTensors(arguments));
+    DT_RETURN_IF_ERROR(list.Follow(workload.moves));
+    TakeValuesAndNotes(list, workload);
   }
   return workload;
 }
@@ -104,29 +76,37 @@ absl::StatusOr<Workload> Workload::Load(const Arguments& arguments) {
   };
   if (!arguments.from && !arguments.tensors) return missing("--from");
   if (!arguments.to) return missing("--to");
-  Workload workload;
-  DT_ASSIGN_OR_RETURN(workload.moves.options, ReadPlanOptions(arguments));
-  DT_ASSIGN_OR_RETURN(TensorList list, TensorList::Load(arguments));
-  if (!arguments.from && !list.has_values) return missing("--from");
-  DT_RETURN_IF_ERROR(GiveSourceLayouts(arguments, list));
+  DT_ASSIGN_OR_RETURN(const PlanOptions options, ReadPlanOptions(arguments));
+  DT_ASSIGN_OR_RETURN(TensorList list, ReadTensors(arguments));
+  if (!arguments.from && !list.has_values()) return missing("--from");
   DT_RETURN_IF_ERROR(list.Transform(arguments.transforms));
-  DT_ASSIGN_OR_RETURN(const std::vector<Layout> to, list.ChooseLayouts("--to", *arguments.to));
-  DT_ASSIGN_OR_RETURN(const Layout whole, Layout::Replicated({0}));
-  BatchPlanner planner(workload.moves.options);
-  for (const size_t i : list.Order()) {
-    const checkpoint::Item& item = list.items()[i];
-    absl::StatusOr<Plan> plan =
-        planner.PlanFor(item.shape, item.type->dtype, item.layout.value_or(whole), to[i]);
-    if (!plan.ok()) {
-      return list.is_state_dict ? WithContext(plan.status(), "tensor " + Quoted(item.name))
-                                : plan.status();
-    }
-    workload.moves.names.push_back(item.name);
-    workload.moves.plans.push_back(*std::move(plan));
-  }
-  workload.moves.transforms = list.transforms;
-  TakeValuesAndNotes(std::move(list), workload);
+  Workload workload;
+  DT_ASSIGN_OR_RETURN(workload.moves, list.PlanTo(*arguments.to, options));
+  TakeValuesAndNotes(list, workload);
   return workload;
+}
+
+absl::StatusOr<TensorList> ReadTensors(const Arguments& arguments) {
+  if (arguments.shape.has_value() == arguments.tensors.has_value()) {
+    return Invalid("give either --shape, like --shape 8x6, or --tensors CHECKPOINT",
+                   arguments.shape ? ", not both" : "");
+  }
+  if (arguments.shape) return ReadOneTensor(arguments);
+  if (arguments.dtype)
+    return Invalid("--dtype goes with --shape, and --tensors has its own dtypes; leave it out");
+  absl::StatusOr<TensorList> list =
+      TensorList::Open(*arguments.tensors, ReadOpenOptions(arguments));
+  DT_RETURN_IF_ERROR(DamageIsBadInput(list.status()));
+  return list;
+}
+
+absl::Status Replan(PlanFile& moves) {
+  BatchPlanner planner(moves.options);
+  for (Plan& plan : moves.plans) {
+    DT_ASSIGN_OR_RETURN(plan, planner.PlanFor(plan.from().shape(), plan.dtype(),
+                                              plan.from().layout(), plan.to().layout()));
+  }
+  return absl::OkStatus();
 }
 
 void PrintNotes(const std::vector<std::string>& notes, std::ostream& out) {

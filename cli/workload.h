@@ -6,10 +6,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "dtensor/checkpoint/checkpoint.h"
+#include "dtensor/checkpoint/tensor_list.h"
 #include "dtensor/cli/arguments.h"
-
-#include "dtensor/redistribute/plan_file.h"
 
 namespace dtensor::cli {
 
@@ -22,6 +20,11 @@ struct Workload {
   std::optional<Checkpoint> file;
   std::vector<std::string> notes;
 };
+
+// Those of --shape or --tensors.
+absl::StatusOr<TensorList> ReadTensors(const Arguments& arguments);
+// Plans the same moves again, after a change to their options.
+absl::Status Replan(PlanFile& moves);
 
 // Notes are part of the result as text, and go to standard error beside JSON.
 void PrintNotes(const std::vector<std::string>& notes, std::ostream& out);

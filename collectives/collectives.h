@@ -8,10 +8,13 @@
 #include "dtensor/tensor/reduction.h"
 #include "dtensor/tensor/tensor.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
-// World ranks, in the order that their parts are joined and added: `world.ranks()`,
-// `mesh.Group(...)`, or any list. Its members, and no others, make the call, with the same list.
+// World ranks, in the order that their parts are joined: `world.ranks()`, `mesh.Group(...)`, or any
+// list. Its members, and no others, make the call, with the same list. Within a host they add in
+// that order too.
 using GroupView = absl::Span<const int>;
 
 // Lists of sizes have one per member, and any may be 0. Tensors may have any strides. Results are
@@ -53,4 +56,26 @@ absl::Status SendReceive(World& world, const Tensor& input, int to, const Tensor
 // Returns when every member has called it.
 absl::Status Barrier(World& world, GroupView group);
 
+// The same calls, started in the background, in the order issued. `output` is the caller's, with
+// the result's shape and dtype and any strides. It may overlap `input`, which is then copied aside.
+Handle AllGatherAsync(World& world, GroupView group, const Tensor& input, const Tensor& output,
+                      int dim = 0, absl::Span<const int64_t> sizes = {});
+Handle ReduceScatterAsync(World& world, GroupView group, const Tensor& input, const Tensor& output,
+                          Reduction reduction = Reduction::kSum, int dim = 0,
+                          absl::Span<const int64_t> sizes = {});
+Handle AllReduceAsync(World& world, GroupView group, const Tensor& input, const Tensor& output,
+                      Reduction reduction = Reduction::kSum);
+Handle AllReduceInPlaceAsync(World& world, GroupView group, const Tensor& tensor,
+                             Reduction reduction = Reduction::kSum);
+Handle AllToAllSingleAsync(World& world, GroupView group, const Tensor& input, const Tensor& output,
+                           absl::Span<const int64_t> input_split_sizes = {},
+                           absl::Span<const int64_t> output_split_sizes = {});
+Handle BroadcastAsync(World& world, GroupView group, const Tensor& tensor, int root);
+Handle SendAsync(World& world, const Tensor& input, int peer);
+Handle ReceiveAsync(World& world, const Tensor& output, int peer);
+Handle SendReceiveAsync(World& world, const Tensor& input, int to, const Tensor& output, int from);
+Handle BarrierAsync(World& world, GroupView group);
+
 }  // namespace dtensor
+
+#pragma GCC visibility pop

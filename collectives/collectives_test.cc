@@ -194,6 +194,81 @@ TEST(Collectives, BroadcastAndShift) {
   });
 }
 
+TEST(Collectives, AsynchronousCallsRunInOrderIntoTheCallersTensors) {
+  ForRandomGroups([](Scenario& s) {
+    const auto size = static_cast<int>(s.group.size());
+    const auto buffer = [&](int64_t rows) {
+      return MakeLocal(s.world, {rows, s.rows}, s.dtype, s.memory);
+    };
+    const auto expect = [&](const Tensor& result, auto value) {
+      EXPECT_EQ(result.ToVector<double>(), Matrix(result.shape()[0], s.rows, value));
+    };
+    const Tensor own = s.Own(size, s.rows);
+    const Tensor part = buffer(1);
+    const Tensor gathered = buffer(size);
+    const Tensor largest = buffer(size);
+    const Tensor swapped = buffer(size);
+    const Tensor shifted = buffer(size);
+    const Tensor in_place = s.Own(size, s.rows);
+    const Tensor overlapped = s.Own(size, s.rows);
+    const Tensor spread = s.Own(size, s.rows);
+    const int previous = s.group[(s.index + size - 1) % size];
+    Handle handles[] = {
+        ReduceScatterAsync(s.world, s.group, own, part),
+        AllGatherAsync(s.world, s.group, part, gathered),
+        AllReduceAsync(s.world, s.group, own, largest, Reduction::kMax),
+        AllReduceInPlaceAsync(s.world, s.group, in_place),
+        AllReduceAsync(s.world, s.group, overlapped, overlapped),
+        AllToAllSingleAsync(s.world, s.group, own, swapped),
+        BroadcastAsync(s.world, s.group, spread, s.group.back()),
+        SendReceiveAsync(s.world, own, s.group[(s.index + 1) % size], shifted, previous),
+        BarrierAsync(s.world, s.group)};
+    for (Handle& handle : handles) EXPECT_OK(handle.Wait());
+    for (const Tensor& sum : {gathered, in_place, overlapped})
+      expect(sum,
+             [&](int64_t row, int64_t column) { return s.Reduced(Reduction::kSum, row, column); });
+    expect(largest,
+           [&](int64_t row, int64_t column) { return s.Reduced(Reduction::kMax, row, column); });
+    expect(swapped,
+           [&](int64_t row, int64_t column) { return ValueAt(s.group[row], s.index, column); });
+    expect(spread,
+           [&](int64_t row, int64_t column) { return ValueAt(s.group.back(), row, column); });
+    expect(shifted, [&](int64_t row, int64_t column) { return ValueAt(previous, row, column); });
+    if (size == 1 || s.index > 1) return;
+    EXPECT_OK((s.index == 0 ? SendAsync(s.world, own, s.group[1])
+                            : ReceiveAsync(s.world, own, s.group[0]))
+                  .Wait());
+    expect(own, [&](int64_t row, int64_t column) { return ValueAt(s.group[0], row, column); });
+  });
+}
+
+TEST(Collectives, EachValueEntersAHostOnce) {
+  RunOptions options = TestOptions();
+  options.world.hosts = *Hosts::WithRanksPerHost(3);
+  if (TestBackend::Current().backend != Backend::kMpi &&
+      TestBackend::Current().backend != Backend::kUcx)
+    GTEST_SKIP() << "only a network counts what crosses";
+  OnRanks(
+      6,
+      [](World& world) {
+        const Tensor own = Tensor::Full({600}, 1, DType::kF32, world.allocator());
+        // In tensors of that size, over both directions.
+        const auto crossing = [&](auto call) {
+          const int64_t before = world.stats().cross_host_bytes;
+          OrThrow(call());
+          const Tensor bytes =
+              Tensor::Full({}, world.stats().cross_host_bytes - before, DType::kF64);
+          return OrThrow(AllReduce(world, world.ranks(), bytes)).At({}).ToDouble() / 2400;
+        };
+        EXPECT_EQ(crossing([&] { return AllGather(world, world.ranks(), own); }), 6);
+        EXPECT_EQ(crossing([&] { return ReduceScatter(world, world.ranks(), own); }), 1);
+        EXPECT_EQ(crossing([&] { return AllReduce(world, world.ranks(), own); }), 2);
+        EXPECT_EQ(crossing([&] { return AllReduceInPlace(world, world.ranks(), own); }), 2);
+        EXPECT_EQ(crossing([&] { return Broadcast(world, world.ranks(), own, 4); }), 1);
+      },
+      options);
+}
+
 TEST(Collectives, ASourceMayBeReusedAsSoonAsItsCallReturns) {
   OnRanks(2, [](World& world) {
     const Tensor buffer = Tensor::Empty({5000}, DType::kI32, world.allocator());
@@ -296,7 +371,7 @@ TEST(Collectives, AGroupOfOneMakesNoCopy) {
   });
 }
 
-TEST(Collectives, LargeTensorsAreStreamedPipedAndSharedAmongThreads) {
+TEST(Collectives, LargeTensorsAreStreamedBufferedAndSharedAmongThreads) {
   RunOptions options = TestOptions();
   options.world.pipe_bytes = WorldOptions().pipe_bytes;
   options.world.compute_threads = 3;

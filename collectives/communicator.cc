@@ -6,9 +6,9 @@
 #include "dtensor/base/hash.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/collectives/call_queue.h"
-#include "dtensor/collectives/call_tensors.h"
-#include "dtensor/collectives/transport.h"
+#include "dtensor/collectives/internal/call_queue.h"
+#include "dtensor/collectives/internal/call_tensors.h"
+#include "dtensor/collectives/internal/transport.h"
 
 namespace dtensor {
 namespace {
@@ -26,15 +26,15 @@ std::optional<CallSubject> SubjectOf(const PreparedExchange& prepared, std::stri
 }  // namespace
 
 std::string_view ToString(Backend backend) {
-  constexpr std::string_view kNames[] = {"shm", "mpi", "nccl"};
+  constexpr std::string_view kNames[] = {"shm", "mpi", "nccl", "ucx"};
   return kNames[static_cast<int>(backend)];
 }
 
 absl::StatusOr<Backend> ParseBackend(std::string_view name) {
-  for (const Backend backend : {Backend::kShm, Backend::kMpi, Backend::kNccl}) {
+  for (const Backend backend : {Backend::kShm, Backend::kMpi, Backend::kNccl, Backend::kUcx}) {
     if (absl::EqualsIgnoreCase(name, ToString(backend))) return backend;
   }
-  return Invalid("unknown backend ", Quoted(name), "; use shm, mpi or nccl");
+  return Invalid("unknown backend ", Quoted(name), "; use shm, ucx, mpi or nccl");
 }
 
 Communicator::Communicator(std::unique_ptr<Transport> transport)

@@ -20,6 +20,8 @@ class Transport;
 struct CallSubject;
 struct QueuedCall;
 
+#pragma GCC visibility push(default)
+
 // What moves the bytes.
 enum class Backend : uint8_t {
   // Shared memory, between the CPUs of one host.
@@ -28,9 +30,11 @@ enum class Backend : uint8_t {
   kMpi,
   // NCCL, with one GPU per rank.
   kNccl,
+  // UCX between hosts, and shared memory inside each.
+  kUcx,
 };
 
-// "shm", "mpi" and "nccl".
+// "shm", "mpi", "nccl" and "ucx".
 std::string_view ToString(Backend backend);
 absl::StatusOr<Backend> ParseBackend(std::string_view name);
 
@@ -38,7 +42,7 @@ absl::StatusOr<Backend> ParseBackend(std::string_view name);
 struct CommunicatorStats {
   // Read from other ranks.
   int64_t bytes_received = 0;
-  // The part of them that MPI brought from other hosts.
+  // The part of them that MPI or UCX brought from other hosts.
   int64_t cross_host_bytes = 0;
   // The part that was copied twice, because its tensor was outside the peer's arena.
   int64_t bytes_piped = 0;
@@ -145,5 +149,7 @@ class Communicator {
   const std::shared_ptr<CallQueue> queue_;
   CallObserver* observer_ = nullptr;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace dtensor

@@ -12,6 +12,8 @@
 #include "dtensor/tensor/reduction.h"
 #include "dtensor/tensor/scalar.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // One rank's part in one call: the single primitive that every collective and every redistribution
@@ -127,3 +129,5 @@ struct Exchange {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

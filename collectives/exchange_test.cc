@@ -1,7 +1,7 @@
 #include "dtensor/collectives/exchange.h"
 
-#include "dtensor/collectives/recent_cache.h"
-#include "dtensor/collectives/rounds.h"
+#include "dtensor/base/internal/recent_cache.h"
+#include "dtensor/collectives/internal/rounds.h"
 #include "dtensor/testing/dense_reference.h"
 #include "dtensor/testing/layouts.h"
 #include "dtensor/testing/matchers.h"

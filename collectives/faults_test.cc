@@ -91,6 +91,15 @@ TEST(Faults, AMistakeThatOnlyOneRankSeesPoisonsTheWorld) {
       "rank 1: bad batch");
 }
 
+TEST(Faults, AnOutputOfTheWrongShapePoisonsTheWorld) {
+  ExpectAllToFail(
+      2,
+      [](World& w) {
+        return AllGatherAsync(w, w.ranks(), Ones(w, 2), Ones(w, 4 + w.rank())).Wait();
+      },
+      "rank 1: all_gather");
+}
+
 TEST(Faults, AnErrorThatShouldBeSharedButIsNotPoisonsTheWorld) {
   ExpectAllToFail(
       2,

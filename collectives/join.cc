@@ -3,20 +3,21 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
-#include <cstring>
 #include <fstream>
+#include <map>
 #include <random>
 
 #include "dtensor/base/hash.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/collectives/backends.h"
+#include "dtensor/collectives/internal/bootstrap/backends.h"
+#include "dtensor/collectives/internal/host/rendezvous.h"
 #include "dtensor/collectives/launcher.h"
-#include "dtensor/collectives/shm/rendezvous.h"
-#include "dtensor/collectives/shm/shm_transport.h"
-#include "dtensor/tensor/gpu.h"
+#include "dtensor/mesh/device_mesh.h"
+#include "dtensor/tensor/internal/gpu.h"
 
 namespace dtensor {
 namespace {
@@ -25,17 +26,16 @@ namespace {
 constexpr int kFirstPort = 15000;
 constexpr int kPortCount = 14000;
 
-// What the ranks under MPI tell each other first.
+// What the ranks of a meeting tell each other first.
 struct Introduction {
   uint64_t machine;
   // Equal for processes that can meet at a Rendezvous.
   uint64_t host;
   uint64_t settings;
   uint64_t random;
-  cpu_set_t cores;
 };
 
-Introduction Introduce(uint64_t settings) {
+Introduction Introduce(uint64_t settings, std::string_view launchers_host) {
   std::string boot;
   std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot);
   char name[256] = {};
@@ -44,48 +44,73 @@ Introduction Introduce(uint64_t settings) {
   stat("/proc/self/ns/net", &network);
   const uint64_t machine = Hasher().AddBytes(boot.empty() ? name : boot).value();
   std::random_device random;
-  return {machine, Hasher().Add(machine).AddBytes(name).Add(network.st_ino).Add(geteuid()).value(),
-          settings, uint64_t{random()} << 32 | random(), shm::CoreShare::Allowed()};
+  return {machine,
+          Hasher()
+              .Add(machine)
+              .AddBytes(name)
+              .Add(network.st_ino)
+              .Add(geteuid())
+              .AddBytes(launchers_host)
+              .value(),
+          settings, uint64_t{random()} << 32 | random()};
+}
+
+template <typename T>
+absl::StatusOr<std::vector<T>> GatherValues(Meeting& meeting, const T& own) {
+  DT_ASSIGN_OR_RETURN(const std::vector<std::string> parts,
+                      meeting.AllGather({reinterpret_cast<const char*>(&own), sizeof(own)}));
+  std::vector<T> all(parts.size());
+  for (size_t i = 0; i < all.size(); ++i)
+    parts[i].copy(reinterpret_cast<char*>(&all[i]), sizeof(T));
+  return all;
 }
 
 class Joiner {
  public:
-  explicit Joiner(JoinOptions options) : options_(std::move(options)), world_(options_.world) {}
+  // Without a store it looks for a launcher.
+  explicit Joiner(JoinOptions options, Store* store = nullptr, int rank = 0, int size = 1)
+      : options_(std::move(options)),
+        world_(options_.world),
+        store_(store),
+        launcher_{.rank = rank, .size = size} {}
 
   absl::StatusOr<std::unique_ptr<World>> Join() {
-    DT_RETURN_IF_ERROR(ReadEnvironment());
-    DT_RETURN_IF_ERROR(CheckLinked(backend_));
-    DT_ASSIGN_OR_RETURN(shm::Seat seat, UsesMpi() ? MeetThroughMpi() : MeetOnThisHost());
-    DT_ASSIGN_OR_RETURN(std::unique_ptr<Transport> transport, Connect(std::move(seat)));
-    auto world = std::make_unique<World>(std::move(transport), world_);
+    absl::StatusOr<std::unique_ptr<Transport>> transport = Connect();
+    if (meeting_ != nullptr)
+      transport.ok() ? meeting_->Finish() : meeting_->Abandon(transport.status());
+    if (!transport.ok()) return transport.status();
+    auto world = std::make_unique<World>(*std::move(transport), world_);
     if (options_.announce) {
       const std::string line = absl::StrCat(
           "dtensor: ", world->ToString(), " (",
-          options_.mpi_communicator ? "the caller's MPI communicator" : launcher_.name(), ")",
-          lacks_gpus_ ? "; on the CPU, since there are fewer GPUs than ranks\n" : "\n");
+          store_ != nullptr           ? "the caller's store"
+          : options_.mpi_communicator ? "the caller's MPI communicator"
+                                      : launcher_.name(),
+          ")", lacks_gpus_ ? "; on the CPU, since there are fewer GPUs than ranks\n" : "\n");
       static_cast<void>(std::fputs(line.c_str(), stderr));
     }
     return world;
   }
 
-  // After a failure, other ranks may never come to MPI's next collective.
-  void GiveUp() {
-    if (mpi_ != nullptr) mpi_->Abandon();
+ private:
+  absl::StatusOr<std::unique_ptr<Transport>> Connect() {
+    DT_RETURN_IF_ERROR(ReadEnvironment());
+    DT_RETURN_IF_ERROR(CheckLinked(backend_));
+    DT_ASSIGN_OR_RETURN(meeting_, OpenMeeting());
+    DT_ASSIGN_OR_RETURN(Membership membership,
+                        meeting_ != nullptr ? FindHostsAndMeet() : MeetOnThisHost());
+    return Backends::Linked()[backend_]({std::move(membership), meeting_, options_.gpu}, world_);
   }
 
- private:
   absl::Status ReadEnvironment() {
-    if (!options_.mpi_communicator) {
+    if (!options_.mpi_communicator && store_ == nullptr) {
       DT_ASSIGN_OR_RETURN(launcher_, Launcher::Detect(EnvironmentVariable));
+      // A program may join again, while a slower rank is still joining the first time.
+      static std::atomic<int> joins = 0;
+      job_ = Hasher().Add(launcher_.kind).AddBytes(launcher_.job).Add(joins++).value();
     }
     if (const auto text = EnvironmentVariable("DTENSOR_TIMEOUT")) {
       DT_ASSIGN_OR_RETURN(world_.timeout, WithContext(ParseTimeout(*text), "DTENSOR_TIMEOUT"));
-    }
-    if (const auto text = EnvironmentVariable("DTENSOR_PORT")) {
-      DT_ASSIGN_OR_RETURN(const int64_t port, ParseInteger(*text, "DTENSOR_PORT"));
-      if (port < 1 || port > 65535)
-        return Invalid("DTENSOR_PORT is ", port, ", outside 1 to 65535");
-      port_ = static_cast<int>(port);
     }
     DT_RETURN_IF_ERROR(CheckOptions(world_, launcher_.size));
     if (options_.backend) {
@@ -98,6 +123,8 @@ class Joiner {
     } else if (options_.mpi_communicator || launcher_.kind == Launcher::Kind::kMpirun ||
                (launcher_.starts_mpi && HasSeveralHosts())) {
       backend_ = Backend::kMpi;
+    } else {
+      takes_ucx_if_needed_ = true;
     }
     return absl::OkStatus();
   }
@@ -112,128 +139,169 @@ class Joiner {
 
   bool HasSeveralHosts() const { return launcher_.local_size < launcher_.size; }
 
-  bool UsesMpi() const {
-    return backend_ == Backend::kMpi || options_.mpi_communicator ||
-           launcher_.kind == Launcher::Kind::kMpirun;
-  }
-
   uint64_t Settings(int size) const {
     Hasher hasher = Hasher().Add(backend_).Add(world_.memory_budget).Add(world_.check_calls);
     for (int rank = 0; rank < size; ++rank) hasher.Add(world_.hosts.HostOf(rank));
     return hasher.Add(world_.share_gpus).Add(world_.overlap_bytes).value();
   }
 
-  absl::Status RefuseLauncher() const {
-    const std::string_view mpi_launcher =
-        launcher_.kind == Launcher::Kind::kSlurm ? "srun --mpi=pmix or mpirun" : "mpirun";
-    if (backend_ == Backend::kMpi) {
-      return Invalid("mpi can't find the ranks of this ", launcher_.name(), "; start them with ",
-                     mpi_launcher, ", or use ", HasSeveralHosts() ? "nccl" : "shm or nccl");
+  // Null if the ranks need only meet on this host.
+  absl::StatusOr<std::shared_ptr<Meeting>> OpenMeeting() {
+    const bool must_use_mpi = backend_ == Backend::kMpi || options_.mpi_communicator ||
+                              launcher_.kind == Launcher::Kind::kMpirun;
+    if (store_ != nullptr) {
+      if (must_use_mpi) return Invalid("MPI can't find ranks that meet at a store; use ucx");
+      return MeetAtStore(store_, launcher_.rank, launcher_.size, world_.timeout);
     }
-    return Invalid(
-        "the ranks of this ", launcher_.name(),
-        " are on several hosts, and shm works inside one; use nccl on GPUs, or mpi with ",
-        mpi_launcher);
+    if (must_use_mpi) return OpenMpi();
+    if (!HasSeveralHosts() && backend_ != Backend::kUcx) return nullptr;
+    if (backend_ == Backend::kShm && !takes_ucx_if_needed_) return ShmCannotSpanHosts();
+    // Slurm may offer an MPI interface that ours lacks, so its channel is taken only for PMIx.
+    if (launcher_.starts_mpi && EnvironmentVariable("PMIX_RANK") &&
+        !EnvironmentVariable("DTENSOR_SECRET"))
+      return OpenMpi();
+    if (launcher_.size > 1) {
+      DT_ASSIGN_OR_RETURN(own_store_, OpenLaunchersStore());
+    }
+    return MeetAtStore(own_store_.get(), launcher_.rank, launcher_.size, world_.timeout);
   }
 
-  absl::StatusOr<shm::Seat> MeetOnThisHost() {
-    if (backend_ == Backend::kShm && HasSeveralHosts()) return RefuseLauncher();
-    // A program may join again, while a slower rank is still joining the first time.
-    static std::atomic<int> joins = 0;
-    job_ = Hasher().Add(launcher_.kind).AddBytes(launcher_.job).Add(joins++).value();
-    return shm::Rendezvous{.job = Hasher().Add(job_).AddBytes(launcher_.host).value(),
-                           .world_rank = launcher_.rank,
-                           .world_size = launcher_.size,
-                           .local_rank = launcher_.local_rank,
-                           .local_size = launcher_.local_size,
-                           .settings = Settings(launcher_.size),
-                           .timeout = world_.timeout}
+  absl::StatusOr<std::unique_ptr<Store>> OpenLaunchersStore() const {
+    const ServedStoreOptions options{
+        .is_server = launcher_.rank == 0,
+        .name = absl::StrCat(absl::Hex(job_)),
+        .timeout = world_.timeout,
+        .listen_address = std::string(EnvironmentVariable("DTENSOR_LISTEN").value_or(""))};
+    if (!HasSeveralHosts()) return OpenHostStore(options);
+    auto port = static_cast<int64_t>(kFirstPort + job_ % kPortCount);
+    if (const auto text = EnvironmentVariable("DTENSOR_PORT")) {
+      DT_ASSIGN_OR_RETURN(port, ParseInteger(*text, "DTENSOR_PORT"));
+      if (port < 1 || port > 65535)
+        return Invalid("DTENSOR_PORT is ", port, ", outside 1 to 65535");
+    }
+    auto store = OpenTcpStore(launcher_.root_host, static_cast<int>(port), options);
+    const absl::Status& status = store.status();
+    if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return store;
+    return absl::Status(status.code(),
+                        absl::StrCat("rank ", launcher_.rank, ": ", status.message(),
+                                     options.is_server ? "; check DTENSOR_LISTEN"
+                                                       : "; check MASTER_ADDR and the firewall",
+                                     ", or set DTENSOR_PORT"));
+  }
+
+  absl::StatusOr<std::shared_ptr<Meeting>> OpenMpi() const {
+    const bool is_launched = !options_.mpi_communicator && launcher_.size > 1;
+    if (is_launched && !launcher_.starts_mpi) {
+      return Invalid(
+          "mpi can't find the ranks of this ", launcher_.name(), "; start them with ",
+          launcher_.kind == Launcher::Kind::kSlurm ? "srun --mpi=pmix or mpirun" : "mpirun",
+          ", or use ", HasSeveralHosts() ? "ucx" : "shm", " or nccl");
+    }
+    DT_RETURN_IF_ERROR(CheckLinked(Backend::kMpi));
+    DT_ASSIGN_OR_RETURN(std::shared_ptr<Meeting> mpi,
+                        Backends::Linked().open_mpi(options_.mpi_communicator, world_.timeout));
+    if (!is_launched || mpi->size() == launcher_.size) return mpi;
+    const absl::Status refusal = Invalid(launcher_.name(), " started ", launcher_.size,
+                                         " ranks, but MPI finds ", mpi->size(),
+                                         "; use the launcher of the MPI that this program was "
+                                         "built with, or build it with DTENSOR_MPI_HOME");
+    mpi->Abandon(refusal);
+    return refusal;
+  }
+
+  static absl::Status ShmCannotSpanHosts() {
+    return Invalid(
+        "the ranks are on several hosts, and shm works inside one; use ucx, mpi or nccl");
+  }
+
+  absl::StatusOr<Membership> MeetOnThisHost() const {
+    return Rendezvous{.job = Hasher().Add(job_).AddBytes(launcher_.host).value(),
+                      .world_rank = launcher_.rank,
+                      .world_size = launcher_.size,
+                      .local_rank = launcher_.local_rank,
+                      .local_size = launcher_.local_size,
+                      .settings = Settings(launcher_.size),
+                      .timeout = world_.timeout}
         .Meet();
   }
 
-  absl::StatusOr<std::vector<Introduction>> OpenMpi() {
-    const bool is_launched = !options_.mpi_communicator && launcher_.size > 1;
-    if (is_launched && !launcher_.starts_mpi) return RefuseLauncher();
-    DT_RETURN_IF_ERROR(CheckLinked(Backend::kMpi));
-    DT_ASSIGN_OR_RETURN(mpi_,
-                        Backends::Linked().open_mpi(options_.mpi_communicator, world_.timeout));
-    if (is_launched && mpi_->size() != launcher_.size) {
-      return Invalid(launcher_.name(), " started ", launcher_.size, " ranks, but MPI finds ",
-                     mpi_->size(),
-                     "; use the launcher of the MPI that this program was built "
-                     "with, or build it with DTENSOR_MPI_HOME");
-    }
-    DT_RETURN_IF_ERROR(CheckOptions(world_, mpi_->size()));
-    const Introduction own = Introduce(Settings(mpi_->size()));
-    DT_ASSIGN_OR_RETURN(const std::string bytes,
-                        mpi_->AllGather({reinterpret_cast<const char*>(&own), sizeof(own)}));
-    std::vector<Introduction> all(mpi_->size());
-    std::memcpy(all.data(), bytes.data(), bytes.size());
-    return all;
-  }
-
-  absl::StatusOr<shm::Seat> MeetThroughMpi() {
-    DT_ASSIGN_OR_RETURN(const std::vector<Introduction> all, OpenMpi());
-    const int rank = mpi_->rank();
+  absl::StatusOr<Membership> FindHostsAndMeet() {
+    const int rank = meeting_->rank();
+    const int size = meeting_->size();
+    DT_RETURN_IF_ERROR(CheckOptions(world_, size));
+    DT_ASSIGN_OR_RETURN(const auto all,
+                        GatherValues(*meeting_, Introduce(Settings(size), launcher_.host)));
     std::vector<uint64_t> real_hosts;
-    std::vector<cpu_set_t> cores;
-    for (int other = 0; other < std::ssize(all); ++other) {
-      if (all[other].settings != all[0].settings) return shm::DifferentSettingsError(0, other);
+    for (int other = 0; other < size; ++other) {
+      if (all[other].settings != all[0].settings) return DifferentSettingsError(0, other);
       real_hosts.push_back(all[other].host);
-      if (all[other].machine == all[rank].machine) cores.push_back(all[other].cores);
     }
-    // Only mpi keeps apart the hosts that the caller declares, since only it has another way.
-    const Hosts hosts = DivideHosts(backend_ == Backend::kMpi ? world_.hosts : Hosts(), real_hosts);
-    job_ = all[0].random;
-    shm::Rendezvous rendezvous{.job = Hasher().Add(job_).Add(hosts.HostOf(rank)).value(),
-                               .world_rank = rank,
-                               .world_size = mpi_->size(),
-                               .timeout = world_.timeout};
-    for (int other = 0; other < std::ssize(all); ++other) {
+    if (backend_ == Backend::kShm && std::ranges::count(real_hosts, real_hosts[0]) < size) {
+      if (!takes_ucx_if_needed_) return ShmCannotSpanHosts();
+      backend_ = Backend::kUcx;
+      DT_RETURN_IF_ERROR(CheckLinked(backend_));
+    }
+    // Only these keep apart the hosts that the caller declares, since only they have another way.
+    const bool has_network = backend_ == Backend::kMpi || backend_ == Backend::kUcx;
+    const Hosts hosts = DivideHosts(has_network ? world_.hosts : Hosts(), real_hosts);
+    if (has_network) world_.hosts = hosts;
+    Rendezvous rendezvous{.job = Hasher().Add(all[0].random).Add(hosts.HostOf(rank)).value(),
+                          .world_rank = rank,
+                          .world_size = size,
+                          .timeout = world_.timeout};
+    for (int other = 0; other < size; ++other) {
       if (hosts.HostOf(other) != hosts.HostOf(rank)) continue;
       rendezvous.local_rank += other < rank ? 1 : 0;
       ++rendezvous.local_size;
     }
-    if (backend_ == Backend::kShm && rendezvous.local_size < mpi_->size()) {
-      return Invalid("the ranks are on several hosts, and shm works inside one; use mpi or nccl");
-    }
-    if (backend_ == Backend::kMpi) world_.hosts = hosts;
-    DT_ASSIGN_OR_RETURN(shm::Seat seat, rendezvous.Meet());
-    seat.cores = shm::CoreShare::Of(all[rank].cores, cores);
-    return seat;
+    DT_ASSIGN_OR_RETURN(Membership membership, rendezvous.Meet());
+    DT_RETURN_IF_ERROR(ShareCoresOfMachine(all, hosts, membership));
+    return membership;
   }
 
-  absl::StatusOr<std::unique_ptr<Transport>> Connect(shm::Seat seat) {
-    if (backend_ == Backend::kShm) return std::make_unique<shm::ShmTransport>(seat, world_);
-    if (backend_ == Backend::kMpi)
-      return Backends::Linked().make_mpi(std::move(mpi_), seat, world_);
-    NcclMember member{.gpu = options_.gpu,
-                      .mpi = std::move(mpi_),
-                      .job = Hasher().Add(job_).Add(Settings(seat.world_size)).value()};
-    member.seat = std::move(seat);
-    member.root_host = launcher_.root_host;
-    member.listen_address = EnvironmentVariable("DTENSOR_LISTEN").value_or("");
-    member.root_port = port_.value_or(kFirstPort + static_cast<int>(job_ % kPortCount));
-    return Backends::Linked().make_nccl(std::move(member), world_);
+  // A rendezvous knows only its own host's ranks, and several hosts may be on one machine.
+  absl::Status ShareCoresOfMachine(const std::vector<Introduction>& all, const Hosts& hosts,
+                                   Membership& membership) {
+    std::map<uint64_t, int> host_of_machine;
+    bool is_any_shared = false;
+    for (int rank = 0; rank < std::ssize(all); ++rank)
+      is_any_shared |=
+          host_of_machine.try_emplace(all[rank].machine, hosts.HostOf(rank)).first->second !=
+          hosts.HostOf(rank);
+    if (!is_any_shared) return absl::OkStatus();
+    DT_ASSIGN_OR_RETURN(const auto cores, GatherValues(*meeting_, CoreShare::Allowed()));
+    std::vector<cpu_set_t> near;
+    for (size_t rank = 0; rank < all.size(); ++rank) {
+      if (all[rank].machine == all[meeting_->rank()].machine) near.push_back(cores[rank]);
+    }
+    membership.cores = CoreShare::Of(cores[meeting_->rank()], near);
+    return absl::OkStatus();
   }
 
   const JoinOptions options_;
   WorldOptions world_;
+  Store* const store_;
   Launcher launcher_;
-  Backend backend_ = Backend::kShm;
-  bool lacks_gpus_ = false;
-  std::unique_ptr<MpiSession> mpi_;
   uint64_t job_ = 0;
-  std::optional<int> port_;
+  Backend backend_ = Backend::kShm;
+  bool takes_ucx_if_needed_ = false;
+  bool lacks_gpus_ = false;
+  std::unique_ptr<Store> own_store_;
+  std::shared_ptr<Meeting> meeting_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<World>> JoinWorld(const JoinOptions& options) {
-  Joiner joiner(options);
-  absl::StatusOr<std::unique_ptr<World>> world = joiner.Join();
-  if (!world.ok()) joiner.GiveUp();
-  return world;
+  return Joiner(options).Join();
+}
+
+absl::StatusOr<std::unique_ptr<World>> JoinWorld(int rank, int size, Store& store,
+                                                 const JoinOptions& options) {
+  if (size < 1 || size > kMaxRanks)
+    return Invalid("the size is ", size, ", outside 1 to ", kMaxRanks);
+  if (rank < 0 || rank >= size) return Invalid("the rank is ", rank, ", outside 0 to ", size - 1);
+  return Joiner(options, &store, rank, size).Join();
 }
 
 }  // namespace dtensor

@@ -8,6 +8,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // What the program that started this process has told it.
@@ -42,3 +44,5 @@ struct Launcher {
 std::optional<std::string_view> EnvironmentVariable(const char* name);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -13,11 +13,12 @@
 #include <map>
 #include <thread>
 
+#include "dtensor/base/internal/thread_pool.h"
 #include "dtensor/base/status_util.h"
-#include "dtensor/base/thread_pool.h"
-#include "dtensor/collectives/backends.h"
-#include "dtensor/collectives/shm/shm_transport.h"
-#include "dtensor/tensor/gpu.h"
+#include "dtensor/collectives/internal/bootstrap/backends.h"
+#include "dtensor/collectives/internal/bootstrap/secret.h"
+#include "dtensor/collectives/join.h"
+#include "dtensor/tensor/internal/gpu.h"
 
 namespace dtensor {
 namespace {
@@ -25,10 +26,12 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 struct Job {
-  std::shared_ptr<shm::Segment> segment;
+  std::shared_ptr<Segment> segment;
   const std::function<absl::Status(World&)>& body;
   const RunOptions& options;
   int cores;
+  // Of its store, if it needs one.
+  std::string name;
 };
 
 void BindToCores(int rank, int ranks, int cores) {
@@ -55,19 +58,31 @@ absl::Status CallBody(const Job& job, World& world) {
   }
 }
 
+absl::StatusOr<std::unique_ptr<World>> MakeWorld(const Job& job, int rank) {
+  const int ranks = job.segment->size();
+  WorldOptions options = job.options.world;
+  if (job.options.backend == Backend::kUcx) {
+    DT_ASSIGN_OR_RETURN(const auto store, OpenHostStore({rank == 0, job.name, options.timeout}));
+    return JoinWorld(rank, ranks, *store,
+                     {.backend = Backend::kUcx, .world = options, .announce = false});
+  }
+  DT_ASSIGN_OR_RETURN(auto transport,
+                      Backends::Linked()[job.options.backend](
+                          {{job.segment, rank, ranks, {job.cores, ranks}}}, options));
+  return std::make_unique<World>(std::move(transport), options);
+}
+
 void RunRank(const Job& job, int rank) {
   if (job.options.bind_to_cores) BindToCores(rank, job.segment->size(), job.cores);
-  const int ranks = job.segment->size();
-  const shm::Seat seat{job.segment, rank, ranks, {job.cores, ranks}};
-  WorldOptions options = job.options.world;
-  absl::StatusOr<std::unique_ptr<Transport>> transport =
-      job.options.backend == Backend::kNccl ? Backends::Linked().make_nccl({seat}, options)
-                                            : std::make_unique<shm::ShmTransport>(seat, options);
-  if (!transport.ok()) return job.segment->Poison(transport.status());
-  World world(*std::move(transport), options);
-  if (const absl::Status status = CallBody(job, world); !status.ok()) {
-    world.Poison(status).IgnoreError();
-  }
+  const absl::StatusOr<std::unique_ptr<World>> world = MakeWorld(job, rank);
+  if (!world.ok()) return job.segment->Poison(world.status());
+  if (const absl::Status status = CallBody(job, **world); !status.ok())
+    (*world)->Poison(status).IgnoreError();
+  if (job.options.backend != Backend::kUcx) return;
+  // Its hosts have segments of their own, so the job's only reports.
+  if (const absl::Status status = (*world)->Synchronize(); !status.ok())
+    job.segment->Poison(status);
+  job.segment->Leave(rank);
 }
 
 void RunAsThreads(const Job& job) {
@@ -117,7 +132,7 @@ std::map<pid_t, int> StartProcesses(const Job& job) {
 
 // Reaps the process if it has ended. If it ended badly, it poisons the world, or else adds to the
 // `sequel` of an earlier failure.
-bool HasEnded(shm::Segment& segment, pid_t pid, int rank, std::string& sequel) {
+bool HasEnded(Segment& segment, pid_t pid, int rank, std::string& sequel) {
   int how = 0;
   const pid_t reaped = waitpid(pid, &how, WNOHANG);
   if (reaped == 0 || (reaped < 0 && errno == EINTR)) return false;
@@ -160,7 +175,7 @@ absl::Status RunAsProcesses(const Job& job) {
 
 absl::Status RunRanks(int count, const std::function<absl::Status(World&)>& body,
                       const RunOptions& options) {
-  DT_ASSIGN_OR_RETURN(auto segment, shm::Segment::Create(count));
+  DT_ASSIGN_OR_RETURN(auto segment, Segment::Create(count));
   DT_RETURN_IF_ERROR(CheckOptions(options.world, count));
   if (options.backend == Backend::kMpi) {
     return Invalid("RunRanks can't start MPI; call JoinWorld in a program that mpirun starts");
@@ -175,7 +190,7 @@ absl::Status RunRanks(int count, const std::function<absl::Status(World&)>& body
         "this process has used a GPU, so ranks that it forks can't; call RunRanks first, "
         "run the ranks as threads, or use JoinWorld under a launcher");
   }
-  const Job job{std::move(segment), body, options, AvailableCores()};
+  const Job job{std::move(segment), body, options, AvailableCores(), RandomToken()};
   if (options.mode == RunOptions::Mode::kProcesses) return RunAsProcesses(job);
   RunAsThreads(job);
   return job.segment->status();

@@ -7,6 +7,8 @@
 #include "absl/status/status.h"
 #include "dtensor/collectives/world.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 struct RunOptions {
@@ -14,7 +16,8 @@ struct RunOptions {
 
   // Processes are forked, so start them before other threads where you can.
   Mode mode = Mode::kProcesses;
-  // shm, or nccl with rank i on GPU i. A process that has used CUDA can't fork ranks that use it.
+  // shm, ucx between the hosts that `world` declares, or nccl with rank i on GPU i. A process that
+  // has used CUDA can't fork ranks that use it.
   Backend backend = Backend::kShm;
   WorldOptions world = {};
   // Gives each rank its own cores, if there are enough. For a job that has the machine to itself.
@@ -41,3 +44,5 @@ absl::Status RunRanks(int count, Body body, const RunOptions& options = {}) {
 }
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "dtensor/base/text.h"
-#include "dtensor/collectives/transport.h"
+#include "dtensor/collectives/internal/transport.h"
 
 namespace dtensor {
 

@@ -10,6 +10,8 @@
 #include "dtensor/collectives/communicator.h"
 #include "dtensor/mesh/hosts.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // The most ranks that share memory on one machine.
@@ -104,3 +106,5 @@ class World {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

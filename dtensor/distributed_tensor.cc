@@ -5,10 +5,10 @@
 #include "absl/strings/str_join.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/collectives/collectives.h"
-#include "dtensor/dtensor/agreement.h"
-#include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/internal/agreement.h"
+#include "dtensor/dtensor/internal/graph.h"
+#include "dtensor/redistribute/internal/redistribution.h"
 #include "dtensor/redistribute/plan.h"
-#include "dtensor/redistribute/redistribution.h"
 
 namespace dtensor {
 namespace {

@@ -20,6 +20,9 @@ struct Float8Scale;
 namespace autograd {
 struct Access;
 struct Node;
+
+#pragma GCC visibility push(default)
+
 // Internal. A call that passes no gradient, though its input required one.
 enum class Gap : uint8_t { kNone, kFullTensor, kConcatUnevenRows };
 // Internal. The output of the operator that made a tensor.
@@ -211,5 +214,7 @@ absl::Status RedistributeInto(absl::Span<const DTensor> tensors, absl::Span<cons
 Handle RedistributeIntoAsync(absl::Span<const DTensor> tensors, absl::Span<const DTensor> outputs);
 Pending<std::vector<DTensor>> RedistributeAsync(absl::Span<const DTensor> tensors,
                                                 absl::Span<const Layout> to);
+
+#pragma GCC visibility pop
 
 }  // namespace dtensor

@@ -1,7 +1,7 @@
 #include "dtensor/dtensor/distributed_tensor.h"
 
 #include "dtensor/redistribute/flat_reshard.h"
-#include "dtensor/redistribute/redistribution.h"
+#include "dtensor/redistribute/internal/redistribution.h"
 #include "dtensor/testing/dense_reference.h"
 #include "dtensor/testing/ranks.h"
 #include "dtensor/testing/redistribute_checker.h"

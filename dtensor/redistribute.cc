@@ -4,12 +4,12 @@
 #include <set>
 
 #include "dtensor/base/status_util.h"
-#include "dtensor/collectives/shared_error.h"
-#include "dtensor/collectives/transport.h"
-#include "dtensor/dtensor/cause.h"
+#include "dtensor/collectives/internal/shared_error.h"
+#include "dtensor/collectives/internal/transport.h"
 #include "dtensor/dtensor/distributed_tensor.h"
-#include "dtensor/dtensor/graph.h"
-#include "dtensor/redistribute/redistribution.h"
+#include "dtensor/dtensor/internal/cause.h"
+#include "dtensor/dtensor/internal/graph.h"
+#include "dtensor/redistribute/internal/redistribution.h"
 
 namespace dtensor {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "dtensor/collectives/collectives.h"
-#include "dtensor/dtensor/cause.h"
+#include "dtensor/dtensor/internal/cause.h"
 #include "dtensor/testing/ranks.h"
 #include "dtensor/testing/redistribute_checker.h"
 
@@ -177,7 +177,7 @@ TEST(Redistribute, CopiesOnceAndSharesWhatDoesNotChange) {
     EXPECT_EQ(world.stats().synchronizations, 0);
     const int64_t before = world.stats().arena_high_water_bytes;
     const DTensor whole = OrThrow(rows.Redistribute(L("a=2:R")));
-    if (world.backend() == Backend::kMpi) return;  // Between hosts, small messages are staged.
+    if (HasNetwork(world)) return;  // Between hosts, small messages are staged.
     EXPECT_EQ(world.stats().bytes_piped, 0);
     EXPECT_LE(world.stats().arena_high_water_bytes - before, whole.local().num_bytes() + 1024);
   });

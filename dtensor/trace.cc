@@ -11,9 +11,9 @@
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/collectives/collectives.h"
-#include "dtensor/dtensor/cause.h"
+#include "dtensor/dtensor/internal/cause.h"
+#include "dtensor/redistribute/internal/redistribution.h"
 #include "dtensor/redistribute/plan_report.h"
-#include "dtensor/redistribute/redistribution.h"
 
 namespace dtensor {
 namespace {

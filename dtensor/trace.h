@@ -8,6 +8,8 @@
 
 #include "dtensor/collectives/world.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // While it lives, it records each of this rank's collectives. Traces may nest.
@@ -60,3 +62,5 @@ class Trace final : CallObserver {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -11,6 +11,8 @@
 #include "absl/types/span.h"
 #include "dtensor/tensor/shape.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // Ranks are numbered from 0 to kMaxRanks - 1.
@@ -82,3 +84,5 @@ class DeviceMesh {
 std::vector<int> AxisOffsets(DimsView mesh_shape, absl::Span<const int> axes);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

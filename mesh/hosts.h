@@ -7,6 +7,8 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // Which ranks share a host. An immutable value that is cheap to copy.
@@ -42,3 +44,5 @@ class Hosts {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

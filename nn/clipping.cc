@@ -2,12 +2,12 @@
 #include <set>
 
 #include "dtensor/collectives/collectives.h"
+#include "dtensor/dtensor/ops/internal/rank_threads.h"
+#include "dtensor/dtensor/ops/internal/support.h"
 #include "dtensor/dtensor/ops/mesh_group.h"
-#include "dtensor/dtensor/ops/rank_threads.h"
-#include "dtensor/dtensor/ops/support.h"
 #include "dtensor/nn/optimizers.h"
-#include "dtensor/placement/piece_source.h"
-#include "dtensor/placement/tiling.h"
+#include "dtensor/placement/internal/piece_source.h"
+#include "dtensor/placement/internal/tiling.h"
 
 namespace dtensor::nn {
 namespace {
@@ -30,7 +30,7 @@ std::vector<Tensor> CountedParts(const DTensor& gradient) {
   for (const Piece& piece : gradient.Pieces()) {
     for (int tile = 0; tile < tiling.size(); ++tile) {
       if (!piece.box.Contains(tiling.box(tile)) ||
-          layout.ranks()[std::ranges::min(tiling.holders(tile))] != rank)
+          layout.ranks()[std::ranges::min(tiling.replicas(tile))] != rank)
         continue;
       parts.push_back(gradient.LocalView(piece, tiling.box(tile)));
     }

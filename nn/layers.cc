@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "dtensor/dtensor/ops/support.h"
+#include "dtensor/dtensor/ops/internal/support.h"
 
 namespace dtensor::nn {
 namespace {

@@ -6,6 +6,8 @@
 #include "dtensor/dtensor/ops/ops.h"
 #include "dtensor/nn/module.h"
 
+#pragma GCC visibility push(default)
+
 // Parameters are named and initialised as in PyTorch, and in transformers' Llama.
 namespace dtensor::nn {
 
@@ -159,3 +161,5 @@ DTensor SplitHeads(const DTensor& x, int64_t head_dim);
 DTensor JoinHeads(const DTensor& x);
 
 }  // namespace dtensor::nn
+
+#pragma GCC visibility pop

@@ -7,12 +7,12 @@
 #include "absl/strings/str_join.h"
 #include "dtensor/base/text.h"
 #include "dtensor/collectives/collectives.h"
-#include "dtensor/dtensor/graph.h"
-#include "dtensor/dtensor/ops/gradient_sums.h"
+#include "dtensor/dtensor/internal/graph.h"
+#include "dtensor/dtensor/ops/internal/gradient_sums.h"
+#include "dtensor/dtensor/ops/internal/replicas.h"
+#include "dtensor/dtensor/ops/internal/support.h"
 #include "dtensor/dtensor/ops/mesh_group.h"
-#include "dtensor/dtensor/ops/replicas.h"
-#include "dtensor/dtensor/ops/support.h"
-#include "dtensor/mesh/axis_role.h"
+#include "dtensor/mesh/internal/axis_role.h"
 
 namespace dtensor::nn {
 namespace {

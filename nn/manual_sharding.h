@@ -5,6 +5,8 @@
 
 #include "dtensor/nn/module.h"
 
+#pragma GCC visibility push(default)
+
 // For models sharded by hand, whose parameters are local tensors, marked with the mesh axes that
 // share them (see Parameter). Parameters with a layout are skipped. These are collective, and throw
 // Error.
@@ -36,3 +38,5 @@ void SumSharedGradients(Module& module, const DeviceMesh& mesh);
 void CheckSharedGradient(const NamedParameter& named, const ManualSharding& sharding);
 
 }  // namespace dtensor::nn
+
+#pragma GCC visibility pop

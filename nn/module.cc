@@ -9,8 +9,8 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "dtensor/base/text.h"
-#include "dtensor/dtensor/ops/support.h"
-#include "dtensor/nn/gather_order.h"
+#include "dtensor/dtensor/ops/internal/support.h"
+#include "dtensor/nn/internal/gather_order.h"
 
 namespace dtensor::nn {
 namespace {

@@ -12,6 +12,8 @@
 #include "dtensor/checkpoint/state_dict.h"
 #include "dtensor/nn/parameter.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor::nn {
 
 // A module's inputs, or its outputs.
@@ -137,3 +139,5 @@ class Module {
 };
 
 }  // namespace dtensor::nn
+
+#pragma GCC visibility pop

@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_join.h"
 #include "dtensor/dtensor.h"
-#include "dtensor/tensor/math/math.h"
+#include "dtensor/tensor/internal/math/math.h"
 #include "dtensor/testing/layouts.h"
 #include "dtensor/testing/tensors.h"
 

@@ -4,10 +4,10 @@
 #include <set>
 
 #include "dtensor/base/text.h"
-#include "dtensor/checkpoint/training_state.h"
-#include "dtensor/dtensor/graph.h"
-#include "dtensor/dtensor/ops/rank_threads.h"
-#include "dtensor/dtensor/ops/support.h"
+#include "dtensor/checkpoint/internal/training_state.h"
+#include "dtensor/dtensor/internal/graph.h"
+#include "dtensor/dtensor/ops/internal/rank_threads.h"
+#include "dtensor/dtensor/ops/internal/support.h"
 
 namespace dtensor::nn {
 namespace {
@@ -141,7 +141,7 @@ StateDict Optimizer::State() {
                     tensor);
   }
   if (!entries_.empty())
-    state.emplace(checkpoint::kRandomStreamName,
+    state.emplace(models::kRandomStreamName,
                   RandomStreamState(entries_[0].named.parameter->world()));
   return state;
 }

@@ -13,6 +13,8 @@ namespace dtensor::math {
 class Batch;
 }
 
+#pragma GCC visibility push(default)
+
 // The arithmetic is PyTorch's. Methods throw Error.
 namespace dtensor::nn {
 
@@ -139,3 +141,5 @@ GradientNorm ClipGradientNorm(const std::vector<NamedParameter>& parameters, dou
                               const ClipOptions& options = {});
 
 }  // namespace dtensor::nn
+
+#pragma GCC visibility pop

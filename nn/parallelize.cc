@@ -5,10 +5,10 @@
 #include "absl/strings/str_join.h"
 #include "dtensor/base/name_pattern.h"
 #include "dtensor/base/text.h"
+#include "dtensor/dtensor/ops/internal/support.h"
 #include "dtensor/dtensor/ops/local.h"
-#include "dtensor/dtensor/ops/support.h"
-#include "dtensor/mesh/axis_role.h"
-#include "dtensor/redistribute/redistribution.h"
+#include "dtensor/mesh/internal/axis_role.h"
+#include "dtensor/redistribute/internal/redistribution.h"
 
 namespace dtensor::nn {
 namespace {

@@ -9,6 +9,8 @@
 
 #include "dtensor/nn/module.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor::nn {
 
 // The mesh axis that styles speak of. The others are data parallel: a tensor keeps its placements
@@ -75,3 +77,5 @@ void Parallelize(Module& module, const DeviceMesh& mesh, const ParallelPlan& pla
 Layout BatchLayout(const DeviceMesh& mesh, const ParallelOptions& options = {});
 
 }  // namespace dtensor::nn
+
+#pragma GCC visibility pop

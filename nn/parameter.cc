@@ -5,10 +5,10 @@
 #include "dtensor/base/hash.h"
 #include "dtensor/base/text.h"
 #include "dtensor/collectives/collectives.h"
-#include "dtensor/dtensor/graph.h"
-#include "dtensor/dtensor/ops/replicas.h"
-#include "dtensor/dtensor/ops/support.h"
-#include "dtensor/nn/gather_order.h"
+#include "dtensor/dtensor/internal/graph.h"
+#include "dtensor/dtensor/ops/internal/replicas.h"
+#include "dtensor/dtensor/ops/internal/support.h"
+#include "dtensor/nn/internal/gather_order.h"
 
 namespace dtensor::nn {
 namespace {

@@ -13,6 +13,9 @@ namespace dtensor::nn {
 
 class GatherOrder;
 struct ManualSharding;
+
+#pragma GCC visibility push(default)
+
 struct NamedParameter;
 
 // Fills a new parameter, in whichever layout it has.
@@ -99,5 +102,7 @@ struct NamedParameter {
   std::string name;
   std::shared_ptr<Parameter> parameter;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace dtensor::nn

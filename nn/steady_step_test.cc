@@ -1,11 +1,11 @@
-// What a training step asks of a GPU once it has run a few times, as the doubles count it.
+// What a training step asks of a GPU once it has run a few times, as the fakes count it.
 
 #include <cuda_runtime_api.h>
 
 #include <cmath>
 
 #include "dtensor/examples/llama.h"
-#include "dtensor/testing/gpu/doubles.h"
+#include "dtensor/testing/gpu/fakes.h"
 #include "dtensor/testing/ranks.h"
 
 namespace dtensor::testing {
@@ -113,7 +113,7 @@ TEST(SteadyStep, RotaryTablesServeEveryStream) {
           .local();
     };
     {
-      // Nothing waits for this stream, so the doubles leave its work undone.
+      // Nothing waits for this stream, so the fakes leave its work undone.
       const StreamScope first(world.device(), streams[0]);
       turned();
     }

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "dtensor/base/text.h"
-#include "dtensor/dtensor/ops/support.h"
-#include "dtensor/nn/style_parts.h"
+#include "dtensor/dtensor/ops/internal/support.h"
+#include "dtensor/nn/internal/style_parts.h"
 
 namespace dtensor::nn {
 namespace {

@@ -7,6 +7,8 @@
 
 #include "dtensor/nn/parallelize.h"
 
+#pragma GCC visibility push(default)
+
 // Styles for Parallelize. Placements are on the tensor axis. An `input` says how a local tensor is
 // laid out; a distributed one knows. Shard{-1} means as the layer cuts those features.
 namespace dtensor::nn {
@@ -66,3 +68,5 @@ struct PrepareOutput {
 };
 
 }  // namespace dtensor::nn
+
+#pragma GCC visibility pop

@@ -2,7 +2,7 @@
 
 #include "dtensor/base/hash.h"
 #include "dtensor/base/status_util.h"
-#include "dtensor/placement/piece_source.h"
+#include "dtensor/placement/internal/piece_source.h"
 
 namespace dtensor {
 
@@ -54,6 +54,17 @@ const PieceSource& BoundLayout::source() const { return *data_->source; }
 Shape BoundLayout::LocalShape(int rank) const {
   const std::optional<int> index = layout().mesh().IndexOf(rank);
   return index ? source().LocalShape(*index) : Shape{0};
+}
+
+void BoundLayout::ForEachTile(
+    absl::FunctionRef<void(const Box&, absl::Span<const int> ranks)> visit) const {
+  const Tiling tiling = source().MakeTiling();
+  std::vector<int> ranks;
+  for (int tile = 0; tile < tiling.size(); ++tile) {
+    ranks.clear();
+    for (const int index : tiling.replicas(tile)) ranks.push_back(layout().ranks()[index]);
+    visit(tiling.box(tile), ranks);
+  }
 }
 
 std::vector<Piece> BoundLayout::Pieces(int rank) const {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "dtensor/placement/layout.h"
 #include "dtensor/tensor/box.h"
@@ -21,6 +22,8 @@ struct Piece {
 
 class PieceSource;
 
+#pragma GCC visibility push(default)
+
 // A layout applied to a shape, which answers the one question that everything else asks: which
 // pieces does a rank hold? An immutable value that is cheap to copy.
 class BoundLayout {
@@ -36,6 +39,9 @@ class BoundLayout {
   Shape LocalShape(int rank) const;
   // They tile the rank's local tensor, in row-major order. None is empty.
   std::vector<Piece> Pieces(int rank) const;
+
+  // Visits boxes that cover the tensor once, each with the ranks that have it, or an addend of it.
+  void ForEachTile(absl::FunctionRef<void(const Box&, absl::Span<const int> ranks)> visit) const;
 
   // The same in every process.
   uint64_t hash() const;
@@ -54,3 +60,5 @@ class BoundLayout {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

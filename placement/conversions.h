@@ -3,6 +3,8 @@
 #include "absl/status/statusor.h"
 #include "dtensor/placement/bound_layout.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // The same layout in another form: every rank holds the same elements in the same order, so its
@@ -16,3 +18,5 @@ absl::StatusOr<Layout> ToEnumerableSpec(const BoundLayout& layout);
 absl::StatusOr<Layout> ToFlatSpec(const BoundLayout& layout);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -7,6 +7,8 @@
 #include "absl/types/span.h"
 #include "dtensor/placement/layout.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // Where each of the spec's ranks starts in a flat tensor. No offset passes `num_elements`: 5
@@ -28,3 +30,5 @@ absl::StatusOr<SplitSizes> FlatSplitSizes(absl::Span<const int64_t> from_offsets
                                           int64_t num_elements, int index);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -8,8 +8,8 @@
 #include "dtensor/base/hash.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/placement/cut.h"
-#include "dtensor/placement/layout_json.h"
+#include "dtensor/placement/internal/cut.h"
+#include "dtensor/placement/internal/layout_json.h"
 
 namespace dtensor {
 

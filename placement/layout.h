@@ -14,6 +14,8 @@
 #include "dtensor/placement/placement.h"
 #include "dtensor/tensor/box.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // One placement per mesh axis.
@@ -104,3 +106,5 @@ class Layout {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -10,6 +10,8 @@
 #include "dtensor/base/name_pattern.h"
 #include "dtensor/placement/layout.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // Layouts for many tensors, chosen by name.
@@ -56,3 +58,5 @@ class LayoutRules {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -5,7 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "dtensor/placement/conversions.h"
 #include "dtensor/placement/flat_offsets.h"
-#include "dtensor/placement/layout_json.h"
+#include "dtensor/placement/internal/layout_json.h"
 #include "dtensor/placement/layout_rules.h"
 #include "dtensor/testing/dense_reference.h"
 #include "dtensor/testing/layouts.h"

@@ -6,7 +6,7 @@
 #include "absl/strings/strip.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/placement/layout_json.h"
+#include "dtensor/placement/internal/layout_json.h"
 #include "dtensor/tensor/shape.h"
 
 namespace dtensor {

@@ -9,6 +9,8 @@
 #include "absl/status/statusor.h"
 #include "dtensor/tensor/reduction.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // How a length is shared among ranks.
@@ -58,3 +60,5 @@ std::string ToString(const Placement& placement);
 absl::StatusOr<std::vector<Placement>> ParsePlacements(std::string_view text);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

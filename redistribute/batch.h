@@ -8,6 +8,8 @@
 #include "absl/types/span.h"
 #include "dtensor/redistribute/plan.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // Plans the tensors of a state dict. A model has thousands of tensors but few kinds, so those with
@@ -40,3 +42,5 @@ struct RoundSchedule {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

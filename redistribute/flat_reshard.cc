@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "dtensor/base/status_util.h"
-#include "dtensor/collectives/shared_error.h"
+#include "dtensor/collectives/internal/shared_error.h"
 
 namespace dtensor {
 

@@ -6,6 +6,8 @@
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/placement/flat_offsets.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // Collective. Moves a flat tensor from one list of offsets to another, with one all-to-all-single.
@@ -15,3 +17,5 @@ absl::StatusOr<Tensor> ReshardFlat(World& world, GroupView group, const Tensor& 
                                    absl::Span<const int64_t> to_offsets, int64_t num_elements);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

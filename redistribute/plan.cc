@@ -4,57 +4,12 @@
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/redistribute/router.h"
+#include "dtensor/redistribute/internal/transfer_lists.h"
 
 namespace dtensor {
 namespace {
 
 int64_t DivideRoundingUp(int64_t a, int64_t b) { return a / b + (a % b != 0 ? 1 : 0); }
-
-// Routes cells, and spells their routes out as transfers of boxes.
-class TransferLister final : public RouteSink {
- public:
-  TransferLister(const Problem& problem, Router::Options options, std::vector<Transfer>& transfers)
-      : problem_(problem), router_(problem, *this, options), transfers_(transfers) {}
-
-  void List(int source_tile, int target_tile, int lane) {
-    cell_ = Intersect(problem_.source.tiles().box(source_tile),
-                      problem_.target.tiles().box(target_tile));
-    router_.Route(source_tile, target_tile, lane, cell_.volume());
-  }
-
-  void Keep(Range range, int rank) override {
-    ForEachBoxOfRange(cell_, range, [&](const Box& box) {
-      transfers_.emplace_back(box, rank, rank, Stage::kFirstCopy, Place::kSource, Place::kTarget);
-    });
-  }
-
-  void Copy(Stage stage, Range range, const Origin& from, absl::Span<const Member> to) override {
-    ForEachBoxOfRange(cell_, range, [&](const Box& box) {
-      for (const Member& member : to) {
-        transfers_.emplace_back(box, from.rank, member.rank, stage, from.place, Place::kTarget);
-      }
-    });
-  }
-
-  void Reduce(Stage stage, Range range, const Origin& at, absl::Span<const int> team,
-              absl::Span<const Origin> others) override {
-    ForEachBoxOfRange(cell_, range, [&](const Box& box) {
-      for (const int rank : team) {
-        transfers_.emplace_back(box, rank, at.rank, stage, Place::kSource, at.place);
-      }
-      for (const Origin& other : others) {
-        transfers_.emplace_back(box, other.rank, at.rank, stage, other.place, at.place);
-      }
-    });
-  }
-
- private:
-  const Problem& problem_;
-  Router router_;
-  std::vector<Transfer>& transfers_;
-  Box cell_;
-};
 
 // Appends (tile of `own`, tile of `other`) for the cells of the pieces that `rank` has in `layout`.
 template <typename Add>
@@ -126,8 +81,7 @@ Plan::Plan(BoundLayout from, BoundLayout to, DType dtype, const PlanOptions& opt
       to_(std::move(to)),
       dtype_(dtype),
       options_(options),
-      problem_(std::make_shared<const Problem>(from_, to_, dtype, options.hosts,
-                                               options.most_sliced_overlaps)),
+      problem_(std::make_shared<const Problem>(from_, to_, dtype, options)),
       rounds_(std::max<int64_t>(1, DivideRoundingUp(problem_->scratch_bound * SizeOf(dtype),
                                                     options.memory_budget / 2))) {}
 
@@ -160,30 +114,11 @@ std::vector<Transfer> Plan::Share(int rank, int64_t round, int64_t rounds) const
   if (cells.empty()) return {};
   std::ranges::stable_sort(cells);  // A merge sort, which suits lists that are sorted in runs.
   cells.erase(std::ranges::unique(cells).begin(), cells.end());
-
-  std::vector<Transfer> transfers;
-  // Address space only: untouched pages cost nothing, and growing would copy every box.
-  transfers.reserve(
-      std::min<size_t>(cells.size() * (source.largest_crew() + target.largest_crew()), 1 << 17));
-  TransferLister lister(*problem_, {rank, round, rounds}, transfers);
-  const int lane = source.KeyOf(rank) >= 0 ? source.LaneOf(rank) : 0;
-  for (const auto& [source_tile, target_tile] : cells) lister.List(source_tile, target_tile, lane);
-  return transfers;
+  return ListShare(*problem_, cells, rank, round, rounds);
 }
 
 void Plan::ForEachTransfer(absl::FunctionRef<void(const Transfer&)> visit) const {
-  std::vector<Transfer> transfers;
-  TransferLister lister(*problem_, {}, transfers);
-  const Tiling& tiles = problem_->source.tiles();
-  for (int source_tile = 0; source_tile < tiles.size(); ++source_tile) {
-    problem_->target.tiles().ForEachOverlap(tiles.box(source_tile), [&](int target_tile, int64_t) {
-      for (int lane = 0; lane < problem_->source.lanes(); ++lane) {
-        lister.List(source_tile, target_tile, lane);
-      }
-      for (const Transfer& transfer : transfers) visit(transfer);
-      transfers.clear();
-    });
-  }
+  ListWholePlan(*problem_, visit);
 }
 
 }  // namespace dtensor

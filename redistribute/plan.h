@@ -17,6 +17,8 @@ namespace dtensor {
 
 struct Problem;
 
+#pragma GCC visibility push(default)
+
 struct PlanOptions {
   static constexpr int64_t kSmallestMemoryBudget = 1 << 10;
 
@@ -27,6 +29,8 @@ struct PlanOptions {
   // Internal. Past about this many overlaps of a source piece with a target piece, each travels
   // whole.
   int64_t most_sliced_overlaps = int64_t{1} << 19;
+  // Internal. A reduction's result overwrites its addend, so each element has only one owner.
+  bool is_in_place = false;
 };
 
 // How to turn one layout of a tensor into another. A pure function of its arguments: it needs no
@@ -88,5 +92,7 @@ class Plan {
 // Internal. Checks what depends on the dtype: that the size doesn't overflow, and that a Partial is
 // defined.
 absl::Status CheckDType(const BoundLayout& layout, DType dtype);
+
+#pragma GCC visibility pop
 
 }  // namespace dtensor

@@ -4,9 +4,9 @@
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/placement/layout_json.h"
+#include "dtensor/placement/internal/layout_json.h"
 #include "dtensor/redistribute/batch.h"
-#include "dtensor/redistribute/listed_plan.h"
+#include "dtensor/redistribute/internal/listed_plan.h"
 
 namespace dtensor {
 namespace {

@@ -10,6 +10,8 @@
 #include "dtensor/redistribute/plan.h"
 #include "dtensor/redistribute/plan_report.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // The plans of named tensors, as they are stored. docs/plans.md describes the format.
@@ -46,3 +48,5 @@ struct PlanFile {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

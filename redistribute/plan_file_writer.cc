@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "dtensor/placement/layout_json.h"
+#include "dtensor/placement/internal/layout_json.h"
 #include "dtensor/redistribute/plan_file.h"
 
 namespace dtensor {

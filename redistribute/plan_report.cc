@@ -6,8 +6,8 @@
 #include "absl/strings/str_join.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/redistribute/batch.h"
-#include "dtensor/redistribute/problem.h"
-#include "dtensor/redistribute/traffic.h"
+#include "dtensor/redistribute/internal/problem.h"
+#include "dtensor/redistribute/internal/traffic.h"
 
 namespace dtensor {
 namespace {
@@ -64,7 +64,7 @@ class StepNamer {
     int64_t held = 0;
     for (int tile = 0; tile < problem_.target.tiles().size(); ++tile) {
       held += problem_.target.tiles().box(tile).volume() *
-              std::ssize(problem_.target.tiles().holders(tile));
+              std::ssize(problem_.target.tiles().replicas(tile));
     }
     const int64_t moved =
         steps_.front().bytes_received + (steps_.size() > 1 ? steps_.back().bytes_received : 0);
@@ -115,7 +115,7 @@ class StepNamer {
 
   // A replica on a rank's own host is read before the one in its row.
   bool GathersInRows(const Step& step) const {
-    if (problem_.has_one_host || problem_.source.largest_crew() == 1 ||
+    if (problem_.has_one_host || problem_.source.largest_group() == 1 ||
         step.cross_host_bytes == step.bytes_received) {
       return true;
     }

@@ -11,6 +11,8 @@
 #include "dtensor/placement/flat_offsets.h"
 #include "dtensor/redistribute/plan.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // The links that a time estimate assumes. A step takes its latency, plus the time that its busiest
@@ -84,3 +86,5 @@ SplitSizes SplitSizesOf(absl::Span<const Transfer> transfers_of_rank, const Step
                         int world_size);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

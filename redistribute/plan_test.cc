@@ -1,7 +1,7 @@
 #include "dtensor/redistribute/plan.h"
 
 #include "absl/strings/str_join.h"
-#include "dtensor/placement/layout_json.h"
+#include "dtensor/placement/internal/layout_json.h"
 #include "dtensor/redistribute/batch.h"
 #include "dtensor/redistribute/plan_report.h"
 #include "dtensor/testing/matchers.h"

@@ -4,6 +4,8 @@
 
 #include "dtensor/tensor/box.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // When a transfer happens. A plan uses only the stages that it needs.
@@ -37,3 +39,5 @@ struct Transfer {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

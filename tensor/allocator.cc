@@ -1,13 +1,14 @@
 #include "dtensor/tensor/allocator.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
 #include "dtensor/base/text.h"
-#include "dtensor/tensor/gpu.h"
-#include "dtensor/tensor/pool_allocator.h"
+#include "dtensor/tensor/internal/gpu.h"
+#include "dtensor/tensor/internal/pool_allocator.h"
 
 namespace dtensor {
 namespace {
@@ -38,6 +39,11 @@ PoolAllocator& HeapPool() {
 }
 
 }  // namespace
+
+int64_t PhysicalMemoryBytes() {
+  static const int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return bytes;
+}
 
 Allocator& HeapAllocator() { return HeapPool(); }
 

@@ -12,12 +12,17 @@
 #include "dtensor/tensor/device.h"
 #include "dtensor/tensor/stream.h"
 
+#pragma GCC visibility push(default)
+
 // From <cuda_runtime.h>.
 struct CUevent_st;
 
 namespace dtensor {
 
 class Storage;
+
+// The size of this machine's memory.
+int64_t PhysicalMemoryBytes();
 
 // A source of tensor memory. Thread-safe, and always owned by a shared_ptr: every block that is in
 // use keeps its allocator alive.
@@ -118,3 +123,5 @@ class Storage {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -7,6 +7,8 @@
 #include "absl/functional/function_ref.h"
 #include "dtensor/tensor/shape.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // The indices i with offsets[d] <= i[d] < offsets[d] + sizes[d] in every dim d.
@@ -80,3 +82,5 @@ inline Range ChunkPart(int64_t total, int64_t parts, int64_t index) {
 void ForEachBoxOfRange(const Box& box, Range range, absl::FunctionRef<void(const Box&)> visit);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

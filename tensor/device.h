@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <string>
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // Where a tensor's memory is.
@@ -21,3 +23,5 @@ struct Device {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

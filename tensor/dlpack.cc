@@ -3,7 +3,7 @@
 #include <dlpack/dlpack.h>
 
 #include "dtensor/base/status_util.h"
-#include "dtensor/tensor/gpu.h"
+#include "dtensor/tensor/internal/gpu.h"
 
 namespace dtensor {
 namespace {

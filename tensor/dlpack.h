@@ -5,6 +5,8 @@
 #include "absl/status/statusor.h"
 #include "dtensor/tensor/tensor.h"
 
+#pragma GCC visibility push(default)
+
 // From <dlpack/dlpack.h>.
 struct DLManagedTensor;
 struct DLManagedTensorVersioned;
@@ -32,3 +34,5 @@ absl::StatusOr<Tensor> FromDLPack(DLManagedTensor* managed,
                                   std::optional<CudaStream> producer = {});
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

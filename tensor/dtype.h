@@ -6,6 +6,8 @@
 
 #include "absl/status/statusor.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // kE4M3 is the "fn" variant: it has no infinity, and its largest value is 448.
@@ -70,3 +72,5 @@ constexpr DType DTypeOf() {
 }
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

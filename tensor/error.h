@@ -6,6 +6,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // What tensor maths throws, so that expressions compose. Everything else returns a status.
@@ -32,3 +34,5 @@ T OrThrow(absl::StatusOr<T> result) {
 }
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -7,6 +7,8 @@
 #include "dtensor/tensor/dtype.h"
 #include "dtensor/tensor/scalar.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // How addends combine. Integers wrap, max and min propagate NaN, and floats narrower than f32 are
@@ -35,3 +37,5 @@ constexpr bool HoldsPartialResults(DType dtype, Reduction reduction) {
 Scalar IdentityOf(Reduction reduction, DType dtype);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

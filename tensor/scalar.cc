@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "absl/strings/str_cat.h"
-#include "dtensor/tensor/narrow_float.h"
+#include "dtensor/tensor/internal/narrow_float.h"
 
 namespace dtensor {
 namespace {

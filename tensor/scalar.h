@@ -6,6 +6,8 @@
 
 #include "dtensor/tensor/dtype.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // One value of any dtype, held exactly.
@@ -34,3 +36,5 @@ class Scalar {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -9,6 +9,8 @@
 #include "absl/types/span.h"
 #include "dtensor/tensor/dtype.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // One number per dim: sizes, offsets or strides.
@@ -53,3 +55,5 @@ std::string ShapeToString(DimsView shape);
 absl::StatusOr<Shape> ParseShape(std::string_view text);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -2,6 +2,8 @@
 
 #include "dtensor/tensor/device.h"
 
+#pragma GCC visibility push(default)
+
 // From <cuda_runtime.h>.
 struct CUstream_st;
 
@@ -34,3 +36,5 @@ class StreamScope {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

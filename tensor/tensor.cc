@@ -6,9 +6,9 @@
 
 #include "absl/strings/str_join.h"
 #include "dtensor/base/status_util.h"
-#include "dtensor/tensor/cpu/convert.h"
-#include "dtensor/tensor/cpu/strided_loop.h"
-#include "dtensor/tensor/gpu.h"
+#include "dtensor/tensor/internal/cpu/convert.h"
+#include "dtensor/tensor/internal/cpu/strided_loop.h"
+#include "dtensor/tensor/internal/gpu.h"
 
 namespace dtensor {
 namespace {

@@ -18,6 +18,8 @@
 #include "dtensor/tensor/scalar.h"
 #include "dtensor/tensor/shape.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // One rank's tensor: a strided view of shared storage. Copies of a Tensor refer to the same
@@ -174,3 +176,5 @@ bool MayOverlap(const Tensor& a, const Tensor& b);
 bool MayOverlapItself(const Tensor& tensor);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "dtensor/tensor/dlpack.h"
-#include "dtensor/tensor/pool_allocator.h"
+#include "dtensor/tensor/internal/pool_allocator.h"
 #include "dtensor/testing/matchers.h"
 
 namespace dtensor::testing {

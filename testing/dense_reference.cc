@@ -127,23 +127,23 @@ DenseLayout::DenseLayout(const Layout& layout, DimsView shape) {
 }
 
 int64_t BruteForceBound(const DenseLayout& from, const DenseLayout& to) {
-  std::vector<std::set<int>> holders(from.num_elements);
-  std::vector<int64_t> wanters(from.num_elements);
-  std::vector<int64_t> wanters_that_hold(from.num_elements);
+  std::vector<std::set<int>> sources(from.num_elements);
+  std::vector<int64_t> destinations(from.num_elements);
+  std::vector<int64_t> destinations_that_hold(from.num_elements);
   for (const auto& [rank, shard] : from.by_rank) {
-    for (const int64_t element : shard.elements) holders[element].insert(rank);
+    for (const int64_t element : shard.elements) sources[element].insert(rank);
   }
   for (const auto& [rank, shard] : to.by_rank) {
     for (const int64_t element : shard.elements) {
-      ++wanters[element];
-      wanters_that_hold[element] += holders[element].contains(rank) ? 1 : 0;
+      ++destinations[element];
+      destinations_that_hold[element] += sources[element].contains(rank) ? 1 : 0;
     }
   }
   int64_t bound = 0;
   for (int64_t element = 0; element < from.num_elements; ++element) {
-    bound += from.addends == 1
-                 ? wanters[element] - wanters_that_hold[element]
-                 : from.addends - 1 + wanters[element] - (wanters_that_hold[element] > 0 ? 1 : 0);
+    bound += from.addends == 1 ? destinations[element] - destinations_that_hold[element]
+                               : from.addends - 1 + destinations[element] -
+                                     (destinations_that_hold[element] > 0 ? 1 : 0);
   }
   return bound;
 }

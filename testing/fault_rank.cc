@@ -13,7 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "dtensor/base/json_reader.h"
+#include "dtensor/base/internal/json_reader.h"
 #include "dtensor/base/text.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/collectives/join.h"

@@ -8,18 +8,20 @@ import json
 import os
 import random
 import re
+import subprocess
 import sys
 import time
 import unittest
 from pathlib import Path
 
 from testing.jobs import finish, is_running, launch, mpirun, run, start, torchrun_variables
+from testing.two_hosts import Unavailable, two_hosts
 
 RUNS = int(os.environ["FAULT_RUNS"])
 IS_TIMED = "FAULT_TIMED" in os.environ
 FAULTS = ["kill", "stall", "diverge"]
 PROGRAM = "testing/fault_rank"
-ON_DOUBLES = "testing/fault_rank_on_doubles"
+ON_FAKES = "testing/fault_rank_on_fakes"
 CAUSES = {
     "kill": r"rank {0}:? died",
     "stall": r"rank {0} has stalled",
@@ -33,17 +35,17 @@ def events_in(output):
 
 def leftovers():
     return sorted(path.name for path in Path("/dev/shm").glob("*dtensor*")) + sorted(
-        path.name for path in Path(os.environ["TEST_TMPDIR"]).glob("nccl-double-*")
+        path.name for path in Path(os.environ["TEST_TMPDIR"]).glob("nccl-fake-*")
     )
 
 
 class FaultsTest(unittest.TestCase):
-    def soak(self, run_job, ends_job=False):
+    def soak(self, run_job, ends_job=False, sizes=(2, 3, 4)):
         """`ends_job` is for a launcher that may end the survivors before they report."""
         slowest = 0.0
         for seed in range(RUNS):
             fault = FAULTS[seed % 3]
-            ranks = random.Random(seed).randint(2, 4)
+            ranks = random.Random(seed).choice(sizes)
             # Only a stall may need the deadline, so any other fault that waits for it fails.
             timeout = ("1s" if IS_TIMED else "3s") if fault == "stall" else "60s"
             with self.subTest(seed=seed, fault=fault, ranks=ranks):
@@ -97,11 +99,43 @@ class FaultsTest(unittest.TestCase):
 
         self.soak(run_job, ends_job=True)
 
-    @unittest.skipUnless(Path(ON_DOUBLES).exists(), "the CUDA toolkit is missing")
-    def test_nccl_on_doubles(self):
-        self.soak(self.under_launch(ON_DOUBLES))
+    def test_ucx(self):
+        def run_job(words, ranks, variables):
+            per_host = 1 + int(words[0]) // 3 % 2 if ranks > 2 else 1
+            grace = "500ms" if words[1] == "stall" else "60s"
+            command = [*launch(ranks, "--grace", grace), PROGRAM, *words, str(per_host)]
+            return run(command, variables | {"DTENSOR_BACKEND": "ucx"})
 
-    @unittest.skipUnless(Path(ON_DOUBLES).exists(), "the CUDA toolkit is missing")
+        self.soak(run_job)
+
+    def test_ucx_between_two_network_namespaces(self):
+        def run_job(words, ranks, variables):
+            each = [
+                start([*hosts.as_torchrun(rank, ranks // 2), PROGRAM, *words, "8"], variables)
+                for rank in range(ranks)
+            ]
+            # With no launcher, a rank that has been stopped is ours to end.
+            while sum(rank.poll() is None for rank in each) > (words[1] == "stall"):
+                time.sleep(0.01)
+            for rank in each:
+                rank.kill()
+            ended = [finish(rank) for rank in each]
+            output, errors = "".join(r.stdout for r in ended), "".join(r.stderr for r in ended)
+            return subprocess.CompletedProcess(
+                words, max(abs(r.returncode) for r in ended), output, errors
+            )
+
+        try:
+            with two_hosts() as hosts:
+                self.soak(run_job, sizes=(2, 4))
+        except Unavailable as error:
+            self.skipTest(f"it needs root, and iproute2: {error}")
+
+    @unittest.skipUnless(Path(ON_FAKES).exists(), "the CUDA toolkit is missing")
+    def test_nccl_on_fakes(self):
+        self.soak(self.under_launch(ON_FAKES))
+
+    @unittest.skipUnless(Path(ON_FAKES).exists(), "the CUDA toolkit is missing")
     def test_nccl_on_two_hosts_ends_at_the_deadline_at_the_latest(self):
         for seed, fault in enumerate(["none", "kill", "diverge", "diverge"]):
             with self.subTest(seed=seed, fault=fault):
@@ -109,7 +143,7 @@ class FaultsTest(unittest.TestCase):
                     torchrun_variables(rank, 2, 1, 1000 + seed) | {"DTENSOR_TIMEOUT": "5s"}
                     for rank in range(2)
                 ]
-                ranks = [start([ON_DOUBLES, str(seed), fault, "8"], own) for own in variables]
+                ranks = [start([ON_FAKES, str(seed), fault, "8"], own) for own in variables]
                 events = [event for rank in ranks for event in events_in(finish(rank).stdout)]
                 ends = [e["event"] + " " + e["text"] for e in events if e["event"] != "fault"]
                 words = {"none": "done", "kill": "has stalled", "diverge": "made different calls"}

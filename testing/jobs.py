@@ -28,6 +28,8 @@ MPI_ENVIRONMENT = {
     # Open MPI's patches of mmap and munmap would overwrite AddressSanitizer's.
     "OMPI_MCA_memory": "^patcher",
 }
+# UCX stays on the loopback interface, and leaves mmap alone too.
+UCX_ENVIRONMENT = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo", "UCX_MEM_EVENTS": "no"}
 
 
 def mpirun(ranks: int) -> list[str]:
@@ -42,7 +44,13 @@ def start(command: Sequence[str], variables: Mapping[str, str] = {}) -> subproce
     """No real GPU is visible to it, so that it acts alike on every machine."""
     return subprocess.Popen(
         command,
-        env={**os.environ, **MPI_ENVIRONMENT, "CUDA_VISIBLE_DEVICES": "", **variables},
+        env={
+            **os.environ,
+            **MPI_ENVIRONMENT,
+            **UCX_ENVIRONMENT,
+            "CUDA_VISIBLE_DEVICES": "",
+            **variables,
+        },
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

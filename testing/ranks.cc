@@ -20,6 +20,14 @@ TestBackend& TestBackend::Current() {
   return current;
 }
 
+std::vector<RunOptions> OnSeveralHosts(const RunOptions& options) {
+  const Hosts& hosts = options.world.hosts;
+  if (hosts.ranks_per_host() != 0 || !hosts.list().empty()) return {options};
+  std::vector<RunOptions> ways(2, options);
+  for (int i = 0; i < 2; ++i) ways[i].world.hosts = *Hosts::WithRanksPerHost(i + 1);
+  return ways;
+}
+
 absl::Status RunOnThisMachine(int count, const RankBody& body, const RunOptions& options) {
   // A forked rank prints its own failures, but only this flag brings them back to the test.
   void* shared = mmap(nullptr, sizeof(std::atomic<bool>), PROT_READ | PROT_WRITE,

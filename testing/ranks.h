@@ -12,7 +12,7 @@ using RankBody = std::function<void(World&)>;
 inline constexpr RunOptions::Mode kBothModes[] = {RunOptions::Mode::kProcesses,
                                                   RunOptions::Mode::kThreads};
 
-// Short deadlines, and the smallest pipes, so that every piped send wraps around.
+// Short deadlines, and the smallest rings, so that every buffered send wraps around.
 RunOptions TestOptions(RunOptions::Mode mode = RunOptions::Mode::kThreads);
 
 // The backend that a test program runs on: shared memory, unless one of testing/backends is linked.
@@ -34,6 +34,14 @@ struct TestBackend {
 inline int SweepStride() { return TestBackend::Current().sweep_stride; }
 inline std::vector<RunOptions> EveryWay(const RunOptions& options = TestOptions()) {
   return TestBackend::Current().ways(options);
+}
+
+// For TestBackend::ways. Unless the test has hosts of its own: every rank on its own host, and then
+// two on each.
+std::vector<RunOptions> OnSeveralHosts(const RunOptions& options);
+
+inline bool HasNetwork(const World& world) {
+  return world.backend() == Backend::kMpi || world.backend() == Backend::kUcx;
 }
 
 // How a call ended. On a GPU, one that was enqueued may still fail.

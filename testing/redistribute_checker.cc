@@ -8,6 +8,7 @@
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/redistribute/plan_report.h"
 #include "dtensor/testing/dense_reference.h"
+#include "dtensor/testing/ranks.h"
 
 namespace dtensor::testing {
 namespace {
@@ -119,8 +120,7 @@ bool RedistributesCorrectly(World& world, const Move& move, DType dtype, Memory 
       OrThrow(Plan::Create(move.shape, dtype, move.from, move.to, {.hosts = world.hosts()}));
   const PlanSummary summary = OrThrow(PlanReport::Create({plan})).summary;
   EXPECT_EQ(bytes, summary.bytes_received) << move.ToString();
-  EXPECT_EQ(totals[1], world.backend() == Backend::kMpi ? summary.cross_host_bytes : 0)
-      << move.ToString();
+  EXPECT_EQ(totals[1], HasNetwork(world) ? summary.cross_host_bytes : 0) << move.ToString();
   const bool has_one_host = world.hosts().Partition(world.ranks()).size() == 1;
   if (!move.to.reduction() && (has_one_host || !move.from.reduction())) {
     EXPECT_EQ(bytes,

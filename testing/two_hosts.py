@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -53,6 +54,30 @@ class TwoHosts:
         command += ["--prtemca", "plm_ssh_agent", str(self.remote_shell), "--bind-to", "none"]
         return [*command, "--map-by", f"ppr:{ranks_per_host}:node:oversubscribe"]
 
+    @staticmethod
+    def as_torchrun(rank: int, ranks_per_host: int) -> list[str]:
+        """What to put before a command, to start it on its host as torchrun would."""
+        variables = {
+            "RANK": rank,
+            "WORLD_SIZE": 2 * ranks_per_host,
+            "LOCAL_RANK": rank % ranks_per_host,
+            "LOCAL_WORLD_SIZE": ranks_per_host,
+            "MASTER_ADDR": ADDRESSES[0],
+            "MASTER_PORT": 29500,
+            "DTENSOR_SECRET": f"only these two hosts know {os.getpid()}",
+        }
+        # The hosts have no other network, so UCX is left to find the link.
+        command = [
+            IP,
+            "netns",
+            "exec",
+            HOSTS[rank // ranks_per_host],
+            "env",
+            "-uUCX_NET_DEVICES",
+            "-uUCX_TLS",
+        ]
+        return [*command, *(f"{name}={value}" for name, value in variables.items())]
+
     def link_bytes(self) -> int:
         """Without what TCP sent again, as it does when two cores reorder the link's packets."""
         (wire,) = json.loads(ip("-n", HOSTS[0], "-json", "-stats", "link", "show", "wire"))
@@ -75,6 +100,10 @@ def two_hosts(rate: str | None = None) -> Iterator[TwoHosts]:
             if rate:
                 bucket = ["tbf", "rate", rate, "burst", "128kb", "latency", "50ms"]
                 ip("netns", "exec", host, TC, "qdisc", "add", "dev", "wire", "root", *bucket)
+        # The kernel takes up to a second to call a link running, and UCX uses no other.
+        for host in HOSTS:
+            while " state UP " not in ip("-n", host, "link", "show", "wire"):
+                time.sleep(0.02)
         shell = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "shell"
         shell.write_text(REMOTE_SHELL.format(ip=IP, host=HOSTS[1]))
         shell.chmod(0o700)

@@ -39,7 +39,7 @@ def cuda_object(name, src, hdrs):
         cmd = " ".join([
             "mkdir $@.includes && ln -s $$PWD/{} $@.includes/dtensor &&".format(Label("//:WORKSPACE").workspace_root),
             "{} -ccbin $$(echo $(CC) | sed 's/gcc$$/g++/') -I $@.includes".format(NVCC),
-            "-std=c++20 -O3 -Xcompiler -fPIC --threads 2 -Werror all-warnings",
+            "-std=c++20 -O3 -Xcompiler -fPIC,-fvisibility=hidden --threads 2 -Werror all-warnings",
         ] + flags + ["-c $(location {}) -o $@ && rm -r $@.includes".format(src)]),
         target_compatible_with = NEEDS_CUDA,
         toolchains = ["@bazel_tools//tools/cpp:current_cc_toolchain"],

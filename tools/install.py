@@ -88,11 +88,35 @@ def add_archive(prefix: Path, name: str, linked: Linked) -> None:
     whole.unlink()
 
 
+def add_own_shared_library(prefix: Path, linked: Linked) -> None:
+    """Its name has the whole version, since a program must be compiled again for each."""
+    name = f"libdtensor.so.{VERSION}"
+    flags = [
+        "-soname",
+        name,
+        "-rpath",
+        "$ORIGIN/dtensor",
+        "--version-script=tools/exports.map",
+        "--no-undefined",
+    ]
+    link = [COMPILER, "-shared", "-fuse-ld=lld", "-s", "-Wl," + ",".join(flags), *linked.objects]
+    output_of(*link, "-o", prefix / "lib" / name, *linked.arguments(str(prefix)))
+    (prefix / "lib/libdtensor.so").symlink_to(name)
+
+
 def add_shared_libraries(prefix: Path, direct: Iterable[Path]) -> None:
     needed = {library for each in direct for library in loaded_by(each) | {each}}
     for library in needed:
         copy(library, prefix / "lib/dtensor" / library.name)
     add_licences(prefix, needed)
+
+
+def add_ucx(prefix: Path) -> None:
+    """With the plug-ins for RDMA, which it looks for beside itself."""
+    add_shared_libraries(prefix, [TOOLCHAIN / "lib/libucp.so.0"])
+    for name in ("ib", "ib_efa", "ib_mlx5", "rdmacm"):
+        plugin = TOOLCHAIN / f"lib/ucx/libuct_{name}.so.0"
+        copy(plugin, prefix / "lib/dtensor/ucx" / plugin.name)
 
 
 def add_licences(prefix: Path, needed: set[Path]) -> None:
@@ -108,12 +132,13 @@ def add_licences(prefix: Path, needed: set[Path]) -> None:
 
 
 def add_headers(prefix: Path) -> None:
-    pending = ["dtensor.h"]
-    while pending:
-        name = pending.pop()
-        if not (prefix / "include/dtensor" / name).exists():
-            copy(ROOT / name, prefix / "include/dtensor" / name)
-            pending += re.findall(r'#include "dtensor/(.+)"', (ROOT / name).read_text())
+    """Every header of the library's folders that is not under an internal/."""
+    umbrella = ROOT / "dtensor.h"
+    folders = set(re.findall(r'#include "dtensor/(\w+)/', umbrella.read_text()))
+    found = [path for folder in folders for path in (ROOT / folder).rglob("*.h")]
+    for path in [umbrella, ROOT / "version.h", *found]:
+        if "internal" not in path.relative_to(ROOT).parts:
+            copy(path, prefix / "include/dtensor" / path.relative_to(ROOT))
     shutil.copytree(TOOLCHAIN / "include/absl", prefix / "include/dtensor/third_party/absl")
 
 
@@ -132,26 +157,35 @@ def add_command(prefix: Path, linked: Linked) -> None:
 
 
 def lay_out(prefix: Path, with_cuda: bool) -> None:
-    backends = "//:backends" if with_cuda else "//collectives/mpi"
+    backends = "//:backends" if with_cuda else "//:cpu_backends"
     command = Linked.by("//cli:main", backends)
     archives = {
         "dtensor": Linked.by("//:portable", backends),
         "dtensor_planner": Linked.by("//:planner"),
     }
     add_shared_libraries(prefix, {*command.libraries, *archives["dtensor"].libraries})
+    add_ucx(prefix)
     add_command(prefix, command)
     add_headers(prefix)
     for name, linked in archives.items():
         add_archive(prefix, name, linked)
+    add_own_shared_library(prefix, archives["dtensor"])
+    # A program's inline code calls Abseil itself.
+    abseil = [
+        each for each in archives["dtensor"].libraries if re.match(r"lib(absl|stdc)", each.name)
+    ]
+    packages = {
+        **{name: (f"lib{name}.a", linked) for name, linked in archives.items()},
+        "dtensor_shared": ("libdtensor.so", Linked([], abseil, ["-pthread"])),
+    }
+    quoted = {}
+    for name, (file, linked) in packages.items():
         libraries = " ".join(linked.arguments("${prefix}"))
         write(
             prefix / f"lib/pkgconfig/{name}.pc",
-            filled("dtensor.pc.in", name=name, libraries=libraries),
+            filled("dtensor.pc.in", name=name, file=file, libraries=libraries),
         )
-    quoted = {
-        name: " ".join(f'"{word}"' for word in linked.arguments("${_dtensor_prefix}"))
-        for name, linked in archives.items()
-    }
+        quoted[name] = " ".join(f'"{word}"' for word in linked.arguments("${_dtensor_prefix}"))
     for name in ("dtensorConfig.cmake", "dtensorConfigVersion.cmake"):
         write(prefix / "lib/cmake/dtensor" / name, filled(f"{name}.in", **quoted))
     for path in [ROOT / "LICENSE", *ROOT.glob("*.md"), *(ROOT / "docs").glob("*.*")]:
@@ -173,8 +207,8 @@ def install(staged: Path, prefix: Path) -> None:
         (prefix / name).unlink(missing_ok=True)
     write(prefix / RECORD, "".join(f"{name}\n" for name in names))
     for name in names:
-        copy(staged / name, prefix / name)
-        shutil.copymode(staged / name, prefix / name)
+        (prefix / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(staged / name, prefix / name, follow_symlinks=False)
 
 
 def main() -> None:
@@ -183,9 +217,7 @@ def main() -> None:
     actions.add_parser("install").add_argument("prefix", metavar="PREFIX", type=Path)
     package = actions.add_parser("package")
     package.add_argument("file", metavar="FILE", nargs="?", default=f"dtensor-{VERSION}.tar.gz")
-    package.add_argument(
-        "--cuda", action="store_true", help="add the GPU backend, which needs NCCL"
-    )
+    package.add_argument("--cuda", action="store_true", help="add the GPU backend")
     arguments = parser.parse_args()
     is_install = arguments.action == "install"
     own = ["include/dtensor", "share/doc/dtensor"]

@@ -2,6 +2,10 @@
 
 load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_cpp_toolchain")
 
+# The code can go into a shared library, which then exports only what the public headers mark. A
+# precompiled header needs the same flags as its users.
+CODE_COPTS = ["-fPIC", "-fno-semantic-interposition", "-fvisibility=hidden"]
+
 def _precompiled_header(ctx):
     toolchain = find_cpp_toolchain(ctx)
     features = cc_common.configure_features(
@@ -20,7 +24,7 @@ def _precompiled_header(ctx):
         source_file = header.path,
         output_file = compiled.path,
         system_include_directories = used.system_includes,
-        user_compile_flags = ctx.fragments.cpp.copts + ctx.fragments.cpp.cxxopts + ctx.attr.copts + ["-xc++-header"],
+        user_compile_flags = ctx.fragments.cpp.copts + ctx.fragments.cpp.cxxopts + CODE_COPTS + ctx.attr.copts + ["-xc++-header"],
     )
     action = {"action_name": "c++-compile", "feature_configuration": features}
     ctx.actions.run(

@@ -2,6 +2,7 @@
 
 load("@dtensor_mpi//:launcher.bzl", "MPIRUN")
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
+load(":precompiled_header.bzl", "CODE_COPTS")
 
 _COPTS = [
     "-Wall",
@@ -20,9 +21,9 @@ def _precompiled(is_test):
     name = "test_headers" if is_test else "library_headers"
     header = Label("//tools:" + name)
     path = "/".join([part for part in ["$(BINDIR)", header.workspace_root, "tools", name] if part])
-    return _COPTS + _PLACE_COPTS + ["-include", path + ".h"] + (["-Og"] if is_test else []), [header]
+    return CODE_COPTS + _COPTS + _PLACE_COPTS + ["-include", path + ".h"] + (["-Og"] if is_test else []), [header]
 
-# A folder may use only the folders before it.
+# A folder may use only the folders before it. Those not listed use the root's public targets.
 _LAYERS = [
     "base",
     "tensor",
@@ -30,14 +31,12 @@ _LAYERS = [
     "placement",
     "collectives",
     "redistribute",
+    "models",
     "dtensor",
     "checkpoint",
     "nn",
-    "cli",
     "testing",
-    "examples",
     "bench",
-    "docs",
 ]
 
 def later_layers():
@@ -117,10 +116,10 @@ def gpu_test(name, deps):
     """Runs suites on real GPUs under --config=gpu. Otherwise Bazel builds it, and skips it.
 
     Args:
-      name: the test's name. NAME_program is its program, and NAME_on_doubles the same on the doubles.
+      name: the test's name. NAME_program is its program, and NAME_on_fakes the same on the fakes.
       deps: the suites.
     """
-    for suffix, gpus in [("_program", "//collectives/nccl:on_gpus"), ("_on_doubles", "//testing/gpu:doubles")]:
+    for suffix, gpus in [("_program", "//collectives/internal/nccl:on_gpus"), ("_on_fakes", "//testing/gpu:fakes")]:
         dtensor_binary(
             name = name + suffix,
             testonly = True,

@@ -7,7 +7,9 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-OBJECTS = [Path(f"bazel-bin/tensor/cuda/{name}_object.o") for name in ("kernels", "math_kernels")]
+OBJECTS = [
+    Path(f"bazel-bin/tensor/internal/cuda/{name}_object.o") for name in ("kernels", "math_kernels")
+]
 # The scratch of sinf and cosf for huge arguments, which only kernels for every function have.
 TRIGONOMETRY_STACK = 40
 BYTES_OF_KIND = {2: 4, 3: 2, 4: 2, 5: 1, 6: 1, 12: 1}

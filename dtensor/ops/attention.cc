@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "dtensor/dtensor/ops/support.h"
-#include "dtensor/tensor/math/threads.h"
+#include "dtensor/dtensor/ops/internal/support.h"
+#include "dtensor/tensor/internal/math/threads.h"
 
 namespace dtensor {
 namespace ops {

@@ -5,12 +5,12 @@
 #include <unordered_map>
 
 #include "dtensor/base/status_util.h"
-#include "dtensor/dtensor/cause.h"
-#include "dtensor/dtensor/graph.h"
-#include "dtensor/dtensor/ops/gradient_sums.h"
+#include "dtensor/dtensor/internal/cause.h"
+#include "dtensor/dtensor/internal/graph.h"
+#include "dtensor/dtensor/internal/prefetcher.h"
+#include "dtensor/dtensor/ops/internal/gradient_sums.h"
+#include "dtensor/dtensor/ops/internal/rank_threads.h"
 #include "dtensor/dtensor/ops/operator.h"
-#include "dtensor/dtensor/ops/rank_threads.h"
-#include "dtensor/dtensor/prefetcher.h"
 
 namespace dtensor {
 namespace autograd {

@@ -2,6 +2,8 @@
 
 #include "dtensor/dtensor/distributed_tensor.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // Collective. Adds to grad() of every leaf that `loss`, which has one element, depends on. What
@@ -11,3 +13,5 @@ void Backward(const DTensor& loss);
 void Backward(const DTensor& output, const DTensor& gradient);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

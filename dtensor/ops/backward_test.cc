@@ -6,7 +6,7 @@
 #include "dtensor/dtensor/ops/mesh_group.h"
 #include "dtensor/dtensor/ops/operator.h"
 #include "dtensor/dtensor/ops/ops.h"
-#include "dtensor/tensor/math/math.h"
+#include "dtensor/tensor/internal/math/math.h"
 #include "dtensor/testing/layouts.h"
 #include "dtensor/testing/tensors.h"
 

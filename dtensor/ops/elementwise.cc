@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "dtensor/dtensor/ops/scaling.h"
-#include "dtensor/dtensor/ops/support.h"
+#include "dtensor/dtensor/ops/internal/scaling.h"
+#include "dtensor/dtensor/ops/internal/support.h"
 
 namespace dtensor {
 namespace ops {

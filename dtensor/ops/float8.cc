@@ -1,10 +1,10 @@
 #include "dtensor/dtensor/ops/float8.h"
 
 #include "dtensor/collectives/collectives.h"
-#include "dtensor/dtensor/graph.h"
-#include "dtensor/dtensor/ops/scaling.h"
-#include "dtensor/dtensor/ops/support.h"
-#include "dtensor/tensor/math/float8.h"
+#include "dtensor/dtensor/internal/graph.h"
+#include "dtensor/dtensor/ops/internal/scaling.h"
+#include "dtensor/dtensor/ops/internal/support.h"
+#include "dtensor/tensor/internal/math/float8.h"
 
 namespace dtensor {
 namespace ops {

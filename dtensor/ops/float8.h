@@ -5,6 +5,8 @@
 #include "dtensor/dtensor/distributed_tensor.h"
 #include "dtensor/dtensor/ops/mesh_group.h"
 
+#pragma GCC visibility push(default)
+
 // Scaled float8 tensors, with the numbers of torchao. Redistribute moves one byte per element, and
 // keeps the scales with it. Gradients pass straight through, in the original dtype. These throw
 // Error.
@@ -55,3 +57,5 @@ DTensor CastGradientToFloat8(const MeshGroup& group, const DTensor& x,
                              const Float8Options& options = {DType::kE5M2});
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

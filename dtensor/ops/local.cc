@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "dtensor/base/status_util.h"
-#include "dtensor/dtensor/cause.h"
-#include "dtensor/dtensor/graph.h"
-#include "dtensor/dtensor/ops/replicas.h"
-#include "dtensor/dtensor/ops/scaling.h"
-#include "dtensor/dtensor/ops/sharding.h"
-#include "dtensor/tensor/math/math.h"
+#include "dtensor/dtensor/internal/cause.h"
+#include "dtensor/dtensor/internal/graph.h"
+#include "dtensor/dtensor/ops/internal/replicas.h"
+#include "dtensor/dtensor/ops/internal/scaling.h"
+#include "dtensor/dtensor/ops/internal/sharding.h"
+#include "dtensor/tensor/internal/math/math.h"
 
 namespace dtensor {
 namespace {

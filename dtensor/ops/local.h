@@ -7,6 +7,8 @@
 
 #include "dtensor/dtensor/distributed_tensor.h"
 
+#pragma GCC visibility push(default)
+
 // Between distributed tensors and local ones (see DTensor::Local), with gradients. None of these
 // copies. They throw Error.
 namespace dtensor {
@@ -43,3 +45,5 @@ std::vector<DTensor> LocalMap(const LocalFunction& function, const std::vector<D
                               const LocalMapLayouts& layouts);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

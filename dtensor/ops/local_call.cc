@@ -1,6 +1,6 @@
 #include "dtensor/base/status_util.h"
+#include "dtensor/dtensor/ops/internal/sharding.h"
 #include "dtensor/dtensor/ops/operator.h"
-#include "dtensor/dtensor/ops/sharding.h"
 
 namespace dtensor {
 

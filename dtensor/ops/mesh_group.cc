@@ -7,13 +7,13 @@
 #include "dtensor/base/hash.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/collectives/collectives.h"
-#include "dtensor/collectives/shared_error.h"
-#include "dtensor/dtensor/cause.h"
-#include "dtensor/dtensor/graph.h"
-#include "dtensor/dtensor/ops/replicas.h"
-#include "dtensor/dtensor/ops/scaling.h"
-#include "dtensor/placement/cut.h"
-#include "dtensor/tensor/math/math.h"
+#include "dtensor/collectives/internal/shared_error.h"
+#include "dtensor/dtensor/internal/cause.h"
+#include "dtensor/dtensor/internal/graph.h"
+#include "dtensor/dtensor/ops/internal/replicas.h"
+#include "dtensor/dtensor/ops/internal/scaling.h"
+#include "dtensor/placement/internal/cut.h"
+#include "dtensor/tensor/internal/math/math.h"
 
 namespace dtensor {
 namespace {

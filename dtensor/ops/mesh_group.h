@@ -6,6 +6,8 @@
 
 #include "dtensor/dtensor/distributed_tensor.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // Differentiable collectives on local tensors (see DTensor::Local), for models sharded by hand.
@@ -90,3 +92,5 @@ class MeshGroup {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -1,6 +1,6 @@
-#include "dtensor/dtensor/ops/sharding.h"
-#include "dtensor/dtensor/ops/signature.h"
-#include "dtensor/dtensor/ops/support.h"
+#include "dtensor/dtensor/ops/internal/sharding.h"
+#include "dtensor/dtensor/ops/internal/signature.h"
+#include "dtensor/dtensor/ops/internal/support.h"
 
 namespace dtensor {
 namespace ops {

@@ -2,12 +2,12 @@
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/collectives/shared_error.h"
-#include "dtensor/dtensor/cause.h"
-#include "dtensor/dtensor/graph.h"
-#include "dtensor/dtensor/ops/rank_threads.h"
-#include "dtensor/dtensor/ops/scaling.h"
-#include "dtensor/dtensor/ops/sharding.h"
+#include "dtensor/collectives/internal/shared_error.h"
+#include "dtensor/dtensor/internal/cause.h"
+#include "dtensor/dtensor/internal/graph.h"
+#include "dtensor/dtensor/ops/internal/rank_threads.h"
+#include "dtensor/dtensor/ops/internal/scaling.h"
+#include "dtensor/dtensor/ops/internal/sharding.h"
 
 namespace dtensor {
 namespace {

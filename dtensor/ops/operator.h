@@ -18,6 +18,8 @@ struct Sharding;
 class Application;
 }  // namespace ops
 
+#pragma GCC visibility push(default)
+
 // One rank's part in a call, once the inputs have layouts that the rule allows.
 class LocalCall {
  public:
@@ -138,5 +140,7 @@ class StrictScope {
  private:
   const Allow outer_;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace dtensor

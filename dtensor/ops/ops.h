@@ -6,6 +6,8 @@
 
 #include "dtensor/dtensor/distributed_tensor.h"
 
+#pragma GCC visibility push(default)
+
 // Operators, after PyTorch's; docs/operators.md lists the differences. Each is collective, takes
 // inputs in any layouts, and has a gradient. Floats are f32, bf16 or f16, and are worked in f32.
 // Dims may count from the end. A result may share its input's memory. They throw Error.
@@ -162,3 +164,5 @@ DTensor Attention(const DTensor& queries, const DTensor& keys, const DTensor& va
 double Item(const DTensor& x);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

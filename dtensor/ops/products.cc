@@ -1,4 +1,4 @@
-#include "dtensor/dtensor/ops/support.h"
+#include "dtensor/dtensor/ops/internal/support.h"
 
 namespace dtensor {
 namespace ops {

@@ -6,10 +6,10 @@
 #include <random>
 
 #include "dtensor/dtensor/ops/backward.h"
+#include "dtensor/dtensor/ops/internal/rank_threads.h"
 #include "dtensor/dtensor/ops/ops.h"
-#include "dtensor/dtensor/ops/rank_threads.h"
-#include "dtensor/tensor/math/float8.h"
-#include "dtensor/tensor/math/math.h"
+#include "dtensor/tensor/internal/math/float8.h"
+#include "dtensor/tensor/internal/math/math.h"
 #include "dtensor/testing/tensors.h"
 
 namespace dtensor::testing {

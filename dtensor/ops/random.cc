@@ -4,11 +4,11 @@
 #include <unordered_map>
 
 #include "dtensor/base/hash.h"
-#include "dtensor/dtensor/agreement.h"
-#include "dtensor/dtensor/graph.h"
-#include "dtensor/dtensor/ops/rank_threads.h"
-#include "dtensor/dtensor/ops/replicas.h"
-#include "dtensor/dtensor/ops/support.h"
+#include "dtensor/dtensor/internal/agreement.h"
+#include "dtensor/dtensor/internal/graph.h"
+#include "dtensor/dtensor/ops/internal/rank_threads.h"
+#include "dtensor/dtensor/ops/internal/replicas.h"
+#include "dtensor/dtensor/ops/internal/support.h"
 
 namespace dtensor {
 namespace {

@@ -4,6 +4,8 @@
 
 #include "dtensor/dtensor/distributed_tensor.h"
 
+#pragma GCC visibility push(default)
+
 // A random value depends on the seed, the number of the draw and its global index alone, so every
 // layout gets the same bits. Replicas whose streams differ are an error. For that, Dropout and the
 // fills that name no stream are collective: they compare streams at the 1st, 2nd, 4th, ... such
@@ -30,3 +32,5 @@ void FillNormal(const DTensor& tensor, double mean = 0, double deviation = 1,
 DTensor Dropout(const DTensor& x, double probability, RandomStream* stream = nullptr);
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -3,8 +3,8 @@
 #include <numeric>
 
 #include "dtensor/collectives/collectives.h"
-#include "dtensor/dtensor/ops/signature.h"
-#include "dtensor/dtensor/ops/support.h"
+#include "dtensor/dtensor/ops/internal/signature.h"
+#include "dtensor/dtensor/ops/internal/support.h"
 
 namespace dtensor {
 namespace ops {

@@ -1,8 +1,8 @@
 #include <cmath>
 #include <map>
 
-#include "dtensor/dtensor/ops/support.h"
-#include "dtensor/tensor/gpu.h"
+#include "dtensor/dtensor/ops/internal/support.h"
+#include "dtensor/tensor/internal/gpu.h"
 
 namespace dtensor {
 namespace ops {

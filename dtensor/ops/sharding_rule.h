@@ -6,6 +6,8 @@
 #include "absl/container/inlined_vector.h"
 #include "dtensor/tensor/shape.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor {
 
 // Says in which layouts an operator may run on local pieces. A mesh axis may replicate everything,
@@ -39,3 +41,5 @@ struct ShardingRule {
 };
 
 }  // namespace dtensor
+
+#pragma GCC visibility pop

@@ -4,10 +4,10 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
-#include "dtensor/dtensor/ops/sharding.h"
-#include "dtensor/dtensor/ops/signature.h"
-#include "dtensor/dtensor/ops/support.h"
-#include "dtensor/placement/cut.h"
+#include "dtensor/dtensor/ops/internal/sharding.h"
+#include "dtensor/dtensor/ops/internal/signature.h"
+#include "dtensor/dtensor/ops/internal/support.h"
+#include "dtensor/placement/internal/cut.h"
 
 namespace dtensor {
 namespace ops {

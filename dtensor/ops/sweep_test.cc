@@ -5,7 +5,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "dtensor/dtensor/graph.h"
+#include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/dtensor/ops/backward.h"
 #include "dtensor/dtensor/ops/ops.h"
 #include "dtensor/testing/layouts.h"

@@ -2,8 +2,8 @@
 #include <numeric>
 
 #include "absl/strings/str_join.h"
-#include "dtensor/dtensor/ops/signature.h"
-#include "dtensor/dtensor/ops/support.h"
+#include "dtensor/dtensor/ops/internal/signature.h"
+#include "dtensor/dtensor/ops/internal/support.h"
 
 namespace dtensor {
 namespace ops {

@@ -1,9 +1,9 @@
 // Embedding and CrossEntropy, in which each rank may hold one range of the vocabulary.
 
 #include "dtensor/collectives/collectives.h"
-#include "dtensor/dtensor/graph.h"
-#include "dtensor/dtensor/ops/id_check.h"
-#include "dtensor/dtensor/ops/support.h"
+#include "dtensor/dtensor/internal/graph.h"
+#include "dtensor/dtensor/ops/internal/id_check.h"
+#include "dtensor/dtensor/ops/internal/support.h"
 
 namespace dtensor {
 namespace ops {

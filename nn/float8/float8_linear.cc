@@ -3,12 +3,12 @@
 #include <map>
 
 #include "dtensor/collectives/collectives.h"
-#include "dtensor/collectives/shared_error.h"
-#include "dtensor/dtensor/graph.h"
-#include "dtensor/dtensor/ops/scaling.h"
-#include "dtensor/dtensor/ops/support.h"
-#include "dtensor/nn/float8/scaled_linear.h"
-#include "dtensor/tensor/math/float8.h"
+#include "dtensor/collectives/internal/shared_error.h"
+#include "dtensor/dtensor/internal/graph.h"
+#include "dtensor/dtensor/ops/internal/scaling.h"
+#include "dtensor/dtensor/ops/internal/support.h"
+#include "dtensor/nn/float8/internal/scaled_linear.h"
+#include "dtensor/tensor/internal/math/float8.h"
 
 namespace dtensor::nn {
 namespace {

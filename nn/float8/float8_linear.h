@@ -7,6 +7,8 @@
 #include "dtensor/dtensor/ops/float8.h"
 #include "dtensor/nn/layers.h"
 
+#pragma GCC visibility push(default)
+
 namespace dtensor::nn {
 
 // How the two operands of one matmul are cast. Row scales run along the dim that is summed over.
@@ -85,3 +87,5 @@ int ConvertToFloat8(
 void PrecomputeFloat8Scales(Module& module);
 
 }  // namespace dtensor::nn
+
+#pragma GCC visibility pop

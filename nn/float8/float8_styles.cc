@@ -1,10 +1,10 @@
 #include "dtensor/nn/float8/float8_styles.h"
 
 #include "dtensor/base/text.h"
-#include "dtensor/dtensor/ops/scaling.h"
-#include "dtensor/dtensor/ops/support.h"
-#include "dtensor/nn/float8/scaled_linear.h"
-#include "dtensor/nn/style_parts.h"
+#include "dtensor/dtensor/ops/internal/scaling.h"
+#include "dtensor/dtensor/ops/internal/support.h"
+#include "dtensor/nn/float8/internal/scaled_linear.h"
+#include "dtensor/nn/internal/style_parts.h"
 
 namespace dtensor::nn {
 namespace {

@@ -4,6 +4,8 @@
 
 #include "dtensor/nn/styles.h"
 
+#pragma GCC visibility push(default)
+
 // The styles of styles.h for Float8Linear. Weights are cut alike. An input is cast to e4m3 before
 // it is redistributed, and an output's gradient to e5m2. Outputs move in high precision. The
 // layers' configs must give the input, and the gradient, one scale.
@@ -40,3 +42,5 @@ struct Float8PrepareInput {
 };
 
 }  // namespace dtensor::nn
+
+#pragma GCC visibility pop

@@ -66,15 +66,6 @@ absl::Status Run(int count, const RankBody& body, const RunOptions& options) {
   return Share(status, rank, size);
 }
 
-// Unless the test has hosts of its own: every rank on its own host, and then two on each.
-std::vector<RunOptions> Ways(const RunOptions& options) {
-  const Hosts& hosts = options.world.hosts;
-  if (hosts.ranks_per_host() != 0 || !hosts.list().empty()) return {options};
-  std::vector<RunOptions> ways(2, options);
-  for (int i = 0; i < 2; ++i) ways[i].world.hosts = *Hosts::WithRanksPerHost(i + 1);
-  return ways;
-}
-
 class UnderMpirun : public ::testing::Environment {
   void SetUp() override {
     int provided = 0;
@@ -82,7 +73,7 @@ class UnderMpirun : public ::testing::Environment {
     TestBackend::Current() = {.backend = Backend::kMpi,
                               .sweep_stride = kSweepStride == 1 ? 3 : 23,
                               .run = Run,
-                              .ways = Ways};
+                              .ways = OnSeveralHosts};
   }
   void TearDown() override { MPI_Finalize(); }
 };

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "dtensor/collectives/launcher.h"
-#include "dtensor/tensor/gpu.h"
+#include "dtensor/tensor/internal/gpu.h"
 #include "dtensor/testing/ranks.h"
 
 namespace dtensor::testing {

@@ -7,8 +7,8 @@
 #include "absl/strings/str_cat.h"
 #include "dtensor/base/text.h"
 #include "dtensor/checkpoint/checkpoint.h"
-#include "dtensor/checkpoint/formats/zip.h"
-#include "dtensor/checkpoint/storage/crc32.h"
+#include "dtensor/checkpoint/internal/formats/zip.h"
+#include "dtensor/checkpoint/internal/storage/crc32.h"
 #include "dtensor/placement/layout_rules.h"
 #include "dtensor/redistribute/plan_file.h"
 

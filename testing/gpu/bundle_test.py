@@ -9,7 +9,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-PROGRAMS = ["collectives/nccl/conformance_gpu_test_on_doubles", "bench/gpu_bench_on_doubles"]
+PROGRAMS = ["collectives/internal/nccl/conformance_gpu_test_on_fakes", "bench/gpu_bench_on_fakes"]
 NCCL_CALLS = (
     "Send Recv AllGather AllReduce ReduceScatter Broadcast CommSplit CommAbort CommFinalize"
 )
@@ -25,14 +25,14 @@ class BundleTest(unittest.TestCase):
         subprocess.run(["tar", "xf", archive], cwd=cls.folder, check=True)
 
     def run_bundle(self, *words, bundle="dtensor-gpu", **variables):
-        variables |= {"TMPDIR": str(self.folder), "DOUBLE_GPU_COUNT": "1"}
+        variables |= {"TMPDIR": str(self.folder), "FAKE_GPU_COUNT": "1"}
         variables.setdefault("PATH", "/usr/bin:/bin")
         ran = subprocess.run([f"{bundle}/run", *words], cwd=self.folder, env=variables, check=False)
         return ran.returncode, (self.folder / "dtensor-gpu-report.txt").read_text()
 
     def test_the_short_tier_passes_and_touches_every_kernel_and_call(self):
         log = self.folder / "calls"
-        status, report = self.run_bundle("short", "1", DOUBLE_CALL_LOG=str(log))
+        status, report = self.run_bundle("short", "1", FAKE_CALL_LOG=str(log))
         self.assertEqual(status, 0)
         for part in (
             "NCCL 2.",

@@ -24,14 +24,14 @@ constexpr std::chrono::microseconds kPollInterval(200);
 constinit bool is_inherited = false;
 
 int DeviceCount() {
-  const char* count = std::getenv("DOUBLE_GPU_COUNT");
+  const char* count = std::getenv("FAKE_GPU_COUNT");
   return count != nullptr ? static_cast<int>(std::strtol(count, nullptr, 10)) : 8;
 }
 
 }  // namespace
 
 void NoteCall(const std::string& call) {
-  static const char* const path = std::getenv("DOUBLE_CALL_LOG");
+  static const char* const path = std::getenv("FAKE_CALL_LOG");
   if (path == nullptr) return;
   static std::mutex mutex;
   static auto* const noted = new std::set<std::string>;

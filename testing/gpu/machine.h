@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
-#include "dtensor/testing/gpu/doubles.h"
+#include "dtensor/testing/gpu/fakes.h"
 
 namespace dtensor::testing::gpu {
 
@@ -51,7 +51,7 @@ struct CUevent_st {
 
 namespace dtensor::testing::gpu {
 
-// Adds a line to the file that DOUBLE_CALL_LOG names, once in each process.
+// Adds a line to the file that FAKE_CALL_LOG names, once in each process.
 void NoteCall(const std::string& call);
 
 // The simulated GPUs of this process. One lock guards them all.

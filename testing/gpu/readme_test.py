@@ -12,7 +12,7 @@ FALLBACK = "(dtensor launch); on the CPU, since there are fewer GPUs than ranks\
 
 
 def commands_of_readme():
-    """As typed, but with programs that are linked to the doubles."""
+    """As typed, but with programs that are linked to the fakes."""
     text = Path("README.md").read_text()
     commands = [["testing/gpu/two_ranks"]] if "bazel run //examples:two_ranks" in text else []
     for line in re.findall(r"^\./dev (dtensor (?:run|launch|plan) .*)", text, re.MULTILINE):
@@ -31,7 +31,7 @@ class ReadmeTest(unittest.TestCase):
         for command in commands:
             for count in "123":
                 with self.subTest(command=command, gpus=count):
-                    ran = run(command, {"DOUBLE_GPU_COUNT": count})
+                    ran = run(command, {"FAKE_GPU_COUNT": count})
                     self.assertEqual(ran.returncode, 0, ran.stderr)
                     self.assertNotEqual(ran.stdout, "")
                     self.assertEqual(ran.stderr.count(FALLBACK), 4 if "launch" in command else 0)
@@ -43,6 +43,6 @@ class ReadmeTest(unittest.TestCase):
             ("1", f"shm on cpu {FALLBACK}"),
             ("2", "nccl on cuda:1 (dtensor launch)\n"),
         ):
-            ran = run(command, {"DOUBLE_GPU_COUNT": count})
+            ran = run(command, {"FAKE_GPU_COUNT": count})
             self.assertIn(f"[1] dtensor: rank 1 of 2 on 1 host, with {ending}", ran.stderr)
             self.assertIn("[1] [3, 3, 3, 3]\n", ran.stdout)

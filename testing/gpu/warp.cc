@@ -102,10 +102,10 @@ class HostWarp {
 
 }  // namespace
 
-const char* RunWarp(absl::FunctionRef<void()> body, int team_threads) {
-  return HostWarp::Only().Run(body, team_threads);
+const char* RunWarp(absl::FunctionRef<void()> body, int group_threads) {
+  return HostWarp::Only().Run(body, group_threads);
 }
-int TeamThreads() { return HostWarp::Only().threads(); }
+int GroupThreads() { return HostWarp::Only().threads(); }
 int Thread() { return HostWarp::Only().lane(); }
 const uint64_t* ShareInWarp(uint64_t value) { return HostWarp::Only().Share(value); }
 

@@ -19,11 +19,11 @@ inline constexpr int kMostThreads = 1;
 inline constexpr int kMostThreads = 32;
 #endif
 
-// Runs `body` on every lane of a team. Returns the rule that it broke, or null.
-const char* RunWarp(absl::FunctionRef<void()> body, int team_threads = kMostThreads);
+// Runs `body` on every lane of a group. Returns the rule that it broke, or null.
+const char* RunWarp(absl::FunctionRef<void()> body, int group_threads = kMostThreads);
 
 int Thread();
-int TeamThreads();
+int GroupThreads();
 inline float Product(float a, float b) { return a * b; }
 inline void PublishToHost() {}
 // These must be aligned.
@@ -34,7 +34,7 @@ const uint64_t* ShareInWarp(uint64_t value);
 
 // In the order of the GPU's shuffles.
 template <typename T, typename Combine>
-T TeamFold(T value, Combine combine) {
+T GroupFold(T value, Combine combine) {
   uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof(T));
   const uint64_t* const shared = ShareInWarp(bits);

@@ -15,7 +15,7 @@ constexpr size_t kMembersBytes = Wires::kMostRanks * sizeof(Wires::Member);
 
 std::string PathOf(const std::string& name) {
   const char* folder = std::getenv("TEST_TMPDIR");
-  return std::string(folder != nullptr ? folder : "/tmp") + "/nccl-double-" + name;
+  return std::string(folder != nullptr ? folder : "/tmp") + "/nccl-fake-" + name;
 }
 
 }  // namespace

@@ -1,0 +1,41 @@
+#include "dtensor/checkpoint/internal/formats/folder.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
+
+namespace dtensor::checkpoint {
+
+bool IsFolder(const std::string& path) {
+  std::error_code error;
+  return std::filesystem::is_directory(path, error);
+}
+
+Folder::Folder(const std::string& path) : path_(path.empty() ? "." : path) {
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(path_, error), end; !error && entry != end;
+       entry.increment(error))
+    (IsFolder(entry->path()) ? folders_ : files_).push_back(entry->path());
+  if (error) status_ = Invalid("can't list ", Quoted(path_), ": ", error.message());
+  std::ranges::sort(files_);
+  std::ranges::sort(folders_);
+}
+
+Paths Folder::Find(FilePatterns patterns) const {
+  Paths found = files_;
+  std::erase_if(found, [&](const std::filesystem::path& file) {
+    return !MatchesAny(file.filename(), patterns);
+  });
+  return found;
+}
+
+Paths Folder::FindWeights(FilePatterns patterns) const {
+  Paths found = Find(patterns);
+  std::erase_if(found,
+                [](const std::string& file) { return file.ends_with("/training_args.bin"); });
+  return found;
+}
+
+}  // namespace dtensor::checkpoint

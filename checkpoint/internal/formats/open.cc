@@ -1,0 +1,133 @@
+// Opens a checkpoint: finds its files, reads them, and judges whether they are the whole of it.
+
+#include <algorithm>
+#include <filesystem>
+
+#include "absl/strings/match.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
+#include "dtensor/checkpoint/internal/formats/companions.h"
+#include "dtensor/checkpoint/internal/formats/file_entry.h"
+#include "dtensor/checkpoint/internal/formats/format.h"
+#include "dtensor/checkpoint/internal/formats/output.h"
+#include "dtensor/checkpoint/internal/formats/readers.h"
+#include "dtensor/checkpoint/internal/storage/model_files.h"
+#include "dtensor/models/internal/needed_tensors.h"
+#include "dtensor/models/internal/shape_check.h"
+
+namespace dtensor::checkpoint {
+namespace {
+
+absl::Status LoadConfig(const std::string& folder, const std::optional<std::string>& given,
+                        Contents& contents) {
+  contents.ignores_config = given == "none";
+  if (given && !contents.ignores_config) {
+    DT_ASSIGN_OR_RETURN(contents.config, WithContext(ModelConfig::Load(*given), "--config"));
+    contents.config_is_given = true;
+    contents.config_name = contents.config->is_params() ? "params.json" : "config.json";
+    contents.made_files[contents.config_name] = contents.config->text();
+    return absl::OkStatus();
+  }
+  contents.config_name = ModelConfig::NameIn(folder);
+  if (contents.config_name.empty()) return absl::OkStatus();
+  const std::string path = std::filesystem::path(folder) / contents.config_name;
+  // It is among the store's files so that a change to it is noticed.
+  contents.store->files().Open(contents.store->files().Add(path)).IgnoreError();
+  // The weights are good without it.
+  if (absl::StatusOr<ModelConfig> config = ModelConfig::Load(path); config.ok()) {
+    contents.config = *std::move(config);
+  } else if (!contents.ignores_config) {
+    contents.warnings.push_back(
+        absl::StrCat("the config is not used: ", config.status().message()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckWhatTrainersSay(const FoundFiles& found, const Contents& contents) {
+  if (absl::StrContains(std::filesystem::absolute(found.paths[0]).string(), "mp_rank_") &&
+      contents.model_parallel_size > std::ssize(found.paths)) {
+    return Damaged(Quoted(found.paths[0]), " says that the model is cut among ",
+                   contents.model_parallel_size, " ranks, so files are missing");
+  }
+  const std::vector<bool>& stages = contents.has_stage;
+  if (const auto lacking = std::find(stages.begin(), stages.end(), false);
+      lacking != stages.end()) {
+    return Damaged("its mesh has ", stages.size(), " pipeline stages, and the files of stage ",
+                   lacking - stages.begin(), " are missing");
+  }
+  for (const Item& item : contents.items) {
+    if (item.is_tensor() && item.problem.ok() && item.name.ends_with(".weight") &&
+        item.shape == Shape{0} && !contents.is_own) {
+      return Damaged(
+          "the values of tensor ", Quoted(item.name),
+          " are missing: it is empty, as DeepSpeed ZeRO-3 leaves the weights that it has "
+          "cut; merge them with DeepSpeed's zero_to_fp32.py first");
+    }
+  }
+  return absl::OkStatus();
+}
+
+// A file may merely lie beside a model and its config. Or it is all of a result of ours, whose
+// index then speaks for it.
+bool IsHeldToConfig(const std::string& file) {
+  const std::string name = std::filesystem::path(file).filename();
+  const std::string folder = FolderOfSource(file);
+  if (name == "model.safetensors") {
+    const auto index = ReadDocumentFile(folder + "/model.safetensors.index.json");
+    return !index.ok() || !IsOwnHfIndex(*index);
+  }
+  return IsMainWeightsFile(name) ||
+         std::ranges::none_of(Folder(folder).FindWeights(), [](const std::filesystem::path& other) {
+           return IsMainWeightsFile(other.filename());
+         });
+}
+
+absl::Status JudgeWholeness(absl::Status names, bool config_is_for_it, const OpenOptions& options,
+                            Contents& contents) {
+  absl::Status model;
+  DT_RETURN_IF_ERROR(CheckShapes(contents, model));
+  const NeededTensors needed = CheckNeededTensors(contents);
+  model.Update(needed.missing);
+  // Replicas may be saved under the names of parts.
+  if (model.ok() && needed.has_all) names = absl::OkStatus();
+  if (options.partial) return absl::OkStatus();
+  if (!model.ok() && names.ok() && !contents.config_is_given &&
+      (contents.is_own || !config_is_for_it)) {
+    contents.warnings.emplace_back(model.message());
+    return absl::OkStatus();
+  }
+  if (model.ok() && names.ok()) return absl::OkStatus();
+  contents.incomplete = Damaged(model.message(), model.ok() || names.ok() ? "" : "; ",
+                                names.message(), " (--partial takes it as it is)");
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Contents> OpenContents(const std::string& path, const SourceOptions& options) {
+  const bool has_layout = options.open.from || options.planned != nullptr;
+  DT_ASSIGN_OR_RETURN(const FoundFiles found, FoundFiles::At(path, has_layout));
+  const bool is_one_named_file =
+      found.are_named && found.format == &kLooseFiles && found.paths.size() == 1;
+  Contents contents;
+  contents.store->takes_first_replica = options.open.first_replica;
+  DT_RETURN_IF_ERROR(LoadConfig(FolderOfSource(path), options.open.config, contents));
+  const Format& format = *found.format;
+  absl::Status names = format.check_names != nullptr ? format.check_names(found.paths, has_layout)
+                                                     : absl::OkStatus();
+  const absl::Status read = format.read(found, options, contents);
+  // Either explains any other failure.
+  DT_RETURN_IF_ERROR(contents.store->files().CheckUnchanged());
+  if (!read.ok()) return names.ok() || options.open.partial ? read : names;
+
+  if (!found.are_named && contents.format == "safetensors") contents.format = "hf";
+  DT_RETURN_IF_ERROR(AsDamage(SortItems(contents.items)));
+  if (!found.are_named) WarnOfUnreadWeights(path, contents);
+  names.Update(CheckWhatTrainersSay(found, contents));
+  DT_RETURN_IF_ERROR(JudgeWholeness(
+      names, !is_one_named_file || !contents.config || IsHeldToConfig(found.paths[0]), options.open,
+      contents));
+  return contents;
+}
+
+}  // namespace dtensor::checkpoint

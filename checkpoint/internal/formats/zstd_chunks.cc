@@ -1,0 +1,166 @@
+#include "dtensor/checkpoint/internal/formats/zstd_chunks.h"
+
+#include <unistd.h>
+#include <zstd.h>
+
+#include <algorithm>
+
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
+#include "dtensor/checkpoint/internal/formats/chunks.h"
+#include "dtensor/checkpoint/internal/formats/torch_file.h"
+
+namespace dtensor::checkpoint {
+namespace {
+
+// For what torch.save puts around a tensor's elements.
+constexpr int64_t kMostFrameBytes = 1 << 20;
+constexpr int64_t kMostEntryBytes = 1 << 30;
+
+// Returns the part of `room` that it has filled.
+absl::StatusOr<Range> Decompress(const ExtentStore& store, int extent, const File& to, Range room) {
+  const std::unique_ptr<ZSTD_DCtx, size_t (*)(ZSTD_DCtx*)> context(ZSTD_createDCtx(),
+                                                                   ZSTD_freeDCtx);
+  if (context == nullptr) return absl::ResourceExhaustedError("out of memory");
+  const auto damaged = [&](std::string_view why) {
+    return Damaged(store.TensorOf(extent), " is damaged in ", store.FileOf(extent), ": ", why,
+                   "; copy the file again");
+  };
+  const int64_t length = store.extent(extent).length;
+  std::string input(ZSTD_DStreamInSize(), '\0');
+  std::string output(ZSTD_DStreamOutSize(), '\0');
+  Range filled{room.begin, room.begin};
+  for (int64_t done = 0; done < length; done += std::ssize(input)) {
+    input.resize(std::min<int64_t>(std::ssize(input), length - done));
+    DT_RETURN_IF_ERROR(store.Read(extent, done, std::ssize(input), input.data()));
+    ZSTD_inBuffer in{input.data(), input.size(), 0};
+    for (bool has_more = true; has_more;) {
+      ZSTD_outBuffer out{output.data(), output.size(), 0};
+      const size_t result = ZSTD_decompressStream(context.get(), &out, &in);
+      if (ZSTD_isError(result) != 0) return damaged(ZSTD_getErrorName(result));
+      const auto bytes = static_cast<int64_t>(out.pos);
+      if (bytes > room.end - filled.end) return damaged("it expands to more than it can hold");
+      DT_RETURN_IF_ERROR(WithContext(to.Write(filled.end, bytes, output.data()),
+                                     "expanding a compressed chunk in TMPDIR"));
+      filled.end += bytes;
+      has_more = in.pos < in.size || out.pos == out.size;
+    }
+  }
+  return filled;
+}
+
+}  // namespace
+
+// One sparse file for each process, since ranks are forked with a checkpoint open.
+class ZstdChunks::Scratch {
+ public:
+  absl::StatusOr<std::pair<std::shared_ptr<File>, Range>> Reserve(int64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    if (owner_ != getpid() || end_ > kLongestFile) {
+      DT_ASSIGN_OR_RETURN(File file, File::CreateTemporary());
+      file_ = std::make_shared<File>(std::move(file));
+      owner_ = getpid();
+      end_ = 0;
+    }
+    const int64_t begin = std::exchange(end_, end_ + std::min(bytes, kLongestFile));
+    return std::pair(file_, Range{begin, end_});
+  }
+
+ private:
+  static constexpr int64_t kLongestFile = int64_t{1} << 42;
+
+  std::mutex mutex_;
+  pid_t owner_ = 0;
+  std::shared_ptr<File> file_;
+  int64_t end_ = 0;
+};
+
+class ZstdChunks::Chunk final : public Values {
+ public:
+  Chunk(const ExtentStore& store, std::shared_ptr<Scratch> scratch, int extent, Item described)
+      : store_(store), scratch_(std::move(scratch)), extent_(extent), item_(std::move(described)) {}
+
+  absl::Status Read(const Box& box, const View& to, const Reading& reading) const override {
+    DT_ASSIGN_OR_RETURN(const std::shared_ptr<const Copy> copy, Take(box.volume()));
+    return copy->values->Read(box, to, {reading.workspace});
+  }
+
+  Hints hints() const override { return {}; }
+
+ private:
+  struct Copy {
+    Copy(std::shared_ptr<File> scratch, Range bytes) : file(std::move(scratch)), room(bytes) {}
+    Copy(const Copy&) = delete;
+    Copy& operator=(const Copy&) = delete;
+    ~Copy() {
+      if (owner == getpid()) file->Discard(room);
+    }
+
+    const pid_t owner = getpid();
+    const std::shared_ptr<File> file;
+    const Range room;
+    ExtentStore store{FileSet::Mode::kRead};
+    SharedValues values;
+  };
+
+  absl::StatusOr<std::shared_ptr<const Copy>> Take(int64_t elements) const {
+    const std::scoped_lock lock(mutex_);
+    if (copy_ == nullptr || copy_->owner != getpid()) {
+      DT_ASSIGN_OR_RETURN(copy_, Expand());
+      unread_ = NumElements(item_.shape);
+    }
+    unread_ -= elements;
+    return unread_ > 0 ? copy_ : std::exchange(copy_, nullptr);
+  }
+
+  absl::StatusOr<std::shared_ptr<const Copy>> Expand() const {
+    DT_ASSIGN_OR_RETURN(auto reserved, scratch_->Reserve(std::min(item_.bytes(), int64_t{1} << 62) +
+                                                         kMostFrameBytes));
+    auto copy = std::make_shared<Copy>(reserved.first, reserved.second);
+    DT_ASSIGN_OR_RETURN(const Range bytes, Decompress(store_, extent_, *copy->file, copy->room));
+    const int file =
+        copy->store.files().Adopt(copy->file, store_.files().path(store_.extent(extent_).file));
+    const std::string context = store_.TensorOf(extent_) + ": " + store_.FileOf(extent_);
+    DT_ASSIGN_OR_RETURN(const std::vector<FileEntry> found,
+                        WithContext(ListTorchFile(file, bytes, item_.name, copy->store), context));
+    DT_ASSIGN_OR_RETURN(const Part part,
+                        WithContext(PartOfChunk(found, *item_.type, item_.shape), context));
+    Checksums checksums(copy->store);
+    checksums.Include(part.extent);
+    DT_RETURN_IF_ERROR(checksums.Check());
+    copy->values =
+        MakeStoredValues(copy->store, *item_.type, PartMaps().ForWhole(item_.shape), {part});
+    return copy;
+  }
+
+  const ExtentStore& store_;
+  const std::shared_ptr<Scratch> scratch_;
+  const int extent_;
+  const Item item_;
+  mutable std::mutex mutex_;
+  mutable std::shared_ptr<const Copy> copy_;
+  mutable int64_t unread_ = 0;
+};
+
+ZstdChunks::ZstdChunks(ExtentStore& store) : store_(store), scratch_(std::make_shared<Scratch>()) {}
+
+SharedValues ZstdChunks::ValuesOf(int extent, const Item& tensor, const Shape& sizes) const {
+  return std::make_shared<Chunk>(store_, scratch_, extent,
+                                 Item{.name = tensor.name, .type = tensor.type, .shape = sizes});
+}
+
+absl::StatusOr<ZstdChunks::Expanded> ZstdChunks::ExpandEntry(int extent) {
+  if (entries_file_ < 0) {
+    DT_ASSIGN_OR_RETURN(File file, File::CreateTemporary());
+    entries_file_ = store_.files().Adopt(std::make_shared<File>(std::move(file)),
+                                         store_.files().path(store_.extent(extent).file));
+  }
+  DT_ASSIGN_OR_RETURN(const auto file, store_.files().Open(entries_file_));
+  DT_ASSIGN_OR_RETURN(
+      const Range bytes,
+      Decompress(store_, extent, *file, {entries_end_, entries_end_ + kMostEntryBytes}));
+  entries_end_ = bytes.end;
+  return Expanded{entries_file_, bytes};
+}
+
+}  // namespace dtensor::checkpoint

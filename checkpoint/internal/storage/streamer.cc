@@ -1,0 +1,164 @@
+#include "dtensor/checkpoint/internal/storage/streamer.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <system_error>
+#include <thread>
+
+#include "dtensor/base/status_util.h"
+#include "dtensor/checkpoint/internal/storage/strided_read.h"
+#include "dtensor/tensor/error.h"
+
+namespace dtensor::checkpoint {
+namespace {
+
+// A slab is small enough to stay in the cache between its read and its write, unless that would
+// make the runs in its files too short.
+constexpr int64_t kSmallestSlabBytes = 512 << 10;
+constexpr int64_t kBytesPerRun = 128 << 10;
+constexpr int64_t kMostBytesPerThread = 256 << 20;
+constexpr int64_t kLeastBytesPerThread = 1 << 20;
+// More than this rarely helps one disk.
+constexpr int kMostDefaultThreads = 8;
+
+int ChooseThreads(const StreamingOptions& options) {
+  int threads = options.threads;
+  if (cpu_set_t cores; threads <= 0 && sched_getaffinity(0, sizeof(cores), &cores) == 0) {
+    threads = std::min(CPU_COUNT(&cores), kMostDefaultThreads);
+  }
+  return std::max<int64_t>(std::min<int64_t>(threads, options.memory_budget / kLeastBytesPerThread),
+                           1);
+}
+
+int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The slabs of one stream that a run visits. They lie on a grid from the stream's first element.
+struct Batch {
+  int stream;
+  Range elements;
+  int64_t step;
+  int64_t first_slab;
+};
+
+// A thread starts on its own lane of slabs, far from the others and so usually in other files,
+// whose locks it then doesn't wait for. When that ends, it helps with the others.
+struct Lane {
+  std::atomic<int64_t> next;
+  int64_t end;
+};
+
+}  // namespace
+
+Streamer::Streamer(std::vector<Stream> streams, StreamingOptions options)
+    : streams_(std::move(streams)),
+      options_(std::move(options)),
+      threads_(ChooseThreads(options_)),
+      bytes_per_thread_(std::min(options_.memory_budget / threads_, kMostBytesPerThread)) {
+  for (const Stream& stream : streams_) {
+    starts_.push_back(starts_.back() + stream.box.volume() * stream.element_bytes);
+  }
+}
+
+int64_t Streamer::SlabElements(const Stream& stream) const {
+  const int64_t wanted =
+      std::max(kSmallestSlabBytes, stream.hints.runs * kBytesPerRun) / stream.element_bytes;
+  const int64_t usable = std::max(bytes_per_thread_ - kReadBufferBytes, bytes_per_thread_ / 2);
+  const int64_t fitting =
+      std::max<int64_t>(usable / std::max<int64_t>(stream.hints.scratch_bytes, 1), 1);
+  Dims units = ContiguousStrides(stream.box.sizes);
+  if (units.empty()) return 1;
+  units.insert(units.begin(), units.front() * stream.hints.row_unit);
+  // Whole rows, even if that is more than is wanted; failing that, whole rows of the next dim.
+  const int64_t unit = *std::ranges::find_if(
+      units, [&](int64_t elements) { return elements <= std::min(fitting, 8 * wanted); });
+  return std::max(std::min(wanted, fitting) / unit * unit, unit);
+}
+
+absl::Status Streamer::Run(Range bytes, Range whole, Visit visit) const {
+  std::vector<Batch> batches;
+  int64_t slabs = 0;
+  int64_t scratch_bytes = 0;
+  for (int index = 0; index < std::ssize(streams_); ++index) {
+    const Stream& stream = streams_[index];
+    const auto element_at = [&](int64_t byte) {
+      return CeilDiv(std::clamp(byte, starts_[index], starts_[index + 1]) - starts_[index],
+                     stream.element_bytes);
+    };
+    const Range elements{element_at(bytes.begin), element_at(bytes.end)};
+    if (elements.empty()) continue;
+    const int64_t step = SlabElements(stream);
+    batches.push_back({index, elements, step, slabs});
+    scratch_bytes =
+        std::max(scratch_bytes, std::min(step, elements.size()) * stream.hints.scratch_bytes);
+    slabs += CeilDiv(elements.end, step) - elements.begin / step;
+  }
+
+  std::vector<Lane> lanes(std::clamp<int64_t>(slabs, 1, threads_));
+  for (int64_t lane = 0; lane < std::ssize(lanes); ++lane) {
+    const Range part = EvenPart(slabs, std::ssize(lanes), lane);
+    lanes[lane].next = part.begin;
+    lanes[lane].end = part.end;
+  }
+  std::atomic<int64_t> done = bytes.begin - whole.begin;
+  std::atomic<bool> failed = false;
+  std::mutex mutex;
+  absl::Status failure;
+
+  const auto visit_slab = [&](int64_t slab, Workspace& workspace) {
+    const Batch& batch =
+        *std::prev(std::ranges::upper_bound(batches, slab, {}, &Batch::first_slab));
+    const Stream& stream = streams_[batch.stream];
+    const int64_t begin =
+        (batch.elements.begin / batch.step + slab - batch.first_slab) * batch.step;
+    const Range elements{std::max(begin, batch.elements.begin),
+                         std::min(begin + batch.step, batch.elements.end)};
+    absl::Status status;
+    ForEachBoxOfRange(stream.box, elements, [&](const Box& box) {
+      if (status.ok()) status = visit(batch.stream, box, workspace);
+    });
+    done += elements.size() * stream.element_bytes;
+    return status;
+  };
+  const auto drain_lanes = [&](size_t own) {
+    Workspace workspace(scratch_bytes + 2 * kReadBufferBytes);  // With room for rounding.
+    for (size_t turn = 0; turn < lanes.size(); ++turn) {
+      Lane& lane = lanes[(own + turn) % lanes.size()];
+      for (int64_t slab = lane.next++; slab < lane.end && !failed; slab = lane.next++) {
+        DT_RETURN_IF_ERROR(visit_slab(slab, workspace));
+        if (own == 0 && options_.on_progress) {
+          DT_RETURN_IF_ERROR(
+              options_.on_progress(std::min<int64_t>(done, whole.size()), whole.size()));
+        }
+      }
+    }
+    return absl::OkStatus();
+  };
+  const auto work = [&](size_t own) {
+    absl::Status status;
+    try {
+      status = drain_lanes(own);
+    } catch (const Error& error) {
+      status = error.status();
+    } catch (const std::bad_alloc&) {
+      status = absl::ResourceExhaustedError("out of memory; allow less of it for buffers");
+    }
+    const std::scoped_lock lock(mutex);
+    failure.Update(status);
+    failed = !failure.ok();
+  };
+
+  {
+    std::vector<std::jthread> helpers;
+    try {
+      while (helpers.size() + 1 < lanes.size()) helpers.emplace_back(work, helpers.size() + 1);
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the others take its lane.
+    }
+    work(0);
+  }
+  return failure;
+}
+
+}  // namespace dtensor::checkpoint

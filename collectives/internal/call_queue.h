@@ -1,0 +1,57 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "absl/status/status.h"
+#include "dtensor/collectives/communicator.h"
+#include "dtensor/collectives/internal/gpu_order.h"
+
+namespace dtensor {
+
+struct QueuedCall {
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> outputs;
+  std::function<absl::Status(QueuedCall&)> run;
+  GpuOrder order;
+  absl::Status status;
+  std::atomic<bool> done = false;
+};
+
+// Runs one rank's asynchronous calls one at a time, in order. A background thread takes them, but
+// a thread that waits runs them itself if it gets there first, which saves two context switches.
+class CallQueue : public std::enable_shared_from_this<CallQueue> {
+ public:
+  Handle Push(std::shared_ptr<QueuedCall> call);
+  void WaitFor(const QueuedCall& call);
+  void WaitForAll();
+  // Waits for all, and ends the background thread.
+  void Stop();
+
+  // Whether this thread runs a call that nobody waits for yet. If it polled, it would take a core
+  // from the computation that the call overlaps.
+  static bool IsRunningAhead();
+
+ private:
+  template <typename Condition>
+  void WorkUntil(Condition is_met);
+  template <typename Condition>
+  void WaitUntil(Condition is_met);
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::shared_ptr<QueuedCall>> waiting_;
+  // Waiting or running.
+  std::atomic<int> unfinished_ = 0;
+  std::atomic<int> waiters_ = 0;
+  bool running_ = false;
+  bool stopping_ = false;
+  std::thread background_;
+};
+
+}  // namespace dtensor

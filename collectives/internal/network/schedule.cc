@@ -1,0 +1,74 @@
+#include "dtensor/collectives/internal/network/schedule.h"
+
+#include <algorithm>
+
+#include "dtensor/collectives/internal/pairing.h"
+
+namespace dtensor::network {
+namespace {
+
+// Over TCP, a network sends less than this without asking the receiver first.
+constexpr int64_t kLeastSwappedBytes = 64 << 10;
+
+bool AreMuch(const std::vector<Message>& messages, const std::vector<int>& chosen) {
+  int64_t bytes = 0;
+  for (const int index : chosen) bytes += messages[index].bytes;
+  return bytes >= kLeastSwappedBytes;
+}
+
+void ListPeers(const std::map<int, uint64_t>& fingerprints, absl::FunctionRef<bool(int)> is_remote,
+               Round& round) {
+  std::map<int, Round::Peer> peers;
+  const auto peer = [&](int rank) -> Round::Peer& {
+    return peers.try_emplace(rank, rank).first->second;
+  };
+  for (const auto& [rank, fingerprint] : fingerprints) {
+    if (is_remote(rank)) peer(rank).fingerprint = fingerprint;
+  }
+  for (int index = 0; index < std::ssize(round.messages.sends); ++index) {
+    const Message& message = round.messages.sends[index];
+    peer(message.peer).sends.push_back(index);
+    peer(message.peer).sends_trailer |= message.bytes >= Message::kSmallestAlone;
+  }
+  for (int index = 0; index < std::ssize(round.messages.receives); ++index) {
+    const Message& message = round.messages.receives[index];
+    peer(message.peer).receives.push_back(index);
+    peer(message.peer).awaits_trailer |= message.bytes >= Message::kSmallestAlone;
+  }
+  for (auto& [rank, listed] : peers) {
+    listed.is_swap = AreMuch(round.messages.sends, listed.sends) &&
+                     AreMuch(round.messages.receives, listed.receives);
+    round.peers.push_back(std::move(listed));
+  }
+}
+
+}  // namespace
+
+Schedule::Schedule(Exchange exchange, int rank, absl::Span<const int> local_ranks,
+                   int64_t round_bytes)
+    : PreparedExchange(std::move(exchange)) {
+  const Exchange& kept = this->exchange();
+  const auto is_remote = [&](int peer) { return local_ranks[peer] < 0; };
+  for (const Exchange::Phase& phase : kept.phases) {
+    // They cover the whole phase, so its later rounds need none.
+    std::map<int, uint64_t> fingerprints = FingerprintsByPeer(kept, phase, rank);
+    bool is_first = true;
+    for (Exchange::Phase& part : CutIntoRounds(kept, phase, round_bytes)) {
+      Round& round = rounds.emplace_back(std::move(part), std::exchange(is_first, false));
+      round.messages = Messages::Of(kept, round.phase, is_remote);
+      ListPeers(fingerprints, is_remote, round);
+      round.first_staged.push_back(0);
+      for (const Exchange::Receive& receive : round.phase.receives) {
+        round.first_staged.push_back(round.first_staged.back() +
+                                     std::ranges::count_if(receive.sources, is_remote));
+      }
+      round.inside = shm::PhaseSchedule::Of(kept, round.phase, rank, local_ranks, fingerprints);
+      fingerprints.clear();
+    }
+  }
+  streams = shm::ShouldStream(kept);
+  bytes_received = kept.BytesReceived(rank, [](int) { return true; });
+  cross_host_bytes = kept.BytesReceived(rank, is_remote);
+}
+
+}  // namespace dtensor::network

@@ -1,0 +1,70 @@
+"""Two hosts made of network namespaces, with one link, whose counters are held to the plan."""
+
+import json
+import unittest
+
+from testing.jobs import DTENSOR, finish, mpirun, run, start
+from testing.two_hosts import Unavailable, two_hosts
+
+
+class OnTwoHosts:
+    def setUp(self):
+        try:
+            self.hosts = self.enterContext(two_hosts())
+        except Unavailable as error:
+            self.skipTest(f"it needs root, and iproute2: {error}")
+
+    def run_on_both(self, *words):
+        before = self.hosts.link_bytes()
+        ran = self.run_job([DTENSOR, "run", *words, "--json"])
+        return ran, self.hosts.link_bytes() - before
+
+    def test_the_link_carries_the_plans_bytes_and_no_more(self):
+        for source, target in (
+            ("a=4:S(0)", "a=4:R"),
+            ("a=4:S(0)", "a=4:S(1)"),
+            ("a=4:P", "a=4:R"),
+            ("a=1:R", "a=4:R"),
+            ("a=2,b=2:S(0),P", "a=2,b=2:S(0),S(1)"),
+        ):
+            with self.subTest(source=source, target=target):
+                move = ["--shape", "2048x2048", "--from", source, "--to", target]
+                plan = json.loads(
+                    run([DTENSOR, "plan", *move, "--ranks-per-host", "2", "--json"]).stdout
+                )
+                planned = plan["summary"]["cross_host_bytes"]
+                ran, carried = self.run_on_both(*move, "--repeat", "3")
+                self.assertEqual(ran.returncode, 0, ran.stderr)
+                self.assertIn(f"rank 0 of 4 on 2 hosts, with {self.backend}", ran.stderr)
+                outcome = json.loads(ran.stdout)
+                self.assertTrue(outcome["verified"])
+                self.assertEqual(outcome["cross_host_bytes"], planned)
+                # Four calls, with the headers of TCP and the library, and the start of the job.
+                print(f"{source} to {target}: planned {4 * planned}, carried {carried}")
+                self.assertGreaterEqual(carried, 4 * planned)
+                self.assertLessEqual(carried, 4 * planned * 1.02 + 200_000)
+
+    def test_shm_says_that_it_cannot_span_them(self):
+        ran, _ = self.run_on_both(
+            "--shape", "8", "--from", "a=4:P", "--to", "a=4:R", "--backend", "shm"
+        )
+        self.assertIn("shm works inside one; use ucx, mpi or nccl", ran.stderr)
+        self.assertNotEqual(ran.returncode, 0)
+
+
+class MpiTest(OnTwoHosts, unittest.TestCase):
+    backend = "mpi"
+
+    def run_job(self, command):
+        if "Open MPI" not in run([*mpirun(1)[:1], "--version"]).stdout:
+            self.skipTest("it uses Open MPI's options")
+        spanning = self.hosts.spanning(mpirun(4), ranks_per_host=2)
+        return run([*spanning, *command], {"OMPI_MCA_btl": "self,sm,tcp"})
+
+
+class UcxTest(OnTwoHosts, unittest.TestCase):
+    backend = "ucx"
+
+    def run_job(self, command):
+        ranks = [start([*self.hosts.as_torchrun(rank, 2), *command]) for rank in range(4)]
+        return next(iter([finish(rank) for rank in ranks]))

@@ -1,0 +1,395 @@
+#include "dtensor/collectives/internal/shm/phase_runner.h"
+
+#include <algorithm>
+
+#include "dtensor/base/status_util.h"
+
+namespace dtensor::shm {
+namespace {
+
+constexpr int64_t kWordBytes = sizeof(int64_t);
+constexpr int64_t kSmallestRing = 4 * RingEnd::kAlignment;
+constexpr int64_t kLargestRing = int64_t{1} << 28;
+// What the kernel copies between two looks at the rings.
+constexpr int64_t kDirectStepBytes = 4 << 20;
+
+void AddOperand(const RegionView& view, cpu::StridedLoop& loop) {
+  loop.AddOperand(view.data, view.strides);
+}
+
+// A line that is not written stays in the reader's cache from the last call.
+void StoreIfChanged(int64_t& word, int64_t value) {
+  if (word != value) word = value;
+}
+
+}  // namespace
+
+PhaseRunner::PhaseRunner(const Membership& membership, Allocator& arena,
+                         const WorldOptions& options, OtherHosts* other_hosts)
+    : segment_(*membership.segment),
+      rank_(membership.local_rank),
+      arena_(arena),
+      pipe_bytes_(std::clamp(options.pipe_bytes, kSmallestRing, kLargestRing)),
+      all_rings_bytes_(std::min(8 * pipe_bytes_, options.memory_budget / 4)),
+      inline_bytes_(std::min(segment_.inline_bytes(), pipe_bytes_)),
+      waiter_(membership, options.timeout, other_hosts),
+      private_reader_(membership, options.reads_private_memory),
+      loops_(options.compute_threads > 0
+                 ? options.compute_threads
+                 : std::max(1, membership.cores.cores / membership.cores.ranks)),
+      phase_numbers_(segment_.size()) {}
+
+absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream,
+                              absl::Span<const std::byte* const> staged) {
+  phase_ = &phase;
+  tensors_ = &tensors;
+  stream_ = stream;
+  staged_ = staged;
+  bytes_piped_ = 0;
+  local_ = {};
+  loops_.DropWoven();
+  Post();
+  // A source that is in this core's cache leaves it once a peer has read it.
+  while (!stream && outflows_.empty() && CopyLocally()) {
+  }
+  DT_RETURN_IF_ERROR(AwaitPosts());
+  DT_RETURN_IF_ERROR(ReadFromPeers());
+  DT_RETURN_IF_ERROR(AwaitReaders());
+  while (CopyLocally()) {
+  }
+  loops_.RunWoven();
+  rings_ = {};
+  // A peer that gave up has poisoned the world before reusing its tensors, so this check, which
+  // follows the reads, proves that they were sound.
+  return segment_.status();
+}
+
+[[gnu::flatten]] void PhaseRunner::Post() {
+  if (phase_->descriptor_words > descriptor_capacity_) {
+    descriptors_ = OrThrow(arena_.Allocate(2 * phase_->descriptor_words * sizeof(int64_t)));
+    descriptor_capacity_ = 2 * phase_->descriptor_words;
+  }
+  const int peers = static_cast<int>(phase_->peers.size());
+  links_.resize(peers);
+  outflows_.clear();
+  auto* descriptor = reinterpret_cast<int64_t*>(descriptors_.data());
+  for (int place = 0; place < peers; ++place) {
+    const PhaseSchedule::Peer& peer = phase_->peers[place];
+    Link& link = links_[place];
+    link.phase = ++phase_numbers_[peer.rank];
+    link.terms = {.is_inline = FitsInline(peer), .accepts_direct = AcceptsDirect(peer)};
+    link.descriptor = link.terms.is_inline ? PackInline(peer, link.phase) : descriptor;
+    if (!link.terms.is_inline && DescribeSends(peer, descriptor, link.terms))
+      outflows_.push_back({place});
+  }
+
+  int64_t ring_bytes = 0;
+  if (!outflows_.empty()) {
+    ring_bytes = std::clamp(all_rings_bytes_ / std::ssize(outflows_), kSmallestRing, pipe_bytes_) /
+                 kSmallestRing * kSmallestRing;
+    rings_ = OrThrow(arena_.Allocate(ring_bytes * std::ssize(outflows_)));
+  }
+  auto outflow = outflows_.begin();
+  for (int place = 0; place < peers; ++place) {
+    const PhaseSchedule::Peer& peer = phase_->peers[place];
+    Link& link = links_[place];
+    Channel& channel = To(place);
+    Channel::Post post{.fingerprint = peer.fingerprint + tensors_->subject_hash()};
+    if (!peer.sends.empty()) {
+      post.descriptors = segment_.OffsetOf(reinterpret_cast<const std::byte*>(link.descriptor));
+    }
+    if (outflow != outflows_.end() && outflow->place == place) {
+      std::byte* ring = rings_.data() + (outflow - outflows_.begin()) * ring_bytes;
+      post.ring = segment_.OffsetOf(ring);
+      link.terms.ring_bytes = ring_bytes;
+      (outflow++)->ring = RingEnd(ring, ring_bytes, channel.written);
+    }
+    channel.posts[link.phase % 2] = post;
+    channel.terms[link.phase % 2] = link.terms;
+    // Phases that need no `done` must not leave it behind for so long that the numbers wrap.
+    channel.done.store(link.phase - 1, std::memory_order_release);
+    channel.posted = link.phase;
+    segment_.Wake(peer.rank);
+  }
+}
+
+bool PhaseRunner::DescribeSends(const PhaseSchedule::Peer& peer, int64_t*& descriptor,
+                                Channel::Terms& terms) {
+  bool any_private = false, may_offer = peer.sends_are_long;
+  for (const Exchange::Region* region : peer.sends) {
+    const RegionView view(*tensors_, *region);
+    const bool in_place = segment_.Contains(view.data);
+    if (!in_place) {
+      any_private = true;
+      may_offer = may_offer && IsContiguous(region->box.sizes, view.strides) &&
+                  private_reader_.MayOffer(view.data);
+    }
+    StoreIfChanged(*descriptor++, in_place ? segment_.OffsetOf(view.data)
+                                           : ~reinterpret_cast<intptr_t>(view.data));
+    for (int dim = 0; dim < region->box.ndim(); ++dim) {
+      StoreIfChanged(*descriptor++, view.strides[dim]);
+    }
+  }
+  terms.offers_direct = any_private && may_offer;
+  return any_private;
+}
+
+bool PhaseRunner::FitsInline(const PhaseSchedule::Peer& peer) const {
+  return peer.packed_bytes + InWholeLines(peer.descriptor_words * kWordBytes) <= inline_bytes_ &&
+         std::ranges::any_of(peer.sends, [&](const Exchange::Region* region) {
+           return !segment_.Contains((*tensors_)[region->slot].bytes());
+         });
+}
+
+const int64_t* PhaseRunner::PackInline(const PhaseSchedule::Peer& peer, uint32_t phase) {
+  std::byte* packed = segment_.InlineMessage(rank_, peer.rank, phase);
+  auto* const descriptors = reinterpret_cast<int64_t*>(packed);
+  int64_t* descriptor = descriptors;
+  packed += InWholeLines(peer.descriptor_words * kWordBytes);
+  for (const Exchange::Region* region : peer.sends) {
+    SetUpPacking(*region, RegionView(*tensors_, *region));
+    side_loop_.MovePacked(0, 0, packed);
+    side_loop_.Run({0, region->box.volume()});
+    StoreIfChanged(*descriptor++, segment_.OffsetOf(packed));
+    int64_t elements = 1;
+    for (int dim = region->box.ndim(); dim-- > 0; elements *= region->box.sizes[dim])
+      StoreIfChanged(descriptor[dim], elements);
+    descriptor += region->box.ndim();
+    packed += InWholeLines(elements * SizeOf((*tensors_)[region->slot].dtype()));
+  }
+  return descriptors;
+}
+
+void PhaseRunner::SetUpPacking(const Exchange::Region& region, const RegionView& view) {
+  side_loop_.Reset((*tensors_)[region.slot].dtype(), region.box.sizes, {});
+  side_loop_.AddPackedOperand();
+  AddOperand(view, side_loop_);
+  side_loop_.Prepare();
+}
+
+bool PhaseRunner::AcceptsDirect(const PhaseSchedule::Peer& peer) const {
+  return !peer.long_copies.empty() && private_reader_.CanRead(peer.rank) &&
+         std::ranges::all_of(peer.long_copies, [&](const Exchange::Region* region) {
+           return IsContiguous(region->box.sizes, RegionView(*tensors_, *region).strides);
+         });
+}
+
+bool PhaseRunner::FillRing(Outflow& outflow) {
+  const auto& sends = phase_->peers[outflow.place].sends;
+  if (const Link& link = links_[outflow.place];
+      link.terms.offers_direct && outflow.send < sends.size()) {
+    const Channel& answer = From(outflow.place);
+    if (answer.posted == link.phase - 1 || answer.terms[link.phase % 2].accepts_direct)
+      return false;
+  }
+  for (; outflow.send < sends.size(); ++outflow.send) {
+    const Exchange::Region& region = *sends[outflow.send];
+    const RegionView view(*tensors_, region);
+    if (segment_.Contains(view.data)) continue;
+    const DType dtype = (*tensors_)[region.slot].dtype();
+    const int64_t left = region.box.volume() - outflow.elements_done;
+    const int64_t count =
+        std::min(left, outflow.ring.Writable(From(outflow.place).consumed) / SizeOf(dtype));
+    if (count == 0) return false;
+    SetUpPacking(region, view);
+    side_loop_.MovePacked(0, outflow.elements_done, outflow.ring.address());
+    side_loop_.Run({outflow.elements_done, outflow.elements_done + count});
+    outflow.ring.Advance(count * SizeOf(dtype), count == left);
+    outflow.elements_done = count == left ? 0 : outflow.elements_done + count;
+    if (count == left) ++outflow.send;
+    To(outflow.place).written = outflow.ring.position();
+    segment_.Wake(phase_->peers[outflow.place].rank);
+    return true;
+  }
+  return false;
+}
+
+bool PhaseRunner::FillRings() {
+  bool filled = false;
+  for (Outflow& outflow : outflows_) filled |= FillRing(outflow);
+  return filled;
+}
+
+bool PhaseRunner::CopyLocally() {
+  if (local_.receive == phase_->local_receives.size()) return false;
+  const PhaseSchedule::Receive& receive = phase_->local_receives[local_.receive];
+  if (const int staged = PhaseSchedule::kFirstStaged - receive.sources.front();
+      staged >= 0 && staged_[staged] == nullptr) {
+    ++local_.receive;
+    return true;
+  }
+  const DType dtype = DTypeOf(receive);
+  const int64_t end = outflows_.empty()
+                          ? receive.elements
+                          : std::min(receive.elements,
+                                     local_.elements_done + LoopRunner::kTaskBytes / SizeOf(dtype));
+  SetUpLoop(receive, side_loop_);
+  RunOrWeave(side_loop_, receive, {local_.elements_done, end});
+  local_ = end == receive.elements ? Progress{local_.receive + 1} : Progress{local_.receive, end};
+  return true;
+}
+
+template <typename FindBlocker>
+absl::Status PhaseRunner::Await(FindBlocker find_blocker) {
+  while (true) {
+    const bool filled = FillRings();
+    const std::optional<Blocker> blocker = find_blocker();
+    if (!blocker) break;
+    if (filled || CopyLocally()) {
+      waiter_.Reset();
+    } else {
+      DT_RETURN_IF_ERROR(waiter_.Pause(*blocker));
+    }
+  }
+  waiter_.Reset();
+  return absl::OkStatus();
+}
+
+absl::Status PhaseRunner::AwaitPosts() {
+  for (int place = 0; place < std::ssize(links_); ++place) {
+    const PhaseSchedule::Peer& peer = phase_->peers[place];
+    const Channel& channel = From(place);
+    Link& link = links_[place];
+    DT_RETURN_IF_ERROR(Await([&] {
+      return channel.posted != link.phase - 1 ? std::nullopt
+                                              : std::optional(Blocker{peer.rank, Blocker::kPost});
+    }));
+    const Channel::Post& post = channel.posts[link.phase % 2];
+    if (post.fingerprint != peer.fingerprint + tensors_->subject_hash()) return Mismatch(peer.rank);
+    link.descriptor = reinterpret_cast<const int64_t*>(segment_.At(post.descriptors));
+    const Channel::Terms terms = channel.terms[link.phase % 2];
+    link.reads_inline = terms.is_inline;
+    link.reads_direct = terms.offers_direct && link.terms.accepts_direct;
+    if (terms.offers_direct && !peer.long_copies.empty()) private_reader_.Try(peer.rank);
+    if (post.ring != 0) {
+      link.inbound = RingEnd(segment_.At(post.ring), terms.ring_bytes, To(place).consumed);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PhaseRunner::Mismatch(int peer) {
+  segment_.Poison(DifferentCallsError(CallOf(segment_, rank_), CallOf(segment_, peer)));
+  return segment_.status();
+}
+
+absl::Status PhaseRunner::ReadFromPeers() {
+  for (const PhaseSchedule::Receive& receive : phase_->remote_receives) {
+    if (const int place = receive.sources.front();
+        place >= 0 && links_[place].reads_direct && links_[place].descriptor[0] < 0) {
+      DT_RETURN_IF_ERROR(ReadDirectly(receive, place));
+      continue;
+    }
+    ring_sources_.clear();
+    SetUpLoop(receive, remote_loop_);
+    // A peer that has given up may have reused its descriptors, so don't follow them.
+    DT_RETURN_IF_ERROR(segment_.status());
+    if (ring_sources_.empty()) RunOrWeave(remote_loop_, receive, {0, receive.elements});
+    for (elements_read_ = 0; !ring_sources_.empty() && elements_read_ < receive.elements;) {
+      DT_RETURN_IF_ERROR(Await([&] {
+        return ReadFromRing(receive)
+                   ? std::nullopt
+                   : std::optional(Blocker{phase_->peers[starved_place_].rank, Blocker::kRing});
+      }));
+    }
+  }
+  while (loops_.has_woven() && CopyLocally()) {
+  }
+  loops_.RunWoven();
+  for (int place = 0; place < std::ssize(links_); ++place) {
+    if (!phase_->peers[place].is_source || links_[place].reads_inline) continue;
+    To(place).done = links_[place].phase;
+    segment_.Wake(phase_->peers[place].rank);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PhaseRunner::ReadDirectly(const PhaseSchedule::Receive& receive, int place) {
+  const Exchange::Region& region = receive.receive->region;
+  const auto from = static_cast<uintptr_t>(~links_[place].descriptor[0]);
+  links_[place].descriptor += 1 + region.box.ndim();
+  std::byte* to = RegionView(*tensors_, region).data;
+  const int64_t bytes = receive.elements * SizeOf(DTypeOf(receive));
+  for (int64_t at = 0; at < bytes; at += kDirectStepBytes) {
+    DT_RETURN_IF_ERROR(private_reader_.Read(phase_->peers[place].rank, to + at, from + at,
+                                            std::min(kDirectStepBytes, bytes - at)));
+    FillRings();
+  }
+  return absl::OkStatus();
+}
+
+bool PhaseRunner::ReadFromRing(const PhaseSchedule::Receive& receive) {
+  const int64_t element_bytes = SizeOf(DTypeOf(receive));
+  int64_t count = receive.elements - elements_read_;
+  for (const auto [operand, place] : ring_sources_) {
+    const RingEnd& ring = links_[place].inbound;
+    count = std::min(count, ring.Readable(From(place).written) / element_bytes);
+    starved_place_ = place;
+    if (count == 0) return false;
+    remote_loop_.MovePacked(operand, elements_read_, ring.address());
+  }
+  remote_loop_.Run({elements_read_, elements_read_ + count});
+  elements_read_ += count;
+  for (const auto [operand, place] : ring_sources_) {
+    links_[place].inbound.Advance(count * element_bytes, elements_read_ == receive.elements);
+    To(place).consumed = links_[place].inbound.position();
+    segment_.Wake(phase_->peers[place].rank);
+  }
+  return true;
+}
+
+absl::Status PhaseRunner::AwaitReaders() {
+  for (int place = 0; place < std::ssize(links_); ++place) {
+    const PhaseSchedule::Peer& peer = phase_->peers[place];
+    if (peer.sends.empty() || links_[place].terms.is_inline) continue;
+    DT_RETURN_IF_ERROR(Await([&] {
+      return From(place).done == links_[place].phase
+                 ? std::nullopt
+                 : std::optional(Blocker{peer.rank, Blocker::kDone});
+    }));
+  }
+  return absl::OkStatus();
+}
+
+[[gnu::flatten]] void PhaseRunner::SetUpLoop(const PhaseSchedule::Receive& arranged,
+                                             cpu::StridedLoop& loop) {
+  const Exchange::Receive& receive = *arranged.receive;
+  const int64_t sources = std::ssize(receive.sources);
+  loop.Reset(DTypeOf(arranged), receive.region.box.sizes,
+             {.reduction = receive.reduction,
+              .divisor = receive.divisor != 0 ? receive.divisor : sources,
+              .stream = stream_});
+  AddOperand(RegionView(*tensors_, receive.region), loop);
+  for (int source = 0; source < sources; ++source) {
+    const int place = arranged.sources[source];
+    if (place == PhaseSchedule::kSelf) {
+      AddOperand(RegionView(*tensors_, *receive.own), loop);
+      continue;
+    }
+    if (place <= PhaseSchedule::kFirstStaged) {
+      loop.AddOperand(staged_[PhaseSchedule::kFirstStaged - place],
+                      ContiguousStrides(receive.region.box.sizes).data());
+      continue;
+    }
+    const int64_t* descriptor = links_[place].descriptor;
+    links_[place].descriptor += 1 + receive.region.box.ndim();
+    if (descriptor[0] < 0 || links_[place].reads_inline)
+      bytes_piped_ += arranged.elements * SizeOf(DTypeOf(arranged));
+    if (descriptor[0] < 0) {
+      ring_sources_.push_back({source + 1, place});
+      loop.AddPackedOperand();
+    } else {
+      loop.AddOperand(segment_.At(descriptor[0]), descriptor + 1);
+    }
+  }
+  loop.Prepare();
+}
+
+void PhaseRunner::RunOrWeave(const cpu::StridedLoop& loop, const PhaseSchedule::Receive& receive,
+                             Range range) {
+  const DType dtype = DTypeOf(receive);
+  if (!outflows_.empty() || !loops_.Weave(loop, receive.elements, dtype))
+    loops_.Run(loop, range, dtype);
+}
+
+}  // namespace dtensor::shm

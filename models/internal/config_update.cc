@@ -1,0 +1,215 @@
+#include "dtensor/models/internal/config_update.h"
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "dtensor/base/json_writer.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
+#include "dtensor/models/internal/json_edit.h"
+#include "dtensor/models/internal/layout_preset.h"
+#include "dtensor/models/internal/leaders.h"
+#include "dtensor/models/internal/reshaping.h"
+
+namespace dtensor::models {
+namespace {
+
+// For models that no preset knows.
+bool HasARowForEachToken(std::string_view name) {
+  return std::ranges::any_of(
+      std::array{".embed_tokens.", ".word_embeddings.", ".tok_embeddings.", ".wte.", ".embed_in.",
+                 ".embed_out.", ".lm_head.", ".shared.", ".cls.predictions."},
+      [dotted = absl::StrCat(".", name)](const char* word) {
+        return absl::StrContains(dotted, word);
+      });
+}
+
+class ConfigUpdate {
+ public:
+  explicit ConfigUpdate(const Model& model)
+      : items_(model.items),
+        config_(*model.config),
+        preset_(LayoutPreset::For(&config_)),
+        text_(config_.text()) {
+    for (const Item& item : items_) {
+      if (item.is_tensor() && !SoundsLikeOptimiserState(item.name) &&
+          WeightOf(item, items_) == nullptr) {
+        weights_.push_back(&item);
+      }
+    }
+  }
+
+  const std::string& text() const { return text_; }
+
+  // The config's dtype is that of most of the weights. transformers can't build a model in float8.
+  void SetDType(const std::set<DType>& targets) {
+    std::map<DType, double> elements;
+    for (const Item* item : weights_) {
+      if (IsFloating(item->type->dtype) && item->type->size() > 1)
+        elements[item->type->dtype] += static_cast<double>(NumElements(item->shape));
+    }
+    if (elements.empty()) return;
+    const DType most =
+        std::ranges::max_element(elements, {}, [](auto& one) { return one.second; })->first;
+    if (!targets.contains(most)) return;
+    const std::string name = JsonQuoted(StoredType::Of(most).torch);
+    const auto members = *config_.json().AsObject();
+    for (const char* key : {"dtype", "torch_dtype"}) {
+      if (config_.json().Find(key)) SetJsonMember(text_, {key}, name);
+      for (const auto& [part, inner] : members) {
+        if (part.ends_with("_config") && part != "quantization_config" && inner.Find(key) &&
+            (elements.size() == 1 || part == "text_config")) {
+          SetJsonMember(text_, {part, key}, name);
+        }
+      }
+    }
+  }
+
+  void SetQuantisation(const std::vector<std::string>& dequantised) {
+    const JsonValue about = config_.json()["quantization_config"];
+    if (dequantised.empty() || !about.is_object()) return;
+    if (std::ranges::none_of(weights_, [&](const Item* item) { return IsScaled(*item); }))
+      return SetJsonMember(text_, {"quantization_config"}, std::nullopt);
+    const char* key = about.Find("ignore")           ? "ignore"
+                      : about.Find("ignored_layers") ? "ignored_layers"
+                                                     : "modules_to_not_convert";
+    std::vector<std::string> modules =
+        about[key].AsListOf(&JsonValue::AsString).value_or(std::vector<std::string>());
+    for (const std::string& name : dequantised)
+      modules.emplace_back(absl::StripSuffix(name, ".weight"));
+    SetJsonMember(text_, {"quantization_config", key}, JsonWriter().Strings(modules).text());
+  }
+
+  void SetSizes() {
+    std::map<std::string, int64_t> sizes;
+    for (const Item* item : weights_) {
+      if (item->resized) sizes[SizeNameOf(*item)] = item->shape[item->resized->first];
+    }
+    for (const auto& [name, size] : sizes) {
+      // These can't change alone: other sizes follow from them.
+      if (name == "head_dim" || name == "heads" || name == "kv_heads") continue;
+      if (const auto key = config_.KeyOf(name); key && config_.Find(name) != size)
+        SetJsonMember(text_, {*key}, absl::StrCat(size));
+    }
+    if (!sizes.contains("vocab")) return;
+    const int64_t size = sizes["vocab"];
+    const JsonValue nested = config_.json()["text_config"]["vocab_size"];
+    if (nested.AsInteger().ok())
+      SetJsonMember(text_, {"text_config", "vocab_size"}, absl::StrCat(size));
+    const int64_t real =
+        config_.Find(kUnpaddedVocabularyKey)
+            .value_or(config_.Find("vocab").value_or(nested.AsInteger().value_or(size)));
+    SetJsonMember(text_, {kUnpaddedVocabularyKey},
+                  size > real ? std::optional(absl::StrCat(real)) : std::nullopt);
+  }
+
+  // Fails for a weight that was resized, or that fitted the old config, and doesn't fit the new.
+  absl::Status CheckSizes(const ModelConfig& updated) const {
+    const Item* misfit = preset_ == nullptr ? FindMisfitByLengths() : nullptr;
+    for (const Item* item : weights_) {
+      if (item != misfit && (Fits(*item, updated) || (!item->resized && !Fits(*item, config_))))
+        continue;
+      return Invalid("no config describes the result: tensor ", Quoted(item->name), " is ",
+                     ShapeToString(item->shape),
+                     ", which no size that dtensor can set gives it; pad or trim alike all that "
+                     "share a size, or "
+                     "give --config none to copy ",
+                     Quoted(config_.path()), " with its old sizes");
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  bool IsScaled(const Item& item) const {
+    return item.type->size() == 1 && FamilyOf(item, items_).size() > 1;
+  }
+
+  std::string SizeNameOf(const Item& item) const {
+    const auto [dim, before] = *item.resized;
+    const auto match = preset_ != nullptr ? preset_->Find(item.name) : std::nullopt;
+    if (match && match->rule->shape && dim < std::ssize(*match->rule->shape))
+      return (*match->rule->shape)[dim].text();
+    if (dim == 0 && HasARowForEachToken(item.name) && !absl::StrContains(item.name, "transform."))
+      return "vocab";
+    // Otherwise a length says what it is only if one size has it.
+    std::vector<std::string> names = {"ffn", "hidden", "vocab", "max_position_embeddings"};
+    std::erase_if(names, [&](const std::string& name) { return config_.Find(name) != before; });
+    const auto members = *config_.json().AsObject();
+    const auto keys = std::ranges::count_if(
+        members, [&](const auto& one) { return one.second.AsInteger().value_or(-1) == before; });
+    return names.size() == 1 && keys <= 1 && preset_ == nullptr ? names.front() : "";
+  }
+
+  // With no preset: a weight that changed in an unknown size, or kept one that others changed.
+  const Item* FindMisfitByLengths() const {
+    if (config_.model_type().empty()) return nullptr;
+    std::map<int64_t, int64_t> changed;
+    for (const Item* item : weights_) {
+      if (!item->resized || item->shape[item->resized->first] == item->resized->second) continue;
+      const std::string name = SizeNameOf(*item);
+      if (name.empty()) return item;
+      if (name != "vocab") changed[item->resized->second] = item->shape[item->resized->first];
+    }
+    for (const Item* item : weights_) {
+      // A gate may be fused with what it gates.
+      const auto is_old = [&](int64_t length) {
+        return changed.contains(length) || (length % 2 == 0 && changed.contains(length / 2));
+      };
+      if (item->resized ? changed.contains(item->resized->second) &&
+                              changed[item->resized->second] != item->shape[item->resized->first]
+                        : std::ranges::any_of(item->shape, is_old)) {
+        return item;
+      }
+    }
+    return nullptr;
+  }
+
+  bool Fits(const Item& item, const ModelConfig& config) const {
+    if (const auto match = preset_ != nullptr ? preset_->Find(item.name) : std::nullopt) {
+      std::optional<std::pair<int, int64_t>> other_vocabulary;
+      return match->rule->CheckShape(item.shape, &config, other_vocabulary).ok() &&
+             !other_vocabulary;
+    }
+    return !HasARowForEachToken(item.name) || item.shape.empty() ||
+           config.Find("vocab").value_or(item.shape[0]) == item.shape[0];
+  }
+
+  const std::vector<Item>& items_;
+  const ModelConfig& config_;
+  const LayoutPreset* const preset_;
+  std::vector<const Item*> weights_;
+  std::string text_;
+};
+
+}  // namespace
+
+absl::Status UpdateConfig(const CastLog& casts, Model& model) {
+  const bool is_resized =
+      std::ranges::any_of(model.items, [](const Item& item) { return item.resized.has_value(); });
+  // These say again what the config says.
+  if (!casts.dequantised.empty() && std::ranges::none_of(model.items, [&](const Item& item) {
+        return WeightOf(item, model.items) != nullptr;
+      })) {
+    model.outdated_files.emplace_back("hf_quant_config.json");
+  }
+  if (is_resized && model.config && model.config_name != "params.json")
+    model.outdated_files.emplace_back("params.json");
+  if (!model.config || (casts.targets.empty() && !is_resized)) return absl::OkStatus();
+  const std::string path = model.config->path();
+  ConfigUpdate update(model);
+  update.SetDType(casts.targets);
+  update.SetQuantisation(casts.dequantised);
+  DT_ASSIGN_OR_RETURN(ModelConfig updated, ModelConfig::Parse(update.text(), path));
+  if (is_resized) {
+    update.SetSizes();
+    DT_ASSIGN_OR_RETURN(ModelConfig resized, ModelConfig::Parse(update.text(), path));
+    model.stale_config = update.CheckSizes(resized);
+    if (model.stale_config.ok()) updated = std::move(resized);
+  }
+  if (updated.text() != model.config->text()) model.made_files[model.config_name] = updated.text();
+  model.config = std::move(updated);
+  return absl::OkStatus();
+}
+
+}  // namespace dtensor::models

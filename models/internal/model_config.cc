@@ -1,0 +1,207 @@
+#include "dtensor/models/internal/model_config.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "dtensor/base/status_util.h"
+#include "dtensor/base/text.h"
+
+namespace dtensor::models {
+namespace {
+
+// After a key of the name itself, the first of these that has a value counts.
+constexpr std::pair<std::string_view, std::string_view> kMeanings[] = {
+    {"hidden", "hidden_size"},
+    {"hidden", "n_embd"},
+    {"hidden", "dim"},
+    {"heads", "num_attention_heads"},
+    {"heads", "n_head"},
+    {"heads", "n_heads"},
+    {"kv_heads", "num_key_value_heads"},
+    {"kv_heads", "n_kv_heads"},
+    {"kv_heads", "heads"},
+    {"head_dim", "hidden / heads"},
+    {"layers", "num_hidden_layers"},
+    {"layers", "n_layer"},
+    {"layers", "n_layers"},
+    {"ffn", "intermediate_size"},
+    {"ffn", "hidden_dim"},
+    {"ffn", "n_inner"},
+    {"ffn", "4 * n_embd"},
+    {"vocab", "vocab_size"},
+};
+
+// save_pretrained keeps any key that it was given.
+bool IsIgnored(const ModelConfig& config, std::string_view key) {
+  return key == "intermediate_size" &&
+         (config.model_type() == "gpt2" || config.model_type() == "gpt_bigcode");
+}
+
+// Reads sums of products of numbers, names and brackets. A missing value is a NotFound.
+class Evaluator {
+ public:
+  // Without `needs_values`, only the syntax is checked.
+  Evaluator(std::string_view text, const ModelConfig* config, bool needs_values)
+      : text_(text), rest_(text), config_(config), needs_values_(needs_values) {}
+
+  absl::StatusOr<int64_t> Whole() {
+    DT_ASSIGN_OR_RETURN(const int64_t value, Sum(0));
+    return absl::StripAsciiWhitespace(rest_).empty() ? absl::StatusOr<int64_t>(value) : Malformed();
+  }
+
+ private:
+  absl::Status Malformed() const {
+    return Invalid(Quoted(text_), " is not a size; use numbers, config keys, + - * / and brackets");
+  }
+
+  bool Take(std::string_view symbol) {
+    rest_ = absl::StripLeadingAsciiWhitespace(rest_);
+    return absl::ConsumePrefix(&rest_, symbol);
+  }
+
+  absl::StatusOr<int64_t> Sum(int depth) {
+    DT_ASSIGN_OR_RETURN(int64_t value, Product(depth));
+    for (bool adds = false; (adds = Take("+")) || Take("-");) {
+      DT_ASSIGN_OR_RETURN(const int64_t term, Product(depth));
+      if (adds ? __builtin_add_overflow(value, term, &value)
+               : __builtin_sub_overflow(value, term, &value)) {
+        return Invalid(Quoted(text_), " overflows");
+      }
+    }
+    return value;
+  }
+
+  absl::StatusOr<int64_t> Product(int depth) {
+    DT_ASSIGN_OR_RETURN(int64_t value, Factor(depth));
+    for (bool multiplies = false; (multiplies = Take("*")) || Take("/");) {
+      DT_ASSIGN_OR_RETURN(const int64_t factor, Factor(depth));
+      if (multiplies) {
+        if (__builtin_mul_overflow(value, factor, &value)) {
+          return Invalid(Quoted(text_), " overflows");
+        }
+      } else if (needs_values_) {
+        if (factor <= 0 || value % factor != 0) {
+          return Invalid("in ", Quoted(text_), ", ", factor, " doesn't divide ", value);
+        }
+        value /= factor;
+      }
+    }
+    return value;
+  }
+
+  absl::StatusOr<int64_t> Factor(int depth) {
+    constexpr int kDeepest = 32;
+    if (depth < kDeepest && Take("(")) {
+      DT_ASSIGN_OR_RETURN(const int64_t value, Sum(depth + 1));
+      return Take(")") ? absl::StatusOr<int64_t>(value) : Malformed();
+    }
+    const auto end =
+        std::ranges::find_if(rest_, [](char c) { return !absl::ascii_isalnum(c) && c != '_'; });
+    const std::string_view word(rest_.begin(), end);
+    rest_.remove_prefix(word.size());
+    if (word.empty()) return Malformed();
+    if (absl::ascii_isdigit(word.front())) return ParseInteger(word, "the size");
+    if (!needs_values_) return 1;
+    if (config_ == nullptr) {
+      return Invalid("it needs the model's ", word,
+                     ", and there is no config.json or params.json beside the weights; give one "
+                     "with --config");
+    }
+    if (const std::optional<int64_t> value = config_->Find(word)) return *value;
+    return Invalid("it needs the model's ", word, ", which ", Quoted(config_->path()),
+                   " doesn't give; add it, or give another with --config");
+  }
+
+  const std::string_view text_;
+  std::string_view rest_;
+  const ModelConfig* const config_;
+  const bool needs_values_;
+};
+
+}  // namespace
+
+std::string ModelConfig::NameIn(const std::string& folder) {
+  for (const char* name : {"config.json", "params.json", "huggingface/config.json"}) {
+    std::error_code error;
+    if (std::filesystem::exists(std::filesystem::symlink_status(folder + "/" + name, error)))
+      return name;
+  }
+  return "";
+}
+
+absl::StatusOr<ModelConfig> ModelConfig::Load(const std::string& path) {
+  if (std::error_code error; std::filesystem::is_directory(path, error)) {
+    const std::string name = NameIn(path);
+    if (name.empty()) return Invalid(Quoted(path), " has no config.json or params.json");
+    return Load(std::filesystem::path(path) / name);
+  }
+  DT_ASSIGN_OR_RETURN(std::string text, ReadDocumentFile(path));
+  return Parse(std::move(text), path);
+}
+
+absl::StatusOr<ModelConfig> ModelConfig::Parse(std::string text, std::string path) {
+  absl::StatusOr<JsonValue> json = JsonValue::Parse(text);
+  if (!json.ok()) {
+    // Python writes these where JSON has no word.
+    const std::string finite =
+        absl::StrReplaceAll(text, {{"-Infinity", "null"}, {"Infinity", "null"}, {"NaN", "null"}});
+    if (auto lenient = JsonValue::ParseMachineWritten(finite); lenient.ok()) json = *lenient;
+  }
+  DT_RETURN_IF_ERROR(
+      WithContext(json.ok() ? json->AsObject().status() : json.status(), Quoted(path)));
+  return ModelConfig(std::move(text), *std::move(json), std::move(path));
+}
+
+std::string ModelConfig::model_type() const { return json_["model_type"].AsString().value_or(""); }
+
+bool ModelConfig::is_params() const { return model_type().empty() && json_.Find("n_heads"); }
+
+std::optional<int64_t> ModelConfig::Find(std::string_view name) const {
+  if (const auto value = json_[name].AsInteger(); value.ok() && *value > 0) return *value;
+  for (const auto& [known, meaning] : kMeanings) {
+    if (known != name || IsIgnored(*this, meaning)) continue;
+    if (const auto value = Evaluator(meaning, this, true).Whole(); value.ok()) return *value;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> ModelConfig::KeyOf(std::string_view name) const {
+  if (json_.Find(name)) return std::string(name);
+  for (const auto& [known, meaning] : kMeanings) {
+    if (known == name && json_.Find(meaning) && !IsIgnored(*this, meaning))
+      return std::string(meaning);
+  }
+  if (name == "ffn" && json_.Find("n_embd")) return "n_inner";
+  return std::nullopt;
+}
+
+std::optional<int64_t> ModelConfig::ScaleBlock(int dim_from_end) const {
+  const auto sizes =
+      json_["quantization_config"]["weight_block_size"].AsListOf(&JsonValue::AsInteger);
+  if (!sizes.ok() || dim_from_end >= std::ssize(*sizes)) return std::nullopt;
+  const int64_t size = sizes->rbegin()[dim_from_end];
+  return size > 0 ? std::optional(size) : std::nullopt;
+}
+
+absl::StatusOr<Size> Size::Read(const JsonValue& json) {
+  if (json.is_string()) return json.Locate(Parse(*json.AsString()));
+  DT_ASSIGN_OR_RETURN(const int64_t value, json.AsInteger());
+  if (value < 0) return json.Fail("a size can't be negative");
+  return Size(absl::StrCat(value));
+}
+
+absl::StatusOr<Size> Size::Parse(std::string text) {
+  DT_RETURN_IF_ERROR(Evaluator(text, nullptr, false).Whole().status());
+  return Size(std::move(text));
+}
+
+absl::StatusOr<int64_t> Size::Evaluate(const ModelConfig* config) const {
+  DT_ASSIGN_OR_RETURN(const int64_t value, Evaluator(text_, config, true).Whole());
+  if (value < 0) return Invalid(Quoted(text_), " is negative");
+  return value;
+}
+
+}  // namespace dtensor::models

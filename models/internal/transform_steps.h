@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dtensor/base/name_pattern.h"
+#include "dtensor/models/internal/model_config.h"
+#include "dtensor/tensor/dtype.h"
+
+namespace dtensor::models {
+
+// One step of a transform, as it is written. docs/models.md describes them.
+struct TransformStep {
+  enum class Op : uint8_t {
+    kRename,
+    kDrop,
+    kCast,
+    kFuse,
+    kUnfuse,
+    kPad,
+    kTrim,
+    kRope,
+    kExpect,
+    kRefuse,
+    kConfig,
+  };
+
+  // "fuse".
+  std::string_view op_name() const;
+  // With these numbers in place of `sizes` and `groups`.
+  std::string ToJson(const std::vector<int64_t>& numbers, int64_t group_count = 1) const;
+
+  Op op;
+  std::vector<NamePattern> from = {};
+  std::vector<NamePattern> to = {};
+  int dim = 0;
+  // The sizes of unfuse, or the one multiple, size or head_dim.
+  std::vector<Size> sizes = {};
+  // Of fuse and unfuse.
+  std::optional<Size> groups = std::nullopt;
+  DType dtype = DType::kF32;
+  bool to_halves = false;
+  // It may match nothing.
+  bool optional = false;
+};
+
+struct Transform {
+  // A preset's name, JSON, or the path of a file of JSON.
+  static absl::StatusOr<Transform> Load(const std::string& text);
+
+  // Empty unless it is one of ours.
+  std::string preset;
+  std::vector<TransformStep> steps;
+};
+
+}  // namespace dtensor::models

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/functional/function_ref.h"
+#include "dtensor/base/hash.h"
+#include "dtensor/collectives/collectives.h"
+#include "dtensor/placement/layout.h"
+
+// How a classic collective builds its exchange, once, and runs it.
+namespace dtensor::group_call {
+
+using Collective = Exchange::Collective;
+
+inline constexpr Exchange::SlotId kInput{Exchange::SlotId::kInput, 0};
+inline constexpr Exchange::SlotId kOutput{Exchange::SlotId::kOutput, 0};
+
+// Every argument that an exchange depends on.
+class CallKey {
+ public:
+  CallKey(std::string_view name, GroupView group, const Tensor& tensor) : name_(name) {
+    Add(group).Add(tensor.shape()).Add(static_cast<int64_t>(tensor.dtype()));
+  }
+
+  CallKey& Add(int64_t value) {
+    values_.push_back(value);
+    return *this;
+  }
+  CallKey& Add(Reduction reduction) { return Add(static_cast<int64_t>(reduction)); }
+  template <typename Values>
+    requires requires(const Values& values) { values.begin(); }
+  CallKey& Add(const Values& values) {
+    values_.insert(values_.end(), values.begin(), values.end());
+    return Add(std::ssize(values));
+  }
+
+  std::string_view name() const { return name_; }
+  uint64_t Hash() const { return Hasher().AddBytes(name_).Add(values_).value(); }
+  friend bool operator==(const CallKey&, const CallKey&) = default;
+
+ private:
+  std::string_view name_;
+  absl::InlinedVector<int64_t, 48> values_;
+};
+
+// Builds one member's exchange for a call on a group.
+class Builder {
+ public:
+  Builder(World& world, std::string_view name, GroupView group, DType dtype);
+
+  int size() const { return static_cast<int>(group_.size()); }
+  // This rank's place in the group.
+  int index() const { return index_; }
+  Exchange& exchange() { return exchange_; }
+
+  absl::Status CheckGroup() const;
+  // For a mistake that the other members can't see.
+  absl::Status Poison(const absl::Status& cause) const;
+
+  // Names the call by `details`, which must be the same on every member.
+  void Identify(std::string_view details);
+  // " of f32[4x2]".
+  std::string Of(DimsView shape) const;
+
+  // A layout over the group, on one axis.
+  Layout Over(Placement placement) const;
+  // Makes the exchange from the plan for this move, which amounts to `collective`. The members all
+  // meet, even where no data passes, so that different calls are always noticed.
+  absl::Status Move(DimsView shape, const Layout& from, const Layout& to, Collective collective,
+                    bool is_in_place = false);
+
+ private:
+  World& world_;
+  const std::string_view name_;
+  const GroupView group_;
+  const DType dtype_;
+  const int index_;
+  Exchange exchange_;
+};
+
+// Valid until the world's next collective.
+using Prepared = absl::StatusOr<const std::shared_ptr<const PreparedExchange>*>;
+
+Prepared FindOrBuild(World& world, const CallKey& key, GroupView group, DType dtype,
+                     absl::FunctionRef<absl::Status(Builder&)> build);
+
+// Runs a call that has one input and makes a new output.
+absl::StatusOr<Tensor> RunToNewTensor(World& world, const Prepared& prepared, GroupView group,
+                                      const Tensor& input);
+// Runs a call whose one slot, if it has any, is `tensor`.
+absl::Status RunInPlace(World& world, const Prepared& prepared, GroupView group,
+                        const Tensor& tensor);
+// Starts either kind.
+Handle Start(World& world, const Prepared& prepared, const Tensor& input, const Tensor& output);
+
+}  // namespace dtensor::group_call

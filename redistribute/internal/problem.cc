@@ -1,0 +1,166 @@
+#include "dtensor/redistribute/internal/problem.h"
+
+#include <algorithm>
+
+namespace dtensor {
+namespace {
+
+// Up to this size, an all-gather stays one, however uneven its shards are.
+constexpr int64_t kLargestUncheckedGather = 8;
+
+bool EveryRankHasOwnHost(const BoundLayout& from, const BoundLayout& to, const Hosts& hosts) {
+  if (hosts.ranks_per_host() == 0 && hosts.list().empty()) return false;
+  std::vector<int> rank_on_host;
+  for (const BoundLayout* layout : {&from, &to}) {
+    for (const int rank : layout->layout().ranks()) {
+      const size_t host = hosts.HostOf(rank);
+      if (host >= rank_on_host.size()) rank_on_host.resize(host + 1, -1);
+      if (rank_on_host[host] >= 0 && rank_on_host[host] != rank) return false;
+      rank_on_host[host] = rank;
+    }
+  }
+  return true;
+}
+
+std::vector<int> AddendAxes(const Layout& layout, const Pattern& pattern) {
+  std::vector<int> axes;
+  for (const std::string& name : layout.partial_axes()) {
+    const int axis = *layout.mesh().FindAxis(name);
+    if (std::ranges::find(pattern.kept_partial, axis) == pattern.kept_partial.end()) {
+      axes.push_back(axis);
+    }
+  }
+  return axes;
+}
+
+std::vector<Problem::ReplicaIndex> FindReplicaIndices(const Layout& from, const DeviceMesh& to,
+                                                      int largest_group, const Hosts& hosts) {
+  std::vector<Problem::ReplicaIndex> replica_indices(to.size());
+  if (largest_group == 1) return replica_indices;
+  for (int index = 0; index < to.size(); ++index) {
+    replica_indices[index] = {index % largest_group, index % largest_group};
+  }
+  if (from.mesh_spec() == nullptr) return replica_indices;
+
+  // From coordinates, not from groups, because a rank whose shard is empty is in no group.
+  const DeviceMesh& mesh = from.mesh();
+  std::vector<int> replica_axes;
+  std::vector<int> other_axes;
+  for (int axis = 0; axis < mesh.ndim(); ++axis) {
+    (std::holds_alternative<Replicate>(from.mesh_spec()->placements[axis]) ? replica_axes
+                                                                           : other_axes)
+        .push_back(axis);
+  }
+  const std::vector<int> replica_offsets = AxisOffsets(mesh.shape(), replica_axes);
+  std::vector<int> replicas;
+  const auto host_of = [&](int rank) { return hosts.HostOf(rank); };
+  for (const int first : AxisOffsets(mesh.shape(), other_axes)) {
+    replicas.clear();
+    for (const int offset : replica_offsets) replicas.push_back(mesh.ranks()[first + offset]);
+    if (!std::ranges::is_sorted(replicas, {}, host_of)) {
+      std::ranges::stable_sort(replicas, {}, host_of);
+    }
+    for (int at = 0, on_host = 0; at < std::ssize(replicas); ++at) {
+      on_host = at > 0 && host_of(replicas[at]) == host_of(replicas[at - 1]) ? on_host + 1 : 0;
+      if (const std::optional<int> index = to.IndexOf(replicas[at]))
+        replica_indices[*index] = {on_host, at};
+    }
+  }
+  return replica_indices;
+}
+
+std::vector<int> CountAlikeRuns(const Problem& problem) {
+  const Side& target = problem.target;
+  std::vector<int> counts(target.runs().size(), 1);
+  const auto replica_index_of = [&](const Member& member) {
+    return problem.keeps_to_rows && problem.source.addend_count() == 1
+               ? problem.replica_indices[Side::IndexOf(member.key)].overall
+               : 0;
+  };
+  for (int id = 0; id < target.group_count() && !problem.has_one_host; ++id) {
+    const ReplicaGroup group = target.GroupAt(id);
+    const auto members_of = [&](int run) {
+      return group.members.subspan(group.runs[run].begin, group.runs[run].size());
+    };
+    int* own = &counts[group.runs.data() - target.runs().data()];
+    for (int run = static_cast<int>(group.runs.size()) - 2; run >= 0; --run) {
+      if (std::ranges::equal(members_of(run), members_of(run + 1), {}, replica_index_of,
+                             replica_index_of)) {
+        own[run] += own[run + 1];
+      }
+    }
+  }
+  return counts;
+}
+
+// An estimate, from how many target tiles one source tile meets.
+int64_t CountCells(const Side& source, const Side& target) {
+  if (source.tiles().size() == 0) return 0;
+  int64_t met = 0;
+  target.tiles().ForEachOverlap(source.tiles().box(source.tiles().size() / 2),
+                                [&](int, int64_t) { ++met; });
+  return met * source.tiles().size() * source.lanes();
+}
+
+int64_t LargestTile(const Side& side) {
+  int64_t largest = 0;
+  for (int tile = 0; tile < side.tiles().size(); ++tile) {
+    largest = std::max(largest, side.tiles().box(tile).volume());
+  }
+  return largest;
+}
+
+int64_t LargestLocalTensor(const Side& side, int ranks) {
+  std::vector<int64_t> elements(ranks);
+  for (int tile = 0; tile < side.tiles().size(); ++tile) {
+    for (const int index : side.tiles().replicas(tile)) {
+      elements[index] += side.tiles().box(tile).volume();
+    }
+  }
+  return std::ranges::max(elements);
+}
+
+}  // namespace
+
+Problem::Problem(const BoundLayout& from, const BoundLayout& to, DType dtype,
+                 const PlanOptions& options)
+    : pattern(Pattern::Of(from, to)),
+      every_rank_has_own_host(EveryRankHasOwnHost(from, to, options.hosts)),
+      hosts(every_rank_has_own_host ? Hosts() : options.hosts),
+      source(from, {hosts, pattern.kept_partial, AddendAxes(from.layout(), pattern)}),
+      // The addends of an avg are all copies, so they are routed as replicas.
+      target(to, {hosts, pattern.kept_partial,
+                  to.layout().reduction() == Reduction::kAvg ? std::vector<int>()
+                                                             : AddendAxes(to.layout(), pattern),
+                  /*group_per_addend=*/true}),
+      host_reductions(source),
+      hosts_reduce_first(
+          HoldsPartialResults(dtype, from.layout().reduction().value_or(Reduction::kSum))),
+      reduces_at_both_ends(source.addend_count() == 2 && !options.is_in_place),
+      identity_fill(target.addend_count() > 1 ? to.layout().reduction() : std::nullopt),
+      replica_indices(
+          FindReplicaIndices(from.layout(), to.layout().mesh(), source.largest_group(), hosts)),
+      is_dense(CountCells(source, target) > options.most_sliced_overlaps) {
+  const int first_host = hosts.HostOf(from.layout().ranks().front());
+  const auto is_on_first_host = [&](int rank) { return hosts.HostOf(rank) == first_host; };
+  has_one_host = std::ranges::all_of(from.layout().ranks(), is_on_first_host) &&
+                 std::ranges::all_of(to.layout().ranks(), is_on_first_host);
+
+  const int64_t gather_size = pattern.is_regular ? pattern.SizeOf(pattern.gathered) : 1;
+  const bool is_balanced_gather =
+      gather_size > 1 && (gather_size <= kLargestUncheckedGather ||
+                          LargestTile(source) * (gather_size - 1) <= 2 * LargestTile(target));
+  may_relay = !is_dense && !is_balanced_gather;
+  keeps_to_rows =
+      is_dense || is_balanced_gather ||
+      (pattern.from && pattern.sliced.empty() && !identity_fill && !pattern.source_repeats);
+
+  alike_runs = CountAlikeRuns(*this);
+
+  const bool destinations_reduce = pattern.is_regular && has_one_host;
+  if (source.addend_count() > 1 && !destinations_reduce) {
+    scratch_bound = LargestLocalTensor(source, from.layout().mesh().size());
+  }
+}
+
+}  // namespace dtensor

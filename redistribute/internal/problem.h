@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "dtensor/redistribute/internal/host_reductions.h"
+#include "dtensor/redistribute/internal/pattern.h"
+#include "dtensor/redistribute/internal/side.h"
+#include "dtensor/redistribute/plan.h"
+#include "dtensor/tensor/dtype.h"
+
+namespace dtensor {
+
+// All that routing needs to know of two layouts. Its size is in proportion to the ranks.
+//
+// A cell is the overlap of a source tile and a target tile. All its elements have the same sources
+// and the same destinations, so the planner routes one cell at a time.
+struct Problem {
+  // Which replica a destination reads when it keeps to its own row of the mesh: its place among the
+  // sources of its own source tile, on its host and overall.
+  struct ReplicaIndex {
+    int on_host;
+    int overall;
+  };
+
+  Problem(const BoundLayout& from, const BoundLayout& to, DType dtype, const PlanOptions& options);
+
+  Pattern pattern;
+  // Routing sees one host if there is one, and also if every rank has its own: there is then no
+  // way to keep traffic off the links.
+  bool every_rank_has_own_host;
+  Hosts hosts;
+  Side source;
+  Side target;
+  HostReductions host_reductions;
+  bool has_one_host;
+  // A host reduces the addends that it has before they cross, unless that result might not fit.
+  bool hosts_reduce_first;
+  // With two addends, reading the other costs no more than reading the result, and saves a step.
+  bool reduces_at_both_ends;
+  // The reduction of the target's addends, if it has new ones that hold an identity.
+  std::optional<Reduction> identity_fill;
+  // By place in the target's mesh.
+  std::vector<ReplicaIndex> replica_indices;
+
+  // With this many cells, whole cells taken in rotation balance the load, and none is sliced.
+  bool is_dense;
+  // Each destination reads the replica of its ReplicaIndex.
+  bool keeps_to_rows;
+  // A source with too many destinations sends once, and they pass it on.
+  bool may_relay;
+  // For each of the target's runs: how many from it on, in its group, have the same size and
+  // replica indices.
+  std::vector<int> alike_runs;
+  // The most elements that any rank keeps in scratch memory, or more.
+  int64_t scratch_bound = 0;
+};
+
+}  // namespace dtensor

@@ -1,0 +1,96 @@
+#include "dtensor/redistribute/internal/side.h"
+
+#include "dtensor/placement/internal/piece_source.h"
+
+namespace dtensor {
+namespace {
+
+// Each rank's row-major position along `axes`, by its place in the mesh.
+std::vector<int> PositionsAlong(const DeviceMesh& mesh, const std::vector<int>& axes) {
+  std::vector<int> positions(mesh.size());
+  if (axes.empty()) return positions;
+  std::vector<int> others;
+  for (int axis = 0; axis < mesh.ndim(); ++axis) {
+    if (std::ranges::find(axes, axis) == axes.end()) others.push_back(axis);
+  }
+  const std::vector<int> along = AxisOffsets(mesh.shape(), axes);
+  for (const int start : AxisOffsets(mesh.shape(), others)) {
+    for (int position = 0; position < std::ssize(along); ++position) {
+      positions[start + along[position]] = position;
+    }
+  }
+  return positions;
+}
+
+}  // namespace
+
+Side::Side(const BoundLayout& layout, const Options& options)
+    : tiles_(layout.source().MakeTiling()) {
+  const DeviceMesh& mesh = layout.layout().mesh();
+  lane_of_index_ = PositionsAlong(mesh, options.lane_axes);
+  const std::vector<int> addend_of_index = PositionsAlong(mesh, options.addend_axes);
+  lanes_ = lane_of_index_.back() + 1;
+  addends_ = addend_of_index.back() + 1;
+  groups_per_lane_ = options.group_per_addend && addends_ > 1 ? 1 + addends_ : 1;
+
+  key_of_rank_.assign(std::ranges::max(mesh.ranks()) + 1, -1);
+  for (int index = 0; index < mesh.size(); ++index) {
+    const int rank = mesh.ranks()[index];
+    key_of_rank_[rank] =
+        (int64_t{options.hosts.HostOf(rank)} * kMaxRanks + addend_of_index[index]) * kMaxRanks +
+        index;
+  }
+  members_.reserve(mesh.size());
+  runs_.reserve(tiles_.size());
+  group_starts_.reserve(tiles_.size() + 1);
+
+  std::vector<Member> sources;
+  const auto by_lane = [&](const Member& member) {
+    return std::pair(lane_of_index_[IndexOf(member.key)], member.key);
+  };
+  for (int tile = 0; tile < tiles_.size(); ++tile) {
+    sources.clear();
+    for (const int index : tiles_.replicas(tile)) {
+      const int rank = mesh.ranks()[index];
+      const int64_t key = key_of_rank_[rank];
+      sources.push_back(
+          {key, rank, static_cast<int>(key / kMaxRanks / kMaxRanks), addend_of_index[index]});
+    }
+    if (!std::ranges::is_sorted(sources, {}, by_lane)) std::ranges::sort(sources, {}, by_lane);
+    const size_t lane_size = sources.size() / lanes_;
+    for (int lane = 0; lane < lanes_; ++lane) {
+      const absl::Span<Member> group(&sources[lane * lane_size], lane_size);
+      AddGroup(group);
+      if (groups_per_lane_ == 1) continue;
+      std::ranges::stable_sort(group, {}, &Member::addend);
+      const size_t replicas = lane_size / addends_;
+      for (int addend = 0; addend < addends_; ++addend) {
+        AddGroup(group.subspan(addend * replicas, replicas));
+      }
+    }
+  }
+}
+
+ReplicaGroup Side::GroupAt(int id) const {
+  const GroupStart& start = group_starts_[id];
+  const GroupStart& end = group_starts_[id + 1];
+  ReplicaGroup group;
+  group.members = {&members_[start.member], static_cast<size_t>(end.member - start.member)};
+  group.runs = {&runs_[start.run], static_cast<size_t>(end.run - start.run)};
+  group.id = id;
+  return group;
+}
+
+void Side::AddGroup(absl::Span<const Member> members) {
+  for (int position = 0; position < std::ssize(members); ++position) {
+    if (position == 0 || members[position].host != runs_.back().host) {
+      runs_.push_back({members[position].host, position, position});
+    }
+    ++runs_.back().end;
+    members_.push_back(members[position]);
+  }
+  group_starts_.push_back({static_cast<int>(members_.size()), static_cast<int>(runs_.size())});
+  largest_group_ = std::max(largest_group_, static_cast<int>(members.size()));
+}
+
+}  // namespace dtensor

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "dtensor/mesh/hosts.h"
+#include "dtensor/placement/bound_layout.h"
+#include "dtensor/placement/internal/tiling.h"
+
+namespace dtensor {
+
+// A rank in a group.
+struct Member {
+  // Orders a group by host, then addend, then place in the mesh.
+  int64_t key;
+  int rank;
+  int host;
+  int addend;
+};
+
+// The members of a group that share a host, as positions in the group.
+struct HostRun {
+  int size() const { return end - begin; }
+  bool Has(int position) const { return position >= begin && position < end; }
+
+  int host;
+  int begin;
+  int end;
+};
+
+// The ranks that have one tile of a layout.
+struct ReplicaGroup {
+  int size() const { return static_cast<int>(members.size()); }
+  const Member& operator[](int position) const { return members[position]; }
+
+  // Positions in `members` and in `runs`, or -1.
+  int Find(int64_t key) const { return Search(members, key, &Member::key); }
+  int FindRun(int host) const { return Search(runs, host, &HostRun::host); }
+
+  absl::Span<const Member> members;
+  absl::Span<const HostRun> runs;
+  // Numbers the groups of one side.
+  int id = -1;
+
+ private:
+  template <typename T, typename Key>
+  static int Search(absl::Span<const T> items, Key key, Key T::* field) {
+    const auto found = std::ranges::lower_bound(items, key, {}, field);
+    return found != items.end() && (*found).*field == key ? static_cast<int>(found - items.begin())
+                                                          : -1;
+  }
+};
+
+// One layout of a plan, turned inside out: its tiles, and the group of each.
+//
+// Partial axes that both layouts keep split the ranks into lanes, which never talk to each other.
+// A tile has one group per lane.
+class Side {
+ public:
+  struct Options {
+    const Hosts& hosts;
+    const std::vector<int>& lane_axes;
+    // Partial axes that aren't lanes.
+    std::vector<int> addend_axes;
+    // Also makes a group for each addend.
+    bool group_per_addend = false;
+  };
+
+  Side(const BoundLayout& layout, const Options& options);
+
+  const Tiling& tiles() const { return tiles_; }
+  int lanes() const { return lanes_; }
+  int addend_count() const { return addends_; }
+  int largest_group() const { return largest_group_; }
+  int group_count() const { return static_cast<int>(group_starts_.size()) - 1; }
+  // Of all groups, which are spans of it.
+  const std::vector<Member>& members() const { return members_; }
+  const std::vector<HostRun>& runs() const { return runs_; }
+
+  ReplicaGroup GroupAt(int id) const;
+  ReplicaGroup GroupOf(int tile, int lane) const {
+    return GroupAt((tile * lanes_ + lane) * groups_per_lane_);
+  }
+  ReplicaGroup AddendOf(const ReplicaGroup& whole, int addend) const {
+    return GroupAt(whole.id + 1 + addend);
+  }
+
+  // -1 for a rank outside the layout.
+  int64_t KeyOf(int rank) const {
+    return rank < std::ssize(key_of_rank_) ? key_of_rank_[rank] : -1;
+  }
+  int LaneOf(int rank) const { return lane_of_index_[IndexOf(KeyOf(rank))]; }
+  static int IndexOf(int64_t key) { return static_cast<int>(key % kMaxRanks); }
+
+ private:
+  struct GroupStart {
+    int member;
+    int run;
+  };
+
+  void AddGroup(absl::Span<const Member> members);
+
+  Tiling tiles_;
+  int lanes_;
+  int addends_;
+  int groups_per_lane_;
+  int largest_group_ = 1;
+  std::vector<int64_t> key_of_rank_;
+  std::vector<int> lane_of_index_;
+  std::vector<Member> members_;
+  std::vector<HostRun> runs_;
+  std::vector<GroupStart> group_starts_ = {{0, 0}};
+};
+
+}  // namespace dtensor

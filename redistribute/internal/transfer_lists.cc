@@ -1,0 +1,182 @@
+#include "dtensor/redistribute/internal/transfer_lists.h"
+
+#include <algorithm>
+
+#include "dtensor/redistribute/internal/router.h"
+
+namespace dtensor {
+namespace {
+
+class TransferLister : public RouteSink {
+ public:
+  explicit TransferLister(const Problem& problem) : problem_(problem), router_(problem, *this) {}
+
+  void List(int source_tile, int target_tile, int lane) {
+    box_ = Intersect(problem_.source.tiles().box(source_tile),
+                     problem_.target.tiles().box(target_tile));
+    router_.Route(source_tile, target_tile, lane, box_.volume());
+  }
+
+  void Begin(const Cell& cell, Range range) override {
+    if (cell.is_partial) return;
+    for (const Cell::InBoth& both : cell.both) Keep(cell, range, both.destination);
+  }
+
+  std::vector<Transfer> transfers;
+
+ protected:
+  void Keep(const Cell& cell, Range range, int destination) {
+    const Member& member = cell.destinations[destination];
+    Copy(Stage::kFirstCopy, range, {member.rank, member.host, Place::kSource}, {&member, 1});
+  }
+
+  void Copy(Stage stage, Range range, const Origin& from, absl::Span<const Member> to) final {
+    ForEachBoxOfRange(box_, range, [&](const Box& box) {
+      for (const Member& member : to)
+        transfers.emplace_back(box, from.rank, member.rank, stage, from.place, Place::kTarget);
+    });
+  }
+
+  void Combine(Stage stage, Range range, const Origin& at, absl::Span<const int> addend_set,
+               absl::Span<const Origin> others) override {
+    ForEachBoxOfRange(box_, range, [&](const Box& box) {
+      for (const int rank : addend_set)
+        transfers.emplace_back(box, rank, at.rank, stage, Place::kSource, at.place);
+      for (const Origin& other : others)
+        transfers.emplace_back(box, other.rank, at.rank, stage, other.place, at.place);
+    });
+  }
+
+ private:
+  const Problem& problem_;
+  Router router_;
+  Box box_;
+};
+
+// Narrows each step to what involves one rank, without visiting the rest.
+class ShareLister final : public TransferLister {
+ public:
+  ShareLister(const Problem& problem, int rank, int64_t round, int64_t rounds)
+      : TransferLister(problem), rank_(rank), round_(round), rounds_(rounds) {}
+
+  void Begin(const Cell& cell, Range range) override {
+    window_ = range;
+    source_ = cell.sources.Find(cell.problem.source.KeyOf(rank_));
+    destination_ = cell.destinations.Find(cell.problem.target.KeyOf(rank_));
+    run_ = cell.destinations.FindRun(cell.problem.hosts.HostOf(rank_));
+    const bool is_reducer =
+        cell.is_partial && source_ >= 0 && cell.cover.roles[source_].reducing_host >= 0;
+    role_ = is_reducer ? &cell.cover.roles[source_] : nullptr;
+    if (!cell.is_partial && source_ >= 0 && destination_ >= 0) Keep(cell, range, destination_);
+  }
+
+  // Shares smaller than the number of rounds are spread over them.
+  void BeginShare(const Cell& cell, Range share, int number) override {
+    if (rounds_ == 1) return;
+    const Range part = EvenPart(share.size(), rounds_,
+                                (round_ + cell.source_tile + cell.target_tile + number) % rounds_);
+    window_ = {share.begin + part.begin, share.begin + part.end};
+  }
+
+  Runs HostsOfInterest(const Cell& cell, int sender) const override {
+    if (sender == kAnySource ? source_ >= 0 : sender == rank_) return {0, cell.host_count()};
+    return {std::max(run_, 0), run_ + 1};
+  }
+
+  void FanOut(const Cell& cell, Stage stage, Range range, const Origin& from, int begin,
+              int end) override {
+    if (from.rank != rank_) {
+      begin = std::max(begin, destination_);
+      end = std::min(end, destination_ + 1);
+    }
+    range = Clip(range);
+    if (begin < end && !range.empty()) RouteSink::FanOut(cell, stage, range, from, begin, end);
+  }
+
+  void CopyByRows(const Cell& cell, Range range, const HostRun& sources,
+                  const HostRun& destinations) override {
+    if (sources.Has(source_)) {
+      RouteSink::CopyByRows(cell, range, sources, destinations);
+    } else if (destinations.Has(destination_)) {
+      RouteSink::CopyByRows(cell, range, sources, {.begin = destination_, .end = destination_ + 1});
+    }
+  }
+
+  void CopyInEqualRuns(const Cell& cell, const HostRun& sources,
+                       const HostRun& destinations) override {
+    if (sources.Has(source_)) return SendEqualRun(cell, sources, destinations, source_);
+    if (!destinations.Has(destination_) || cell.IsSupplied(destination_)) return;
+    const int64_t before = cell.LackingIn({.begin = destinations.begin, .end = destination_});
+    for (const auto& [sender, part] :
+         SliceEvenly({0, cell.volume}, before * cell.volume,
+                     cell.LackingIn(destinations) * cell.volume, sources.size(), sources.size())) {
+      FanOut(cell, Stage::kFirstCopy, part, cell.SourceAt(sources.begin + sender), destination_,
+             destination_ + 1);
+    }
+  }
+
+  void Reduce(const Cell& cell, Range range, int owner, Place place) override {
+    range = Clip(range);
+    if (role_ == nullptr || range.empty()) return;
+    const int part = cell.cover.HostOf(source_).part;
+    ReduceParts(cell, range, owner, place,
+                owner == source_ ? Range{0, cell.cover.part_count()} : Range{part, part + 1});
+  }
+
+ private:
+  void Combine(Stage stage, Range range, const Origin& at, absl::Span<const int> addend_set,
+               absl::Span<const Origin> others) override {
+    if (at.rank == rank_) return TransferLister::Combine(stage, range, at, addend_set, others);
+    if (role_->slot < std::ssize(addend_set) && addend_set[role_->slot] == rank_) {
+      TransferLister::Combine(stage, range, at, {&rank_, 1}, {});
+    } else if (const auto* own = std::ranges::find(others, rank_, &Origin::rank);
+               own != others.end()) {
+      TransferLister::Combine(stage, range, at, {}, {own, 1});
+    }
+  }
+
+  Range Clip(Range range) const {
+    return {std::max(range.begin, window_.begin), std::min(range.end, window_.end)};
+  }
+
+  const int rank_;
+  const int64_t round_;
+  const int64_t rounds_;
+  // The part of the cell that is in this round.
+  Range window_;
+  // The rank's positions in the two groups, and its host's in the destinations' runs, or -1.
+  int source_ = -1;
+  int destination_ = -1;
+  int run_ = -1;
+  // Null unless its addend is used.
+  const HostReductions::Role* role_ = nullptr;
+};
+
+}  // namespace
+
+void ListWholePlan(const Problem& problem, absl::FunctionRef<void(const Transfer&)> visit) {
+  TransferLister lister(problem);
+  const Tiling& tiles = problem.source.tiles();
+  for (int source_tile = 0; source_tile < tiles.size(); ++source_tile) {
+    problem.target.tiles().ForEachOverlap(tiles.box(source_tile), [&](int target_tile, int64_t) {
+      for (int lane = 0; lane < problem.source.lanes(); ++lane)
+        lister.List(source_tile, target_tile, lane);
+      for (const Transfer& transfer : lister.transfers) visit(transfer);
+      lister.transfers.clear();
+    });
+  }
+}
+
+std::vector<Transfer> ListShare(const Problem& problem, absl::Span<const std::pair<int, int>> cells,
+                                int rank, int64_t round, int64_t rounds) {
+  const Side& source = problem.source;
+  ShareLister lister(problem, rank, round, rounds);
+  // Address space only: untouched pages cost nothing, and growing would copy every box.
+  lister.transfers.reserve(std::min<size_t>(
+      cells.size() * (source.largest_group() + problem.target.largest_group()), 1 << 17));
+  const int lane = source.KeyOf(rank) >= 0 ? source.LaneOf(rank) : 0;
+  for (const auto& [source_tile, target_tile] : cells) lister.List(source_tile, target_tile, lane);
+  return std::move(lister.transfers);
+}
+
+}  // namespace dtensor
