@@ -9,6 +9,8 @@ from bench.slow_link import MPIRUN
 from testing.two_hosts import TwoHosts, Unavailable, two_hosts
 
 MOVES = [("S(0)", "R"), ("S(1)", "R"), ("S(0)", "S(1)"), ("P", "R"), ("P", "S(1)")]
+# Both hosts are this machine, so no launcher would keep the two ranks apart.
+ON_OWN_CORE = ["sh", "-c", 'exec taskset -c "${RANK:-$OMPI_COMM_WORLD_RANK}" "$@"', "sh"]
 # By link: its rate, and for each size of tensor its side and repeats.
 LINKS = {
     "unlimited link": (None, {"1 MiB": (512, 200), "64 MiB": (4096, 7)}),
@@ -18,16 +20,26 @@ LINKS = {
 
 def microseconds(commands: list[list[str]]) -> float:
     """Runs them at once, and takes the time that the first prints."""
-    started = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
-    outputs = [process.communicate()[0] for process in started]
+    started = [
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        for command in commands
+    ]
+    outputs = [process.communicate() for process in started]
     if any(process.returncode != 0 for process in started):
-        sys.exit(f"bench: {' '.join(commands[0])} failed")
-    return float(json.loads(outputs[0])["median_us"])
+        sys.exit(f"{outputs[0][1].decode()}bench: {' '.join(commands[0])} failed")
+    return float(json.loads(outputs[0][0])["median_us"])
 
 
 def compare(hosts: TwoHosts, work: str, side: int, repeats: int) -> None:
     for source, target in MOVES:
-        run = [str(BUILT / "cli/dtensor"), "run", "--shape", f"{side}x{side}", "--json"]
+        run = [
+            *ON_OWN_CORE,
+            str(BUILT / "cli/dtensor"),
+            "run",
+            "--shape",
+            f"{side}x{side}",
+            "--json",
+        ]
         run += ["--from", f"a=2:{source}", "--to", f"a=2:{target}", "--repeat", str(repeats)]
         for backend, starts in (
             ("ucx", [hosts.as_torchrun(rank, 1) for rank in range(2)]),

@@ -17,9 +17,10 @@ namespace {
 class SafetensorsOutput : public Output {
  public:
   absl::Status WriteFrames(int file, const Checksums& /*checksums*/) const override {
+    DT_ASSIGN_OR_RETURN(const auto opened, store_.files().Open(file));
+    if (file == last_file_) return opened->Write(0, std::ssize(last_header_), last_header_.data());
     SafetensorsHeader header = HeaderOf(HeldBy(file));
     DT_ASSIGN_OR_RETURN(const std::string text, LayOutSafetensors(header));
-    DT_ASSIGN_OR_RETURN(const auto opened, store_.files().Open(file));
     return opened->Write(0, std::ssize(text), text.data());
   }
 
@@ -38,8 +39,9 @@ class SafetensorsOutput : public Output {
   absl::Status LayOutFile(int file) {
     const std::vector<Held> held = HeldBy(file);
     SafetensorsHeader header = HeaderOf(held);
-    DT_ASSIGN_OR_RETURN(const std::string text, LayOutSafetensors(header));
-    files_[file].bytes = std::ssize(text);
+    DT_ASSIGN_OR_RETURN(last_header_, LayOutSafetensors(header));
+    last_file_ = file;
+    files_[file].bytes = std::ssize(last_header_);
     for (size_t i = 0; i < held.size(); ++i) {
       const auto& entry = header.entries[i];
       files_[file].bytes += entry.bytes.size();
@@ -52,7 +54,7 @@ class SafetensorsOutput : public Output {
   const Contents& contents_;
 
  private:
-  // Headers are made twice, so that those of thousands of files aren't held.
+  // Headers but the last are made twice, so that those of thousands of files aren't held.
   SafetensorsHeader HeaderOf(const std::vector<Held>& held) const {
     SafetensorsHeader header{.metadata = contents_.metadata};
     for (const auto [item, part] : held) {
@@ -61,6 +63,9 @@ class SafetensorsOutput : public Output {
     }
     return header;
   }
+
+  int last_file_ = -1;
+  std::string last_header_;
 };
 
 class HfOutput final : public SafetensorsOutput {

@@ -117,7 +117,8 @@ absl::StatusOr<std::unique_ptr<Store>> ReachServer(
       refusals.emplace(kLongestRefusal);
     was_refused |= refusals.has_value();
   } while (!(refusals && refusals->has_passed()) && deadline.Nap());
-  if (!was_refused) return absl::DeadlineExceededError("no store answered at " + place + " in time");
+  if (!was_refused)
+    return absl::DeadlineExceededError("no store answered at " + place + " in time");
   return absl::PermissionDeniedError(absl::StrCat(
       "what listens at ", place,
       " is another job, or has another secret; unless the hosts share their home folder, set "

@@ -36,7 +36,8 @@ class MpiNetwork final : public Network {
     return is_finalized == 0;
   }
 
-  Request Send(int peer, Tag tag, const void* data, int bytes) override {
+  // MPI paces every large send.
+  Request Send(int peer, Tag tag, const void* data, int bytes, bool /*is_paced*/) override {
     MPI_Request request = MPI_REQUEST_NULL;
     Check(MPI_Isend(data, bytes, MPI_BYTE, peer, tag, session_->communicator(), &request),
           "a send");

@@ -124,8 +124,11 @@ void RemoteTransfers::Pack(const Message& message, std::byte* buffer) const {
 
 void RemoteTransfers::PostSend(int index, int place) {
   const Message& message = round_->messages.sends[index];
+  // Headers keep two ranks within a phase of each other. Unpaced, the rounds of a long one could
+  // pile up at the receiver, beyond its budget.
   unsent_parts_[place] +=
-      requests_.Post({message.peer, kDataTag, true, place}, sends_[index].data, message.bytes);
+      requests_.Post({message.peer, kDataTag, true, place, !round_->begins_phase},
+                     sends_[index].data, message.bytes);
 }
 
 void RemoteTransfers::PostReceives(int place) {

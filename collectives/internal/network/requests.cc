@@ -33,8 +33,9 @@ int Requests::Post(const Entry& entry, const void* data, int64_t bytes) {
   for (int64_t at = 0; at < bytes || parts == 0; at += kLargestPart, ++parts) {
     void* part = const_cast<char*>(static_cast<const char*>(data)) + at;
     const auto size = static_cast<int>(std::min(bytes - at, kLargestPart));
-    requests_.push_back(entry.is_send ? network_.Send(entry.peer, entry.tag, part, size)
-                                      : network_.Receive(entry.peer, entry.tag, part, size));
+    requests_.push_back(entry.is_send
+                            ? network_.Send(entry.peer, entry.tag, part, size, entry.is_paced)
+                            : network_.Receive(entry.peer, entry.tag, part, size));
     entries_.push_back(entry);
     ++unfinished_;
   }

@@ -16,6 +16,7 @@ class Requests {
     bool is_send;
     // The caller's, to recognise it by.
     int number;
+    bool is_paced = false;
   };
 
   Requests(Network& network, const Membership& membership, StatusMessages& status_messages,

@@ -87,8 +87,8 @@ void StatusMessages::Send(std::string text, bool to_this_host) {
   for (int rank = 0; rank < membership_.world_size; ++rank) {
     if (rank == membership_.world_rank() || (local_ranks[rank] >= 0 && !to_this_host)) continue;
     try {
-      sending_.push_back(
-          network_.Send(rank, kStatusTag, kept.data(), static_cast<int>(kept.size())));
+      sending_.push_back(network_.Send(rank, kStatusTag, kept.data(), static_cast<int>(kept.size()),
+                                       /*is_paced=*/false));
       receivers_.push_back(rank);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
     }

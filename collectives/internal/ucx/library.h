@@ -35,6 +35,7 @@ absl::Status StatusOf(ucs_status_t status, std::string_view what);
 #define ucp_tag_probe_nb DT_UCX_FUNCTION(ucp_tag_probe_nb)
 #define ucp_tag_recv_nbx DT_UCX_FUNCTION(ucp_tag_recv_nbx)
 #define ucp_tag_send_nbx DT_UCX_FUNCTION(ucp_tag_send_nbx)
+#define ucp_tag_send_sync_nbx DT_UCX_FUNCTION(ucp_tag_send_sync_nbx)
 #define ucp_worker_create DT_UCX_FUNCTION(ucp_worker_create)
 #define ucp_worker_destroy DT_UCX_FUNCTION(ucp_worker_destroy)
 #define ucp_worker_flush_nbx DT_UCX_FUNCTION(ucp_worker_flush_nbx)

@@ -56,11 +56,11 @@ class UcxNetwork final : public Network {
 
   Backend backend() const override { return Backend::kUcx; }
 
-  Request Send(int peer, Tag tag, const void* data, int bytes) override {
+  Request Send(int peer, Tag tag, const void* data, int bytes, bool is_paced) override {
     const std::lock_guard lock(mutex_);
-    return Started(ucp_tag_send_nbx(worker_->EndpointTo(peer), data, bytes,
-                                    TagOf(meeting_->rank(), tag), &kOnHost),
-                   peer);
+    const auto send = is_paced ? ucp_tag_send_sync_nbx : ucp_tag_send_nbx;
+    return Started(
+        send(worker_->EndpointTo(peer), data, bytes, TagOf(meeting_->rank(), tag), &kOnHost), peer);
   }
 
   Request Receive(int peer, Tag tag, void* data, int bytes) override {
@@ -153,7 +153,9 @@ class UcxNetwork final : public Network {
     std::vector<Request> requests;
     for (int peer = 0; peer < meeting_->size(); ++peer) {
       const bool is_self = peer == meeting_->rank();
-      requests.push_back(is_self ? Request::kNone : Send(peer, network::kTrailerTag, nullptr, 0));
+      requests.push_back(is_self
+                             ? Request::kNone
+                             : Send(peer, network::kTrailerTag, nullptr, 0, /*is_paced=*/false));
       requests.push_back(is_self ? Request::kNone
                                  : Receive(peer, network::kTrailerTag, nullptr, 0));
     }
