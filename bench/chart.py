@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from bench.programs import Row
 from bench.ratios import MEAN
+from bench.tables import main_cases
 
 LEFT, DECADE, LINE, TOP = 400, 150, 20, 50
 LEAST, TICKS = 0.2, (0.2, 0.5, 1, 2, 5, 10, 20, 50, 100)
@@ -37,16 +38,7 @@ def bar(row: Row, y: int) -> list[str]:
 
 
 def draw(rows: Sequence[Row]) -> str:
-    """Takes the rows that have a target, but of many cases only the mean and the worst."""
-    groups: dict[tuple[str, str, str], list[Row]] = {}
-    for row in (row for row in rows if row.get("target")):
-        groups.setdefault((row["work"], row["ours"], row["peer"]), []).append(row)
-    shown: list[Row] = []
-    for group in groups.values():
-        cases = [row for row in group if row["case"] != MEAN]
-        if len(cases) > 2:
-            cases = [min(cases, key=lambda row: row["ratio"]) | {"case": "worst case"}]
-        shown += [row for row in group if row["case"] == MEAN] + cases
+    shown = [row for row in main_cases([row for row in rows if "peer" in row]) if row["target"]]
     width, bottom = round(x_of(TICKS[-1])) + 50, TOP + LINE * len(shown)
     title = "The peer's time over ours. A tick is the target, and a thin line the spread."
     parts = [

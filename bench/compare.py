@@ -3,9 +3,11 @@
 import argparse
 import json
 import os
+import re
 from pathlib import Path
 
-from bench import chart, ratios, surveys, tables
+from bench import chart, publish, ratios, surveys, tables
+from bench.programs import ROOT
 from bench.suites import SUITES
 
 
@@ -16,6 +18,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="runs of each contender (default: 5)")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
     parser.add_argument("--chart", type=Path, help="draw the ratios in this SVG file")
+    parser.add_argument("--publish", action="store_true", help="put the figures in the manual")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not set(arguments.suites) <= set(names):
         parser.error(f"give at least one round, and suites from {', '.join(names)}")
@@ -31,11 +34,15 @@ def main() -> None:
         else:
             results[name] = surveys.SURVEYS[name](arguments.rounds)
         if not arguments.json:
-            tables.print_suite(name, results[name])
+            print(f"\n{name}\n\n{tables.of_suite(name, results[name])}", end="", flush=True)
     if arguments.json:
         print(json.dumps(results, indent=2))
     if arguments.chart:
         arguments.chart.write_text(chart.draw([row for rows in results.values() for row in rows]))
+    if arguments.publish:
+        processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+        machine = f"{len(os.sched_getaffinity(0))} cores of an {processor}"
+        publish.update(ROOT, results, machine, arguments.rounds)
 
 
 if __name__ == "__main__":

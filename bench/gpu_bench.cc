@@ -226,7 +226,7 @@ absl::Status Run(int64_t largest_bytes, const std::string& figures_path) {
 }  // namespace
 }  // namespace dtensor::bench
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   if (argc > 1 && std::string_view(argv[1]) == "--versions")
     return dtensor::bench::PrintVersions(), 0;
   const absl::StatusOr<int64_t> mebibytes =
@@ -238,4 +238,7 @@ int main(int argc, char** argv) {
     static_cast<void>(
         std::fprintf(stderr, "gpu_bench: %s\n", std::string(status.message()).c_str()));
   return status.ok() ? 0 : 1;
+} catch (const dtensor::Error& error) {
+  static_cast<void>(std::fprintf(stderr, "gpu_bench: %s\n", error.what()));
+  return 1;
 }

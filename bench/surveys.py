@@ -1,8 +1,12 @@
 """The suites that have tables of their own."""
 
+import json
 import statistics
+import subprocess
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 
 from bench.programs import BUILT, ROOT, Command, Row, ours, run
 from bench.ratios import times_of, with_mean
@@ -59,9 +63,48 @@ def measure_reshard(rounds: int) -> list[Row]:
     return rows
 
 
+def measure_many_tensors(_: int) -> list[Row]:
+    """Each command runs once, on a file of 4x4 tensors, with a layout that has a rule for each."""
+    rows = []
+    for count in (10_000, 100_000):
+        with tempfile.TemporaryDirectory() as folder:
+            names = [f"layers.{number}.weight" for number in range(count)]
+            entries = {
+                name: {"dtype": "F32", "shape": [4, 4], "data_offsets": [64 * i, 64 * i + 64]}
+                for i, name in enumerate(names)
+            }
+            header = json.dumps(entries).encode()
+            Path(folder, "in.safetensors").write_bytes(
+                len(header).to_bytes(8, "little") + header + bytes(64 * count)
+            )
+            rules = [{"match": name, "placements": ["S(0)"]} for name in names]
+            Path(folder, "to.json").write_text(json.dumps({"mesh": "a=2", "tensors": rules}))
+            for name, words in {
+                "`inspect`": "inspect in.safetensors",
+                "`reshard`, to 2 ranks": "reshard in.safetensors ranks --to to.json",
+                "`reshard`, from those to DCP": "reshard ranks dcp --format dcp",
+                "`diff` of the two": "diff ranks dcp",
+                "`plan --json`": "plan --tensors in.safetensors --to to.json --json",
+            }.items():
+                # Python's own memory would count in the peak of a process that it starts.
+                timed = ["time", "-f", "%U %S %M", str(BUILT / "cli/dtensor"), *words.split()]
+                ran = subprocess.run(timed, cwd=folder, capture_output=True, text=True, check=True)
+                user, system, peak = map(float, ran.stderr.split()[-3:])
+                rows.append(
+                    {
+                        "tensors": count,
+                        "name": name,
+                        "us": (user + system) * 1e6,
+                        "peak_mib": peak / 1024,
+                    }
+                )
+    return rows
+
+
 SURVEYS: dict[str, Callable[[int], list[Row]]] = {
     "growth": measure_growth,
     "planner": lambda _: run([BUILT / "bench/planner_bench"]),
     "memory": lambda _: run(ours("memory")),
     "reshard": measure_reshard,
+    "many-tensors": measure_many_tensors,
 }

@@ -1,73 +1,83 @@
-"""Prints each suite's rows as tables."""
+"""Writes each suite's rows as tables, in Markdown."""
 
-import sys
 from collections.abc import Sequence
 
 from bench.programs import Row
+from bench.ratios import MEAN
 
 MIB = 1 << 20
 
 
-def print_table(title: str, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     cells = [list(headings), *([str(cell) for cell in row] for row in rows)]
     widths = [max(len(row[column]) for row in cells) for column in range(len(headings))]
-    print(f"\n{title}")
-    for row in cells:
-        print(
-            "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        )
+    cells.insert(1, ["-" * width for width in widths])
+    return "".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in cells)
 
 
-def print_ratios(name: str, rows: list[Row]) -> None:
-    def verdict(row: Row) -> str:
-        if row["target"] is None:
-            return ""
-        return f"{row['target']:.3g}x, {'met' if row['ratio'] >= row['target'] else 'MISSED'}"
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
 
-    print_table(
-        f"{name}: median microseconds, and the peer's time over ours",
-        ["work", "case", "ours", "time", "peer", "time", "ratio (spread)", "target"],
+
+def duration(us: float) -> str:
+    unit, scale = ("s", 1e6) if us >= 1e6 else ("ms", 1e3) if us >= 1e3 else ("µs", 1)
+    return f"{figure(us / scale)} {unit}"
+
+
+def ratio(row: Row) -> str:
+    text = "{} ({}–{})".format(*map(figure, [row["ratio"], *row["spread"]]))
+    return f"**{text}**" if row["ratio"] < (row.get("target") or 0) else text
+
+
+def main_cases(rows: Sequence[Row]) -> list[Row]:
+    """Of a comparison with many cases, only the mean and the worst."""
+    groups: dict[tuple[str, str, str], list[Row]] = {}
+    for row in rows:
+        groups.setdefault((row["work"], row["ours"], row["peer"]), []).append(row)
+    kept = []
+    for group in groups.values():
+        cases = [row for row in group if row["case"] != MEAN]
+        if len(cases) > 3:
+            worst = min(cases, key=lambda row: row["ratio"])
+            cases = [row for row in group if row["case"] == MEAN]
+            cases.append(worst | {"case": f"worst: {worst['case']}"})
+        kept += cases
+    return kept
+
+
+def of_ratios(rows: list[Row]) -> str:
+    return table(
+        ["work", "case", "ours", "time", "peer", "ratio (spread)", "target"],
         [
             [
                 row["work"],
                 row["case"],
                 row["ours"],
-                f"{row['our_us']:,.2f}",
+                duration(row["our_us"]),
                 row["peer"],
-                f"{row['peer_us']:,.2f}",
-                "{:.2f}x ({:.2f}-{:.2f})".format(row["ratio"], *row["spread"]),
-                verdict(row),
+                ratio(row),
+                f"{row['target']:.3g}" if row["target"] else "",
             ]
             for row in rows
         ],
     )
 
 
-def print_growth(rows: list[Row]) -> None:
-    print_table(
-        "Time per byte, as a multiple of that at 64 MiB",
-        ["case", "tensor", "milliseconds", "per byte (spread)"],
-        [
-            [
-                row["case"],
-                row["work"],
-                f"{row['us'] / 1000:,.1f}",
-                "{:.2f}x ({:.2f}-{:.2f})".format(row["ratio"], *row["spread"]),
-            ]
-            for row in rows
-        ],
+def of_growth(rows: list[Row]) -> str:
+    return table(
+        ["tensor", "time", "time per byte, over that at 64 MiB (spread)"],
+        [[row["work"], duration(row["us"]), ratio(row)] for row in rows if row["case"] == MEAN],
     )
 
 
-def print_planner(rows: list[Row]) -> None:
+def of_planner(rows: list[Row]) -> str:
     model, *tensors = rows
-    print_table(
-        "Planning one 16384x16384 tensor on 16,384 ranks",
+    moves = table(
         ["from", "to", "ranks per host", "one rank's share", "summary"],
         [
             [
-                row["from"],
-                row["to"],
+                f"`{row['from']}`",
+                f"`{row['to']}`",
                 row["ranks_per_host"] or "all",
                 f"{row['share_ms']:.1f} ms",
                 f"{row['summary_s']:.2f} s",
@@ -75,22 +85,21 @@ def print_planner(rows: list[Row]) -> None:
             for row in tensors
         ],
     )
-    print(
-        f"\n{model['model']}, fsdp=128,tp=8 to replica=16,tp=16:"
-        f" {model['seconds'] * 1000:.0f} ms and {model['peak_mib']} MiB;"
-        f" traffic is {model['bytes_received'] / model['lower_bound']:.2f}x the lower bound"
+    return (
+        f"{moves}\nThe whole model takes {model['seconds'] * 1000:.0f} ms, with a peak of"
+        f" {model['peak_mib']} MiB. Its traffic is"
+        f" {model['bytes_received'] / model['lower_bound']:.2f} times the lower bound.\n"
     )
 
 
-def print_memory(rows: list[Row]) -> None:
-    amounts = ["arena", "private", "total", "budget"]
-    print_table(
-        "MiB that the busiest rank uses beyond its source and result, for a 2 GiB tensor",
-        ["from", "to", "ranks per host", "source in", *amounts],
+def of_memory(rows: list[Row]) -> str:
+    amounts = ["arena", "private", "budget"]
+    return table(
+        ["from", "to", "ranks per host", "source in", *(f"{key}, MiB" for key in amounts)],
         [
             [
-                row["from"],
-                row["to"],
+                f"`{row['from']}`",
+                f"`{row['to']}`",
                 row["ranks_per_host"],
                 row["source"],
                 *(f"{row[key] / MIB:.1f}" for key in amounts),
@@ -100,33 +109,42 @@ def print_memory(rows: list[Row]) -> None:
     )
 
 
-def print_reshard(rows: list[Row]) -> None:
-    for group in dict.fromkeys(row["group"] for row in rows):
-        print_table(
-            f"Resharding {group}",
-            ["tool", "seconds", "time over cp's (spread)", "peak MiB"],
+def of_reshard(rows: list[Row]) -> str:
+    return table(
+        ["source", "tool", "seconds", "time over `cp`'s (spread)", "peak MiB"],
+        [
             [
-                [
-                    row["name"],
-                    f"{row['seconds']:.2f}",
-                    "{:.2f}x ({:.2f}-{:.2f})".format(row["ratio"], *row["spread"]),
-                    f"{row['peak_mib']:,.0f}",
-                ]
-                for row in rows
-                if row["group"] == group
-            ],
-        )
+                row["group"],
+                row["name"],
+                f"{row['seconds']:.2f}",
+                ratio(row),
+                f"{row['peak_mib']:,.0f}",
+            ]
+            for row in rows
+        ],
+    )
 
 
-def print_suite(name: str, rows: list[Row]) -> None:
-    printers = {
-        "growth": print_growth,
-        "planner": print_planner,
-        "memory": print_memory,
-        "reshard": print_reshard,
-    }
-    if name in printers:
-        printers[name](rows)
-    else:
-        print_ratios(name, rows)
-    sys.stdout.flush()
+def of_many_tensors(rows: list[Row]) -> str:
+    return table(
+        ["tensors", "command", "processor time", "peak MiB"],
+        [
+            [f"{row['tensors']:,}", row["name"], duration(row["us"]), f"{row['peak_mib']:.0f}"]
+            for row in rows
+        ],
+    )
+
+
+SURVEY_TABLES = {
+    "growth": of_growth,
+    "planner": of_planner,
+    "memory": of_memory,
+    "reshard": of_reshard,
+    "many-tensors": of_many_tensors,
+}
+
+
+def of_suite(name: str, rows: list[Row], is_brief: bool = False) -> str:
+    if name in SURVEY_TABLES:
+        return SURVEY_TABLES[name](rows)
+    return of_ratios(main_cases(rows) if is_brief else rows)

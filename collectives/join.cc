@@ -201,10 +201,10 @@ class Joiner {
     DT_ASSIGN_OR_RETURN(std::shared_ptr<Meeting> mpi,
                         Backends::Linked().open_mpi(options_.mpi_communicator, world_.timeout));
     if (!is_launched || mpi->size() == launcher_.size) return mpi;
-    const absl::Status refusal = Invalid(launcher_.name(), " started ", launcher_.size,
-                                         " ranks, but MPI finds ", mpi->size(),
-                                         "; use the launcher of the MPI that this program was "
-                                         "built with, or build it with DTENSOR_MPI_HOME");
+    absl::Status refusal = Invalid(launcher_.name(), " started ", launcher_.size,
+                                   " ranks, but MPI finds ", mpi->size(),
+                                   "; use the launcher of the MPI that this program was "
+                                   "built with, or build it with DTENSOR_MPI_HOME");
     mpi->Abandon(refusal);
     return refusal;
   }

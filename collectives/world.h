@@ -88,7 +88,7 @@ class World {
   // Internal. This rank's one object of type T, made on first use. Later layers keep their caches
   // here.
   template <typename T>
-  T& Cache() {
+  [[gnu::visibility("hidden")]] T& Cache() {
     // Its address names the type, faster than typeid does.
     static char key;
     for (const auto& [known, cache] : caches_) {

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+from bench import publish
 from testing import jobs, tutorials
 from testing.checkpoint_files import CommandTest, counting, save
 from testing.tiny_models import llama, meta_name, write_model
@@ -74,6 +75,10 @@ class Manual(CommandTest):
         Path("plan.json").write_text(plan)
         ran = json.loads(self.dtensor("run", "--plan", "plan.json", "--json").stdout)
         self.assertEqual(ran["bytes_received"], json.loads(plan)["summary"]["bytes_received"])
+
+    def test_the_figures_are_those_of_the_recorded_benchmarks(self):
+        for path, text in publish.render(ROOT).items():
+            self.assertEqual(path.read_text(), text, path)
 
     def test_links_between_pages_lead_somewhere(self):
         for page in PAGES:

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <filesystem>
+#include <thread>
 
 #include "docs/snippets.inc"
 #include "dtensor/examples/llama.h"
@@ -24,16 +25,45 @@ class Manual : public ::testing::Test {
 TEST_F(Manual, Ranks) {
   OnceOnRanks(8, [](World& world) {
     const Tensor gradient = Tensor::Full({2}, 1, DType::kF32);
-    SNIPPET_API_1
+    SNIPPET_API_2
     EXPECT_EQ(sum.ToVector<float>(), (Floats{4, 4}));
+    SNIPPET_API_3
+    EXPECT_EQ(total.ToVector<float>(), (Floats{4, 4}));
   });
+  SNIPPET_API_1
+  EXPECT_OK(status);
   SNIPPET_CLUSTERS_1
   EXPECT_EQ(world->size(), 1);
 }
 
+TEST_F(Manual, Store) {
+  const auto join = [](int rank, int size) {
+    SNIPPET_CLUSTERS_2
+    EXPECT_EQ(world->rank(), rank);
+  };
+  const std::jthread second(join, 1, 2);
+  join(0, 2);
+}
+
+TEST_F(Manual, Planning) {
+  std::filesystem::create_directory("llama-hf");
+  OrThrow(WriteSafetensors("llama-hf/model.safetensors",
+                           {{"model.norm.weight", Tensor::Iota({8}, DType::kF32)}}));
+  SNIPPET_API_4
+  // Ranks 0 and 1 each lack three quarters.
+  EXPECT_EQ(report.summary.bytes_received, 2 * 6 * 4);
+  SNIPPET_API_5
+  ASSERT_EQ(parts.size(), 2);
+  EXPECT_EQ(parts[0].from, (Box{{3, 0}, {1, 8}}));
+  EXPECT_EQ(parts[1].from, (Box{{0, 0}, {1, 8}}));
+  EXPECT_EQ(parts[1].source, 1);
+  SNIPPET_PLANS_1
+  EXPECT_EQ(share.rounds.at(0).receives.at(0).bytes, 4 * 4 * 4);
+}
+
 // It needs mpirun, under which mpi_test.cc makes the same call.
 template <typename Communicator>
-[[maybe_unused]] void Adopt(Communicator communicator){SNIPPET_CLUSTERS_2}
+[[maybe_unused]] void Adopt(Communicator communicator){SNIPPET_CLUSTERS_3}
 
 TEST_F(Manual, Concepts) {
   OnceOnRanks(4, [](World& world) {

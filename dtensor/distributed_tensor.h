@@ -206,6 +206,9 @@ class DTensor {
   std::shared_ptr<const DTensor> shards_;
 };
 
+// Declared here too, since a friend alone is not exported.
+std::ostream& operator<<(std::ostream& out, const DTensor& tensor);
+
 // Collective. Redistributes a whole state dict as one batch, in which small tensors share their
 // synchronisations. Every rank passes every tensor, also those that it holds nothing of.
 absl::StatusOr<std::vector<DTensor>> Redistribute(absl::Span<const DTensor> tensors,

@@ -79,6 +79,9 @@ class DeviceMesh {
   std::shared_ptr<const Data> data_;
 };
 
+// Declared here too, since a friend alone is not exported.
+bool operator==(const DeviceMesh& a, const DeviceMesh& b);
+
 // Internal. How far apart in ranks() the ranks are that differ only along `axes`, walked in
 // row-major order: 0, 4 for axis 0 of a 2x4 mesh.
 std::vector<int> AxisOffsets(DimsView mesh_shape, absl::Span<const int> axes);

@@ -105,6 +105,9 @@ class Layout {
   std::shared_ptr<const Data> data_;
 };
 
+// Declared here too, since a friend alone is not exported.
+std::ostream& operator<<(std::ostream& out, const Layout& layout);
+
 }  // namespace dtensor
 
 #pragma GCC visibility pop

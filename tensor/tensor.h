@@ -162,6 +162,9 @@ class Tensor {
   std::optional<bool> drops_gradient_;
 };
 
+// Declared here too, since a friend alone is not exported.
+std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
+
 // Defaulted in the class, `Tensor{}` would first zero all of its bytes, slowly.
 inline Tensor::Tensor() = default;
 

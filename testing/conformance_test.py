@@ -7,7 +7,6 @@ import json
 import os
 import subprocess
 import sys
-import unittest
 from pathlib import Path
 
 import torch
@@ -462,6 +461,31 @@ class ConformanceTest(CommandTest):
             load_folder("out"), load_file(GOLDEN / "checkpoints/expected.safetensors")
         )
 
-
-if __name__ == "__main__":
-    unittest.main(verbosity=2, warnings="ignore")
+    def test_two_nodes_of_the_real_torchrun_need_no_mpi(self):
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nnodes=2"]
+        torchrun += [
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+            f"--master-port={jobs.free_port()}",
+        ]
+        move = [
+            jobs.DTENSOR,
+            "run",
+            "--shape",
+            "9x8",
+            "--from",
+            "a=4:P",
+            "--to",
+            "a=4:S(1)",
+            "--json",
+        ]
+        variables = {"DTENSOR_LISTEN": "127.0.0.1", "HOME": str(Path.cwd())}
+        nodes = [
+            jobs.start([*torchrun, f"--node-rank={node}", *move], variables) for node in range(2)
+        ]
+        first, second = (jobs.finish(node) for node in nodes)
+        self.assertEqual(
+            (first.returncode, second.returncode), (0, 0), first.stderr + second.stderr
+        )
+        outcome = json.loads(first.stdout)
+        self.assertEqual((outcome["verified"], outcome["backend"]), (True, "ucx"))

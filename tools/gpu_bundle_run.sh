@@ -19,7 +19,7 @@ find_libraries() {
     "${folders[@]/%//cublas/lib}" "${CUDA_HOME:-/usr/local/cuda}/lib64"; do
     if [ -d "$folder" ]; then path=$path:$folder; fi
   done
-  if LD_LIBRARY_PATH=$path ldd "$here/bin/bench" | grep 'not found' >&2; then
+  if ! LD_LIBRARY_PATH=$path "$here/bin/bench" --versions >/dev/null; then
     echo "run: a library is missing; for NCCL, set NCCL_HOME or LD_LIBRARY_PATH" >&2
     exit 1
   fi

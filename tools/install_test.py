@@ -17,6 +17,29 @@ ROOT = Path(__file__).resolve().parent.parent
 TOOLCHAIN = os.environ["CONDA_PREFIX"]
 RESULT = "[[3, 4, 5],\n [9, 10, 11],\n [15, 16, 17],\n [21, 22, 23]]"
 MOVE = ["run", "--shape", "64x48", "--from", "a=2,b=2:P,S(1)", "--to", "c=3:S(0)", "--json"]
+ON_UCX = ["--backend", "ucx", "--ranks-per-host", "2"]
+UCX_ON_LOOPBACK = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+BAZELS_OWN_MODULES = [
+    "apple_support",
+    "buildozer",
+    "platforms",
+    "protobuf",
+    "rules_cc",
+    "rules_java",
+    "rules_license",
+    "rules_proto",
+    "rules_python",
+    "zlib",
+]
+HOST_PLATFORM = 'use_repo(use_extension("//host:extension.bzl", "host_platform"), "host_platform")'
+PLANNING_PROGRAM = (
+    '#include "dtensor/redistribute/plan.h"\n'
+    "int main() {\n"
+    "  using namespace dtensor;\n"
+    '  const auto rows = Layout::Parse("a=2:S(0)"), whole = Layout::Parse("a=2:R");\n'
+    "  return Plan::Create({8}, DType::kF32, *rows, *whole)->world_size() == 2 ? 0 : 1;\n"
+    "}\n"
+)
 
 
 def run(*command, cwd=None, env=None):
@@ -52,23 +75,21 @@ class Outside(unittest.TestCase):
         self.assertEqual((self.folder / "first").stat().st_mode & 0o777, 0o700)
         prefix = (self.folder / "first").rename(self.folder / "moved é")
         self.assertIn('"verified": true', run(prefix / "bin/dtensor", *MOVE, env={}))
+        self.assertNotIn("nccl", run("ldd", prefix / "bin/dtensor"))
         self.assertIn("reshard", (prefix / "share/bash-completion/completions/dtensor").read_text())
 
-        (self.project / "CMakeLists.txt").write_text(documented("CMakeLists.txt"))
+        (self.project / "CMakeLists.txt").write_text(
+            documented("CMakeLists.txt")
+            + "add_executable(shared main.cc)\ntarget_link_libraries(shared dtensor::shared)\n"
+        )
         run("cmake", "-GNinja", "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=self.project)
         run("cmake", "--build", "build", cwd=self.project)
-        self.assertIn(RESULT, run(self.project / "build/main", env={}))
+        for program in ("main", "shared"):
+            self.assertIn(RESULT, run(self.project / "build" / program, env={}))
 
         prefix = prefix.rename(self.folder / "plain")
         search = os.environ | {"PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig")}
-        (self.project / "plan.cc").write_text(
-            '#include "dtensor/redistribute/plan.h"\n'
-            "int main() {\n"
-            "  using namespace dtensor;\n"
-            '  const auto rows = Layout::Parse("a=2:S(0)"), whole = Layout::Parse("a=2:R");\n'
-            "  return Plan::Create({8}, DType::kF32, *rows, *whole)->world_size() == 2 ? 0 : 1;\n"
-            "}\n"
-        )
+        (self.project / "plan.cc").write_text(PLANNING_PROGRAM)
         for source, package, printed in [
             ("main", "dtensor", RESULT),
             ("plan", "dtensor_planner", ""),
@@ -93,24 +114,111 @@ class Outside(unittest.TestCase):
             archive.extractall(self.folder / "any where", filter="data")
         (command,) = self.folder.glob("any where/dtensor-*/bin/dtensor")
         self.assert_needs_no_toolchain(command)
-        needs = run("objdump", "-T", command, *command.parent.parent.glob("lib/dtensor/*"))
+        needs = run("objdump", "-T", command, *command.parent.parent.glob("lib/**/*.so*"))
         self.assertLessEqual(max(map(int, re.findall(r"GLIBC_2\.(\d+)", needs))), 28)
         self.assertNotIn("nccl", run("ldd", command))
         self.assertIn('"verified": true', run(command, *MOVE, env={}))
+        self.assertIn('"verified": true', run(command, *MOVE, *ON_UCX, env=UCX_ON_LOOPBACK))
         self.assertEqual(run(command, "--version").split(), command.parts[-3].split("-"))
 
-    def test_another_workspace_depends_on_it_by_git_url(self):
+    def test_the_shared_library_has_all_of_the_public_api_and_no_more(self):
+        prefix = self.folder / "prefix"
+        run(ROOT / "dev", "install", prefix)
+        headers = [
+            path for path in (prefix / "include/dtensor").rglob("*.h") if "absl" not in path.parts
+        ]
+        text = "".join(path.read_text() for path in headers)
+        included = set(re.findall(r'#include "dtensor/(.+)"', text))
+        self.assertEqual(
+            included | {"dtensor.h"},
+            {str(path.relative_to(prefix / "include/dtensor")) for path in headers},
+        )
+
+        # A name of ours is exported only if a public header declares it, and not just ahead.
+        code = re.sub(r"//.*|^(class|struct) \w+;", "", text, flags=re.M)
+        declared = set(
+            re.findall(r"(?:class|struct|namespace) (?:\[\[nodiscard]] )?(\w+)|(\w+)[(\[]", code)
+        )
+        exported = run("nm", "-DCj", "--defined-only", prefix / "lib/libdtensor.so").splitlines()
+        names = {re.search(r"dtensor::(?:nn::|autograd::)?(\w+)", line)[1] for line in exported}
+        self.assertEqual(names - {"".join(pair) for pair in declared} - {"operator"}, set())
+
+        # Every operator is, though a friend's declaration alone would leave it hidden.
+        defined = run("nm", "-C", "--defined-only", prefix / "lib/libdtensor.a")
+        self.assertLessEqual(set(re.findall(r" T (dtensor::operator.*)", defined)), set(exported))
+
+        # The command and the examples need nothing else.
+        search = os.environ | {"PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig")}
+        flags = shlex.split(run("pkg-config", "--cflags", "--libs", "dtensor_shared", env=search))
+        built = ROOT / "bazel-bin"
+        run(ROOT / "dev", "bazel", "build", "//examples:train", "//examples:gpt2")
+        for name, objects in {
+            "train": [built / "examples/_objs/train_main/train.o"],
+            "gpt2": [built / "examples/_objs/gpt2_main/gpt2.o"],
+            "command": [
+                built / "cli/_objs/main/main.o",
+                built / "cli/_objs/commands/commands_joined.o",
+            ],
+        }.items():
+            run(os.environ["CXX"], *objects, *flags, "-o", self.folder / name)
+        self.assertIn(
+            '"verified": true', run(self.folder / "command", *MOVE, *ON_UCX, env=UCX_ON_LOOPBACK)
+        )
+
+        # And the archive can go into someone else's shared library.
+        run(
+            os.environ["CXX"],
+            "-shared",
+            "-fuse-ld=lld",
+            "-Wl,--whole-archive",
+            prefix / "lib/libdtensor.a",
+            "-Wl,--no-whole-archive",
+            "-o",
+            self.folder / "theirs.so",
+        )
+
+    def depend_by_git_url(self, name):
+        """Writes the manual's files, with `name` among them. Returns the command for Bazel."""
         origin = self.folder / "origin"
         shutil.copytree(ROOT, origin, ignore=shutil.ignore_patterns(".git", "bazel-*", "*.tar.gz"))
         git = ["git", "-C", origin, "-c", "user.name=test", "-c", "user.email=test@localhost"]
         for words in (["init"], ["add", "--all"], ["commit", "--no-gpg-sign", "-m", "All"]):
             run(*git, *words)
-        workspace = documented("WORKSPACE").replace("URL", origin.as_uri())
         commit = run(*git, "rev-parse", "HEAD").strip()
-        (self.project / "WORKSPACE").write_text(workspace.replace("COMMIT", commit))
-        for name in ("BUILD.bazel", ".bazelrc"):
-            (self.project / name).write_text(documented(name))
-        bazel = [ROOT / "dev", "env", "bazel", "--batch", f"--output_base={self.folder}/output"]
+        text = documented(name).replace("URL", origin.as_uri()).replace("COMMIT", commit)
+        (self.project / name).write_text(text)
+        (self.project / "plan.cc").write_text(PLANNING_PROGRAM)
+        (self.project / "nosy.cc").write_text('#include "dtensor/placement/internal/tiling.h"\n')
+        (self.project / "BUILD.bazel").write_text(
+            documented("BUILD.bazel")
+            + 'cc_binary(name = "plan", srcs = ["plan.cc"], deps = ["@dtensor//:planner"])\n'
+            + 'cc_library(name = "nosy", srcs = ["nosy.cc"], deps = ["@dtensor//:planner"])\n'
+        )
         # Not optimised, and with no CUDA, which is quicker and is a build that nothing else tries.
-        flags = ["--compilation_mode=fastbuild", "--repo_env=DTENSOR_CUDA=off"]
+        flags = "build --compilation_mode=fastbuild --repo_env=DTENSOR_CUDA=off\n"
+        (self.project / ".bazelrc").write_text(documented(".bazelrc") + flags)
+        bazel = [ROOT / "dev", "env", "bazel", f"--output_base={self.folder}/output"]
+        self.addCleanup(run, *bazel, "shutdown", cwd=self.project)
+        return bazel
+
+    def test_a_module_depends_on_it(self):
+        bazel = self.depend_by_git_url("MODULE.bazel")
+        flags = [f"--registry={self.folder.as_uri()}", "--experimental_repository_disable_download"]
+        # Stand-ins for the modules that Bazel itself would download.
+        (platforms,) = Path(TOOLCHAIN).glob("share/bazel/install/*/platforms")
+        for name in BAZELS_OWN_MODULES:
+            module = self.folder / "modules" / name
+            source = platforms if name == "platforms" else ROOT / "third_party/stubs" / name
+            shutil.copytree(source, module) if source.exists() else module.mkdir(parents=True)
+            extension = HOST_PLATFORM if name == "platforms" else ""
+            (module / "MODULE.bazel").write_text(f'module(name = "{name}")\n{extension}')
+            flags.append(f"--override_module={name}={module}")
         self.assertIn(RESULT, run(*bazel, "run", *flags, "//:main", cwd=self.project))
+        with self.assertRaisesRegex(AssertionError, "internal/tiling.h"):
+            run(*bazel, "build", *flags, "//:nosy", cwd=self.project)
+
+    def test_a_workspace_depends_on_it(self):
+        bazel = self.depend_by_git_url("WORKSPACE")
+        run(*bazel, "run", "--noenable_bzlmod", "//:plan", cwd=self.project)
+        # The test above compiles the rest.
+        run(*bazel, "build", "--noenable_bzlmod", "--nobuild", "//:main", cwd=self.project)

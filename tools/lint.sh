@@ -43,21 +43,32 @@ join_sources() {
 }
 
 tidy() {
-  local includes status
+  local work flags kind file status
   # Sources include each other as "dtensor/...", which Bazel arranges with a link too.
-  includes=$(mktemp -d) && ln -s "$root" "$includes/dtensor" || return 1
-  printf '%s\0' "$@" | xargs -0 -P "$(nproc)" -I {} clang-tidy --quiet --config-file=.clang-tidy {} -- -std=c++20 \
-    -I"$includes" -iquote "$includes/dtensor" -iquote bazel-bin -isystem "$CONDA_PREFIX/include" -isystem "$cuda" -fno-caret-diagnostics \
-    -DDTENSOR_MPIRUN='"mpirun"' -DDTENSOR_LIBMPI='"libmpi.so"' -DDTENSOR_CUDA_LIBRARIES='"lib"' -DOMPI_SKIP_MPICXX \
-    --target=x86_64-conda-linux-gnu --gcc-toolchain="$CONDA_PREFIX" \
-    --sysroot="$CONDA_PREFIX/x86_64-conda-linux-gnu/sysroot"
+  work=$(mktemp -d) && ln -s "$root" "$work/dtensor" || return 1
+  flags=(-std=c++20 -I"$work" -iquote "$work/dtensor" -iquote bazel-bin -isystem "$CONDA_PREFIX/include" -isystem "$cuda"
+    -fno-caret-diagnostics -DOMPI_SKIP_MPICXX -DDTENSOR_MPIRUN='"mpirun"' -DDTENSOR_LIBMPI='"libmpi.so"'
+    -DDTENSOR_CUDA_LIBRARIES='"lib"' -DDTENSOR_NCCL_LIBRARIES='"lib"'
+    --target=x86_64-conda-linux-gnu --gcc-toolchain="$CONDA_PREFIX" --sysroot="$CONDA_PREFIX/x86_64-conda-linux-gnu/sysroot")
+  # The headers that the build precompiles.
+  ./dev bazel build //tools:library_headers //tools:test_headers --noshow_progress 2>/dev/null
+  for kind in library test; do
+    clang-22 "${flags[@]}" -xc++-header -fpch-instantiate-templates "bazel-bin/tools/${kind}_headers.h" -o "$work/$kind.pch" &
+  done
+  wait
+  # shellcheck disable=SC2016
+  for file in "$@"; do
+    [[ $file =~ _test|suite_|conformance_ ]] && kind="test" || kind=library
+    printf '%s\0' "$file" "$work/$kind.pch"
+  done | xargs -0 -n 2 -P "$(nproc)" bash -c \
+    'clang-tidy --quiet --config-file=.clang-tidy "${@: -2:1}" -- "${@:1:$#-2}" -include-pch "${@: -1}"' _ "${flags[@]}"
   status=$?
-  rm -r "$includes"
+  rm -r "$work"
   return $status
 }
 
 cpp='\.(cc|cu|h)$'
-starlark='(\.bzl|BUILD\.bazel|WORKSPACE)$'
+starlark='(\.bzl|\.bazel|WORKSPACE)$'
 python='\.py$'
 export RUFF_NO_CACHE=true
 if $fix; then

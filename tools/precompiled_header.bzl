@@ -36,7 +36,10 @@ def _precompiled_header(ctx):
         mnemonic = "CppPrecompile",
         use_default_shell_env = True,
     )
-    return [CcInfo(compilation_context = cc_common.create_compilation_context(headers = depset([header, compiled])))]
+    return [
+        DefaultInfo(files = depset([header])),
+        CcInfo(compilation_context = cc_common.create_compilation_context(headers = depset([header, compiled]))),
+    ]
 
 precompiled_header = rule(
     implementation = _precompiled_header,

@@ -162,7 +162,7 @@ class StoreMeeting final : public Meeting {
 absl::StatusOr<std::shared_ptr<Meeting>> MeetAtStore(Store* store, int rank, int size,
                                                      std::chrono::milliseconds timeout) {
   auto meeting = std::make_shared<StoreMeeting>(store, rank, size, timeout);
-  const absl::Status opened = meeting->Open();
+  absl::Status opened = meeting->Open();
   if (opened.ok()) return meeting;
   meeting->Abandon(opened);
   return opened;

@@ -14,8 +14,8 @@ namespace {
 
 static_assert(kSecretBytes == crypto_secretbox_KEYBYTES);
 
-const unsigned char* Bytes(const char* text) {
-  return reinterpret_cast<const unsigned char*>(text);
+const unsigned char* Bytes(std::string_view text) {
+  return reinterpret_cast<const unsigned char*>(text.data());
 }
 unsigned char* Bytes(char* text) { return reinterpret_cast<unsigned char*>(text); }
 
@@ -83,8 +83,8 @@ void SecureChannel::Send(std::string_view message) {
   const auto size = static_cast<uint32_t>(message.size() + crypto_secretbox_MACBYTES);
   outgoing_.append(reinterpret_cast<const char*>(&size), sizeof(size)).append(size, '\0');
   const std::string key = Derive("messages", is_server_);
-  crypto_secretbox_easy(Bytes(&outgoing_[outgoing_.size() - size]), Bytes(message.data()),
-                        message.size(), NonceOf(messages_sent_++).data(), Bytes(key.data()));
+  crypto_secretbox_easy(Bytes(&outgoing_[outgoing_.size() - size]), Bytes(message), message.size(),
+                        NonceOf(messages_sent_++).data(), Bytes(key));
   Flush();
 }
 
@@ -96,7 +96,7 @@ std::optional<std::string> SecureChannel::Take() {
   std::string message(size, '\0');
   const std::string key = Derive("messages", !is_server_);
   if (crypto_secretbox_open_easy(Bytes(message.data()), Bytes(&incoming_[sizeof(size)]), size,
-                                 NonceOf(messages_taken_++).data(), Bytes(key.data())) != 0) {
+                                 NonceOf(messages_taken_++).data(), Bytes(key)) != 0) {
     state_ = State::kClosed;
     was_trusted_ = false;
     return std::nullopt;

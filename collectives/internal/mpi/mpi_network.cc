@@ -14,13 +14,15 @@ using network::Network, network::Tag;
 // An MPI_Request is a pointer in some MPIs, and an int in others. Neither is ever 0.
 Network::Request FromMpi(MPI_Request request) {
   auto result = Network::Request::kNone;
-  if (request != MPI_REQUEST_NULL) std::memcpy(&result, &request, sizeof(MPI_Request));
+  if (request != MPI_REQUEST_NULL)
+    std::memcpy(&result, static_cast<void*>(&request), sizeof(MPI_Request));
   return result;
 }
 
 MPI_Request ToMpi(Network::Request request) {
   MPI_Request result = MPI_REQUEST_NULL;
-  if (request != Network::Request::kNone) std::memcpy(&result, &request, sizeof(MPI_Request));
+  if (request != Network::Request::kNone)
+    std::memcpy(static_cast<void*>(&result), &request, sizeof(MPI_Request));
   return result;
 }
 
