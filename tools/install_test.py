@@ -204,6 +204,7 @@ class Outside(unittest.TestCase):
     def test_a_module_depends_on_it(self):
         bazel = self.depend_by_git_url("MODULE.bazel")
         flags = [f"--registry={self.folder.as_uri()}", "--experimental_repository_disable_download"]
+        flags.append("--noenable_workspace")  # As in later Bazels.
         # Stand-ins for the modules that Bazel itself would download.
         (platforms,) = Path(TOOLCHAIN).glob("share/bazel/install/*/platforms")
         for name in BAZELS_OWN_MODULES:
