@@ -19,6 +19,16 @@ HEADLINES = [
         for size in ("64 MiB", "1 MiB", "4 KiB")
     ),
     ("five moves of 64 MiB", "redistribute", "64 MiB", MEAN, ["PyTorch"]),
+    *(
+        (
+            f"a training step at hidden {width}",
+            "training",
+            f"training, hidden {width}",
+            "f32",
+            ["PyTorch"],
+        )
+        for width in (512, 2048)
+    ),
 ]
 
 

@@ -43,7 +43,9 @@ def measure_operators() -> None:
 
 
 def measure_step(mesh: Any, width: int, tokens: int, case: str) -> None:
-    block = llama_block(width, tokens, DTYPES[case])
+    # Without oneDNN's bf16, PyTorch's matmul in it is a hundred times slower than in f32.
+    dtype = DTYPES[case] if torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
+    block = llama_block(width, tokens, DTYPES[case]).to(dtype)
     # With its input made a DTensor once, a module's gradients share one all-reduce.
     once = PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Replicate())
     plan = {"self_attn": once, "self_attn.[qkv]_proj": ColwiseParallel(), "mlp": once}
@@ -53,7 +55,7 @@ def measure_step(mesh: Any, width: int, tokens: int, case: str) -> None:
     # A fused step can't mix DTensors with plain tensors.
     groups = [{"params": [p for p in block.parameters() if p.dim() == dims]} for dims in (1, 2)]
     optimizer = torch.optim.AdamW(groups, lr=1e-3, fused=True)
-    values = noise((1, tokens, width), 1, 1).to(DTYPES[case])
+    values = noise((1, tokens, width), 1, 1).to(DTYPES[case]).to(dtype)
     x = values.clone().requires_grad_()
     digests: list[float] = []
 

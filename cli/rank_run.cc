@@ -4,7 +4,6 @@
 #include <chrono>
 #include <cstring>
 
-#include "absl/strings/str_format.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/checkpoint/files.h"
 #include "dtensor/checkpoint/safetensors.h"

@@ -8,7 +8,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "dtensor/base/hash.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "absl/strings/match.h"
-#include "absl/strings/strip.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/placement/internal/layout_json.h"

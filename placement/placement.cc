@@ -1,7 +1,5 @@
 #include "dtensor/placement/placement.h"
 
-#include <algorithm>
-
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
 #include "dtensor/base/status_util.h"

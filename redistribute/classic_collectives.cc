@@ -1,7 +1,5 @@
 // The calls of collectives/collectives.h. They are here because most are plans.
 
-#include <algorithm>
-
 #include "absl/strings/str_join.h"
 #include "dtensor/base/hash.h"
 #include "dtensor/base/status_util.h"

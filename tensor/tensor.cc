@@ -1,7 +1,6 @@
 #include "dtensor/tensor/tensor.h"
 
 #include <cstdlib>
-#include <optional>
 #include <utility>
 
 #include "absl/strings/str_join.h"

@@ -23,10 +23,10 @@ class Deadline {
   }
 
   // Between two tries: sleeps longer each time. Returns false, at once, if it has passed.
-  bool Nap() {
+  bool Nap(std::chrono::milliseconds longest = std::chrono::milliseconds(20)) {
     if (has_passed()) return false;
     std::this_thread::sleep_for(nap_);
-    nap_ = std::min<std::chrono::microseconds>(nap_ * 3 / 2, std::chrono::milliseconds(20));
+    nap_ = std::min<std::chrono::microseconds>(nap_ * 3 / 2, longest);
     return true;
   }
 

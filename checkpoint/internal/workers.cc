@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "dtensor/base/internal/result_bytes.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/collectives/collectives.h"
 
@@ -34,12 +35,11 @@ absl::StatusOr<std::vector<std::string>> Workers::Gather(std::string_view own) c
 
 absl::Status Workers::Agree(const absl::Status& own) const {
   if (size() == 1) return own;
-  const auto all = Gather(
-      own.ok() ? "" : absl::StrCat(std::string(1, static_cast<char>(own.code())), own.message()));
+  const auto all = Gather(own.ok() ? "" : EncodeResult(own));
   if (!all.ok()) return own.ok() ? all.status() : own;
   const auto first = std::ranges::find_if_not(*all, &std::string::empty);
   if (first == all->end()) return absl::OkStatus();
-  absl::Status failure(static_cast<absl::StatusCode>(first->front()), first->substr(1));
+  absl::Status failure = DecodeResult(*first).status();
   if (std::ranges::count(*all, *first) == size()) return failure;
   return WithContext(failure, absl::StrCat("rank ", first - all->begin()));
 }

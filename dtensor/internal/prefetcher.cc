@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "dtensor/base/status_util.h"
 #include "dtensor/dtensor/internal/cause.h"
 
 namespace dtensor {

@@ -1,7 +1,6 @@
 #include "dtensor/dtensor/ops/operator.h"
 
 #include "dtensor/base/status_util.h"
-#include "dtensor/base/text.h"
 #include "dtensor/collectives/internal/shared_error.h"
 #include "dtensor/dtensor/internal/cause.h"
 #include "dtensor/dtensor/internal/graph.h"

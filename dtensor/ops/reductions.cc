@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/dtensor/ops/internal/signature.h"

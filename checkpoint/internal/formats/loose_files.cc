@@ -39,10 +39,7 @@ absl::StatusOr<Paths> FindUsualNames(const Folder& folder, bool /*has_layout*/) 
         "adapter_model.safetensors", "adapter_model.bin", "diffusion_pytorch_model.safetensors",
         "diffusion_pytorch_model.bin"}) {
     Paths found = folder.Find({usual});
-    if (found.empty()) continue;
-    if (found.size() == 1 || !found[0].ends_with(".json")) return found;
-    return Invalid(Quoted(folder.path()), " has several indexes; name one, like ",
-                   Quoted(found[0]));
+    if (!found.empty()) return found;
   }
   return Paths();
 }

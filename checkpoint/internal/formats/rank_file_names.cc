@@ -1,7 +1,6 @@
 #include "dtensor/checkpoint/internal/formats/rank_file_names.h"
 
 #include <algorithm>
-#include <cstring>
 #include <filesystem>
 #include <map>
 #include <set>

@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "dtensor/base/status_util.h"
-#include "dtensor/base/text.h"
 #include "dtensor/checkpoint/internal/formats/chunks.h"
 #include "dtensor/checkpoint/internal/formats/torch_file.h"
 

@@ -3,7 +3,6 @@
 #include <cstring>
 #include <map>
 
-#include "absl/strings/str_join.h"
 #include "dtensor/base/internal/deadline.h"
 #include "dtensor/collectives/internal/bootstrap/secret.h"
 #include "dtensor/collectives/internal/bootstrap/store_values.h"

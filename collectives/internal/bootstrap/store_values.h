@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "dtensor/base/internal/result_bytes.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 
@@ -19,17 +20,6 @@ inline absl::StatusOr<int64_t> AddToValue(std::string_view value, int64_t amount
   DT_ASSIGN_OR_RETURN(int64_t sum, ParseInteger(value.empty() ? "0" : value, "the key's value"));
   if (__builtin_add_overflow(sum, amount, &sum)) return Invalid("the key's value would overflow");
   return sum;
-}
-
-// A status and a value as one string: the code in a byte, and then the value or the message.
-inline std::string EncodeResult(const absl::Status& status, std::string_view value = {}) {
-  return static_cast<char>(status.code()) + std::string(status.ok() ? value : status.message());
-}
-
-inline absl::StatusOr<std::string> DecodeResult(const std::string& encoded) {
-  if (encoded.empty()) return absl::DataLossError("the store gave an empty answer");
-  if (encoded[0] == '\0') return encoded.substr(1);
-  return absl::Status(static_cast<absl::StatusCode>(encoded[0]), encoded.substr(1));
 }
 
 }  // namespace dtensor

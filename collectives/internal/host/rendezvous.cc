@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "absl/strings/str_join.h"
+#include "dtensor/base/internal/result_bytes.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/collectives/internal/host/unix_socket.h"
@@ -53,9 +54,7 @@ class Host {
   absl::StatusOr<Membership> Meet() {
     absl::StatusOr<Membership> membership = Gather();
     if (membership.ok()) return membership;
-    const std::string answer =
-        static_cast<char>(membership.status().code()) + std::string(membership.status().message());
-    for (const Guest& guest : guests_) guest.socket.Send(answer);
+    for (const Guest& guest : guests_) guest.socket.Send(EncodeResult(membership.status()));
     return membership;
   }
 
@@ -73,7 +72,7 @@ class Host {
     std::erase_if(guests_, [](const Guest& guest) { return !guest.hello; });
     for (const Guest& guest : guests_) {
       const CoreShare share = CoreShare::Of(guest.hello->cores, cores);
-      guest.socket.Send('\0' + std::string(reinterpret_cast<const char*>(&share), sizeof(share)),
+      guest.socket.Send(EncodeResult({}, {reinterpret_cast<const char*>(&share), sizeof(share)}),
                         segment->file());
     }
     const Deadline deadline(self_.timeout);
@@ -174,11 +173,9 @@ absl::StatusOr<Membership> Visit(const Rendezvous& self) {
   const auto answer =
       host.Receive(Deadline(Deadline(self.timeout).left() + std::chrono::seconds(1)));
   if (!answer) return absl::UnavailableError("local rank 0 died or stalled while joining");
-  if (answer->text[0] != '\0') {
-    return absl::Status(static_cast<absl::StatusCode>(answer->text[0]), answer->text.substr(1));
-  }
+  DT_ASSIGN_OR_RETURN(const std::string share, DecodeResult(answer->text));
   Membership membership{.local_rank = self.local_rank, .world_size = self.world_size};
-  answer->text.copy(reinterpret_cast<char*>(&membership.cores), sizeof(membership.cores), 1);
+  share.copy(reinterpret_cast<char*>(&membership.cores), sizeof(membership.cores));
   DT_ASSIGN_OR_RETURN(membership.segment, Segment::Attach(answer->file, self.local_size));
   membership.segment->Join(self.local_rank);
   host.Send("joined");

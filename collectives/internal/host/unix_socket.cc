@@ -1,11 +1,9 @@
 #include "dtensor/collectives/internal/host/unix_socket.h"
 
 #include <poll.h>
-#include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstring>
 
 #include "absl/strings/str_cat.h"

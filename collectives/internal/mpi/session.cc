@@ -6,8 +6,8 @@
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
-#include <thread>
 
+#include "dtensor/base/internal/deadline.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/collectives/internal/network/network.h"
@@ -129,19 +129,15 @@ std::string Session::GatherPadded(std::string_view own, size_t bytes) const {
 }
 
 void Session::Await(MPI_Request& request) const {
-  const auto began = std::chrono::steady_clock::now();
-  for (int polls = 0;; ++polls) {
+  Deadline deadline(timeout_);
+  do {
     int is_done = 0;
     Check(MPI_Test(&request, &is_done, MPI_STATUS_IGNORE), "joining");
     if (is_done != 0) return;
-    const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - began;
-    if (waited >= timeout_) {
-      throw Error(absl::DeadlineExceededError(
-          absl::StrCat("rank ", rank_, " waited ", FormatSeconds(waited.count()),
-                       " for the others to join; every rank must call JoinWorld")));
-    }
-    std::this_thread::sleep_for(std::chrono::microseconds(std::min(polls / 4, 1000)));
-  }
+  } while (deadline.Nap(std::chrono::milliseconds(1)));
+  throw Error(absl::DeadlineExceededError(absl::StrCat(
+      "rank ", rank_, " waited ", FormatSeconds(std::chrono::duration<double>(timeout_).count()),
+      " for the others to join; every rank must call JoinWorld")));
 }
 
 }  // namespace dtensor::mpi

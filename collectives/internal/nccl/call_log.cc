@@ -2,9 +2,9 @@
 
 #include <array>
 #include <bit>
-#include <thread>
 
 #include "dtensor/base/hash.h"
+#include "dtensor/base/internal/deadline.h"
 #include "dtensor/base/status_util.h"
 
 namespace dtensor::nccl {
@@ -63,18 +63,14 @@ absl::StatusOr<std::vector<std::string>> CallLog::ShareNotes(std::string_view ow
   own.copy(PageOf(membership_.local_rank).note, kLongestNote);
   PageOf(membership_.local_rank).has_note = true;
   const RankInCall self{membership_.world_rank(), "joining"};
-  const auto began = std::chrono::steady_clock::now();
+  Deadline deadline(timeout);
   std::vector<std::string> notes;
   for (int rank = 0; rank < segment.size(); ++rank) {
     while (!PageOf(rank).has_note) {
       DT_RETURN_IF_ERROR(segment.status());
       const int awaited = segment.WorldRank(rank);
       if (segment.HasDied(rank)) return DeathError(awaited, self);
-      const auto waited = std::chrono::steady_clock::now() - began;
-      if (std::chrono::floor<std::chrono::milliseconds>(waited) >= timeout) {
-        return StallError(awaited, awaited, self, timeout);
-      }
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      if (!deadline.Nap()) return StallError(awaited, awaited, self, timeout);
     }
     notes.emplace_back(PageOf(rank).note, own.size());
   }

@@ -5,8 +5,8 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "dtensor/base/internal/deadline.h"
 #include "dtensor/base/status_util.h"
-#include "dtensor/base/text.h"
 #include "dtensor/tensor/internal/cuda/runtime.h"
 
 namespace dtensor::nccl {
@@ -176,15 +176,10 @@ void Connection::EndGuard() {
 
 bool Connection::AwaitDepartures() const {
   const Segment& segment = *membership().segment;
-  const auto began = std::chrono::steady_clock::now();
+  Deadline deadline(timeout_);
   for (int rank = 0; rank < segment.size(); ++rank) {
     while (!segment.HasLeft(rank)) {
-      const auto waited = std::chrono::steady_clock::now() - began;
-      if (segment.is_poisoned() || segment.HasDied(rank) ||
-          std::chrono::floor<std::chrono::milliseconds>(waited) >= timeout_) {
-        return false;
-      }
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      if (segment.is_poisoned() || segment.HasDied(rank) || !deadline.Nap()) return false;
     }
   }
   return !segment.is_poisoned();

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <memory>
 #include <string>
 
 #include "dtensor/collectives/internal/bootstrap/backends.h"

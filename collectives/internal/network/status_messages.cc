@@ -5,6 +5,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "dtensor/base/internal/deadline.h"
+#include "dtensor/base/internal/result_bytes.h"
 #include "dtensor/collectives/internal/pairing.h"
 
 namespace dtensor::network {
@@ -51,8 +52,7 @@ void StatusMessages::Poll() {
     const std::string& text = message->text;
     if (text[0] != kWaiting) {
       membership_.segment->ClaimReport();
-      membership_.segment->Poison(
-          absl::Status(static_cast<absl::StatusCode>(text[0]), text.substr(1)));
+      membership_.segment->Poison(DecodeResult(text).status());
     } else if (int awaited = 0; absl::SimpleAtoi(text.substr(1), &awaited)) {
       awaited_by_[message->sender] = awaited;
     }
@@ -62,8 +62,7 @@ void StatusMessages::Poll() {
 void StatusMessages::ReportFailure() {
   Segment& segment = *membership_.segment;
   if (!segment.is_poisoned() || !segment.ClaimReport()) return;
-  const absl::Status cause = segment.status();
-  Send(static_cast<char>(cause.code()) + std::string(cause.message()), /*to_this_host=*/false);
+  Send(EncodeResult(segment.status()), /*to_this_host=*/false);
   const std::lock_guard lock(mutex_);
   for (Deadline deadline(kLongestFlush); !AreAllSent() && deadline.Nap();) {
   }

@@ -1,6 +1,5 @@
 #include "dtensor/collectives/internal/ucx/worker.h"
 
-#include <algorithm>
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"

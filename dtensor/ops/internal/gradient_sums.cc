@@ -1,6 +1,5 @@
 #include "dtensor/dtensor/ops/internal/gradient_sums.h"
 
-#include "dtensor/base/status_util.h"
 #include "dtensor/dtensor/ops/internal/scaling.h"
 #include "dtensor/tensor/internal/math/math.h"
 

@@ -1,7 +1,5 @@
 #include "dtensor/dtensor/ops/internal/replicas.h"
 
-#include <algorithm>
-
 #include "dtensor/dtensor/internal/agreement.h"
 #include "dtensor/dtensor/internal/cause.h"
 #include "dtensor/tensor/internal/math/math.h"
