@@ -3,6 +3,7 @@
 // The whole public API.
 
 #include "dtensor/base/hash.h"
+#include "dtensor/base/interrupt.h"
 #include "dtensor/base/json_writer.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"

@@ -1,9 +1,11 @@
 """Runs the contenders' programs, each of which prints rows of JSON."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -38,6 +40,31 @@ def script(module: str, *arguments: str | Path) -> Command:
 def python(module: str, *arguments: str) -> Command:
     peers = ["peers", "--jax"] if module.startswith("jax") else ["peers"]
     return [*KEEP_PAGES, ROOT / "dev", *peers, "python", "-B", "-m", f"bench.{module}", *arguments]
+
+
+@functools.cache
+def _installed_wheel() -> tempfile.TemporaryDirectory[str]:
+    folder = tempfile.TemporaryDirectory()
+    wheel = subprocess.check_output([ROOT / "dev", "wheel", folder.name], text=True).strip()
+    run(
+        [
+            ROOT / "dev",
+            "peers",
+            "python",
+            "-m",
+            "pip",
+            "install",
+            "--no-index",
+            "--target",
+            folder.name,
+            wheel,
+        ]
+    )
+    return folder
+
+
+def with_wheel(module: str, *arguments: str) -> Command:
+    return ["env", f"PYTHONPATH={_installed_wheel().name}", *python(module, *arguments)]
 
 
 def run(command: Command) -> list[Row]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from bench.programs import Command, bare, mpi, ours, python, run, script
+from bench.programs import Command, bare, mpi, ours, python, run, script, with_wheel
 
 SIDES = ["32", "512", "4096"]
 SIZES = ["4 KiB", "1 MiB", "64 MiB"]
@@ -102,6 +102,46 @@ SUITES = {
         ],
         # A step's loss, times the norm of the input's gradient. bf16 has 8 bits.
         tolerances={"f32": 1e-4, "bf16": 2**-7},
+    ),
+    "torch-collectives": Suite(
+        lambda: [with_wheel("wheel_collectives", "gloo")],
+        [
+            Comparison(size, "gloo", target, target)
+            for size, target in zip(SIZES, (15, 5, 3), strict=True)
+        ],
+    ),
+    "torch-all-reduce": Suite(
+        lambda: [with_wheel("wheel_collectives", "deepspeed")],
+        [
+            Comparison("all-reduce", "DeepSpeed", case_target=1),
+            Comparison("all-reduce", "DeepSpeed", ours="dtensor, by torch.distributed"),
+        ],
+    ),
+    "torch-moves": Suite(
+        lambda: [with_wheel("wheel_moves", "backend")],
+        [Comparison("five moves, 64 MiB", "PyTorch", 8)],
+    ),
+    "torch-moves-on-gloo": Suite(
+        lambda: [with_wheel("wheel_moves", "gloo")],
+        [Comparison("2x2 on gloo, 16 MiB", "PyTorch", 2.2, 0.9)],
+    ),
+    "torch-llama": Suite(
+        lambda: [with_wheel("wheel_models", "llama")],
+        [
+            Comparison("an FSDP2 step", "gloo", case_target=1.2),
+            Comparison("a tensor-parallel token", "gloo", case_target=2),
+            Comparison(
+                "a tensor-parallel token", "gloo", case_target=2, ours="dtensor, accelerated"
+            ),
+        ],
+    ),
+    "torch-checkpoints": Suite(
+        lambda: [with_wheel("wheel_models", "dcp")],
+        [
+            Comparison("saving", "PyTorch", case_target=2),
+            Comparison("saving", "write and fsync"),
+            Comparison("loading on another mesh", "PyTorch", case_target=3),
+        ],
     ),
     "overlap": Suite(lambda: [ours("overlap")], [Comparison("shared memory", "dtensor, blocking")]),
     "slow-link": Suite(

@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -48,7 +48,21 @@ class Move:
         )
 
 
-def measure(work: str, case: str, moves: Sequence[Move]) -> None:
+def by_pytorch(moves: Sequence[Move]) -> list[Any]:
+    # Those of a batch are all started before any is waited for.
+    started = [m.source.redistribute(placements=m.target, async_op=len(moves) > 1) for m in moves]
+    parts = [tensor.to_local() for tensor in started]
+    return [part.wait() if hasattr(part, "wait") else part for part in parts]
+
+
+def measure(
+    work: str,
+    case: str,
+    moves: Sequence[Move],
+    contender: str = "PyTorch",
+    way: Callable[[Sequence[Move]], list[Any]] = by_pytorch,
+    most_crowded_repeats: int = 9,
+) -> None:
     def rewrite(repeat: int) -> None:
         for move in moves:
             torch.mul(move.original, (-1) ** repeat, out=move.source.to_local())
@@ -57,12 +71,7 @@ def measure(work: str, case: str, moves: Sequence[Move]) -> None:
 
     def redistribute() -> list[Any]:
         starts.append(time.perf_counter() * 1e6)
-        # Those of a batch are all started before any is waited for.
-        started = [
-            m.source.redistribute(placements=m.target, async_op=len(moves) > 1) for m in moves
-        ]
-        parts = [tensor.to_local() for tensor in started]
-        return [part.wait() if hasattr(part, "wait") else part for part in parts]
+        return way(moves)
 
     def check(repeat: int, results: list[Any]) -> None:
         for move, result in zip(moves, results, strict=True):
@@ -71,7 +80,7 @@ def measure(work: str, case: str, moves: Sequence[Move]) -> None:
     repeats = peer.repeats_for(sum(4 * move.source.numel() for move in moves))
     with torch.no_grad():
         times = peer.time_repeats(
-            repeats if dist.get_world_size() == 2 else min(repeats, 9),
+            repeats if dist.get_world_size() == 2 else min(repeats, most_crowded_repeats),
             rewrite,
             dist.barrier,
             redistribute,
@@ -81,7 +90,7 @@ def measure(work: str, case: str, moves: Sequence[Move]) -> None:
     own = torch.tensor(starts[peer.WARM_UPS :], dtype=torch.float64)
     firsts = own.clone()
     dist.all_reduce(firsts, dist.ReduceOp.MIN)
-    report_slowest(work, case, (own - firsts + torch.tensor(times)).tolist())
+    report_slowest(work, case, (own - firsts + torch.tensor(times)).tolist(), None, contender)
 
 
 def measure_cases() -> None:

@@ -1,4 +1,4 @@
-"""Starts PyTorch's ranks on gloo, over the loopback interface."""
+"""Starts PyTorch's ranks over the loopback interface."""
 
 import os
 import tempfile
@@ -11,12 +11,12 @@ import torch.multiprocessing
 from bench import peer
 
 
-def on_ranks(count: int, body: Callable[[], None]) -> None:
+def on_ranks(count: int, body: Callable[[], None], backend: str = "gloo") -> None:
     """Each rank has one compute thread. None is bound, since gloo has threads of its own."""
 
     def run(rank: int, folder: str) -> None:
         torch.set_num_threads(1)
-        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
+        dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=count)
         body()
         dist.barrier()
         dist.destroy_process_group()
@@ -27,9 +27,13 @@ def on_ranks(count: int, body: Callable[[], None]) -> None:
 
 
 def report_slowest(
-    work: str, case: str, times: Sequence[float], check: float | None = None
+    work: str,
+    case: str,
+    times: Sequence[float],
+    check: float | None = None,
+    contender: str = "PyTorch",
 ) -> None:
     slowest = torch.tensor(times, dtype=torch.float64)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
-        peer.report(work, case, "PyTorch", slowest.tolist(), check)
+        peer.report(work, case, contender, slowest.tolist(), check)

@@ -2,6 +2,7 @@
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
+#include "dtensor/checkpoint/internal/formats/other_entries.h"
 #include "dtensor/checkpoint/internal/formats/readers.h"
 #include "dtensor/checkpoint/internal/reading.h"
 
@@ -77,6 +78,22 @@ absl::Status Checkpoint::ReadBox(std::string_view name, const Box& box,
                    "]");
   }
   return FillTensors(*contents_, {{item, box, destination}}, nullptr, {.threads = 1});
+}
+
+absl::StatusOr<std::string> Checkpoint::ReadOtherEntry(std::string_view name) const {
+  const Item* found = FindItem(contents_->items, name);
+  if (found == nullptr || found->is_tensor() || (!found->values && !found->read_plain))
+    return absl::NotFoundError("the checkpoint has no value for entry " + Quoted(name));
+  Item item = *found;
+  DT_RETURN_IF_ERROR(item.problem);
+  if (item.values == nullptr) DT_RETURN_IF_ERROR(EncodeOpaqueEntry(item));
+  std::string bytes(item.bytes(), '\0');
+  DT_ASSIGN_OR_RETURN(const Tensor view, Tensor::Borrow(bytes.data(), item.shape, DType::kU8));
+  Checksums checksums(*contents_->store);
+  const absl::Status read =
+      FillTensors(*contents_, {{&item, Box::Whole(item.shape), view}}, &checksums, {.threads = 1});
+  DT_RETURN_IF_ERROR(UnlessChanged(*contents_, read.ok() ? checksums.Check() : read));
+  return bytes;
 }
 
 absl::Status Checkpoint::Verify(const StreamingOptions& options) const {

@@ -67,6 +67,8 @@ class Checkpoint {
   // dtype and any strides.
   absl::Status ReadBox(std::string_view name, const Box& box, const Tensor& destination) const;
 
+  // One of OtherEntries(), as torch.save writes it. Outside a DCP, only plain values can be read.
+  absl::StatusOr<std::string> ReadOtherEntry(std::string_view name) const;
   // Checks that it is whole, reads everything, checks every checksum, and compares all replicas.
   absl::Status Verify(const StreamingOptions& options = {}) const;
 

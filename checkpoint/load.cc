@@ -11,6 +11,7 @@
 #include "dtensor/checkpoint/internal/training_state.h"
 #include "dtensor/checkpoint/internal/workers.h"
 #include "dtensor/checkpoint/state_dict.h"
+#include "dtensor/models/internal/casting.h"
 #include "dtensor/models/internal/layout_chooser.h"
 #include "dtensor/models/internal/transforms.h"
 
@@ -21,8 +22,8 @@ using namespace checkpoint;
 
 // With `state`, only the chunks that this rank has pieces of can be read.
 absl::StatusOr<Contents> Open(const std::string& path, const LoadOptions& options,
-                              const StateDict* state) {
-  SourceOptions source{options.source};
+                              const StateDict* state, bool will_read_others = false) {
+  SourceOptions source{.open = options.source, .will_read_others = will_read_others};
   if (state != nullptr && options.transforms.empty()) {
     source.will_read = [state](const std::string& name, const Box& box) {
       const auto found = state->find(name);
@@ -35,6 +36,15 @@ absl::StatusOr<Contents> Open(const std::string& path, const LoadOptions& option
   DT_ASSIGN_OR_RETURN(Contents contents, OpenContents(path, source));
   DT_RETURN_IF_ERROR(CheckLayoutWasNeeded(options.source, contents));
   DT_RETURN_IF_ERROR(ApplyTransforms(options.transforms, contents));
+  if (!options.converts_floats || state == nullptr) return contents;
+  for (Item& item : contents.items) {
+    const auto wanted = state->find(item.name);
+    // Float8 is left out, since its values mean nothing without their scales.
+    if (wanted == state->end() || std::max(item.type->dtype, wanted->second.dtype()) > DType::kBF16)
+      continue;
+    DT_ASSIGN_OR_RETURN(
+        item, WithContext(Cast(item, wanted->second.dtype()), "tensor " + Quoted(wanted->first)));
+  }
   return contents;
 }
 
@@ -107,6 +117,12 @@ absl::StatusOr<StateDict> MakeTensors(World& world, Contents& contents, const st
 }
 
 }  // namespace
+
+absl::StatusOr<Checkpoint> OutlineCheckpoint(const std::string& path, const LoadOptions& options) {
+  const StateDict nothing;
+  DT_ASSIGN_OR_RETURN(Contents contents, Open(path, options, &nothing, /*will_read_others=*/true));
+  return Checkpoint(std::move(contents));
+}
 
 absl::Status LoadStateDictInto(World& world, const std::string& path, const StateDict& state,
                                const LoadOptions& options) {

@@ -82,6 +82,32 @@ absl::StatusOr<std::vector<Item>> GatherItems(const Workers& workers, const Stat
   return items;
 }
 
+// Adds what the options say of state that comes from PyTorch.
+absl::Status AddPyTorchState(const Workers& workers, const SaveOptions& options,
+                             std::vector<Item>& items) {
+  Hasher hasher;
+  for (const auto& [name, bytes] : options.other_entries) hasher.AddBytes(name).Add(bytes.size());
+  for (const auto& [name, type] : options.stored_types) hasher.AddBytes(name).AddBytes(type);
+  DT_ASSIGN_OR_RETURN(const bool are_equal, workers.AreEqual(hasher.value()));
+  if (!are_equal)
+    return Invalid("the ranks give different other_entries or stored_types; give each the same");
+  for (const auto& [name, bytes] : options.other_entries)
+    items.push_back({.name = name, .kind = Item::Kind::kOpaque, .shape = {std::ssize(bytes)}});
+  for (Item& item : items) {
+    if (const auto path = options.paths.find(item.name); path != options.paths.end())
+      item.path = path->second;
+    const auto named = options.stored_types.find(item.name);
+    if (named == options.stored_types.end()) continue;
+    const StoredType* type = StoredType::Find(&StoredType::name, named->second);
+    if (type == nullptr || type->dtype != item.type->dtype || type->lanes != 1) {
+      return Invalid("tensor ", Quoted(item.name), " is ", item.Describe(), ", which can't carry ",
+                     Quoted(named->second));
+    }
+    item.type = type;
+  }
+  return SortItems(items);
+}
+
 }  // namespace
 
 class PendingSave::Job {
@@ -126,6 +152,7 @@ class PendingSave::Job {
     DT_ASSIGN_OR_RETURN(StateDict state, WithoutPartials(given));
     DT_ASSIGN_OR_RETURN(state, WithStoredRandomStream(world_, workers_, std::move(state)));
     DT_ASSIGN_OR_RETURN(contents_.items, GatherItems(workers_, state));
+    DT_RETURN_IF_ERROR(AddPyTorchState(workers_, options_, contents_.items));
     const OutputPlace place{Staging::PathFor(path), path};
     DT_ASSIGN_OR_RETURN(const bool is_one_path,
                         workers_.AreEqual(Hasher().AddBytes(place.staged).value()));
@@ -149,6 +176,13 @@ class PendingSave::Job {
     }
     for (size_t index = 0; index < contents_.items.size(); ++index) {
       const Item& item = contents_.items[index];
+      if (!item.is_tensor()) {
+        if (workers_.rank() != 0) continue;
+        const Tensor bytes = Tensor::Empty(item.shape, DType::kU8);
+        std::ranges::copy(options_.other_entries.at(item.name), bytes.data<uint8_t>());
+        chunks_.push_back({index, Box::Whole(item.shape), bytes});
+        continue;
+      }
       const auto held = state.find(item.name);
       if (held == state.end()) {
         if (!item.layout->mesh().Contains(workers_.rank())) continue;

@@ -5,9 +5,11 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "dtensor/checkpoint/checkpoint.h"
 #include "dtensor/checkpoint/options.h"
 #include "dtensor/dtensor/distributed_tensor.h"
 
@@ -27,6 +29,13 @@ struct SaveOptions {
   // Waits until the checkpoint is on the disk before it is renamed into place.
   bool sync = true;
   StreamingOptions streaming = {};
+  // The rest are for state that comes from PyTorch. Every rank gives them for all ranks' entries.
+  // What is not a tensor, as torch.save writes it.
+  std::map<std::string, std::string> other_entries = {};
+  // Where an entry stood in a nested state dict: keys, and positions in lists.
+  std::map<std::string, std::vector<std::variant<std::string, int64_t>>> paths = {};
+  // For integer tensors that carry a type that dtensor lacks: its name, like "u32" or "c64".
+  std::map<std::string, std::string> stored_types = {};
 };
 
 // Writes a folder in PyTorch's DCP format, whole or not at all. Replicas are written once, by
@@ -64,7 +73,15 @@ struct LoadOptions {
   StreamingOptions streaming = {};
   // Called on every rank with each warning. By default, rank 0 prints them to standard error.
   std::function<void(const std::string&)> on_warning = nullptr;
+  // Converts among f64, f32, f16 and bf16 where a tensor's dtype is not the stored one. A value
+  // that doesn't fit is an error.
+  bool converts_floats = false;
 };
+
+// Not collective. The checkpoint as a load sees it, after its transforms, without the look at every
+// chunk that Checkpoint::Open takes. Only its entries that aren't tensors may be read.
+absl::StatusOr<Checkpoint> OutlineCheckpoint(const std::string& path,
+                                             const LoadOptions& options = {});
 
 // Fills the tensors of `state` from a checkpoint in any format, which may have others too. Each
 // rank reads only its own pieces, and together they check the checksums. After a failure the

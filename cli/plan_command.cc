@@ -3,6 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
+#include "dtensor/checkpoint/files.h"
 #include "dtensor/cli/commands.h"
 #include "dtensor/cli/plan_text.h"
 #include "dtensor/cli/quantities.h"
@@ -70,7 +71,10 @@ absl::Status PlanCommand(const Arguments& arguments, const Streams& streams) {
     options.rank = static_cast<int>(rank);
   }
   DT_ASSIGN_OR_RETURN(const PlanReport report, PlanReport::Create(moves.plans, costs));
-  if (arguments.svg) DT_RETURN_IF_ERROR(WritePlanSvg(moves, report, *arguments.svg));
+  if (arguments.svg) {
+    DT_ASSIGN_OR_RETURN(const std::string picture, PlanAsSvg(moves, report));
+    DT_RETURN_IF_ERROR(WithContext(WriteFile(*arguments.svg, picture), "--svg"));
+  }
 
   if (arguments.json) {
     PrintNotes(workload.notes, streams.err);

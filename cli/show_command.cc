@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
+#include "dtensor/checkpoint/files.h"
 #include "dtensor/cli/commands.h"
 #include "dtensor/cli/plan_text.h"
 #include "dtensor/cli/svg_pictures.h"
@@ -106,7 +107,8 @@ absl::Status ShowCommand(const Arguments& arguments, const Streams& streams) {
                       list.LayOut(arguments.layout, "the layout"));
   const std::vector<TensorDescription> tensors = list.Tensors();
   const std::vector<TitledLayout> kinds = GroupEqualLayouts(tensors, layouts);
-  if (arguments.svg) DT_RETURN_IF_ERROR(WriteLayoutsSvg(kinds, *arguments.svg));
+  if (arguments.svg)
+    DT_RETURN_IF_ERROR(WithContext(WriteFile(*arguments.svg, LayoutsAsSvg(kinds)), "--svg"));
 
   if (arguments.json) {
     PrintNotes(list.warnings(), streams.err);

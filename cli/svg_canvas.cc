@@ -4,9 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
-#include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/checkpoint/files.h"
 
 namespace dtensor::cli {
 namespace {
@@ -51,8 +49,8 @@ void SvgCanvas::Arrow(double from_x, double to_x, double y) {
       from_x, y, to_x);
 }
 
-absl::Status SvgCanvas::Save(const std::string& path) const {
-  const std::string document = absl::StrFormat(
+std::string SvgCanvas::Document() const {
+  return absl::StrFormat(
       R"svg(<svg xmlns="http://www.w3.org/2000/svg" width="%1$.0f" height="%2$.0f" viewBox="0 0 %1$.0f %2$.0f" font-family="DejaVu Sans Mono, Menlo, Consolas, monospace">
 <rect width="100%%" height="100%%" fill="white"/>
 <g transform="translate(%3$g %3$g)">
@@ -60,7 +58,6 @@ absl::Status SvgCanvas::Save(const std::string& path) const {
 </svg>
 )svg",
       width_ + 2 * kMargin, height_ + 2 * kMargin, kMargin, body_);
-  return WithContext(WriteFile(path, document), "--svg");
 }
 
 void SvgCanvas::Cover(double x, double y) {

@@ -3,8 +3,6 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/status.h"
-
 namespace dtensor::cli {
 
 // An SVG document that grows to fit what is drawn on it. Text stays text.
@@ -35,7 +33,7 @@ class SvgCanvas {
   void Text(double x, double y, std::string_view text, const TextStyle& style);
   void Arrow(double from_x, double to_x, double y);
 
-  absl::Status Save(const std::string& path) const;
+  std::string Document() const;
 
  private:
   void Cover(double x, double y);

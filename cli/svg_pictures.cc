@@ -210,7 +210,7 @@ double DrawSteps(SvgCanvas& canvas, double y, const Plan& plan, const std::vecto
 
 }  // namespace
 
-absl::Status WriteLayoutsSvg(const std::vector<TitledLayout>& layouts, const std::string& path) {
+std::string LayoutsAsSvg(const std::vector<TitledLayout>& layouts) {
   SvgCanvas canvas;
   double y = 0;
   for (const auto& [title, layout] : layouts) {
@@ -219,11 +219,10 @@ absl::Status WriteLayoutsSvg(const std::vector<TitledLayout>& layouts, const std
     y = kLine + DrawPatches(canvas, kGutter, y + kLine, PatchesOf(layout, plane), plane,
                             layout.layout().ToString());
   }
-  return canvas.Save(path);
+  return canvas.Document();
 }
 
-absl::Status WritePlanSvg(const PlanFile& moves, const PlanReport& report,
-                          const std::string& path) {
+absl::StatusOr<std::string> PlanAsSvg(const PlanFile& moves, const PlanReport& report) {
   SvgCanvas canvas;
   double y = 0;
   for (const std::vector<size_t>& group : GroupEqualPlans(moves.plans)) {
@@ -241,7 +240,7 @@ absl::Status WritePlanSvg(const PlanFile& moves, const PlanReport& report,
                   plane);
     y = kLine / 2 + DrawSteps(canvas, y, plan, report.steps[group.front()], plane);
   }
-  return canvas.Save(path);
+  return canvas.Document();
 }
 
 }  // namespace dtensor::cli

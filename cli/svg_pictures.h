@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "dtensor/redistribute/plan_file.h"
 
 namespace dtensor::cli {
@@ -14,10 +14,10 @@ struct TitledLayout {
 };
 
 // Draws who holds what, to scale.
-absl::Status WriteLayoutsSvg(const std::vector<TitledLayout>& layouts, const std::string& path);
+std::string LayoutsAsSvg(const std::vector<TitledLayout>& layouts);
 
 // For each kind of tensor and each step, draws the layout before, the traffic between ranks, and
 // the layout after.
-absl::Status WritePlanSvg(const PlanFile& moves, const PlanReport& report, const std::string& path);
+absl::StatusOr<std::string> PlanAsSvg(const PlanFile& moves, const PlanReport& report);
 
 }  // namespace dtensor::cli

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
@@ -43,6 +44,11 @@ absl::StatusOr<Tensor> AllToAllSingle(World& world, GroupView group, const Tenso
                                       absl::Span<const int64_t> input_split_sizes = {},
                                       absl::Span<const int64_t> output_split_sizes = {});
 
+// Sends `inputs[i]` to member i, and fills `outputs[i]` from it. A tensor has the shape and dtype
+// of its counterpart, and `Tensor()` at both ends moves nothing, so this also gathers and scatters.
+absl::Status AllToAll(World& world, GroupView group, absl::Span<const Tensor> inputs,
+                      absl::Span<const Tensor> outputs);
+
 // Overwrites each member's tensor with that of world rank `root`.
 absl::Status Broadcast(World& world, GroupView group, const Tensor& tensor, int root);
 
@@ -56,8 +62,19 @@ absl::Status SendReceive(World& world, const Tensor& input, int to, const Tensor
 // Returns when every member has called it.
 absl::Status Barrier(World& world, GroupView group);
 
-// The same calls, started in the background, in the order issued. `output` is the caller's, with
-// the result's shape and dtype and any strides. It may overlap `input`, which is then copied aside.
+// The same calls, into the caller's `output`, which has the result's shape and dtype and any
+// strides. It may overlap `input`, which is then copied aside.
+absl::Status AllGatherInto(World& world, GroupView group, const Tensor& input, const Tensor& output,
+                           int dim = 0, absl::Span<const int64_t> sizes = {});
+absl::Status ReduceScatterInto(World& world, GroupView group, const Tensor& input,
+                               const Tensor& output, Reduction reduction = Reduction::kSum,
+                               int dim = 0, absl::Span<const int64_t> sizes = {});
+absl::Status AllToAllSingleInto(World& world, GroupView group, const Tensor& input,
+                                const Tensor& output,
+                                absl::Span<const int64_t> input_split_sizes = {},
+                                absl::Span<const int64_t> output_split_sizes = {});
+
+// And started in the background, in the order issued.
 Handle AllGatherAsync(World& world, GroupView group, const Tensor& input, const Tensor& output,
                       int dim = 0, absl::Span<const int64_t> sizes = {});
 Handle ReduceScatterAsync(World& world, GroupView group, const Tensor& input, const Tensor& output,
@@ -70,6 +87,8 @@ Handle AllReduceInPlaceAsync(World& world, GroupView group, const Tensor& tensor
 Handle AllToAllSingleAsync(World& world, GroupView group, const Tensor& input, const Tensor& output,
                            absl::Span<const int64_t> input_split_sizes = {},
                            absl::Span<const int64_t> output_split_sizes = {});
+Handle AllToAllAsync(World& world, GroupView group, std::vector<Tensor> inputs,
+                     std::vector<Tensor> outputs);
 Handle BroadcastAsync(World& world, GroupView group, const Tensor& tensor, int root);
 Handle SendAsync(World& world, const Tensor& input, int peer);
 Handle ReceiveAsync(World& world, const Tensor& output, int peer);

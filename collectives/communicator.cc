@@ -40,7 +40,8 @@ absl::StatusOr<Backend> ParseBackend(std::string_view name) {
 Communicator::Communicator(std::unique_ptr<Transport> transport)
     : transport_(std::move(transport)),
       device_(transport_->allocator().device()),
-      queue_(std::make_shared<CallQueue>()) {}
+      queue_(std::make_shared<CallQueue>(
+          [this](const absl::Status& cause) { Poison(cause).IgnoreError(); })) {}
 
 Communicator::~Communicator() { queue_->Stop(); }
 
@@ -52,6 +53,15 @@ CommunicatorStats Communicator::stats() const { return transport_->stats(); }
 int Communicator::compute_threads() const { return transport_->compute_threads(); }
 int64_t Communicator::round_bytes() const { return transport_->round_bytes(); }
 absl::Status Communicator::status() const { return transport_->status(); }
+
+absl::Status Communicator::SetTimeout(std::chrono::milliseconds timeout) {
+  if (timeout.count() <= 0) return Invalid("the timeout must be more than 0");
+  return transport_->SetTimeout(timeout);
+}
+
+bool Communicator::HasGone(int peer) {
+  return peer >= 0 && peer < size() && transport_->HasGone(peer);
+}
 
 absl::Status Communicator::Poison(const absl::Status& cause) {
   const absl::Status failure =

@@ -132,6 +132,9 @@ class Communicator {
   absl::Status Poison(const absl::Status& cause);
   // OK, or the first cause. Thread-safe.
   absl::Status status() const;
+  // Internal. See World.
+  absl::Status SetTimeout(std::chrono::milliseconds timeout);
+  bool HasGone(int peer);
 
  private:
   absl::Status RunNow(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,

@@ -221,7 +221,8 @@ class Joiner {
                       .local_rank = launcher_.local_rank,
                       .local_size = launcher_.local_size,
                       .settings = Settings(launcher_.size),
-                      .timeout = world_.timeout}
+                      .timeout = world_.timeout,
+                      .arena_bytes = world_.arena_bytes}
         .Meet();
   }
 
@@ -248,7 +249,8 @@ class Joiner {
     Rendezvous rendezvous{.job = Hasher().Add(all[0].random).Add(hosts.HostOf(rank)).value(),
                           .world_rank = rank,
                           .world_size = size,
-                          .timeout = world_.timeout};
+                          .timeout = world_.timeout,
+                          .arena_bytes = world_.arena_bytes};
     for (int other = 0; other < size; ++other) {
       if (hosts.HostOf(other) != hosts.HostOf(rank)) continue;
       rendezvous.local_rank += other < rank ? 1 : 0;

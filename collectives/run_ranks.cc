@@ -175,7 +175,7 @@ absl::Status RunAsProcesses(const Job& job) {
 
 absl::Status RunRanks(int count, const std::function<absl::Status(World&)>& body,
                       const RunOptions& options) {
-  DT_ASSIGN_OR_RETURN(auto segment, Segment::Create(count));
+  DT_ASSIGN_OR_RETURN(auto segment, Segment::Create(count, options.world.arena_bytes));
   DT_RETURN_IF_ERROR(CheckOptions(options.world, count));
   if (options.backend == Backend::kMpi) {
     return Invalid("RunRanks can't start MPI; call JoinWorld in a program that mpirun starts");

@@ -47,6 +47,9 @@ struct WorldOptions {
   bool check_calls = false;
   // Lets NCCL ranks share a GPU, by making NCCL take them for different hosts. Slow: for tests.
   bool share_gpus = false;
+  // The most that a rank's arena may hold; if 0, all the memory there is. Every rank of a host
+  // reserves addresses for all their arenas, so a program with many worlds should limit it.
+  int64_t arena_bytes = 0;
 };
 
 // One rank's membership of a job: its number, its memory, its communicator and its caches. Nothing
@@ -84,6 +87,13 @@ class World {
   absl::Status status() const { return communicator_.status(); }
   // Tells the other ranks that this one can't go on. Returns the first cause.
   absl::Status Poison(const absl::Status& cause) { return communicator_.Poison(cause); }
+  // Changes this rank's timeout, for the call that is running too. Thread-safe. Not on nccl.
+  absl::Status SetTimeout(std::chrono::milliseconds timeout) {
+    return communicator_.SetTimeout(timeout);
+  }
+  // Whether that rank is known to have died or to have ended its world. Thread-safe. Only shm and
+  // ucx find that out between calls.
+  bool HasGone(int rank) { return communicator_.HasGone(rank); }
 
   // Internal. This rank's one object of type T, made on first use. Later layers keep their caches
   // here.

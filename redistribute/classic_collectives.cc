@@ -191,13 +191,50 @@ absl::Status BuildAllToAll(Builder& call, GroupView group, const Tensor& input,
 }
 
 // Every argument here is this rank's own, so the others can't know of a mistake in any of them.
-Prepared PrepareAllToAll(World& world, GroupView group, const Tensor& input,
-                         absl::Span<const int64_t> sent, absl::Span<const int64_t> received) {
+Prepared PrepareAllToAllSingle(World& world, GroupView group, const Tensor& input,
+                               absl::Span<const int64_t> sent, absl::Span<const int64_t> received) {
   return FindOrBuild(world, CallKey("all_to_all_single", group, input).Add(sent).Add(received),
                      group, input.dtype(), [&](Builder& call) {
                        const absl::Status built = BuildAllToAll(call, group, input, sent, received);
                        return built.ok() ? built : call.Poison(built);
                      });
+}
+
+Prepared PrepareAllToAll(World& world, GroupView group, absl::Span<const Tensor> inputs,
+                         absl::Span<const Tensor> outputs) {
+  CallKey key("all_to_all", group, Tensor());
+  for (const absl::Span<const Tensor> tensors : {inputs, outputs}) {
+    for (const Tensor& one : tensors) key.Add(one.shape()).Add(static_cast<int64_t>(one.dtype()));
+    key.Add(std::ssize(tensors));
+  }
+  return FindOrBuild(world, key, group, DType::kU8, [&](Builder& call) {
+    if (inputs.size() != group.size() || outputs.size() != group.size())
+      return call.Poison(
+          Invalid("give one input and one output for each of the ", call.size(), " members"));
+    const Tensor &kept = inputs[call.index()], &own = outputs[call.index()];
+    if (kept.shape() != own.shape() || kept.dtype() != own.dtype())
+      return call.Poison(Invalid("this rank's own input and output differ in shape or dtype"));
+    call.Identify("");
+    Exchange& exchange = call.exchange();
+    Exchange::Phase& phase = exchange.phases.emplace_back();
+    phase.meet.assign(group.begin(), group.end());
+    for (int member = 0; member < call.size(); ++member) {
+      const Tensor &input = inputs[member], &output = outputs[member];
+      absl::StrAppend(&exchange.description, member == 0 ? ", sending " : ", ",
+                      ToString(input.dtype()), "[", ShapeToString(input.shape()), "] for ",
+                      ToString(output.dtype()), "[", ShapeToString(output.shape()), "]");
+      exchange.inputs.push_back({input.dtype(), input.shape()});
+      exchange.outputs.push_back({output.dtype(), output.shape()});
+      const Exchange::Region part{{Exchange::SlotId::kInput, member}, Box::Whole(input.shape())};
+      if (member != call.index() && input.num_elements() > 0)
+        phase.sends.push_back({group[member], part});
+      if (output.num_elements() == 0) continue;
+      phase.receives.push_back(
+          {{{Exchange::SlotId::kOutput, member}, Box::Whole(output.shape())}, {group[member]}});
+      if (member == call.index()) phase.receives.back().own = part;
+    }
+    return absl::OkStatus();
+  });
 }
 
 Prepared PrepareBroadcast(World& world, GroupView group, const Tensor& tensor, int root) {
@@ -226,7 +263,7 @@ Prepared PrepareBarrier(World& world, GroupView group) {
 
 }  // namespace
 
-using group_call::RunInPlace, group_call::RunToNewTensor, group_call::Start;
+using group_call::RunInPlace, group_call::RunInto, group_call::RunToNewTensor, group_call::Start;
 
 absl::StatusOr<Tensor> AllGather(World& world, GroupView group, const Tensor& input, int dim,
                                  absl::Span<const int64_t> sizes) {
@@ -254,9 +291,15 @@ absl::Status AllReduceInPlace(World& world, GroupView group, const Tensor& tenso
 absl::StatusOr<Tensor> AllToAllSingle(World& world, GroupView group, const Tensor& input,
                                       absl::Span<const int64_t> input_split_sizes,
                                       absl::Span<const int64_t> output_split_sizes) {
-  return RunToNewTensor(world,
-                        PrepareAllToAll(world, group, input, input_split_sizes, output_split_sizes),
-                        group, input);
+  return RunToNewTensor(
+      world, PrepareAllToAllSingle(world, group, input, input_split_sizes, output_split_sizes),
+      group, input);
+}
+
+absl::Status AllToAll(World& world, GroupView group, absl::Span<const Tensor> inputs,
+                      absl::Span<const Tensor> outputs) {
+  DT_ASSIGN_OR_RETURN(const auto* prepared, PrepareAllToAll(world, group, inputs, outputs));
+  return world.communicator().Run(**prepared, inputs, outputs);
 }
 
 absl::Status Broadcast(World& world, GroupView group, const Tensor& tensor, int root) {
@@ -278,6 +321,26 @@ absl::Status SendReceive(World& world, const Tensor& input, int to, const Tensor
 
 absl::Status Barrier(World& world, GroupView group) {
   return RunInPlace(world, PrepareBarrier(world, group), group, Tensor());
+}
+
+absl::Status AllGatherInto(World& world, GroupView group, const Tensor& input, const Tensor& output,
+                           int dim, absl::Span<const int64_t> sizes) {
+  return RunInto(world, PrepareAllGather(world, group, input, dim, sizes), input, output);
+}
+
+absl::Status ReduceScatterInto(World& world, GroupView group, const Tensor& input,
+                               const Tensor& output, Reduction reduction, int dim,
+                               absl::Span<const int64_t> sizes) {
+  return RunInto(world, PrepareReduceScatter(world, group, input, reduction, dim, sizes), input,
+                 output);
+}
+
+absl::Status AllToAllSingleInto(World& world, GroupView group, const Tensor& input,
+                                const Tensor& output, absl::Span<const int64_t> input_split_sizes,
+                                absl::Span<const int64_t> output_split_sizes) {
+  return RunInto(world,
+                 PrepareAllToAllSingle(world, group, input, input_split_sizes, output_split_sizes),
+                 input, output);
 }
 
 Handle AllGatherAsync(World& world, GroupView group, const Tensor& input, const Tensor& output,
@@ -304,8 +367,16 @@ Handle AllReduceInPlaceAsync(World& world, GroupView group, const Tensor& tensor
 Handle AllToAllSingleAsync(World& world, GroupView group, const Tensor& input, const Tensor& output,
                            absl::Span<const int64_t> input_split_sizes,
                            absl::Span<const int64_t> output_split_sizes) {
-  return Start(world, PrepareAllToAll(world, group, input, input_split_sizes, output_split_sizes),
+  return Start(world,
+               PrepareAllToAllSingle(world, group, input, input_split_sizes, output_split_sizes),
                input, output);
+}
+
+Handle AllToAllAsync(World& world, GroupView group, std::vector<Tensor> inputs,
+                     std::vector<Tensor> outputs) {
+  const Prepared prepared = PrepareAllToAll(world, group, inputs, outputs);
+  if (!prepared.ok()) return Handle(prepared.status());
+  return world.communicator().Start(**prepared, std::move(inputs), std::move(outputs));
 }
 
 Handle BroadcastAsync(World& world, GroupView group, const Tensor& tensor, int root) {

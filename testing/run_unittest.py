@@ -1,12 +1,14 @@
-"""Runs a unittest file, and writes the report that Bazel asks for, with a line for each case.
+"""Runs a unittest file or folder, and writes the report that Bazel asks for.
 
-Usage: run_unittest.py FILE [CASE...]
+Usage: run_unittest.py PATH [CASE...]
 """
 
 import importlib.util
 import os
 import sys
 import unittest
+from pathlib import Path
+from types import ModuleType
 from xml.etree import ElementTree
 
 
@@ -30,15 +32,21 @@ def names_in(test: unittest.TestSuite | unittest.TestCase) -> list[str]:
     return [name for part in test for name in names_in(part)]
 
 
-def main() -> int:
-    specification = importlib.util.spec_from_file_location("test", sys.argv[1])
+def load(path: Path) -> ModuleType:
+    specification = importlib.util.spec_from_file_location(path.stem, path)
     if specification is None or specification.loader is None:
-        sys.exit(f"can't load {sys.argv[1]}")
-    module = importlib.util.module_from_spec(specification)
+        sys.exit(f"can't load {path}")
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(specification)
     specification.loader.exec_module(module)
+    return module
+
+
+def main() -> int:
+    given = Path(sys.argv[1])
+    files = sorted(given.glob("*_test.py")) if given.is_dir() else [given]
     loader = unittest.TestLoader()
     loader.testNamePatterns = [f"*{part}*" for part in sys.argv[2:]] or None
-    suite = loader.loadTestsFromModule(module)
+    suite = unittest.TestSuite(loader.loadTestsFromModule(load(file)) for file in files)
     names = names_in(suite)
     result = unittest.TextTestRunner(verbosity=2).run(suite)
     if "XML_OUTPUT_FILE" in os.environ:

@@ -23,6 +23,9 @@ COMPILER = os.environ["CXX"]
 VERSION = re.findall(r'"(.+)"', (ROOT / "version.h").read_text())[0]
 # What an install wrote, so that the next one can remove it, and nothing else.
 RECORD = "share/doc/dtensor/installed.txt"
+UCX_PLUGINS = [
+    TOOLCHAIN / f"lib/ucx/libuct_{name}.so.0" for name in ("ib", "ib_efa", "ib_mlx5", "rdmacm")
+]
 COMPLETIONS = {
     "bash": "bash-completion/completions/dtensor",
     "fish": "fish/vendor_completions.d/dtensor.fish",
@@ -108,23 +111,22 @@ def add_shared_libraries(prefix: Path, direct: Iterable[Path]) -> None:
     needed = {library for each in direct for library in loaded_by(each) | {each}}
     for library in needed:
         copy(library, prefix / "lib/dtensor" / library.name)
-    add_licences(prefix, needed)
+    add_licences(prefix / "share/doc/dtensor/third_party", needed)
 
 
 def add_ucx(prefix: Path) -> None:
     """With the plug-ins for RDMA, which it looks for beside itself."""
     add_shared_libraries(prefix, [TOOLCHAIN / "lib/libucp.so.0"])
-    for name in ("ib", "ib_efa", "ib_mlx5", "rdmacm"):
-        plugin = TOOLCHAIN / f"lib/ucx/libuct_{name}.so.0"
+    for plugin in UCX_PLUGINS:
         copy(plugin, prefix / "lib/dtensor/ucx" / plugin.name)
 
 
-def add_licences(prefix: Path, needed: set[Path]) -> None:
+def add_licences(folder: Path, needed: set[Path]) -> None:
     for record in (TOOLCHAIN / "conda-meta").glob("*.json"):
         package = json.loads(record.read_text())
         if not needed.intersection(TOOLCHAIN / file for file in package["files"]):
             continue
-        licences = prefix / "share/doc/dtensor/third_party" / package["name"]
+        licences = folder / package["name"]
         write(licences / "ABOUT", f"{package['name']} {package['version']}: {package['license']}\n")
         texts = Path(package.get("extracted_package_dir", "")) / "info/licenses"
         if texts.is_dir():
@@ -196,7 +198,7 @@ def lay_out(prefix: Path, with_cuda: bool) -> None:
             copy(path, prefix / "share/doc/dtensor/examples" / path.name)
     # train.cc reads its flags with it.
     shutil.copytree(TOOLCHAIN / "include/CLI", prefix / "share/doc/dtensor/examples/CLI")
-    add_licences(prefix, {TOOLCHAIN / "include/CLI/CLI.hpp"})
+    add_licences(prefix / "share/doc/dtensor/third_party", {TOOLCHAIN / "include/CLI/CLI.hpp"})
 
 
 def install(staged: Path, prefix: Path) -> None:

@@ -67,6 +67,7 @@ def dtensor_library(name, srcs = [], deps = [], copts = [], can_join = True, is_
             srcs = srcs,
             outs = [joined],
             cmd = "printf '#include \"%s\"  // NOLINT(bugprone-suspicious-include)\\n' $(SRCS) > $@",
+            tags = kwargs.get("tags"),
             testonly = kwargs.get("testonly"),
         )
 

@@ -1,5 +1,7 @@
 #include "dtensor/collectives/internal/call_queue.h"
 
+#include "dtensor/base/interrupt.h"
+
 namespace dtensor {
 namespace {
 
@@ -13,7 +15,14 @@ void CallQueue::WorkUntil(Condition is_met) {
   std::unique_lock lock(mutex_);
   while (!is_met()) {
     if (running_ || waiting_.empty()) {
-      changed_.wait(lock);
+      if (served_queue == this) {
+        changed_.wait(lock);
+      } else if (changed_.wait_for(lock, std::chrono::milliseconds(50)) ==
+                 std::cv_status::timeout) {
+        lock.unlock();
+        if (const absl::Status stop = InterruptScope::Check(); !stop.ok()) poison_(stop);
+        lock.lock();
+      }
       continue;
     }
     const std::shared_ptr<QueuedCall> call = std::move(waiting_.front());

@@ -27,6 +27,10 @@ struct QueuedCall {
 // a thread that waits runs them itself if it gets there first, which saves two context switches.
 class CallQueue : public std::enable_shared_from_this<CallQueue> {
  public:
+  // `poison` stops the running call, when a thread that waits for it is interrupted.
+  explicit CallQueue(std::function<void(const absl::Status&)> poison)
+      : poison_(std::move(poison)) {}
+
   Handle Push(std::shared_ptr<QueuedCall> call);
   void WaitFor(const QueuedCall& call);
   void WaitForAll();
@@ -43,6 +47,7 @@ class CallQueue : public std::enable_shared_from_this<CallQueue> {
   template <typename Condition>
   void WaitUntil(Condition is_met);
 
+  const std::function<void(const absl::Status&)> poison_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::shared_ptr<QueuedCall>> waiting_;

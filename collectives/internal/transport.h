@@ -98,10 +98,14 @@ class Transport {
   // A failure poisons the world. On a GPU it returns once that work is enqueued.
   virtual absl::Status Execute(const PreparedExchange& prepared, const BoundTensors& tensors) = 0;
 
-  // These three are thread-safe. Poison returns the world's first cause, which may be another one.
+  // The rest are thread-safe. Poison returns the world's first cause, which may be another one.
   virtual absl::Status Poison(const absl::Status& cause) = 0;
   virtual absl::Status status() const = 0;
   virtual CommunicatorStats stats() const = 0;
+  virtual absl::Status SetTimeout(std::chrono::milliseconds /*timeout*/) {
+    return absl::UnimplementedError("this backend keeps the timeout that it joined with");
+  }
+  virtual bool HasGone(int /*peer*/) { return false; }
 };
 
 }  // namespace dtensor

@@ -137,6 +137,12 @@ absl::Status RunInPlace(World& world, const Prepared& prepared, GroupView group,
                                   {&tensor, call.exchange().outputs.size()});
 }
 
+absl::Status RunInto(World& world, const Prepared& prepared, const Tensor& input,
+                     const Tensor& output) {
+  if (!prepared.ok()) return prepared.status();
+  return world.communicator().Run(***prepared, {&input, 1}, {&output, 1});
+}
+
 Handle Start(World& world, const Prepared& prepared, const Tensor& input, const Tensor& output) {
   if (!prepared.ok()) return Handle(prepared.status());
   const Exchange& exchange = (**prepared)->exchange();

@@ -92,7 +92,9 @@ absl::StatusOr<Tensor> RunToNewTensor(World& world, const Prepared& prepared, Gr
 // Runs a call whose one slot, if it has any, is `tensor`.
 absl::Status RunInPlace(World& world, const Prepared& prepared, GroupView group,
                         const Tensor& tensor);
-// Starts either kind.
+absl::Status RunInto(World& world, const Prepared& prepared, const Tensor& input,
+                     const Tensor& output);
+// Starts any kind.
 Handle Start(World& world, const Prepared& prepared, const Tensor& input, const Tensor& output);
 
 }  // namespace dtensor::group_call

@@ -35,8 +35,8 @@ KeyPath ReadPath(const Value& steps) {
 
 class DcpReader {
  public:
-  DcpReader(const WillRead& will_read, Contents& contents)
-      : will_read_(will_read), contents_(contents), store_(*contents.store) {}
+  DcpReader(const SourceOptions& options, Contents& contents)
+      : options_(options), contents_(contents), store_(*contents.store) {}
 
   absl::Status AddMetadata(const std::string& path, bool is_last) {
     path_ = path;
@@ -202,7 +202,7 @@ class DcpReader {
       contents_.has_compressed_checksums = true;
       const int extent = AddExtent(place, item.name);
       return Part{.extent = extent, .decoded = zstd_.ValuesOf(extent, item, box.sizes)};
-    } else if (will_read_ && !will_read_(item.name, box)) {
+    } else if (options_.will_read && !options_.will_read(item.name, box)) {
       store_.AddExtent({});  // So that extents have the same numbers on every rank.
       return Part{};
     } else {
@@ -218,7 +218,7 @@ class DcpReader {
 
   absl::Status AddOpaque(const std::string& name, const Places& places) {
     Entry made{{.name = name, .kind = Item::Kind::kLeftOut}};
-    if (!will_read_) {
+    if (!options_.will_read || options_.will_read_others) {
       DT_ASSIGN_OR_RETURN(const Place place, Locate(places, {}));
       DT_RETURN_IF_ERROR(WithContext(ReadOpaque(place, made), PathOf(*place.file)));
     }
@@ -271,7 +271,7 @@ class DcpReader {
     return absl::OkStatus();
   }
 
-  const WillRead& will_read_;
+  const SourceOptions& options_;
   Contents& contents_;
   ExtentStore& store_;
   PartMaps maps_;
@@ -285,7 +285,7 @@ absl::Status ReadDcp(const FoundFiles& found, const SourceOptions& options, Cont
   if (found.are_named)
     return Invalid(Quoted(found.paths[0]), " is one file of a DCP; name its folder");
   contents.format = "dcp";
-  DcpReader reader(options.will_read, contents);
+  DcpReader reader(options, contents);
   for (const std::string& path : found.paths)
     DT_RETURN_IF_ERROR(reader.AddMetadata(path, &path == &found.paths.back()));
   // The parsed metadata is many times the size of what is kept of it.

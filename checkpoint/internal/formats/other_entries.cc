@@ -125,7 +125,7 @@ absl::Status WritePlainValue(const PlainValue& value, PickleWriter& pickle) {
       pickle.Op(opcode::kEmptyDict);
       return write_items(opcode::kSetItems);
     case Plain::kObject:
-      return Invalid("it names a parameter that has changed, but holds a ", Quoted(value.text),
+      return Invalid("it must be written anew, but holds a ", Quoted(value.text),
                      ", which dtensor can't write; drop it with --transform");
   }
   return absl::OkStatus();

@@ -23,6 +23,8 @@ struct SourceOptions {
   // From a plan, for bare rank files where `open` has no layout.
   const std::map<std::string, BoundLayout>* planned = nullptr;
   WillRead will_read = nullptr;
+  // With `will_read`, whether the entries that are not tensors will be read too.
+  bool will_read_others = false;
 };
 
 // Finds out what is at `path`, and reads it.

@@ -25,6 +25,7 @@ struct CoreShare {
 // A rank's place among those that share its host's segment.
 struct Membership {
   int world_rank() const { return segment->WorldRank(local_rank); }
+  std::chrono::milliseconds timeout() const { return segment->state(local_rank).timeout; }
 
   std::shared_ptr<Segment> segment;
   int local_rank;

@@ -62,7 +62,7 @@ class Host {
   absl::StatusOr<Membership> Gather() {
     DT_RETURN_IF_ERROR(AwaitGuests());
     DT_RETURN_IF_ERROR(disagreement_);
-    DT_ASSIGN_OR_RETURN(auto segment, Segment::Create(self_.local_size));
+    DT_ASSIGN_OR_RETURN(auto segment, Segment::Create(self_.local_size, self_.arena_bytes));
     std::vector<cpu_set_t> cores;
     for (int rank = 0; rank < self_.local_size; ++rank) {
       segment->state(rank).world_rank = hellos_[rank]->world_rank;

@@ -28,6 +28,7 @@ struct Rendezvous {
   // A hash of what the ranks must agree on.
   uint64_t settings;
   std::chrono::milliseconds timeout;
+  int64_t arena_bytes = 0;
 };
 
 absl::Status DifferentSettingsError(int rank, int other);

@@ -54,7 +54,7 @@ struct flock LockOf(int rank) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Segment>> Segment::Create(int ranks) {
+absl::StatusOr<std::shared_ptr<Segment>> Segment::Create(int ranks, int64_t most_arena_bytes) {
   if (ranks < 1 || ranks > kMaxLocalRanks) {
     return Invalid("can't run ", ranks, " ranks on one machine; use 1 to ", kMaxLocalRanks);
   }
@@ -65,9 +65,10 @@ absl::StatusOr<std::shared_ptr<Segment>> Segment::Create(int ranks) {
   // it.
   const int64_t room =
       std::min(LimitOf(RLIMIT_AS) / 2, LimitOf(RLIMIT_FSIZE)) - ControlBytes(ranks);
+  const int64_t most = most_arena_bytes > 0 ? std::max(most_arena_bytes, kHugePage) : room;
   errno = ENOMEM;
-  for (int64_t wanted = std::min(2 * PhysicalMemoryBytes(), room / ranks); wanted >= kHugePage;
-       wanted /= 2) {
+  for (int64_t wanted = std::min({2 * PhysicalMemoryBytes(), room / ranks, most});
+       wanted >= kHugePage; wanted /= 2) {
     const int64_t arena_bytes = wanted / kHugePage * kHugePage;
     if (ftruncate(file, ControlBytes(ranks) + ranks * arena_bytes) != 0) continue;
     if (std::shared_ptr<Segment> segment = Map(file, ranks, arena_bytes)) {

@@ -69,6 +69,8 @@ struct alignas(128) RankState {
   std::atomic<Presence> presence;
   int32_t pid;
   int32_t world_rank;
+  // How long it waits for a rank that shows no progress.
+  std::atomic<std::chrono::milliseconds> timeout;
   // See PrivateReader.
   uint64_t token;
   uintptr_t token_address;
@@ -89,7 +91,7 @@ struct alignas(128) RankState {
 class Segment {
  public:
   // World ranks are the same as those here until RankState::world_rank is changed.
-  static absl::StatusOr<std::shared_ptr<Segment>> Create(int ranks);
+  static absl::StatusOr<std::shared_ptr<Segment>> Create(int ranks, int64_t most_arena_bytes = 0);
   // Maps the file of another process's segment, and owns `file` even after a failure.
   static absl::StatusOr<std::shared_ptr<Segment>> Attach(int file, int ranks);
   Segment(const Segment&) = delete;

@@ -16,9 +16,8 @@ constexpr std::chrono::milliseconds kLongestWaitForCause(100);
 
 // What must exist before the shared-memory transport, which refers to it.
 struct Connection {
-  Connection(std::unique_ptr<Network> opened, const Membership& membership,
-             const WorldOptions& options)
-      : network(std::move(opened)), status_messages(*network, membership, options.timeout) {}
+  Connection(std::unique_ptr<Network> opened, const Membership& membership)
+      : network(std::move(opened)), status_messages(*network, membership) {}
 
   const std::unique_ptr<Network> network;
   StatusMessages status_messages;
@@ -28,15 +27,14 @@ class NetworkTransport final : private Connection, public shm::ShmTransport {
  public:
   NetworkTransport(std::unique_ptr<Network> opened, const Membership& membership,
                    const WorldOptions& options)
-      : Connection(std::move(opened), membership, options),
+      : Connection(std::move(opened), membership),
         ShmTransport(
             membership, options,
             membership.segment->size() < membership.world_size ? &status_messages : nullptr),
         has_one_host_(membership.segment->size() == membership.world_size),
-        timeout_(options.timeout),
         round_bytes_(has_one_host_ ? 0 : RoundBytesFor(options.memory_budget)),
-        transfers_{{*network, this->membership(), status_messages, timeout_},
-                   {*network, this->membership(), status_messages, timeout_}},
+        transfers_{{*network, this->membership(), status_messages},
+                   {*network, this->membership(), status_messages}},
         is_in_touch_(membership.world_size, membership.world_size <= kMostRanksAllInTouch) {}
 
   ~NetworkTransport() override {
@@ -80,6 +78,14 @@ class NetworkTransport final : private Connection, public shm::ShmTransport {
       status_messages.ReportFailure();
     }
     return first;
+  }
+
+  bool HasGone(int peer) override {
+    if (local_ranks()[peer] >= 0 || !network->allows_any_thread())
+      return ShmTransport::HasGone(peer);
+    std::vector<Network::Ended> none;
+    network->Poll({}, none);
+    return std::ranges::count(network->LostPeers(), peer) > 0;
   }
 
   CommunicatorStats stats() const override {
@@ -151,7 +157,7 @@ class NetworkTransport final : private Connection, public shm::ShmTransport {
   bool SayGoodbye() {
     static constexpr uint64_t kGoodbye = Header::kGoodbye;
     const auto headers = std::make_shared<std::deque<Header>>();
-    Requests requests(*network, membership(), status_messages, timeout_);
+    Requests requests(*network, membership(), status_messages);
     try {
       for (int peer = 0; peer < size(); ++peer) {
         if (peer == rank() || !is_in_touch_[peer]) continue;
@@ -169,7 +175,6 @@ class NetworkTransport final : private Connection, public shm::ShmTransport {
   }
 
   const bool has_one_host_;
-  const std::chrono::milliseconds timeout_;
   const int64_t round_bytes_;
   const std::thread::id thread_ = std::this_thread::get_id();
   RemoteTransfers transfers_[2];

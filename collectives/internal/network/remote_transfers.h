@@ -23,9 +23,8 @@ namespace dtensor::network {
 // follows once they have left. Without the trailer, the receiver fails too.
 class RemoteTransfers {
  public:
-  RemoteTransfers(Network& network, const Membership& membership, StatusMessages& status_messages,
-                  std::chrono::milliseconds timeout)
-      : membership_(membership), requests_(network, membership, status_messages, timeout) {}
+  RemoteTransfers(Network& network, const Membership& membership, StatusMessages& status_messages)
+      : membership_(membership), requests_(network, membership, status_messages) {}
 
   // Packs, and starts the transfers. The arguments must last until Finish.
   void Begin(const Round& round, std::string_view description, const BoundTensors& tensors,

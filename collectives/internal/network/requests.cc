@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "dtensor/base/internal/deadline.h"
+#include "dtensor/base/interrupt.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/collectives/internal/call_queue.h"
 
@@ -81,7 +82,7 @@ bool Requests::FinishQuietly() {
     status_messages_.Poll();
     const Clock::duration waited = Clock::now() - began;
     if (membership_.segment->is_poisoned() ||
-        std::chrono::floor<milliseconds>(waited) >= timeout_) {
+        std::chrono::floor<milliseconds>(waited) >= membership_.timeout()) {
       return false;
     }
     std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, 10 * kLongestNap));
@@ -129,9 +130,12 @@ void Requests::Diagnose(int awaited, Clock::duration waited) {
   if (const Clock::time_point now = Clock::now(); now - last_roll_call_ > kRollCallInterval) {
     last_roll_call_ = now;
     if (const std::optional<int> dead = segment.FindDead()) segment.Poison(DeathError(*dead, self));
+    if (const absl::Status stop = InterruptScope::Check(); !stop.ok())
+      segment.Poison(WithContext(stop, absl::StrCat("rank ", self.rank)));
   }
-  if (std::chrono::floor<milliseconds>(waited) >= timeout_) {
-    segment.Poison(StallError(status_messages_.EndOfLine(awaited), awaited, self, timeout_));
+  if (std::chrono::floor<milliseconds>(waited) >= membership_.timeout()) {
+    segment.Poison(
+        StallError(status_messages_.EndOfLine(awaited), awaited, self, membership_.timeout()));
   }
   OrThrow(segment.status());
 }

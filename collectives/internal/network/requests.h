@@ -19,12 +19,8 @@ class Requests {
     bool is_paced = false;
   };
 
-  Requests(Network& network, const Membership& membership, StatusMessages& status_messages,
-           std::chrono::milliseconds timeout)
-      : network_(network),
-        membership_(membership),
-        status_messages_(status_messages),
-        timeout_(timeout) {}
+  Requests(Network& network, const Membership& membership, StatusMessages& status_messages)
+      : network_(network), membership_(membership), status_messages_(status_messages) {}
 
   // Of any size: a large one goes in parts. Returns how many.
   int Post(const Entry& entry, const void* data, int64_t bytes);
@@ -51,7 +47,6 @@ class Requests {
   Network& network_;
   const Membership& membership_;
   StatusMessages& status_messages_;
-  const std::chrono::milliseconds timeout_;
   std::vector<Network::Request> requests_;
   std::vector<Entry> entries_;
   int unfinished_ = 0;

@@ -18,9 +18,8 @@ constexpr std::chrono::milliseconds kLongestFlush(200);
 
 }  // namespace
 
-StatusMessages::StatusMessages(Network& network, Membership membership,
-                               std::chrono::milliseconds timeout)
-    : network_(network), membership_(std::move(membership)), timeout_(timeout) {}
+StatusMessages::StatusMessages(Network& network, Membership membership)
+    : network_(network), membership_(std::move(membership)) {}
 
 StatusMessages::~StatusMessages() {
   if (sending_.empty() || !network_.is_usable() || AreAllSent()) return;
@@ -33,7 +32,8 @@ StatusMessages::~StatusMessages() {
 
 void StatusMessages::Attend(int awaited, std::chrono::steady_clock::duration waited) {
   Poll();
-  const bool is_long = std::chrono::floor<std::chrono::milliseconds>(waited) > timeout_ / 4;
+  const bool is_long =
+      std::chrono::floor<std::chrono::milliseconds>(waited) > membership_.timeout() / 4;
   if (!is_long) return EndWait();
   if (awaited != awaited_ && membership_.world_size <= kMostRanksAllInTouch) SayAwaited(awaited);
 }

@@ -15,7 +15,7 @@ namespace dtensor::network {
 // long been waiting for. Thread-safe if the network is.
 class StatusMessages final : public shm::OtherHosts {
  public:
-  StatusMessages(Network& network, Membership membership, std::chrono::milliseconds timeout);
+  StatusMessages(Network& network, Membership membership);
   ~StatusMessages();
 
   void Attend(int awaited, std::chrono::steady_clock::duration waited) override;
@@ -37,7 +37,6 @@ class StatusMessages final : public shm::OtherHosts {
 
   Network& network_;
   const Membership membership_;
-  const std::chrono::milliseconds timeout_;
   int awaited_ = -1;
   std::map<int, int> awaited_by_;
 

@@ -32,7 +32,7 @@ PhaseRunner::PhaseRunner(const Membership& membership, Allocator& arena,
       pipe_bytes_(std::clamp(options.pipe_bytes, kSmallestRing, kLargestRing)),
       all_rings_bytes_(std::min(8 * pipe_bytes_, options.memory_budget / 4)),
       inline_bytes_(std::min(segment_.inline_bytes(), pipe_bytes_)),
-      waiter_(membership, options.timeout, other_hosts),
+      waiter_(membership, other_hosts),
       private_reader_(membership, options.reads_private_memory),
       loops_(options.compute_threads > 0
                  ? options.compute_threads

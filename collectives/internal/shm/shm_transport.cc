@@ -26,6 +26,7 @@ ShmTransport::ShmTransport(Membership membership, const WorldOptions& options,
           options.idle_pool_bytes >= 0 ? options.idle_pool_bytes
                                        : PhysicalMemoryBytes() / 4 / membership_.segment->size())),
       runner_(membership_, *arena_, options, other_hosts) {
+  membership_.segment->state(membership_.local_rank).timeout = options.timeout;
   membership_.segment->Join(membership_.local_rank);
 }
 
@@ -72,6 +73,16 @@ absl::Status ShmTransport::RunPhase(const PhaseSchedule& phase, const BoundTenso
 absl::Status ShmTransport::Poison(const absl::Status& cause) {
   membership_.segment->Poison(cause);
   return status();
+}
+
+absl::Status ShmTransport::SetTimeout(std::chrono::milliseconds timeout) {
+  membership_.segment->state(membership_.local_rank).timeout = timeout;
+  return absl::OkStatus();
+}
+
+bool ShmTransport::HasGone(int peer) {
+  const int local = local_ranks_[peer];
+  return local >= 0 && (membership_.segment->HasLeft(local) || membership_.segment->HasDied(local));
 }
 
 CommunicatorStats ShmTransport::stats() const {

@@ -30,6 +30,8 @@ class ShmTransport : public Transport {
   absl::Status Poison(const absl::Status& cause) override;
   absl::Status status() const override { return membership_.segment->status(); }
   CommunicatorStats stats() const override;
+  absl::Status SetTimeout(std::chrono::milliseconds timeout) override;
+  bool HasGone(int peer) override;
 
  protected:
   const Membership& membership() const { return membership_; }

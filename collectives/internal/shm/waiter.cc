@@ -7,6 +7,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "dtensor/base/internal/relax.h"
+#include "dtensor/base/interrupt.h"
+#include "dtensor/base/status_util.h"
 #include "dtensor/collectives/internal/call_queue.h"
 
 namespace dtensor::shm {
@@ -51,7 +53,7 @@ absl::Status Waiter::Pause(Blocker blocker) {
     } else if (!segment_.is_poisoned() && !segment_.HasLeft(blocker.peer)) {
       segment_.Sleep(
           rank_, doorbell_,
-          other_hosts_ != nullptr ? kAttendanceInterval : std::min(kDiagnosisInterval, timeout_));
+          other_hosts_ != nullptr ? kAttendanceInterval : std::min(kDiagnosisInterval, timeout()));
     }
   }
   segment_.state(rank_).awake_at = Clock::now().time_since_epoch().count();
@@ -97,12 +99,13 @@ absl::Status Waiter::Diagnose(Blocker blocker) {
   const int awaited = segment_.WorldRank(blocker.peer);
   if (departed_ == blocker.peer) return FinishedEarlyError(awaited, self);
   const Clock::time_point now = Clock::now();
-  if (now - last_diagnosis_ < std::min(kDiagnosisInterval, timeout_)) return absl::OkStatus();
+  if (now - last_diagnosis_ < std::min(kDiagnosisInterval, timeout())) return absl::OkStatus();
   last_diagnosis_ = now;
   if (const std::optional<int> dead = segment_.FindDead()) return DeathError(*dead, self);
-  if (std::chrono::floor<std::chrono::milliseconds>(now - began_) >= timeout_) {
-    return StallError(FindStalled(blocker), awaited, self, timeout_);
+  if (std::chrono::floor<std::chrono::milliseconds>(now - began_) >= timeout()) {
+    return StallError(FindStalled(blocker), awaited, self, timeout());
   }
+  DT_RETURN_IF_ERROR(WithContext(InterruptScope::Check(), absl::StrCat("rank ", self.rank)));
   return FindDeadlock();
 }
 
@@ -138,7 +141,7 @@ absl::Status Waiter::FindDeadlock() const {
 // was stopped in the middle of a wait still seems to wait, but no longer wakes, and ends the line
 // too.
 int Waiter::FindStalled(Blocker blocker) const {
-  const int64_t long_ago = (Clock::now() - timeout_ / 2).time_since_epoch().count();
+  const int64_t long_ago = (Clock::now() - timeout() / 2).time_since_epoch().count();
   bool is_stopped = false;
   const int stalled = segment_.WorldRank(EndOfWaits(blocker.peer, [&](int rank) {
     const uint64_t word = segment_.state(rank).blocked;

@@ -38,10 +38,9 @@ class OtherHosts {
 class Waiter {
  public:
   // `other_hosts` may be null.
-  Waiter(const Membership& membership, std::chrono::milliseconds timeout, OtherHosts* other_hosts)
+  Waiter(const Membership& membership, OtherHosts* other_hosts)
       : segment_(*membership.segment),
         rank_(membership.local_rank),
-        timeout_(timeout),
         has_own_core_(membership.cores.has_own_core()),
         other_hosts_(other_hosts) {}
 
@@ -56,6 +55,7 @@ class Waiter {
  private:
   using Clock = std::chrono::steady_clock;
 
+  std::chrono::milliseconds timeout() const { return segment_.state(rank_).timeout; }
   bool Spin();
   void Announce(Blocker blocker);
   void Withdraw();
@@ -65,7 +65,6 @@ class Waiter {
 
   Segment& segment_;
   const int rank_;
-  const std::chrono::milliseconds timeout_;
   const bool has_own_core_;
   OtherHosts* const other_hosts_;
 

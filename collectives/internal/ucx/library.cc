@@ -17,7 +17,8 @@ void* FindFunction(const char* name) {
                                          {"UCX_LOG_LEVEL", "error"}}) {
       setenv(variable, value, /*overwrite=*/0);
     }
-    return OrThrow(OpenSharedLibrary("UCX", {"libucp.so.0"}));
+    // The first is the Python wheel's own copy.
+    return OrThrow(OpenSharedLibrary("UCX", {"libucp-dtensor.so.0", "libucp.so.0"}));
   }();
   return OrThrow(FindInSharedLibrary(library, name));
 }

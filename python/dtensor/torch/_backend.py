@@ -1,0 +1,161 @@
+"""The backend "dtensor": a native world for each process group."""
+
+import contextlib
+import os
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dtensor._errors import Error, InvalidInputError
+from dtensor.torch import _private, _worlds
+from dtensor.torch._collectives import Collectives, is_plain, usable
+from dtensor.torch._point_to_point import PointToPoint, Transfer
+from dtensor.torch._work import Pending, backend_error, hand_out_own_works
+
+NAME = "dtensor"
+_LONGEST_LINGER_SECONDS = 10
+
+
+class _Group(Collectives):
+    """What the two forms below share."""
+
+    supports_coalescing = False
+    supports_splitting = False
+
+    def _join(self, given: Any) -> None:
+        self._rank, self._size = given.group_rank, given.group_size
+        self._key = given.group_id if given.global_ranks_in_group else ""
+        self._store = given.store
+        self.timeout = given.timeout.total_seconds()
+        ranks = list(given.global_ranks_in_group) or list(range(self._size))
+        try:
+            self._world = _worlds.join(
+                self._store,
+                self._rank,
+                self._size,
+                self.timeout,
+                check=lambda: _worlds.check_present(ranks if self._key else ()),
+            )
+        except Error as error:
+            raise backend_error(error, ranks) from None
+        self.has_gone = self._world.has_gone
+        self._pending = Pending(ranks)
+        self._post = PointToPoint(self._store, self._rank, ranks, self.timeout, self.has_gone)
+        _worlds.backends[self._key] = self
+        _worlds.before_exit(self._close)
+
+    def sum_now(self, tensor: torch.Tensor) -> None:
+        try:
+            self._world.all_reduce(tensor, "sum", False)
+        except Error as error:
+            raise backend_error(error, self._pending.ranks) from None
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def _transferred(self, tensors: list[torch.Tensor], peer: int | None) -> torch.Tensor:
+        if self._post.is_closed:
+            raise dist.DistBackendError("dtensor: the process group has been destroyed")
+        if len(tensors) != 1 or not (peer is None or 0 <= peer < self._size):
+            raise InvalidInputError(f"give one tensor, and one of the group's {self._size} ranks")
+        return usable(tensors[0])
+
+    def send(self, tensors: list[torch.Tensor], peer: int, tag: int) -> Transfer:
+        return self._post.send(self._transferred(tensors, peer), peer, tag)
+
+    def recv(self, tensors: list[torch.Tensor], peer: int, tag: int) -> Transfer:
+        return self._post.receive(self._transferred(tensors, peer), peer, tag)
+
+    def recv_anysource(self, tensors: list[torch.Tensor], tag: int) -> Transfer:
+        return self._post.receive(self._transferred(tensors, None), None, tag)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._world.set_timeout(timeout.total_seconds())
+        self.timeout = self._post.timeout = timeout.total_seconds()
+
+    def abort(self) -> None:
+        self._world.poison("it aborted the process group")
+        self._close()
+
+    def shutdown(self) -> None:
+        self._pending.wait()
+        self._post.flush()
+        self._close()
+
+    def _close(self) -> None:
+        if self._post.is_closed:
+            return
+        if _worlds.backends.get(self._key) is self:
+            del _worlds.backends[self._key]
+        self._post.close()
+        _worlds.close([self._world])
+        self._pending.stop()
+        if not self._key:
+            _worlds.close_moves()
+            self._keep_store_for_others()
+        self._store = self._post.store = None
+
+    def _keep_store_for_others(self) -> None:
+        """Rank 0 may serve the store, where others may yet meet for their first send."""
+        is_served = isinstance(_private.innermost_store(self._store), dist.TCPStore)
+        if not is_served or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            return
+        deadline = time.monotonic() + min(self.timeout, _LONGEST_LINGER_SECONDS)
+        with contextlib.suppress(dist.DistError):
+            left = self._store.add("left", 1)
+            while self._rank == 0 and left % self._size and time.monotonic() < deadline:
+                time.sleep(0.002)
+                left = self._store.add("left", 0)
+
+
+class Backend(_Group, _private.Backend):  # type: ignore[misc]
+    def __init__(self, given: Any) -> None:
+        _private.Backend.__init__(self, given.group_rank, given.group_size)
+        hand_out_own_works()
+        self._join(given)
+
+
+class ProcessGroup(_Group, dist.ProcessGroup):  # type: ignore[misc]
+    """For a PyTorch that has no backends in Python. It stands in for the group and its backend."""
+
+    _device_types = (torch.device("cpu"),)
+
+    def __init__(self, given: Any) -> None:
+        dist.ProcessGroup.__init__(self, given.group_rank, given.group_size)
+        self._name = self._description = ""
+        self._join(given)
+
+    def _get_backend(self, device: torch.device) -> "ProcessGroup":
+        return self
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+
+def all_reduce(tensor: torch.Tensor, *, group: Any = None) -> None:
+    """Sums in place, as torch.distributed.all_reduce, with less on the way to this backend."""
+    backend = _worlds.backend_of(group)
+    if backend is None or not is_plain(tensor) or _private.is_transformed():
+        dist.all_reduce(tensor, group=group)
+    else:
+        backend.sum_now(tensor)
+
+
+def _create(given: Any, options: object) -> _Group:
+    return Backend(given) if _private.HAS_PYTHON_BACKENDS else ProcessGroup(given)
+
+
+def register() -> None:
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Installs the wheel outside the checkout, beside PyTorch, and runs python/tests on it.
+set -euo pipefail
+
+root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
+python=("$root/dev" peers python)
+if [[ ${1:-} == --python ]]; then python=("$2") && shift 2; fi
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+DTENSOR_WHEEL=$("$root/dev" wheel "$work")
+# Absolute, so that the tests have none of the toolchain on their PATH.
+interpreter=$("${python[@]}" -c 'import sys; print(sys.executable)')
+"$interpreter" -m pip install --quiet --no-index --root-user-action=ignore --target "$work/site" "$DTENSOR_WHEEL"
+cd "$work"
+export DTENSOR_WHEEL
+PATH=$work/site/bin:/usr/bin:/bin PYTHONPATH=$work/site:$root \
+  "$interpreter" -B "$root/testing/run_unittest.py" "$root/python/tests" "$@"
