@@ -139,8 +139,9 @@ SUITES = {
         lambda: [with_wheel("wheel_models", "dcp")],
         [
             Comparison("saving", "PyTorch", case_target=2),
-            Comparison("saving", "write and fsync"),
+            Comparison("saving", "plain files"),
             Comparison("loading on another mesh", "PyTorch", case_target=3),
+            Comparison("loading on another mesh", "plain files"),
         ],
     ),
     "overlap": Suite(lambda: [ours("overlap")], [Comparison("shared memory", "dtensor, blocking")]),

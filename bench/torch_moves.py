@@ -39,7 +39,8 @@ class Move:
         addends, own = 1, 0
         for axis, name in enumerate(held.split(",")):
             if name == "P":
-                addends, own = mesh.size(axis), mesh.get_local_rank(axis)
+                addends *= mesh.size(axis)
+                own = own * mesh.size(axis) + mesh.get_local_rank(axis)
         self.original = own_part(held.replace("P", "R")).contiguous() * (1 + own)
         self.expected = own_part(wanted) * (addends * (1 + addends) // 2)
         self.target = placements(wanted)

@@ -22,6 +22,10 @@ from bench import peer
 from bench.torch_ranks import on_ranks, report_slowest
 
 
+# Each rank's own bytes, as they lie in its memory.
+PLAINLY = "plain files"
+
+
 def llama() -> Any:
     """SmolLM2-135M, with 12 and 4 heads for its 9 and 3."""
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -120,8 +124,13 @@ def measure_checkpoints(folder: Path) -> None:
                 file.write(tensor.to_local().numpy())
             os.fsync(file.fileno())
 
+    def read_plainly() -> None:
+        with open(path / str(dist.get_rank()), "rb", buffering=0) as file:
+            for tensor in loaded.values():
+                file.readinto(tensor.to_local().numpy())
+
     path = folder / "saved"
-    ways: dict[str, tuple[Callable[[], object], Callable[[], object] | None]] = {
+    ways: dict[str, tuple[Callable[[], object], Callable[[], object]]] = {
         "PyTorch": (
             lambda: dcp.save(saved, checkpoint_id=path),
             lambda: dcp.load(loaded, checkpoint_id=path),
@@ -130,19 +139,15 @@ def measure_checkpoints(folder: Path) -> None:
             lambda: dtensor.torch.save(saved, path),
             lambda: dtensor.torch.load(loaded, path),
         ),
-        "write and fsync": (write_plainly, None),
+        PLAINLY: (write_plainly, read_plainly),
     }
     for contender, (save, load) in ways.items():
         times = peer.time_repeats(3, remove, dist.barrier, save, peer.nothing)
         report_slowest("saving", "1 GiB", times, None, contender)
-        if load is not None:
-            report_slowest(
-                "loading on another mesh",
-                "1 GiB",
-                peer.time_repeats(3, clear, dist.barrier, load, check),
-                None,
-                contender,
-            )
+        times = peer.time_repeats(
+            3, clear, dist.barrier, load, peer.nothing if contender == PLAINLY else check
+        )
+        report_slowest("loading on another mesh", "1 GiB", times, None, contender)
 
 
 def main() -> None:

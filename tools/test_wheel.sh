@@ -8,9 +8,10 @@ if [[ ${1:-} == --python ]]; then python=("$2") && shift 2; fi
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-DTENSOR_WHEEL=$("$root/dev" wheel "$work")
 # Absolute, so that the tests have none of the toolchain on their PATH.
 interpreter=$("${python[@]}" -c 'import sys; print(sys.executable)')
+"$interpreter" -m pip wheel --quiet --no-index --wheel-dir "$work" "$root"
+DTENSOR_WHEEL=$(echo "$work"/*.whl)
 "$interpreter" -m pip install --quiet --no-index --root-user-action=ignore --target "$work/site" "$DTENSOR_WHEEL"
 cd "$work"
 export DTENSOR_WHEEL

@@ -8,40 +8,68 @@ namespace {
 // Set on a queue's background thread.
 thread_local const CallQueue* served_queue = nullptr;
 
+constexpr std::chrono::milliseconds kLookInterval(1);
+constexpr int kLooksAfterSmallCall = 50;
+
+// Such a call takes less time than waking a thread does.
+bool IsSmall(const QueuedCall& call) {
+  int64_t bytes = 0;
+  for (const std::vector<Tensor>* tensors : {&call.inputs, &call.outputs}) {
+    for (const Tensor& tensor : *tensors) {
+      if (!tensor.device().is_cpu()) return false;
+      bytes += tensor.num_bytes();
+    }
+  }
+  return bytes <= 64 << 10;
+}
+
 }  // namespace
 
-template <typename Condition>
-void CallQueue::WorkUntil(Condition is_met) {
+void CallQueue::RunNext(std::unique_lock<std::mutex>& lock) {
+  const std::shared_ptr<QueuedCall> call = std::move(waiting_.front());
+  waiting_.pop_front();
+  running_ = true;
+  lock.unlock();
+  call->status = call->run(*call);
+  lock.lock();
+  running_ = false;
+  call->done = true;
+  --unfinished_;
+  call_ended_.notify_all();
+}
+
+void CallQueue::Serve() {
+  served_queue = this;
   std::unique_lock lock(mutex_);
-  while (!is_met()) {
-    if (running_ || waiting_.empty()) {
-      if (served_queue == this) {
-        changed_.wait(lock);
-      } else if (changed_.wait_for(lock, std::chrono::milliseconds(50)) ==
-                 std::cv_status::timeout) {
-        lock.unlock();
-        if (const absl::Status stop = InterruptScope::Check(); !stop.ok()) poison_(stop);
-        lock.lock();
-      }
-      continue;
+  while (!stopping_) {
+    if (!running_ && !waiting_.empty()) {
+      RunNext(lock);
+    } else if (looks_left_ > 0) {
+      --looks_left_;
+      work_came_.wait_for(lock, kLookInterval);
+    } else {
+      is_asleep_ = true;
+      work_came_.wait(lock);
+      is_asleep_ = false;
     }
-    const std::shared_ptr<QueuedCall> call = std::move(waiting_.front());
-    waiting_.pop_front();
-    running_ = true;
-    lock.unlock();
-    call->status = call->run(*call);
-    lock.lock();
-    running_ = false;
-    call->done = true;
-    --unfinished_;
-    changed_.notify_all();
   }
 }
 
 template <typename Condition>
 void CallQueue::WaitUntil(Condition is_met) {
   ++waiters_;
-  WorkUntil(is_met);
+  std::unique_lock lock(mutex_);
+  while (!is_met()) {
+    if (!running_ && !waiting_.empty()) {
+      RunNext(lock);
+    } else if (call_ended_.wait_for(lock, std::chrono::milliseconds(50)) ==
+               std::cv_status::timeout) {
+      lock.unlock();
+      if (const absl::Status stop = InterruptScope::Check(); !stop.ok()) poison_(stop);
+      lock.lock();
+    }
+  }
+  if (!running_ && !waiting_.empty()) work_came_.notify_one();
   --waiters_;
 }
 
@@ -51,18 +79,15 @@ Handle CallQueue::Push(std::shared_ptr<QueuedCall> call) {
   Handle handle;
   handle.queue_ = shared_from_this();
   handle.call_ = std::move(call);
-  {
-    const std::lock_guard lock(mutex_);
-    waiting_.push_back(handle.call_);
-    ++unfinished_;
-    if (!background_.joinable()) {
-      background_ = std::thread([this] {
-        served_queue = this;
-        WorkUntil([this] { return stopping_; });
-      });
-    }
-  }
-  changed_.notify_all();
+  const bool is_small = IsSmall(*handle.call_);
+  std::unique_lock lock(mutex_);
+  waiting_.push_back(handle.call_);
+  ++unfinished_;
+  if (!background_.joinable()) background_ = std::thread(&CallQueue::Serve, this);
+  if (is_small) looks_left_ = kLooksAfterSmallCall;
+  const bool must_wake = is_asleep_ || !is_small;
+  lock.unlock();
+  if (must_wake) work_came_.notify_one();
   return handle;
 }
 
@@ -80,7 +105,7 @@ void CallQueue::Stop() {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
   }
-  changed_.notify_all();
+  work_came_.notify_one();
   if (background_.joinable()) background_.join();
 }
 

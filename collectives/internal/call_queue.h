@@ -25,6 +25,8 @@ struct QueuedCall {
 
 // Runs one rank's asynchronous calls one at a time, in order. A background thread takes them, but
 // a thread that waits runs them itself if it gets there first, which saves two context switches.
+// Small calls are usually waited for at once. So after one, the thread looks for work every
+// millisecond for a while, and is not woken for the next.
 class CallQueue : public std::enable_shared_from_this<CallQueue> {
  public:
   // `poison` stops the running call, when a thread that waits for it is interrupted.
@@ -42,20 +44,23 @@ class CallQueue : public std::enable_shared_from_this<CallQueue> {
   static bool IsRunningAhead();
 
  private:
-  template <typename Condition>
-  void WorkUntil(Condition is_met);
+  void RunNext(std::unique_lock<std::mutex>& lock);
+  void Serve();
   template <typename Condition>
   void WaitUntil(Condition is_met);
 
   const std::function<void(const absl::Status&)> poison_;
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable call_ended_;
+  std::condition_variable work_came_;
   std::deque<std::shared_ptr<QueuedCall>> waiting_;
   // Waiting or running.
   std::atomic<int> unfinished_ = 0;
   std::atomic<int> waiters_ = 0;
   bool running_ = false;
   bool stopping_ = false;
+  bool is_asleep_ = false;
+  int looks_left_ = 0;
   std::thread background_;
 };
 

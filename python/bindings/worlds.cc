@@ -142,6 +142,15 @@ void BindCollectives(nb::class_<SharedWorld>& world) {
             return Collect(self, in_background, AllReduceInPlace, AllReduceInPlaceAsync,
                            FlatViewOf(tensor), OrThrow(ParseReduction(reduction)));
           })
+      .def("sum_if_plain",
+           [](SharedWorld& self, nb::handle tensor) {
+             const Tensor view = ViewOf(tensor);
+             if (!view.is_contiguous()) return false;
+             self.Use([&](World& own) {
+               return AllReduceInPlace(own, own.ranks(), view.View({view.num_elements()}));
+             });
+             return true;
+           })
       .def("broadcast",
            [](SharedWorld& self, nb::handle tensor, int root, bool in_background) {
              return Collect(self, in_background, Broadcast, BroadcastAsync, FlatViewOf(tensor),

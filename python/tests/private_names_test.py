@@ -47,8 +47,18 @@ class PrivateNames(unittest.TestCase):
 
     def test_tracing_is_noticed(self):
         self.assertFalse(_private.is_transformed())
+        self.assertFalse(_private.is_dispatch_watched() or _private.checks_collectives())
         with FakeTensorMode():
-            self.assertTrue(_private.is_transformed())
+            self.assertTrue(_private.is_transformed() and _private.is_dispatch_watched())
+
+    @unittest.skipUnless(_private.HAS_PYTHON_BACKENDS, "this PyTorch doesn't dispatch to us")
+    def test_the_profiler_sees_a_short_call(self):
+        def body(rank):
+            with torch.autograd.profiler.profile() as profile:
+                dist.all_reduce(torch.ones(1))
+            return [event.name for event in profile.function_events]
+
+        self.assertIn("c10d::allreduce_", on_ranks(1, body)[0])
 
     def test_accelerate_refuses_a_pytorch_whose_names_have_changed(self):
         def renamed(tensor, source, target): ...

@@ -10,13 +10,14 @@ import torch
 import torch.distributed as dist
 
 from dtensor._errors import Error, InvalidInputError
-from dtensor.torch import _private, _worlds
-from dtensor.torch._collectives import Collectives, is_plain, usable
+from dtensor.torch import _group_methods, _private, _worlds
+from dtensor.torch._collectives import Collectives, usable
 from dtensor.torch._point_to_point import PointToPoint, Transfer
-from dtensor.torch._work import Pending, backend_error, hand_out_own_works
+from dtensor.torch._work import Pending, Work, backend_error
 
 NAME = "dtensor"
 _LONGEST_LINGER_SECONDS = 10
+_SUMMED = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
 
 
 class _Group(Collectives):
@@ -43,13 +44,15 @@ class _Group(Collectives):
             raise backend_error(error, ranks) from None
         self.has_gone = self._world.has_gone
         self._pending = Pending(ranks)
+        self._finished = Work(self._pending, [])
         self._post = PointToPoint(self._store, self._rank, ranks, self.timeout, self.has_gone)
         _worlds.backends[self._key] = self
         _worlds.before_exit(self._close)
 
-    def sum_now(self, tensor: torch.Tensor) -> None:
+    def sum_now(self, tensor: torch.Tensor) -> bool:
+        """False if the tensor needs more than the engine does by itself."""
         try:
-            self._world.all_reduce(tensor, "sum", False)
+            return self._world.sum_if_plain(tensor)
         except Error as error:
             raise backend_error(error, self._pending.ranks) from None
 
@@ -90,6 +93,7 @@ class _Group(Collectives):
             return
         if _worlds.backends.get(self._key) is self:
             del _worlds.backends[self._key]
+        _group_methods.disown(self)
         self._post.close()
         _worlds.close([self._world])
         self._pending.stop()
@@ -114,8 +118,8 @@ class _Group(Collectives):
 class Backend(_Group, _private.Backend):  # type: ignore[misc]
     def __init__(self, given: Any) -> None:
         _private.Backend.__init__(self, given.group_rank, given.group_size)
-        hand_out_own_works()
         self._join(given)
+        _group_methods.adopt(given.process_group, self)
 
 
 class ProcessGroup(_Group, dist.ProcessGroup):  # type: ignore[misc]
@@ -147,10 +151,15 @@ class ProcessGroup(_Group, dist.ProcessGroup):  # type: ignore[misc]
 def all_reduce(tensor: torch.Tensor, *, group: Any = None) -> None:
     """Sums in place, as torch.distributed.all_reduce, with less on the way to this backend."""
     backend = _worlds.backend_of(group)
-    if backend is None or not is_plain(tensor) or _private.is_transformed():
+    is_ordinary = (
+        backend is not None
+        and type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.dtype in _SUMMED
+        and tensor.layout is torch.strided
+    )
+    if not is_ordinary or torch.compiler.is_compiling() or not backend.sum_now(tensor):
         dist.all_reduce(tensor, group=group)
-    else:
-        backend.sum_now(tensor)
 
 
 def _create(given: Any, options: object) -> _Group:

@@ -12,46 +12,21 @@ import torch.distributed as dist
 from dtensor import _native
 from dtensor._errors import Error, InvalidInputError
 from dtensor.torch import _private
-from dtensor.torch._work import Pending, Work, backend_error, latest, seconds_in
+from dtensor.torch._layouts import DTYPES
+from dtensor.torch._short_calls import REDUCTIONS, ShortCalls, is_plain
+from dtensor.torch._work import Work, backend_error, latest, seconds_in
 
 Tensor: TypeAlias = Any
 Options: TypeAlias = Any
 
 _OPS = dist.ReduceOp.RedOpType
-_REDUCTIONS = {
-    _OPS.SUM: "sum",
-    _OPS.AVG: "avg",
-    _OPS.PRODUCT: "prod",
-    _OPS.MIN: "min",
-    _OPS.MAX: "max",
-}
 _BITWISE = {_OPS.BAND: torch.bitwise_and, _OPS.BOR: torch.bitwise_or, _OPS.BXOR: torch.bitwise_xor}
 _INTEGERS = {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
-_REALS = _INTEGERS | {
-    torch.float64,
-    torch.float32,
-    torch.float16,
-    torch.bfloat16,
-    torch.float8_e4m3fn,
-    torch.float8_e5m2,
-}
 
 
 def reals(tensor: Tensor) -> int:
     """A complex element travels as two."""
     return 2 if tensor.is_complex() else 1
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether the engine can take it as it is."""
-    return bool(
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and tensor.dtype in _REALS
-        and tensor.layout is torch.strided
-        and tensor.is_contiguous()
-        and not tensor.is_neg()
-    )
 
 
 def usable(tensor: Tensor) -> Tensor:
@@ -100,9 +75,9 @@ class Batch:
 
 def _reduction(op: Any, tensor: Tensor) -> str | None:
     """None for a bitwise one."""
-    name = _REDUCTIONS.get(op)
+    name = REDUCTIONS.get(op)
     if name is not None and (
-        tensor.dtype in _REALS or (tensor.is_complex() and name in ("sum", "avg"))
+        tensor.dtype in DTYPES or (tensor.is_complex() and name in ("sum", "avg"))
     ):
         return name
     if op in _BITWISE and tensor.dtype in _INTEGERS:
@@ -120,13 +95,10 @@ def _only(tensors: Sequence[Any]) -> Any:
     return tensors[0]
 
 
-class Collectives:
+class Collectives(ShortCalls):
     """Every method starts its native calls on a Batch, and returns the Work for them."""
 
-    _world: _native.World
-    _pending: Pending
     _rank: int
-    _size: int
     timeout: float
 
     def _run(
@@ -152,7 +124,6 @@ class Collectives:
                 self._pending.add(work)
         if not batch.in_background:
             work.wait()
-            self._pending.forget_finished()
         elif limit is not None:
             self._pending.limit(work, limit, self._world)
         elif finish is not None:
@@ -233,7 +204,9 @@ class Collectives:
 
     def allreduce(self, tensors: list[Tensor], opts: Options = None) -> Work:
         op = _op_of(opts)
-        return self._run(opts, tensors, lambda batch: self._all_reduce(batch, _only(tensors), op))
+        return self._short_allreduce(tensors, opts) or self._run(
+            opts, tensors, lambda batch: self._all_reduce(batch, _only(tensors), op)
+        )
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Options = None) -> Work:
         op = _op_of(opts)
@@ -269,7 +242,9 @@ class Collectives:
         return self._run(opts, outputs, start)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Options = None) -> Work:
-        return self.all_gather_single_coalesced([output], [input], opts)
+        return self._short_all_gather(output, input, opts) or self.all_gather_single_coalesced(
+            [output], [input], opts
+        )
 
     def allgather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options = None
@@ -338,7 +313,9 @@ class Collectives:
         return self._run(opts, outputs, start)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Options = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
+        return self._short_reduce_scatter(
+            output, input, opts
+        ) or self.reduce_scatter_single_coalesced([output], [input], opts)
 
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Options = None
@@ -377,7 +354,9 @@ class Collectives:
                 self._world.all_to_all_single, batch.written(output), batch.read(input), *sizes
             )
 
-        return self._run(opts, [output], start)
+        return self._short_all_to_all(output, input, output_sizes, input_sizes, opts) or self._run(
+            opts, [output], start
+        )
 
     def barrier(self, opts: Options = None) -> Work:
         return self._run(opts, [], lambda batch: batch.call(self._world.barrier))

@@ -1,5 +1,6 @@
 """PyTorch's meshes, placements and dtypes in dtensor's terms."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -91,6 +92,11 @@ def _order_of_strides(
     return order
 
 
+@functools.lru_cache(maxsize=256)
+def _ranks_of(mesh: Any) -> tuple[int, ...]:
+    return tuple(mesh.mesh.flatten().tolist())
+
+
 def layout_of(spec: _private.Spec) -> MeshLayout:
     shape, sizes = tuple(spec.shape), tuple(spec.mesh.shape)
     dims: list[int | None] = []
@@ -129,6 +135,4 @@ def layout_of(spec: _private.Spec) -> MeshLayout:
                 )
             lengths[dim] //= sizes[axis]
     order += [axis for axis in range(len(sizes)) if axis not in order]
-    return MeshLayout(
-        tuple(spec.mesh.mesh.flatten().tolist()), sizes, tuple(placements), tuple(order)
-    )
+    return MeshLayout(_ranks_of(spec.mesh), sizes, tuple(placements), tuple(order))

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import ModuleType
@@ -76,6 +77,16 @@ def is_transformed() -> bool:
 _TRACING_MODES = [
     getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")
 ]
+
+
+def is_dispatch_watched() -> bool:
+    """By a dispatch mode, such as CommDebugMode, or by the profiler."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled())
+
+
+def checks_collectives() -> bool:
+    is_detailed = dist.get_debug_level() == dist.DebugLevel.DETAIL
+    return bool(is_detailed or os.environ.get("TORCH_DIST_NAN_CHECK") == "1")
 
 
 def spec_of(tensor: Any) -> Spec:

@@ -1,12 +1,9 @@
 """The results of the backend's calls, as PyTorch's Work."""
 
 import contextlib
-import functools
 import queue
-import re
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -25,28 +22,6 @@ class _Latest(threading.local):
 
 # The Work that the backend made last on this thread.
 latest = _Latest()
-
-
-def _with_own_work(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def call(*arguments: Any, **options: Any) -> Any:
-        latest.work = None
-        holder = method(*arguments, **options)
-        own, latest.work = latest.work, None
-        return holder if holder is None or own is None else own
-
-    return call
-
-
-@functools.cache
-def hand_out_own_works() -> None:
-    """PyTorch wraps a Python backend's Work in one that is never completed, and has no source rank.
-
-    So ProcessGroup's methods are made to return ours in its place. Other backends' stay as they are.
-    """
-    for name in dir(dist.ProcessGroup):
-        if re.match(r"_?(all|barrier|broadcast|gather|recv|reduce|scatter|send)", name):
-            setattr(dist.ProcessGroup, name, _with_own_work(getattr(dist.ProcessGroup, name)))
 
 
 def backend_error(error: Error, ranks: Sequence[int]) -> Exception:
@@ -91,8 +66,11 @@ class Work(_private.Work):  # type: ignore[misc]
         self._finish = finish
         self._finishing = threading.Lock()
         self._future: Any = None
+        self._has_succeeded = False
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._has_succeeded:
+            return True
         if timeout and (seconds := seconds_in(timeout)):
             self._poll(seconds)
         try:
@@ -106,6 +84,8 @@ class Work(_private.Work):  # type: ignore[misc]
                     self._finish()
                 self._finish = None
         self._kept = None
+        self._has_succeeded = True
+        self._pending.forget(self)
         return True
 
     def _poll(self, seconds: float) -> None:
@@ -154,7 +134,7 @@ class Pending:
 
     def __init__(self, ranks: Sequence[int]) -> None:
         self.ranks = ranks
-        self._works: deque[Work] = deque()
+        self._works: dict[Work, None] = {}
         self._lock = threading.Lock()
         self._watched: queue.SimpleQueue[tuple[Work, Callable[[], None]] | None] = (
             queue.SimpleQueue()
@@ -162,15 +142,15 @@ class Pending:
         self._watcher: threading.Thread | None = None
 
     def add(self, work: Work) -> None:
-        with self._lock:
-            self._works.append(work)
-        self.forget_finished()
+        # Those that nobody waits for go here.
+        for earlier in self._works.copy():
+            if not earlier.is_completed():
+                break
+            self.forget(earlier)
+        self._works[work] = None
 
-    def forget_finished(self) -> None:
-        if self._works:
-            with self._lock:
-                while self._works and self._works[0].is_completed():
-                    self._works.popleft()
+    def forget(self, work: Work) -> None:
+        self._works.pop(work, None)
 
     def when_done(self, work: Work, callback: Callable[[], None]) -> None:
         if work.is_completed():
@@ -201,12 +181,9 @@ class Pending:
 
     def wait(self) -> None:
         """Their failures stay theirs to raise."""
-        with self._lock:
-            works = list(self._works)
-        for work in works:
+        for work in self._works.copy():
             with contextlib.suppress(RuntimeError):
                 work.wait()
-        self.forget_finished()
 
     def stop(self) -> None:
         self._watched.put(None)
