@@ -1,4 +1,4 @@
-"""Unchanged PyTorch programs on this backend and on gloo, and checkpoints: wheel_models llama | dcp"""
+"""PyTorch programs on this backend and on gloo, and checkpoints: wheel_models llama | dcp"""
 
 import contextlib
 import functools
@@ -20,7 +20,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import dtensor.torch
 from bench import peer
 from bench.torch_ranks import on_ranks, report_slowest
-
 
 # Each rank's own bytes, as they lie in its memory.
 PLAINLY = "plain files"

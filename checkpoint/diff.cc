@@ -96,6 +96,8 @@ bool ComparesOtherEntries(const Checkpoint& first, const Checkpoint& second) {
 absl::StatusOr<std::vector<TensorDifference>> Diff(const Checkpoint& first,
                                                    const Checkpoint& second,
                                                    const StreamingOptions& options) {
+  DT_RETURN_IF_ERROR(first.contents().unreadable);
+  DT_RETURN_IF_ERROR(second.contents().unreadable);
   std::vector<TensorDifference> differences;
   std::vector<Pair> pairs;
   for (const Item& a : first.contents().items) {

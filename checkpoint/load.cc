@@ -121,6 +121,7 @@ absl::StatusOr<StateDict> MakeTensors(World& world, Contents& contents, const st
 absl::StatusOr<Checkpoint> OutlineCheckpoint(const std::string& path, const LoadOptions& options) {
   const StateDict nothing;
   DT_ASSIGN_OR_RETURN(Contents contents, Open(path, options, &nothing, /*will_read_others=*/true));
+  contents.unreadable = Invalid("an outline has no tensors' values; use Checkpoint::Open");
   return Checkpoint(std::move(contents));
 }
 

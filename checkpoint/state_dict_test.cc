@@ -68,6 +68,32 @@ TEST(StateDicts, StoreReplicasOnceAndPartialsReduced) {
   });
 }
 
+TEST(StateDicts, KeepOtherEntriesAndForeignTypesAndConvertFloatsIfAsked) {
+  const std::string path = TempPath("state");
+  OnRanks(2, [&](World& world) {
+    const StateDict state = {
+        {"w", Counting(world, {6, 5}, L("x=2:S(1)"))},
+        {"ids", OrThrow(DTensor::Full(world, {3}, 7, DType::kI32, L("x=2:R")))}};
+    SaveOptions options{.overwrite = true,
+                        .other_entries = {{"note", "any bytes"}},
+                        .stored_types = {{"ids", "u64"}}};
+    EXPECT_TRUE(FailsWith(SaveStateDict(world, path, state, options), "can't carry 'u64'"));
+    options.stored_types["ids"] = "u32";
+    ASSERT_OK(SaveStateDict(world, path, state, options));
+    const Checkpoint outline = OrThrow(OutlineCheckpoint(path));
+    EXPECT_EQ(outline.entries().front().stored_type, "u32");
+    EXPECT_EQ(OrThrow(outline.ReadOtherEntry("note")), "any bytes");
+    EXPECT_TRUE(FailsWith(outline.Read("w").status(), "outline"));
+
+    const StateDict wide = {
+        {"w", OrThrow(DTensor::Zeros(world, {6, 5}, DType::kF64, L("x=2:S(0)")))}};
+    EXPECT_TRUE(FailsWith(LoadStateDictInto(world, path, wide), "f64[6x5] here"));
+    ASSERT_OK(LoadStateDictInto(world, path, wide, {.converts_floats = true}));
+    EXPECT_EQ(OrThrow(wide.at("w").FullTensor()).ToVector<double>(),
+              Tensor::Iota({6, 5}, DType::kF64).ToVector<double>());
+  });
+}
+
 TEST(StateDicts, ABackgroundSaveHoldsTheValuesOfItsStart) {
   const std::string path = TempPath("state");
   OnRanks(2, [&](World& world) {

@@ -194,6 +194,38 @@ TEST(Collectives, BroadcastAndShift) {
   });
 }
 
+TEST(Collectives, BlockingCallsWriteIntoTheCallersTensors) {
+  ForRandomGroups([](Scenario& s) {
+    const auto size = static_cast<int>(s.group.size());
+    const auto buffer = [&](int64_t rows) {
+      return MakeLocal(s.world, {rows, s.rows}, s.dtype, s.memory);
+    };
+    const Tensor own = s.Own(size, s.rows), part = buffer(1), sum = buffer(size),
+                 swapped = buffer(size);
+    ASSERT_OK(ReduceScatterInto(s.world, s.group, own, part));
+    ASSERT_OK(AllGatherInto(s.world, s.group, part, sum));
+    EXPECT_EQ(sum.ToVector<double>(), Matrix(size, s.rows, [&](int64_t row, int64_t column) {
+                return s.Reduced(Reduction::kSum, row, column);
+              }));
+    ASSERT_OK(AllToAllSingleInto(s.world, s.group, own, swapped));
+    EXPECT_EQ(swapped.ToVector<double>(), Matrix(size, s.rows, [&](int64_t row, int64_t column) {
+                return ValueAt(s.group[row], s.index, column);
+              }));
+
+    // Each member sends only to itself and to later ones.
+    std::vector<Tensor> inputs(size), outputs(size);
+    for (int member = 0; member < size; ++member) {
+      if (member >= s.index) inputs[member] = own.Slice(0, member, member + 1);
+      if (member <= s.index) outputs[member] = buffer(1);
+    }
+    ASSERT_OK(s.index % 2 == 0 ? AllToAll(s.world, s.group, inputs, outputs)
+                               : AllToAllAsync(s.world, s.group, inputs, outputs).Wait());
+    for (int member = 0; member <= s.index; ++member)
+      EXPECT_EQ(outputs[member].ToVector<double>(),
+                swapped.Slice(0, member, member + 1).ToVector<double>());
+  });
+}
+
 TEST(Collectives, AsynchronousCallsRunInOrderIntoTheCallersTensors) {
   ForRandomGroups([](Scenario& s) {
     const auto size = static_cast<int>(s.group.size());

@@ -1,4 +1,4 @@
-"""What pip calls to build the package. There is no Bazel on PyPI, so it leaves the work to ./dev."""
+"""What pip calls to build the package. There is no Bazel on PyPI, so ./dev does the work."""
 
 import os
 import re

@@ -9,7 +9,7 @@ files=()
 for file in "$@"; do files+=("$(realpath --relative-to="$root" "$file")"); done
 cd "$root" || exit 1
 if ((${#files[@]} == 0)); then
-  mapfile -t files < <(find . -type f -not -path './.git/*' -printf '%P\n' | sort)
+  mapfile -t files < <(find . -type f -not -path './.git/*' -not -path './.venv/*' -printf '%P\n' | sort)
 fi
 
 failed=()
@@ -50,6 +50,9 @@ tidy() {
     -fno-caret-diagnostics -DOMPI_SKIP_MPICXX -DDTENSOR_MPIRUN='"mpirun"' -DDTENSOR_LIBMPI='"libmpi.so"'
     -DDTENSOR_CUDA_LIBRARIES='"lib"' -DDTENSOR_NCCL_LIBRARIES='"lib"'
     --target=x86_64-conda-linux-gnu --gcc-toolchain="$CONDA_PREFIX" --sysroot="$CONDA_PREFIX/x86_64-conda-linux-gnu/sysroot")
+  for file in lib/python3.12/site-packages/nanobind/include include/python3.12; do
+    flags+=(-isystem "$DTENSOR_WHEEL_TOOLS/$file")
+  done
   # The headers that the build precompiles.
   ./dev bazel build //tools:library_headers //tools:test_headers --noshow_progress 2>/dev/null
   for kind in library test; do
@@ -69,7 +72,7 @@ tidy() {
 
 cpp='\.(cc|cu|h)$'
 starlark='(\.bzl|\.bazel|WORKSPACE)$'
-python='\.py$'
+python='\.pyi?$'
 export RUFF_NO_CACHE=true
 if $fix; then
   check "$cpp" clang-format -i
@@ -82,7 +85,7 @@ else
   check '(\.sh|^dev|^\.ci/run)$' shellcheck --external-sources
   check "$python" ruff format --check --quiet
   check "$python" ruff check --quiet
-  check '(?<!_test)\.py$' mypy --cache-dir=/dev/null --no-error-summary
+  check '(?<!_test)\.pyi?$' mypy --cache-dir=/dev/null --no-error-summary
   find_cuda_headers
   (($# > 0)) || join_sources
   check '\.cc$' tidy

@@ -73,6 +73,7 @@ absl::StatusOr<const Item*> FindReadable(const Contents& contents, std::string_v
     return absl::NotFoundError("the checkpoint has no tensor " + Quoted(name));
   }
   DT_RETURN_IF_ERROR(item->problem);
+  DT_RETURN_IF_ERROR(contents.unreadable);
   DT_RETURN_IF_ERROR(CheckHasDType(*item));
   return item;
 }
@@ -81,7 +82,7 @@ absl::Status CheckReadable(const Contents& contents) {
   for (const Item& item : contents.items) {
     if (item.is_tensor()) DT_RETURN_IF_ERROR(item.problem);
   }
-  return absl::OkStatus();
+  return contents.unreadable;
 }
 
 absl::Status CheckLayoutWasNeeded(const OpenOptions& options, const Contents& contents) {

@@ -1,5 +1,6 @@
 // The calls on a world that take laid-out tensors.
 
+#include "dtensor/base/hash.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/checkpoint/state_dict.h"
 #include "dtensor/python/bindings/shared_world.h"
@@ -100,6 +101,14 @@ void BindStateDicts(nb::module_& module) {
         world.Use([&](World& /*own*/) { return self.Wait(); });
       });
   module.def("redistribute", RedistributeAll);
+  module.def("hash_of", [](nb::handle bytes) {
+    const Tensor view = ViewOf(bytes);
+    const nb::gil_scoped_release release;
+    return Hasher()
+        .AddBytes(
+            {reinterpret_cast<const char*>(view.bytes()), static_cast<size_t>(view.num_bytes())})
+        .value();
+  });
   module.def("save", Save);
   module.def("load", Load);
 }

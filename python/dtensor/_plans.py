@@ -86,7 +86,7 @@ def plan(
     ranks_per_host: int | None = None,
     memory: Size | None = None,
 ) -> Plan:
-    """Plans a move with the fewest bytes. `dtype` is a name like "bf16", or PyTorch's or NumPy's."""
+    """Plans a move with the fewest bytes. `dtype` is like "bf16", or PyTorch's or NumPy's."""
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype)
     budget = None if memory is None else bytes_of(memory)
     return Plan(

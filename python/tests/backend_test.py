@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 import unittest
 from datetime import timedelta
 
@@ -188,6 +189,31 @@ class Collectives(unittest.TestCase):
 
         self.assertEqual(on_ranks(2, body), [[4, 4]] * 2)
 
+    def test_a_callback_may_wait_for_other_futures(self):
+        def body(rank):
+            def total():
+                return dist.all_reduce(torch.ones(1), async_op=True).get_future()
+
+            time.sleep(0.1 * rank)
+            nested = total().then(lambda _: total().wait()[0].item()).wait()
+            time.sleep(0.1 * rank)
+            first, second = total(), total()
+            return nested, first.then(lambda _: second.wait()[0].item()).wait()
+
+        self.assertEqual(on_ranks(2, body), [(2, 2)] * 2)
+
+    def test_it_works_in_pytorchs_debug_mode_and_under_inference_mode(self):
+        def body(rank):
+            dist.set_debug_level(dist.DebugLevel.DETAIL)
+            group = dist.new_group()
+            with torch.inference_mode():
+                bits = torch.tensor([1 + rank])
+                dist.all_reduce(bits, Op.BXOR, async_op=True).get_future().wait()
+            dist.all_reduce(total := torch.ones(1), group=group)
+            return bits.item(), total.item()
+
+        self.assertEqual(on_ranks(2, body), [(3, 2)] * 2)
+
     def test_the_short_all_reduce_is_pytorchs(self):
         def body(rank):
             pair = dist.new_group([0, 2])
@@ -242,6 +268,16 @@ class PointToPoint(unittest.TestCase):
                 )
 
         on_ranks(3, body)
+
+    def test_a_rank_may_end_right_after_its_transfer(self):
+        def body(rank):
+            for turn in range(40):
+                group, x = dist.new_group(), torch.tensor([rank])
+                dist.send(x, 1 - rank, group) if rank == turn % 2 else dist.recv(x, 1 - rank, group)
+                dist.destroy_process_group(group)
+                assert x.item() == turn % 2
+
+        on_ranks(2, body)
 
     def test_tags_match_out_of_order_and_from_any_rank(self):
         def body(rank):

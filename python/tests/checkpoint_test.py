@@ -151,6 +151,24 @@ class Checkpoints(unittest.TestCase):
 
         on_ranks(2, body)
 
+    def test_copies_that_differ_are_the_first_ranks_if_asked(self):
+        def body(rank):
+            mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))["tp"]
+
+            def state(value):
+                plain = {f"t{at}": torch.full([3], value) for at in range(4)}
+                return plain | {
+                    "cut": DTensor.from_local(torch.tensor([value]), mesh, [Shard(0)]),
+                    "n": value,
+                }
+
+            save(state(rank), "saved", first_replica=True)
+            load(loaded := state(9), "saved")
+            assert loaded.pop("cut").full_tensor().tolist() == [0, 1] and loaded.pop("n") == 0
+            assert not any(each.any() for each in loaded.values())
+
+        on_ranks(4, body)
+
     def test_a_background_save_holds_the_values_of_its_call(self):
         def body(rank):
             w = DTensor.from_local(
@@ -175,16 +193,21 @@ class Checkpoints(unittest.TestCase):
     def test_a_failure_on_one_rank_is_raised_on_all_and_the_job_goes_on(self):
         def body(rank):
             good = {"model": {"w": torch.ones(4)}, "code": fractions.Fraction(1, 3)}
-            save(good, "saved")
-            stage = nn.ModuleDict({str(rank): nn.Linear(2, 2)})
+            step(*(trained := trainer(0, "whole")))
+            save(good | {"optim": trained[1]}, "saved")
             for words, call in {
                 "overwrite": lambda: save(good, "saved"),
                 "different shapes": lambda: save({"w": torch.ones(1 + rank)}, "other"),
                 "to_empty": lambda: save(
                     {"w": torch.ones(1, device="meta" if rank else "cpu")}, "other"
                 ),
-                "would clash": lambda: save(
-                    {"model": stage, "optim": torch.optim.Adam(stage.parameters())}, "other"
+                "different values for 'w'": lambda: save(
+                    {"w": torch.tensor([rank, 1 - rank])}, "other"
+                ),
+                "different values for 'epoch'": lambda: save({"epoch": rank}, "other"),
+                "pickled whole": lambda: save({"a": {"model": nn.Linear(2, 2)}}, "other"),
+                "would lose its state": lambda: load(
+                    {"optim": trainer(0, "whole")[1].state_dict()}, "saved"
                 ),
                 "it has 'model.w'": lambda: load({"w": torch.ones(4)} if rank else {}, "saved"),
                 "f32[4] in the checkpoint": lambda: load(

@@ -46,7 +46,10 @@ dist.barrier()
 if rank == 3:
     os._exit(0)
 try:
-    dist.recv(x, 3) if rank == 1 else dist.all_reduce(x, group=mesh.get_group(1)) if rank == 2 else None
+    if rank == 1:
+        dist.recv(x, 3)
+    elif rank == 2:
+        dist.all_reduce(x, group=mesh.get_group(1))
 except dist.DistBackendError as error:
     print(error)
 """

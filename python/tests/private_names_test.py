@@ -56,6 +56,7 @@ class PrivateNames(unittest.TestCase):
         def body(rank):
             with torch.autograd.profiler.profile() as profile:
                 dist.all_reduce(torch.ones(1))
+            assert _private.timeout_of(dist.group.WORLD) == timedelta(seconds=60)
             return [event.name for event in profile.function_events]
 
         self.assertIn("c10d::allreduce_", on_ranks(1, body)[0])

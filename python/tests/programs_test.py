@@ -1,4 +1,4 @@
-"""Unchanged PyTorch programs give gloo's results. With two ranks a sum has one order, so exactly."""
+"""Unchanged PyTorch programs give gloo's results. A sum of two has one order, so exactly."""
 
 import unittest
 

@@ -38,6 +38,8 @@ struct Contents : Model {
   // Why this looks like only a part of a checkpoint. It can be looked at, but not taken for a
   // whole.
   absl::Status incomplete;
+  // Why no tensor can be read.
+  absl::Status unreadable;
 };
 
 }  // namespace dtensor::checkpoint

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "dtensor/base/interrupt.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/collectives/internal/shm/shm_transport.h"
 #include "dtensor/testing/ranks.h"
@@ -134,6 +135,30 @@ TEST_F(Faults, ARankThatStallsWhileItWaitsIsNamedAndNotTheOneThatItAwaited) {
     EXPECT_TRUE(FailsWith(status, "rank 1 has stalled"));
   };
   EXPECT_TRUE(FailsWith(TryOnRanks(3, body, options), "rank 1 has stalled"));
+}
+
+TEST_F(Faults, AWaitEndsAtAnInterruptOrAtAShorterTimeout) {
+  for (const std::string way : {"stopped", "stopped in the background", "stalled"}) {
+    const auto body = [&](World& world) {
+      if (world.rank() == 1) {
+        while (!world.HasGone(0)) std::this_thread::sleep_for(milliseconds(1));
+        return;
+      }
+      EXPECT_FALSE(world.HasGone(1));
+      std::optional<InterruptScope> scope;
+      if (way == "stalled") {
+        EXPECT_OK(world.SetTimeout(milliseconds(20)));
+      } else {
+        scope.emplace([] { return absl::CancelledError("stopped"); });
+      }
+      Handle handle = way.size() > 7 ? BarrierAsync(world, world.ranks())
+                                     : Handle(Barrier(world, world.ranks()));
+      std::this_thread::sleep_for(milliseconds(10));
+      EXPECT_TRUE(FailsWith(handle.Wait(), way.substr(0, 7)));
+    };
+    EXPECT_TRUE(
+        FailsWith(TryOnRanks(2, body, TestOptions(RunOptions::Mode::kThreads)), way.substr(0, 7)));
+  }
 }
 
 TEST_F(Faults, RanksDieWithTheirLauncher) {

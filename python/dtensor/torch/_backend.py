@@ -59,6 +59,13 @@ class _Group(Collectives):
     def getBackendName(self) -> str:
         return NAME
 
+    def _get_sequence_number_for_group(self) -> int:
+        """PyTorch's debug mode compares these. The engine compares the calls themselves."""
+        return 0
+
+    def _set_sequence_number_for_group(self) -> None:
+        pass
+
     def _transferred(self, tensors: list[torch.Tensor], peer: int | None) -> torch.Tensor:
         if self._post.is_closed:
             raise dist.DistBackendError("dtensor: the process group has been destroyed")
@@ -78,6 +85,9 @@ class _Group(Collectives):
     def set_timeout(self, timeout: timedelta) -> None:
         self._world.set_timeout(timeout.total_seconds())
         self.timeout = self._post.timeout = timeout.total_seconds()
+        for (ranks, _), world in list(_worlds.for_moves.items()):
+            if not self._key or set(ranks) == set(self._pending.ranks):
+                world.set_timeout(self.timeout)
 
     def abort(self) -> None:
         self._world.poison("it aborted the process group")
@@ -120,6 +130,10 @@ class Backend(_Group, _private.Backend):  # type: ignore[misc]
         _private.Backend.__init__(self, given.group_rank, given.group_size)
         self._join(given)
         _group_methods.adopt(given.process_group, self)
+
+    @property
+    def options(self) -> Any:
+        return _private.Backend.Options(NAME, timedelta(seconds=self.timeout))
 
 
 class ProcessGroup(_Group, dist.ProcessGroup):  # type: ignore[misc]

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -34,6 +35,10 @@ CARRIED_TYPES = {
 STORED_TYPES = DTYPES | CARRIED_TYPES
 
 
+# So that a rank that has given up on one call never joins a slower rank's with its next.
+_calls: Counter[tuple[int, ...]] = Counter()
+
+
 class Held(NamedTuple):
     """A tensor, as one rank describes it to the others."""
 
@@ -56,7 +61,9 @@ class Ranks:
                     "this rank is not in the group; only its ranks make the call"
                 )
             self.own, self.ranks = dist.get_rank(), dist.get_process_group_ranks(group)
-            self.world = _worlds.join_ranks(self.ranks, "checkpoint", _worlds.timeout_of(group))
+            _calls[tuple(self.ranks)] += 1
+            purpose = f"checkpoint/{_calls[tuple(self.ranks)]}"
+            self.world = _worlds.join_ranks(self.ranks, purpose, _worlds.timeout_of(group))
         self.numbers = {rank: number for number, rank in enumerate(self.ranks)}
 
     @contextmanager

@@ -86,10 +86,13 @@ def _reduction(op: Any, tensor: Tensor) -> str | None:
 
 
 def _op_of(options: Options) -> Any:
-    return _OPS.SUM if options is None else options.reduceOp.op
+    op = _OPS.SUM if options is None else getattr(options, "reduceOp", options)
+    return getattr(op, "op", op)
 
 
 def _only(tensors: Sequence[Any]) -> Any:
+    if isinstance(tensors, torch.Tensor):
+        return tensors
     if len(tensors) != 1:
         raise InvalidInputError(f"give one tensor on each rank, not {len(tensors)}")
     return tensors[0]
@@ -154,7 +157,9 @@ class Collectives(ShortCalls):
     def _reduce_bits(self, batch: Batch, output: Tensor, parts: Sequence[Tensor], op: Any) -> None:
         addends = output.new_empty(self._size, *output.shape).unbind()
         self._exchange(batch, addends, parts)
-        batch.last_steps.append(lambda: output.copy_(functools.reduce(_BITWISE[op], addends)))
+        batch.last_steps.append(
+            lambda: output.detach().copy_(functools.reduce(_BITWISE[op], addends))
+        )
 
     def _all_reduce(self, batch: Batch, tensor: Tensor, op: Any) -> None:
         if tensor.is_sparse:
@@ -199,7 +204,8 @@ class Collectives(ShortCalls):
     def _check_parts(self, whole: Tensor, part: Tensor) -> None:
         if whole.numel() != self._size * part.numel() or whole.dtype != part.dtype:
             raise InvalidInputError(
-                f"{whole.dtype}{list(whole.shape)} is not {self._size} times {part.dtype}{list(part.shape)}"
+                f"{whole.dtype}{list(whole.shape)} is not"
+                f" {self._size} times {part.dtype}{list(part.shape)}"
             )
 
     def allreduce(self, tensors: list[Tensor], opts: Options = None) -> Work:
@@ -209,10 +215,11 @@ class Collectives(ShortCalls):
         )
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Options = None) -> Work:
-        op = _op_of(opts)
-        return self._run(
-            opts, tensors, lambda batch: [self._all_reduce(batch, each, op) for each in tensors]
-        )
+        def start(batch: Batch) -> None:
+            for tensor in tensors:
+                self._all_reduce(batch, tensor, _op_of(opts))
+
+        return self._run(opts, tensors, start)
 
     def broadcast(self, tensors: list[Tensor], opts: Options = None) -> Work:
         def start(batch: Batch) -> None:
@@ -343,7 +350,8 @@ class Collectives(ShortCalls):
             rows = rows or [length // self._size] * self._size
             if len(rows) != self._size or sum(rows) != length or min(rows) < 0:
                 raise InvalidInputError(
-                    f"the split sizes {list(rows)} don't share {length} rows among {self._size} ranks"
+                    f"the split sizes {list(rows)} don't share"
+                    f" {length} rows among {self._size} ranks"
                 )
             width = math.prod(others) * reals(tensor)
             return [count * width for count in rows]
@@ -364,7 +372,8 @@ class Collectives(ShortCalls):
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         options = dist.BarrierOptions()
         options.asyncOp = False
-        options.timeout = getattr(timeout, "timeout", timeout) or timedelta()
+        if (limit := getattr(timeout, "timeout", timeout)) is not None:
+            options.timeout = limit or timedelta(milliseconds=1)
         self.barrier(options)
 
     # Their names before 2.14.

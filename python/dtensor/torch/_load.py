@@ -1,5 +1,6 @@
 """Fills PyTorch's state from a checkpoint in any format."""
 
+import functools
 import io
 import os
 import pickle
@@ -20,10 +21,16 @@ from dtensor._arguments import (
 from dtensor._errors import InvalidInputError
 from dtensor.torch import _worlds
 from dtensor.torch._checkpoint_ranks import STORED_TYPES, Ranks, local_part
-from dtensor.torch._state import Entry, flatten, is_stateful, name_of, with_state_dicts
+from dtensor.torch._state import Entry, checkpoint_entries, is_stateful, name_of, with_state_dicts
 
 _CONVERTED = {"f64", "f32", "f16", "bf16"}
 _DTYPES = {name: dtype for dtype, name in STORED_TYPES.items()}
+
+
+def _child(container: Any, step: str | int) -> Any:
+    if isinstance(container, Mapping):
+        return {str(key): each for key, each in container.items()}[str(step)]
+    return container[step]
 
 
 class _Source:
@@ -58,15 +65,9 @@ class _Source:
                 continue
             value = self._read(name)
             try:
-                for step in entry.path[length:]:
-                    value = (
-                        {str(key): each for key, each in value.items()}[step]
-                        if isinstance(value, Mapping)
-                        else value[step]
-                    )
+                return functools.reduce(_child, entry.path[length:], value)
             except (LookupError, TypeError):
                 break
-            return value
         raise self.missing(name_of(entry.path))
 
     def _read(self, name: str) -> Any:
@@ -76,9 +77,23 @@ class _Source:
                 self._values[name] = torch.load(data, weights_only=self._weights_only)
             except pickle.UnpicklingError as error:
                 raise InvalidInputError(
-                    f"loading {name!r} would run the checkpoint's code; if you trust it, give weights_only=False"
+                    f"loading {name!r} would run the checkpoint's code;"
+                    " if you trust it, give weights_only=False"
                 ) from error
         return self._values[name]
+
+    def check_optimizers(self, entries: Mapping[str, Entry], state: Mapping[str, Any]) -> None:
+        """The state_dict() of one that has made no step has no room for its state."""
+        for path in {
+            entry.path[:-3] for entry in entries.values() if entry.path[-3:-2] == ("param_groups",)
+        }:
+            own: Any = functools.reduce(_child, path, state)
+            prefix = name_of((*path, "state", ""))
+            if own.get("state") == {} and any(name.startswith(prefix) for name in self.tensors):
+                raise InvalidInputError(
+                    f"{prefix[:-1]!r} is empty here, so the optimiser would lose its state;"
+                    " pass the optimiser itself, not its state_dict()"
+                )
 
     def make_room(self, key: str, optimizer: Any, state: dict[str, Any]) -> None:
         """An optimiser makes its state in its first step, so a new one would load nothing."""
@@ -90,8 +105,10 @@ class _Source:
             number, _, field = name.removeprefix(prefix).partition(".")
             if not number.isdecimal() or int(number) >= len(parameters):
                 raise InvalidInputError(
-                    f"the optimiser has no parameter for the checkpoint's {name!r}; state that is saved by"
-                    " names loads into torch.distributed.checkpoint.state_dict.get_optimizer_state_dict"
+                    f"the optimiser has no parameter for the checkpoint's {name!r};"
+                    " state that is saved by"
+                    " names loads into"
+                    " torch.distributed.checkpoint.state_dict.get_optimizer_state_dict"
                 )
             own = state["state"].setdefault(int(number), {})
             if field in own:
@@ -117,7 +134,7 @@ def _to_fill(entries: Mapping[str, Entry], source: _Source) -> dict[str, Any]:
             # Empty shards have no address, but the ranks that hold the rest do check.
             place = local.data_ptr(), local.device, local.dtype, entry.value.shape, local.stride()
             tied.setdefault(place, []).append(name)
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for names in tied.values():
         found = [name for name in names if name in source.tensors]
         if not found:
@@ -128,7 +145,8 @@ def _to_fill(entries: Mapping[str, Entry], source: _Source) -> dict[str, Any]:
         stored, wanted = source.tensors[name][1], STORED_TYPES.get(tensor.dtype)
         if wanted is not None and stored != wanted and not {stored, wanted} <= _CONVERTED:
             raise InvalidInputError(
-                f"{name!r} is {stored} in the checkpoint, but {wanted} here; give a transform that casts it"
+                f"{name!r} is {stored} in the checkpoint,"
+                f" but {wanted} here; give a transform that casts it"
             )
     return tensors
 
@@ -162,7 +180,8 @@ def load(
         for key, value in state.items():
             if isinstance(value, torch.optim.Optimizer):
                 source.make_room(key, value, dicts[key])
-        entries = flatten(dicts)
+        entries = checkpoint_entries(dicts)
+        source.check_optimizers(entries, dicts)
         described = {
             name: ranks.describe(name, entry.value)
             for name, entry in entries.items()

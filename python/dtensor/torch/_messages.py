@@ -268,7 +268,9 @@ def _native_collective(
             continue
         box_of = dict(zip(ranks, boxes, strict=False))
         parts = [
-            Region(int(kind == "all_gather"), 0, *box_of[rank], None) for rank in order if boxes
+            Region._make((int(kind == "all_gather"), 0, *box_of[rank], None))
+            for rank in order
+            if boxes
         ]
         buffer_bytes = sum(math.prod(part.sizes) for part in parts) * dtype.itemsize
         collective = Collective(kind, group, reduction, parts)

@@ -147,7 +147,8 @@ class Batch:
         ):
             if held is not None and (tensor.shape != held or tensor.dtype != move.dtype):
                 raise InvalidInputError(
-                    f"rank {dist.get_rank()} holds {tensor.dtype}{list(tensor.shape)} of a tensor of shape"
+                    f"rank {dist.get_rank()} holds"
+                    f" {tensor.dtype}{list(tensor.shape)} of a tensor of shape"
                     f" {list(move.shape)}, where its placements give {move.dtype}{list(held)}; give"
                     " DTensor.from_local the shape, and shards as torch.chunk cuts them"
                 )
@@ -194,8 +195,10 @@ class Batch:
         for rank, digest in zip(self.ranks, digests, strict=True):
             if digest != digests[0]:
                 raise InvalidInputError(
-                    f"rank {self.ranks[0]} and rank {rank} ask for different moves; give every rank the same"
-                    " names, shapes, dtypes, meshes and placements, also for tensors that it holds nothing of"
+                    f"rank {self.ranks[0]} and rank {rank} ask for different moves;"
+                    " give every rank the same"
+                    " names, shapes, dtypes, meshes and placements,"
+                    " also for tensors that it holds nothing of"
                 )
 
 

@@ -47,8 +47,9 @@ class Transfer(_private.Work):  # type: ignore[misc]
         self._error = error
         with self.post.changed:
             self._done.set()
+        # A callback may wait for this channel's next transfer.
         for callback in self._callbacks:
-            callback()
+            threading.Thread(target=callback, name="dtensor", daemon=True).start()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = seconds_in(timeout) or self.post.timeout
@@ -133,7 +134,8 @@ class _Channel:
             header = torch.zeros(2, dtype=torch.int64, device="cpu")
             while self._await_work():
                 (self._send if self.is_send else self._receive)(world, header)
-            self._check()
+            # Not by poison, which would fail the last transfer at the other end.
+            self.failure = self.failure or Error("the process group has been destroyed")
         except Error as error:
             ranks = [self.post.ranks[end] for end in self.ends]
             self.fail(_worlds.renumbered(error, ranks))
@@ -237,7 +239,8 @@ class PointToPoint:
                     return transfer
                 sender, receiver = self.ranks[peer], self.ranks[self.rank]
                 error = RuntimeError(
-                    f"rank {sender} sends {size} bytes with tag {tag}, but rank {receiver} receives {len(transfer.bytes)}"
+                    f"rank {sender} sends {size} bytes with tag {tag},"
+                    f" but rank {receiver} receives {len(transfer.bytes)}"
                 )
                 transfer.end(error)
                 raise error
@@ -269,8 +272,8 @@ class PointToPoint:
             self._end_hopeless()
 
     def flush(self) -> None:
-        """Waits, up to the timeout, for the sends that nobody has waited for."""
-        deadline = time.monotonic() + self.timeout
+        """Gives the sends that nobody has waited for a moment to be taken."""
+        deadline = time.monotonic() + _worlds.CLOSING_SECONDS
         channels = list(self._channels.values())
         while (
             any(each.is_send and each.transfers for each in channels)

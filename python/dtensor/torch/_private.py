@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 import torch.distributed as dist
@@ -54,10 +54,10 @@ def innermost_store(store: Any) -> Any:
 def timeout_of(group: Any) -> timedelta:
     for device in group._device_types:
         try:
-            return timedelta() + group._get_backend(device).options._timeout
+            return cast(timedelta, group._get_backend(device).options._timeout)
         except (AttributeError, RuntimeError):
             continue
-    return timedelta() + dist.default_pg_timeout
+    return cast(timedelta, dist.default_pg_timeout)
 
 
 def arrived(tensor: torch.Tensor) -> torch.Tensor:
@@ -80,8 +80,12 @@ _TRACING_MODES = [
 
 
 def is_dispatch_watched() -> bool:
-    """By a dispatch mode, such as CommDebugMode, or by the profiler."""
-    return bool(torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled())
+    """By a dispatch mode, such as CommDebugMode, by the profiler, or by torch.func."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch.autograd._profiler_enabled()
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
 def checks_collectives() -> bool:

@@ -74,8 +74,8 @@ def redistribute(
 ) -> DTensor:
     """Returns the same values in another layout, moving the fewest bytes. It is differentiable.
 
-    `mesh` may differ from the tensor's, in its shape and in its ranks. Every rank of both then makes
-    the call. `memory` is what a rank may use beside its source and its result: 256 MiB by default.
+    `mesh` may differ from the tensor's, in its shape and in its ranks. Every rank of both then
+    makes the call. `memory` is what a rank may use beside its source and its result.
     """
     if not isinstance(tensor, DTensor):
         raise TypeError(f"redistribute takes a DTensor, not a {type(tensor).__name__}")
@@ -99,7 +99,7 @@ def redistribute(
 def redistribute_state(
     state: Mapping[str, Any], *, like: Mapping[str, Any], memory: Size | None = None
 ) -> dict[str, Any]:
-    """Returns `state`, with each DTensor in the layout of its counterpart in `like`, moved as one batch.
+    """Moves the DTensors of `state` as one batch, to the layouts of those in `like`.
 
     Both may be nested. Whatever is not a DTensor in `state` stays as it is. A DTensor whose
     counterpart is a plain tensor becomes whole on its own mesh. No gradient flows.
@@ -111,7 +111,8 @@ def redistribute_state(
             name in sources and isinstance(sources[name].value, DTensor)
         ):
             raise InvalidInputError(
-                f"{name!r} is a DTensor in `like`, but not in the state; wrap it with DTensor.from_local"
+                f"{name!r} is a DTensor in `like`,"
+                " but not in the state; wrap it with DTensor.from_local"
             )
     specs, locals_ = [], []
     for name in names:
@@ -132,7 +133,8 @@ def redistribute_state(
         return rebuilt(state, {})
     if len(devices := {str(local.device) for local in locals_}) > 1:
         raise InvalidInputError(
-            f"the state is on {' and '.join(sorted(devices))}; move each device's part in a call of its own"
+            f"the state is on {' and '.join(sorted(devices))};"
+            " move each device's part in a call of its own"
         )
     batch = batch_for(tuple(specs), locals_, _worlds.budget(memory))
     batch.check_agreement(names)

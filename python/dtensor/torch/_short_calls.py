@@ -1,4 +1,4 @@
-"""The usual collectives, which block and have plain tensors, with nothing between them and the engine.
+"""The usual collectives, which block and have plain tensors, taken straight to the engine.
 
 For a small tensor, PyTorch's dispatcher and our own bookkeeping each take longer than the call.
 """

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from dtensor._errors import InvalidInputError
 
@@ -84,3 +85,20 @@ def with_state_dicts(state: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value.state_dict() if is_stateful(value) else value for key, value in state.items()
     }
+
+
+def _is_sharded_or_stateful(value: Any) -> bool:
+    if isinstance(value, tuple | list | Mapping):
+        return any(_is_sharded_or_stateful(each) for _, _, each in _children(value))
+    return isinstance(value, DTensor) or is_stateful(value)
+
+
+def checkpoint_entries(state: Mapping[str, Any]) -> dict[str, Entry]:
+    entries = flatten(state)
+    for name, entry in entries.items():
+        if not isinstance(entry.value, torch.Tensor) and _is_sharded_or_stateful(entry.value):
+            raise InvalidInputError(
+                f"{name!r} would be pickled whole; keep DTensors in dicts or lists, and objects"
+                " with a state_dict at the top of the state"
+            )
+    return entries

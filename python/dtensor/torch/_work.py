@@ -15,13 +15,21 @@ from dtensor import _native
 from dtensor._errors import Error
 from dtensor.torch import _private, _worlds
 
+_LONGEST_CALLBACK_SECONDS = 1
+
 
 class _Latest(threading.local):
     work: Any = None
+    is_in_callback = False
 
 
 # The Work that the backend made last on this thread.
 latest = _Latest()
+
+
+def _call_back(callback: Callable[[], None]) -> None:
+    latest.is_in_callback = True
+    callback()
 
 
 def backend_error(error: Error, ranks: Sequence[int]) -> Exception:
@@ -130,7 +138,7 @@ class Work(_private.Work):  # type: ignore[misc]
 
 
 class Pending:
-    """A group's unfinished collectives. It keeps their tensors alive, and completes their futures."""
+    """A group's unfinished collectives. It keeps their tensors, and completes their futures."""
 
     def __init__(self, ranks: Sequence[int]) -> None:
         self.ranks = ranks
@@ -140,6 +148,7 @@ class Pending:
             queue.SimpleQueue()
         )
         self._watcher: threading.Thread | None = None
+        self._callbacks: list[threading.Thread] = []
 
     def add(self, work: Work) -> None:
         # Those that nobody waits for go here.
@@ -153,6 +162,9 @@ class Pending:
         self._works.pop(work, None)
 
     def when_done(self, work: Work, callback: Callable[[], None]) -> None:
+        if latest.is_in_callback:
+            with contextlib.suppress(RuntimeError):
+                work.wait()
         if work.is_completed():
             return callback()
         with self._lock:
@@ -176,7 +188,13 @@ class Pending:
         while (item := self._watched.get()) is not None:
             with contextlib.suppress(RuntimeError):  # The future has it.
                 item[0].wait()
-            item[1]()
+            # Callbacks run in order, unless one blocks: it may be waiting for a later future.
+            self._callbacks = [each for each in self._callbacks if each.is_alive()]
+            self._callbacks.append(
+                threading.Thread(target=_call_back, args=(item[1],), daemon=True)
+            )
+            self._callbacks[-1].start()
+            self._callbacks[-1].join(_LONGEST_CALLBACK_SECONDS)
             del item
 
     def wait(self) -> None:
@@ -187,5 +205,7 @@ class Pending:
 
     def stop(self) -> None:
         self._watched.put(None)
-        if self._watcher is not None and self._watcher is not threading.current_thread():
+        if self._watcher is not None and not latest.is_in_callback:
             self._watcher.join()
+            for callback in self._callbacks:
+                callback.join(_worlds.CLOSING_SECONDS)

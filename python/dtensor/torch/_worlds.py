@@ -108,8 +108,8 @@ def join_ranks(
 def check_present(ranks: Sequence[int]) -> None:
     """Raises if one of these is known to have gone, which it names by its place in the list."""
     default = backends.get("")
-    for place, rank in enumerate(ranks if default is not None else ()):
-        if default.has_gone(rank):
+    for place, rank in enumerate(ranks):
+        if default is not None and default.has_gone(rank):
             raise Error(f"rank {place} has died, or has finished without making this call")
 
 
@@ -133,7 +133,8 @@ def renumbered(error: Error, ranks: Sequence[int]) -> Error:
             return match[0]
         return match[1] + ",".join(str(ranks[place]) for place in places)
 
-    return type(error)(re.sub(r"(?<!local )\b(ranks? )(\d+(?:,\d+)*)", numbers, str(error)))
+    text = re.sub(r"call JoinWorld.*", "make this call", str(error))
+    return type(error)(re.sub(r"(?<!local )\b(ranks? )(\d+(?:,\d+)*)", numbers, text))
 
 
 def close(worlds: Sequence[_native.World]) -> None:
