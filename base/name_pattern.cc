@@ -50,8 +50,11 @@ absl::StatusOr<NamePattern> NamePattern::Parse(std::string text) {
       const size_t end = text.find_first_of("{}*", at + 1);
       if (text[at] == '}' || end == kNone || text[end] != '}' || end == at + 1)
         return Invalid("the braces in ", Quoted(text), " don't pair up; write a capture like {n}");
+      const std::string capture = text.substr(at, end + 1 - at);
       pattern.tokens_.push_back(
-          {.kind = Token::kAnything, .text = text.substr(at, end + 1 - at), .shortest = 1});
+          {.kind = capture == kNumberCapture ? Token::kNumber : Token::kAnything,
+           .text = capture,
+           .shortest = 1});
       pattern.repeats_a_capture_ |= !captures.insert(pattern.tokens_.back().text).second;
       at = end;
     } else {
@@ -121,6 +124,12 @@ NamePattern::Places NamePattern::Place(std::string_view name) const {
     } else if (token.kind == Token::kOneOf) {
       if (at < name.size() && token.characters[static_cast<uint8_t>(name[at])]) {
         begins[++next] = at + 1;
+        continue;
+      }
+    } else if (token.kind == Token::kNumber) {
+      const size_t end = std::min(name.find_first_not_of("0123456789", at), name.size());
+      if (end > at) {
+        begins[++next] = end;
         continue;
       }
     } else if (at + token.shortest <= name.size()) {

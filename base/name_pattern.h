@@ -21,6 +21,9 @@ class NamePattern {
   // The n-th * is captured too, and fills the n-th * of another pattern.
   using Captures = std::map<std::string, std::string>;
 
+  // The capture that takes a run of digits.
+  static constexpr const char* kNumberCapture = "{#}";
+
   // * matches anything, dots too. {x} matches at least one character, and captures it.
   static absl::StatusOr<NamePattern> Parse(std::string text);
   // As in a shell: * matches anything, dots too; ? one character; [0-3] a set; and \ escapes.
@@ -44,7 +47,7 @@ class NamePattern {
 
  private:
   struct Token {
-    enum Kind : uint8_t { kText, kOneOf, kAnything, kWithinPart, kParts };
+    enum Kind : uint8_t { kText, kOneOf, kNumber, kAnything, kWithinPart, kParts };
 
     Kind kind;
     // The text itself, or the name of a capture.

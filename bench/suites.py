@@ -144,6 +144,28 @@ SUITES = {
             Comparison("loading on another mesh", "plain files"),
         ],
     ),
+    "sync": Suite(
+        lambda: [with_wheel("wheel_sync", "host")],
+        [
+            Comparison("one host", "DCP in memory", case_target=5),
+            Comparison("one host", "gather and broadcast", case_target=5),
+            Comparison("one host", "bare copies", case_target=1 / 1.3),
+        ],
+    ),
+    "sync-link": Suite(
+        lambda: [with_wheel("wheel_sync", "link")],
+        [
+            Comparison("2 Gbit/s", "the link", case_target=0.9),
+            Comparison("2 Gbit/s", "dtensor", case_target=8, ours="dtensor, 2% changed"),
+            Comparison(
+                "replicas",
+                "dtensor, one replica",
+                case_target=1 / 1.2,
+                ours="dtensor, four replicas",
+            ),
+        ],
+        needs_root=True,
+    ),
     "overlap": Suite(lambda: [ours("overlap")], [Comparison("shared memory", "dtensor, blocking")]),
     "slow-link": Suite(
         lambda: [script("slow_link", *ours("overlap-across-hosts"))],

@@ -11,10 +11,16 @@ import torch.multiprocessing
 from bench import peer
 
 
-def on_ranks(count: int, body: Callable[[], None], backend: str = "gloo") -> None:
+def on_ranks(
+    count: int,
+    body: Callable[[], None],
+    backend: str = "gloo",
+    before: Callable[[int], None] = peer.nothing,
+) -> None:
     """Each rank has one compute thread. None is bound, since gloo has threads of its own."""
 
     def run(rank: int, folder: str) -> None:
+        before(rank)
         torch.set_num_threads(1)
         dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=count)
         body()

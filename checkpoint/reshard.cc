@@ -144,6 +144,12 @@ absl::StatusOr<CheckpointFormat> ParseCheckpointFormat(std::string_view name) {
 
 absl::StatusOr<ReshardReport> Reshard(const std::string& source, const std::string& destination,
                                       const ReshardOptions& options) {
+  return ReshardFrom(source, destination, options);
+}
+
+absl::StatusOr<ReshardReport> checkpoint::ReshardFrom(const ReshardSource& source,
+                                                      const std::string& destination,
+                                                      const ReshardOptions& options) {
   const Workers workers(options.world);
   DT_ASSIGN_OR_RETURN(const Duplicates duplicates, ChooseDuplicates(workers, destination, options));
   absl::StatusOr<ReshardTarget> target = ReshardTarget::Decide(source, destination, options);

@@ -223,6 +223,11 @@ std::vector<TensorDescription> TensorList::Tensors() const {
 
 const std::vector<std::string>& TensorList::warnings() const { return data_->contents.warnings; }
 
+std::optional<std::string> TensorList::config_path() const {
+  const models::ModelConfig* config = data_->contents.usable_config();
+  return config != nullptr ? std::optional(config->path()) : std::nullopt;
+}
+
 bool TensorList::has_values() const { return data_->has_values; }
 
 std::optional<Checkpoint> TensorList::Values() const {

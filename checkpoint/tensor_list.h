@@ -36,6 +36,8 @@ class TensorList {
   // In the order given, or by name if they come from a checkpoint or a transform.
   std::vector<TensorDescription> Tensors() const;
   const std::vector<std::string>& warnings() const;
+  // Of the model's config, if one is used.
+  std::optional<std::string> config_path() const;
   // Whether the source is a checkpoint, and then that checkpoint, as transformed.
   bool has_values() const;
   std::optional<Checkpoint> Values() const;

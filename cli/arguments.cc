@@ -11,7 +11,7 @@ namespace dtensor::cli {
 namespace {
 
 constexpr const char* kCommands =
-    "show, plan, run, reshard, inspect, verify, diff, preset, launch or completion";
+    "show, plan, run, reshard, inspect, verify, diff, preset, publish, pull, launch or completion";
 constexpr const char* kLayoutHelp =
     R"(A LAYOUT is short text like dp=2,tp=4:S(0),R, a JSON file, or JSON itself.
 Placements are S(dim), R, P and P(sum|avg|max|min|prod), one per mesh axis.
@@ -97,6 +97,8 @@ void AddPlan(CLI::App& app, Arguments& arguments) {
   AddMove(plan, arguments);
   AddValue(plan, "--rank", "R", arguments.rank,
            "Add rank R's split sizes to each all-to-all-single");
+  plan.add_flag("--sync", arguments.is_link,
+                "Sum up weight sync from a job with --from to another with --to");
   plan.add_flag("--transfers", arguments.transfers, "List every transfer");
   AddValue(plan, "--svg", "FILE", arguments.svg, "Also draw the steps to FILE");
   AddValue(plan, "--intra-host-latency", "TIME", arguments.intra_host_latency,
@@ -148,32 +150,64 @@ void AddStreaming(CLI::App& command, Arguments& arguments) {
            "That read and write (default: the cores, up to 8)");
 }
 
+void AddDestination(CLI::App& command, Arguments& arguments) {
+  command
+      .add_option("DST", arguments.paths[1], "A new folder, or one file that ends in .safetensors")
+      ->required()
+      ->type_name("");
+  AddValue(command, "--to", "LAYOUT", arguments.to, "The target layout (default: whole tensors)");
+  AddTransforms(command, arguments);
+  AddValue(command, "--format", "NAME", arguments.format,
+           "ranks (default with --to): a safetensors file per rank; hf (default without): whole "
+           "tensors; dcp");
+  AddValue(command, "--max-file-size", "SIZE", arguments.max_file_size,
+           "For hf and dcp (default: 5GB)");
+  command.add_flag("--overwrite", arguments.overwrite,
+                   "Replace the checkpoint in DST, once the result is whole");
+  command.add_flag("--hard-links", arguments.hard_links, "Make identical rank files links to one");
+  command.add_flag("--dry-run", arguments.dry_run, "Only print the plan and the space needed");
+  command.add_flag("--no-sync", arguments.no_sync,
+                   "Don't wait for the disk; a power cut may then lose the result");
+  AddStreaming(command, arguments);
+}
+
 void AddReshard(CLI::App& app, Arguments& arguments) {
   CLI::App& reshard = AddCommand(app, arguments, Arguments::Command::kReshard, "reshard",
                                  "Rewrite a checkpoint in another layout or format",
                                  {"llama llama-tp8 --to tp=8:llama", "step-9000 model.safetensors",
                                   "consolidated llama --from tp=8:llama --transform meta-to-hf"});
   AddSource(reshard, arguments, "SRC");
-  reshard
-      .add_option("DST", arguments.paths[1], "A new folder, or one file that ends in .safetensors")
-      ->required()
-      ->type_name("");
-  AddValue(reshard, "--to", "LAYOUT", arguments.to, "The target layout (default: whole tensors)");
-  AddTransforms(reshard, arguments);
+  AddDestination(reshard, arguments);
   AddValue(reshard, "--plan", "FILE", arguments.plan,
            "A file from 'dtensor plan --json', in place of the layouts and transforms");
-  AddValue(reshard, "--format", "NAME", arguments.format,
-           "ranks (default with --to): a safetensors file per rank; hf (default without): whole "
-           "tensors; dcp");
-  AddValue(reshard, "--max-file-size", "SIZE", arguments.max_file_size,
-           "For hf and dcp (default: 5GB)");
-  reshard.add_flag("--overwrite", arguments.overwrite,
-                   "Replace the checkpoint in DST, once the result is whole");
-  reshard.add_flag("--hard-links", arguments.hard_links, "Make identical rank files links to one");
-  reshard.add_flag("--dry-run", arguments.dry_run, "Only print the plan and the space needed");
-  reshard.add_flag("--no-sync", arguments.no_sync,
-                   "Don't wait for the disk; a power cut may then lose the result");
-  AddStreaming(reshard, arguments);
+}
+
+void AddMeeting(CLI::App& command, Arguments& arguments) {
+  command.add_option("NAME", arguments.name, "What the weights are published as")
+      ->required()
+      ->type_name("");
+  AddValue(command, "--meet", "PLACE", arguments.meet,
+           "Between hosts: a shared folder, or tcp://HOST:PORT (default: this host)");
+}
+
+void AddSyncCommands(CLI::App& app, Arguments& arguments) {
+  CLI::App& publish =
+      AddCommand(app, arguments, Arguments::Command::kPublish, "publish",
+                 "Offer a checkpoint to subscribers, until it is interrupted", {"policy llama"});
+  AddMeeting(publish, arguments);
+  AddSource(publish, arguments, "CHECKPOINT");
+  AddTransforms(publish, arguments);
+  publish.add_option("--step", arguments.step, "The version's number (default: 0)")->type_name("N");
+
+  CLI::App& pull =
+      AddCommand(app, arguments, Arguments::Command::kPull, "pull",
+                 "Save a publisher's latest version as a checkpoint", {"policy latest"});
+  AddMeeting(pull, arguments);
+  AddDestination(pull, arguments);
+  AddValue(pull, "--config", "PATH", arguments.config,
+           "The model's config.json, its folder, or 'none' (default: the publisher's)");
+  AddValue(pull, "--timeout", "TIME", arguments.timeout,
+           "How long to wait for a version (default: 60s)");
 }
 
 void AddLookingCommands(CLI::App& app, Arguments& arguments) {
@@ -263,6 +297,7 @@ absl::StatusOr<Arguments> ParseArguments(int argc, const char* const* argv) {
   AddRun(app, arguments);
   AddReshard(app, arguments);
   AddLookingCommands(app, arguments);
+  AddSyncCommands(app, arguments);
   AddLaunch(app, arguments);
   std::string shell;
   const CLI::App& completion = AddCompletion(app, shell);

@@ -21,6 +21,8 @@ struct Arguments {
     kVerify,
     kDiff,
     kPreset,
+    kPublish,
+    kPull,
     kLaunch
   };
   using Value = std::optional<std::string>;
@@ -68,6 +70,12 @@ struct Arguments {
   bool overwrite = false;
   bool no_sync = false;
   bool dry_run = false;
+
+  // Of weight sync.
+  bool is_link = false;
+  std::string name;
+  Value meet;
+  std::string step = "0";
 
   std::string ranks;
   std::string grace = "5s";

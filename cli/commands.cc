@@ -20,6 +20,9 @@ absl::Status Dispatch(int argc, const char* const* argv, const Streams& streams,
       return PlanCommand(arguments, streams);
     case Arguments::Command::kRun:
       return RunCommand(arguments, streams);
+    case Arguments::Command::kPublish:
+      return PublishCommand(arguments, streams);
+    case Arguments::Command::kPull:
     case Arguments::Command::kReshard:
       return ReshardCommand(arguments, streams);
     case Arguments::Command::kInspect:

@@ -22,10 +22,12 @@ int Main(int argc, const char* const* argv, const Streams& streams);
 absl::Status ShowCommand(const Arguments& arguments, const Streams& streams);
 absl::Status PlanCommand(const Arguments& arguments, const Streams& streams);
 absl::Status RunCommand(const Arguments& arguments, const Streams& streams);
+// And pull, which reshards from a publisher.
 absl::Status ReshardCommand(const Arguments& arguments, const Streams& streams);
 absl::Status InspectCommand(const Arguments& arguments, const Streams& streams);
 absl::Status VerifyCommand(const Arguments& arguments, const Streams& streams);
 absl::Status PresetCommand(const Arguments& arguments, const Streams& streams);
+absl::Status PublishCommand(const Arguments& arguments, const Streams& streams);
 // Returns 1 if they differ.
 absl::StatusOr<int> DiffCommand(const Arguments& arguments, const Streams& streams);
 // Returns the exit status of the first rank to fail, or 0.

@@ -5,6 +5,7 @@
 #include "dtensor/base/text.h"
 #include "dtensor/checkpoint/files.h"
 #include "dtensor/cli/commands.h"
+#include "dtensor/cli/link_plan.h"
 #include "dtensor/cli/plan_text.h"
 #include "dtensor/cli/quantities.h"
 #include "dtensor/cli/svg_pictures.h"
@@ -60,6 +61,7 @@ void PrintSummary(const PlanSummary& summary, const CostModel& costs, bool has_h
 
 absl::Status PlanCommand(const Arguments& arguments, const Streams& streams) {
   DT_ASSIGN_OR_RETURN(const CostModel costs, ReadCosts(arguments));
+  if (arguments.is_link) return PlanLink(arguments, costs, streams);
   DT_ASSIGN_OR_RETURN(const Workload workload, Workload::Load(arguments));
   const PlanFile& moves = workload.moves;
   PlanFile::WriteOptions options{.transfers = arguments.transfers};

@@ -14,6 +14,7 @@
 #include "dtensor/collectives/join.h"
 #include "dtensor/collectives/launcher.h"
 #include "dtensor/placement/layout_writer.h"
+#include "dtensor/sync/save_published.h"
 
 namespace dtensor::cli {
 namespace {
@@ -87,9 +88,25 @@ absl::StatusOr<std::unique_ptr<World>> JoinLaunchedRanks() {
   return JoinWorld(options);
 }
 
-void WriteJson(const ReshardReport& report, bool dry_run, double seconds, std::ostream& out) {
+// Gives `step` that of a publisher's version.
+absl::StatusOr<ReshardReport> ReshardOrPull(const Arguments& arguments,
+                                            const ReshardOptions& options,
+                                            std::optional<int64_t>& step) {
+  if (arguments.command == Arguments::Command::kReshard)
+    return Reshard(arguments.paths[0], arguments.paths[1], options);
+  DT_ASSIGN_OR_RETURN(const auto timeout,
+                      WithContext(ParseTimeout(arguments.timeout.value_or("60s")), "--timeout"));
+  DT_ASSIGN_OR_RETURN(SavedVersion saved, SavePublished(arguments.name, arguments.meet.value_or(""),
+                                                        arguments.paths[1], options, timeout));
+  step = saved.step;
+  return std::move(saved.report);
+}
+
+void WriteJson(const ReshardReport& report, std::optional<int64_t> step, bool dry_run,
+               double seconds, std::ostream& out) {
   JsonWriter json(out);
   json.BeginObject(JsonWriter::kLinePerItem).Key("dry_run").Bool(dry_run);
+  if (step) json.Key("step").Integer(*step);
   json.Key("source_format")
       .String(report.source_format)
       .Key("format")
@@ -193,15 +210,16 @@ absl::Status ReshardCommand(const Arguments& arguments, const Streams& streams) 
     return Interruption::Check();
   };
 
-  const absl::StatusOr<ReshardReport> report =
-      Reshard(arguments.paths[0], arguments.paths[1], options);
+  std::optional<int64_t> step;
+  const absl::StatusOr<ReshardReport> report = ReshardOrPull(arguments, options, step);
   bar.Clear();
   DT_RETURN_IF_ERROR(DamageIsBadInput(report.status()));
   const double seconds = std::chrono::duration<double>(ProgressBar::Clock::now() - start).count();
   if (arguments.json) {
-    WriteJson(*report, arguments.dry_run, seconds, own.out);
+    WriteJson(*report, step, arguments.dry_run, seconds, own.out);
   } else {
     if (arguments.dry_run) PrintPlan(*report, own.out);
+    if (step) PrintLine("step", absl::StrCat(*step), own.out);
     PrintSummary(*report, arguments, seconds, own.out);
   }
   own.out.flush();

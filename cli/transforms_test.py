@@ -300,3 +300,74 @@ class CostTest(TransformTest):
         self.dtensor("reshard", "hf", "out", "--to", "layout.json")
         for rank, local in enumerate(load_ranks(Path("out"))):
             self.assertEqual(local["w"].values, held["w"].values[rank::4])
+
+
+class StackTest(TransformTest):
+    STEP = {"stack": "{p}.experts.{#}.w", "into": "{p}.experts.w"}
+
+    def experts(self, numbers, **others):
+        arrays = numbered({f"a.experts.{number}.w": [3, 2] for number in numbers})
+        save(Path("hf/model.safetensors"), arrays | others)
+        return list(arrays.values())
+
+    def test_parts_go_by_the_value_of_their_number_with_their_optimisers_state(self):
+        state = {f"optimizer.state.a.experts.{n}.w.exp_avg": counting([3, 2], n) for n in range(12)}
+        steps = {f"optimizer.state.a.experts.{n}.w.step": counting([], 4) for n in range(12)}
+        shared = {"a.experts.shared.w": counting([1])}
+        parts = self.experts(range(12), **state, **steps, **shared)
+        expected = {
+            "a.experts.w": Array([12, 3, 2], stack_rows(*parts).values),
+            "optimizer.state.a.experts.w.exp_avg": Array(
+                [12, 3, 2], stack_rows(*state.values()).values
+            ),
+            "optimizer.state.a.experts.w.step": counting([], 4),
+        }
+        self.assertEqual(self.transformed([self.STEP]), expected | shared)
+
+    def test_a_gap_a_twin_and_a_misfit_are_refused_by_name(self):
+        command = ["reshard", "hf", "out", "--transform", [self.STEP]]
+        for numbers, words in [([0, 2], "part 1"), ([1, 2], "part 0"), ([0, 1, "01"], "both")]:
+            self.experts(numbers)
+            self.refuses(command, "a.experts.", words)
+        self.experts([0], **{"a.experts.1.w": counting([2, 3])})
+        self.refuses(command, "'a.experts.1.w' is f32[2x3]")
+        self.refuses([*command[:-1], [{"stack": "a.{n}", "into": "a"}]], "{#}")
+
+
+class QuantizeTest(TransformTest):
+    def step(self, block, pattern="*.weight"):
+        return {"quantize": pattern, "to": "e4m3", "block": block}
+
+    def test_each_block_is_scaled_to_448_and_rounded_to_the_nearest(self):
+        weight = Array([130, 131], [f32(abs(math.sin(i)) * (1 + i // 9000)) for i in range(17030)])
+        write_model({"a.weight": weight, "b.w": counting([2, 2])}, {"model_type": "x"}, "hf")
+        results = [
+            self.transformed([self.step([128, 128])], "--memory", m) for m in ("8KiB", "8MiB")
+        ]
+        self.assertEqual(*results)
+        bits, inverse = results[0]["a.weight"].values, results[0]["a.weight_scale_inv"]
+        self.assertEqual(inverse.shape, [2, 2])
+        blocks = [2 * (i // 131 // 128) + i % 131 // 128 for i in range(17030)]
+        for block in range(4):
+            own = [i for i in range(17030) if blocks[i] == block]
+            scale = f32(448 / max(weight.values[i] for i in own))
+            self.assertEqual(inverse.values[block], f32(1 / scale))
+            for i in own[::7]:
+                scaled = f32(weight.values[i] * scale)
+                nearest = min(range(127), key=lambda b: (abs(e4m3(b) - scaled), b % 2))  # noqa: B023
+                self.assertEqual(bits[i], nearest)
+        about = self.config()["quantization_config"]
+        self.assertEqual(about["weight_block_size"], [128, 128])
+        self.assertEqual(about["modules_to_not_convert"], ["b.w"])
+
+    def test_what_would_be_spoilt_or_misread_is_refused(self):
+        for weight, steps, words in [
+            (Array([1, 2], [1, math.nan]), [self.step([1, 1])], "holds nan"),
+            (Array([1, 2], [-math.inf, 1]), [self.step([1, 1])], "holds inf"),
+            (counting([4]), [self.step([1, 1])], "only matrices"),
+            (counting([4, 4]), [self.step([2, 2]), self.step([2, 2])], "already"),
+            (counting([4, 4]), [self.step([0, 2])], "block"),
+            (counting([6, 4]), [self.step([4, 4])], "give a config"),
+        ]:
+            save(Path("hf/model.safetensors"), {"a.weight": weight})
+            self.refuses(["reshard", "hf", "out", "--transform", steps], "'a.weight", words)

@@ -1,12 +1,8 @@
 #include "dtensor/collectives/join.h"
 
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
-#include <fstream>
 #include <map>
 #include <random>
 
@@ -14,6 +10,7 @@
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/collectives/internal/bootstrap/backends.h"
+#include "dtensor/collectives/internal/host/host_id.h"
 #include "dtensor/collectives/internal/host/rendezvous.h"
 #include "dtensor/collectives/launcher.h"
 #include "dtensor/mesh/device_mesh.h"
@@ -36,23 +33,9 @@ struct Introduction {
 };
 
 Introduction Introduce(uint64_t settings, std::string_view launchers_host) {
-  std::string boot;
-  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot);
-  char name[256] = {};
-  gethostname(name, sizeof(name) - 1);
-  struct stat network{};
-  stat("/proc/self/ns/net", &network);
-  const uint64_t machine = Hasher().AddBytes(boot.empty() ? name : boot).value();
   std::random_device random;
-  return {machine,
-          Hasher()
-              .Add(machine)
-              .AddBytes(name)
-              .Add(network.st_ino)
-              .Add(geteuid())
-              .AddBytes(launchers_host)
-              .value(),
-          settings, uint64_t{random()} << 32 | random()};
+  return {MachineId(), Hasher().Add(HostId()).AddBytes(launchers_host).value(), settings,
+          uint64_t{random()} << 32 | random()};
 }
 
 template <typename T>

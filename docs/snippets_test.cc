@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <filesystem>
+#include <random>
 #include <thread>
 
 #include "docs/snippets.inc"
@@ -43,6 +44,18 @@ TEST_F(Manual, Store) {
   };
   const std::jthread second(join, 1, 2);
   join(0, 2);
+}
+
+TEST_F(Manual, Sync) {
+  const std::string name = std::to_string(std::random_device()());
+  OnceOnRanks(2, [&](World& world) {
+    const StateDict trained = {{"w", Ones(world, {2, 2}, "x=2:S(0)")}};
+    const StateDict served = {
+        {"w", OrThrow(DTensor::Zeros(world, {2, 2}, DType::kF32, L("x=2:S(1)")))}};
+    SNIPPET_SYNC_1
+    EXPECT_EQ(step, 7);
+    EXPECT_EQ(served.at("w").local().ToVector<float>(), (Floats{1, 1}));
+  });
 }
 
 TEST_F(Manual, Planning) {

@@ -50,7 +50,9 @@ class TrainTest(CommandTest):
         )
         self.assertLess(bf16[200], 0.3 * bf16[1])
         self.assertNotEqual(float8, bf16)
-        self.assertAlmostEqual(float8[200] / bf16[200], 1, delta=0.02)
+        # Single steps of two such runs differ by up to 6% either way, with the CPU's rounding.
+        ends = [sum(curve[step] for step in range(151, 201)) for curve in (float8, bf16)]
+        self.assertAlmostEqual(ends[0] / ends[1], 1, delta=0.02)
 
     def test_the_trace_has_a_track_for_each_rank(self):
         self.train(2, "--steps", 1, "--trace", "trace.json")

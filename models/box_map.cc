@@ -42,6 +42,19 @@ struct JoinStep {
   int dim;
 };
 
+struct StackStep {
+  static void Visit(const Box& box, VisitPart visit) {
+    BoxMap::Part part{box, 0, box};
+    part.box.sizes[0] = 1;
+    part.from.offsets.erase(part.from.offsets.begin());
+    part.from.sizes.erase(part.from.sizes.begin());
+    for (; part.box.offsets[0] < box.end(0); ++part.box.offsets[0]) {
+      part.source = static_cast<int>(part.box.offsets[0]);
+      visit(part);
+    }
+  }
+};
+
 // A head is transposed: row i of its group g comes from the source's row i * groups + g.
 struct RopeStep {
   void Visit(const Box& box, VisitPart visit) const {
@@ -65,8 +78,12 @@ struct ComposedStep {
     outer.ForEachPart(box, [&](const BoxMap::Part& last) {
       if (last.source == BoxMap::kZeros) return visit(last);
       sources.at(last.source).ForEachPart(last.from, [&](BoxMap::Part part) {
-        for (int dim = 0; dim < box.ndim(); ++dim)
-          part.box.offsets[dim] += last.box.offsets[dim] - last.from.offsets[dim];
+        const int stacked = box.ndim() - last.from.ndim();
+        for (int dim = 0; dim < last.from.ndim(); ++dim)
+          part.box.offsets[dim] += last.box.offsets[stacked + dim] - last.from.offsets[dim];
+        part.box.offsets.insert(part.box.offsets.begin(), last.box.offsets.begin(),
+                                last.box.offsets.begin() + stacked);
+        part.box.sizes.insert(part.box.sizes.begin(), stacked, 1);
         part.casts.insert(part.casts.end(), last.casts.begin(), last.casts.end());
         visit(part);
       });
@@ -80,12 +97,13 @@ struct ComposedStep {
 }  // namespace
 
 struct BoxMap::Step {
-  std::variant<IdentityStep, CastStep, JoinStep, RopeStep, ComposedStep> kind;
+  std::variant<IdentityStep, CastStep, JoinStep, StackStep, RopeStep, ComposedStep> kind;
 };
 
 BoxMap::BoxMap(Step step) : step_(std::make_shared<const Step>(std::move(step))) {}
 
 BoxMap BoxMap::Identity(int source) { return BoxMap({IdentityStep{source}}); }
+BoxMap BoxMap::Stack() { return BoxMap({StackStep{}}); }
 BoxMap BoxMap::Cast(DType dtype) { return BoxMap({CastStep{dtype}}); }
 
 BoxMap BoxMap::Join(std::vector<Stretch> stretches, int dim) {

@@ -24,7 +24,7 @@ class BoxMap {
     // Of the result.
     Box box;
     int source;
-    // Of the source, with the same sizes.
+    // Of the source. It has the same sizes, but lacks the first dims of a stack, which are 1.
     Box from;
     // The dtypes that its elements are cast to on their way, in order.
     std::vector<DType> casts = {};
@@ -41,6 +41,8 @@ class BoxMap {
   static BoxMap Identity(int source);
   // The stretches, end to end along `dim`. That is fuse, unfuse, pad and trim.
   static BoxMap Join(std::vector<Stretch> stretches, int dim);
+  // Source i at index i of a new first dim.
+  static BoxMap Stack();
   // Source 0 with each head's rows reordered: from rotary pairs (0,1), (2,3)... to halves 0,2...
   // 1,3..., or back. `head_dim` is even.
   static BoxMap Rope(int64_t head_dim, bool to_halves);

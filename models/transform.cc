@@ -2,6 +2,7 @@
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
+#include "dtensor/models/internal/quantising.h"
 #include "dtensor/models/internal/transforms.h"
 
 namespace dtensor {
@@ -40,12 +41,13 @@ absl::StatusOr<std::vector<MappedTensor>> MapTransforms(absl::Span<const TensorD
          .shape = shape,
          .values = std::make_shared<Described>(static_cast<int>(model.items.size()))});
   }
+  model.sources = static_cast<int>(tensors.size());
   DT_RETURN_IF_ERROR(SortItems(model.items));
   DT_RETURN_IF_ERROR(ApplyTransforms(transforms, model));
   std::vector<MappedTensor> mapped;
   for (const models::Item& item : model.items) {
     DT_RETURN_IF_ERROR(item.problem);
-    if (item.values->map() == nullptr) {
+    if (!IsMappedFromSources(item, model)) {
       return Invalid("tensor ", Quoted(item.name),
                      " would be computed from the values of several; leave it out of that step");
     }

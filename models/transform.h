@@ -25,7 +25,8 @@ struct MappedTensor : TensorDescription {
 
 // What `transforms` make of `tensors`, sorted by name. It needs no values, files or ranks. Each
 // transform is as for --transform, and `config` is the path of the model's config. A step that
-// computes from several tensors, as a cast does that applies scales, has no map and is refused.
+// computes from several elements, as a cast does that applies scales, or quantises, has no map and
+// is refused.
 absl::StatusOr<std::vector<MappedTensor>> MapTransforms(
     absl::Span<const TensorDescription> tensors, const std::vector<std::string>& transforms,
     const std::optional<std::string>& config = std::nullopt);

@@ -37,6 +37,15 @@ def ip(*words: str) -> str:
         raise Unavailable("iproute2 is not installed") from error
 
 
+def enter(host: int) -> None:
+    """Moves this thread, and those that it starts, to that host. It needs Python 3.12."""
+    with open(f"/run/netns/{HOSTS[host]}") as namespace:
+        os.setns(namespace)  # type: ignore[attr-defined]
+    # The hosts have no other network, so UCX is left to find the link.
+    for name in ("UCX_NET_DEVICES", "UCX_TLS"):
+        os.environ.pop(name, None)
+
+
 def resent_segments(host: str) -> int:
     lines = ip("netns", "exec", host, "cat", "/proc/net/snmp").splitlines()
     names, values = (line.split() for line in lines if line.startswith("Tcp:"))

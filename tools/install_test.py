@@ -158,6 +158,7 @@ class Outside(unittest.TestCase):
             "command": [
                 built / "cli/_objs/main/main.o",
                 built / "cli/_objs/commands/commands_joined.o",
+                built / "cli/_objs/pictures/pictures_joined.o",
             ],
         }.items():
             run(os.environ["CXX"], *objects, *flags, "-o", self.folder / name)

@@ -34,6 +34,7 @@ _LAYERS = [
     "models",
     "dtensor",
     "checkpoint",
+    "sync",
     "nn",
     "testing",
     "bench",

@@ -157,11 +157,17 @@ absl::Status KeepWhatCanBeHeld(CheckpointFormat format, Contents& contents) {
   return absl::OkStatus();
 }
 
-absl::Status TakeCompanions(const std::string& source, const std::string& destination,
+absl::Status TakeCompanions(const ReshardSource& source, const std::string& destination,
                             ReshardTarget& target) {
   Contents& contents = target.contents;
-  DT_ASSIGN_OR_RETURN(Companions companions, Companions::Of(source, contents));
-  DT_RETURN_IF_ERROR(CheckSourceIsSafe(source, destination, contents, companions.files));
+  Companions companions;
+  if (const auto* path = std::get_if<std::string>(&source)) {
+    DT_ASSIGN_OR_RETURN(companions, Companions::Of(*path, contents));
+    DT_RETURN_IF_ERROR(CheckSourceIsSafe(*path, destination, contents, companions.files));
+  } else {
+    for (const auto& [name, text] : contents.made_files)
+      companions.files.push_back({name, "", text});
+  }
   std::vector<std::string>& left_out = target.report.left_out = companions.left_out;
   if (target.is_file) {
     for (const Companion& file : companions.files) left_out.push_back(file.name);
@@ -211,7 +217,7 @@ absl::Status GiveLayouts(const ItemLayouts& layouts, ReshardTarget& target) {
 
 }  // namespace
 
-absl::StatusOr<ReshardTarget> ReshardTarget::Decide(const std::string& source,
+absl::StatusOr<ReshardTarget> ReshardTarget::Decide(const ReshardSource& source,
                                                     const std::string& destination,
                                                     const ReshardOptions& options) {
   const bool is_file = absl::EndsWithIgnoreCase(destination, ".safetensors");
@@ -236,13 +242,17 @@ absl::StatusOr<ReshardTarget> ReshardTarget::Decide(const std::string& source,
   // A plan's layouts are of the tensors after its transforms, so with any they don't describe the
   // files.
   const bool plan_describes_files = plan && plan->transforms.empty();
+  const auto* path = std::get_if<std::string>(&source);
   DT_ASSIGN_OR_RETURN(
       Contents contents,
-      OpenContents(source, {options.source, plan_describes_files ? &planned : nullptr}));
+      path != nullptr
+          ? OpenContents(*path, {options.source, plan_describes_files ? &planned : nullptr})
+          : std::get<Contents>(source));
   DT_RETURN_IF_ERROR(CheckLayoutWasNeeded(options.source, contents));
   DT_RETURN_IF_ERROR(contents.incomplete);
   DT_RETURN_IF_ERROR(plan ? ApplyPlannedSteps(plan->transforms, contents)
                           : ApplyTransforms(options.transforms, contents));
+  DT_RETURN_IF_ERROR(contents.unstorable);
   DT_RETURN_IF_ERROR(KeepWhatCanBeHeld(format, contents));
 
   ItemLayouts layouts;

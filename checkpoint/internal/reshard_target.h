@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <variant>
 
 #include "absl/status/statusor.h"
 #include "dtensor/checkpoint/internal/formats/contents.h"
@@ -8,10 +9,13 @@
 
 namespace dtensor::checkpoint {
 
+// A checkpoint's path, or tensors that are in no files.
+using ReshardSource = std::variant<std::string, Contents>;
+
 // What a reshard is to write. The items are transformed, have their target layouts, and can all be
 // held by the format.
 struct ReshardTarget {
-  static absl::StatusOr<ReshardTarget> Decide(const std::string& source,
+  static absl::StatusOr<ReshardTarget> Decide(const ReshardSource& source,
                                               const std::string& destination,
                                               const ReshardOptions& options);
 
@@ -22,5 +26,9 @@ struct ReshardTarget {
   // It has the formats, the tensors and what is left out.
   ReshardReport report;
 };
+
+absl::StatusOr<ReshardReport> ReshardFrom(const ReshardSource& source,
+                                          const std::string& destination,
+                                          const ReshardOptions& options);
 
 }  // namespace dtensor::checkpoint

@@ -98,11 +98,7 @@ absl::Status DoesNotFit(const std::string& name, const std::string& value, const
 class Converted final : public DerivedValues {
  public:
   Converted(const Item& item, DType to)
-      : name_(item.name),
-        source_(item.values),
-        from_(item.type->dtype),
-        to_(to),
-        range_(from_, to) {
+      : name_(item.name), source_(item.values), from_(item.type->dtype), to_(to) {
     AddSource(source_, SizeOf(from_) + SizeOf(to_));
     SetMap(BoxMap::Cast(to), {source_});
   }
@@ -112,7 +108,7 @@ class Converted final : public DerivedValues {
     const Workspace::Buffer stored(reading.workspace, count * SizeOf(from_));
     DT_RETURN_IF_ERROR(
         source_->Read(box, View::Packed(stored.data(), box, SizeOf(from_)), reading));
-    if (const int64_t at = range_.FindMisfit(stored.data(), count); at < count) {
+    if (const int64_t at = FindMisfit(from_, to_, stored.data(), count); at < count) {
       return DoesNotFit(name_, Scalar::Load(from_, stored.data() + at * SizeOf(from_)).ToString(),
                         box.IndexAt(at), to_);
     }
@@ -128,7 +124,6 @@ class Converted final : public DerivedValues {
   const SharedValues source_;
   const DType from_;
   const DType to_;
-  const RangeCheck range_;
 };
 
 // A weight times its scales, in f32.
@@ -178,37 +173,21 @@ class Scaled final : public DerivedValues {
   }
 
   absl::Status Multiply(const Box& box, float* values, const Reading& reading) const {
-    Box needed = box;
-    for (int dim = 0; dim < box.ndim(); ++dim) {
-      needed.offsets[dim] = box.offsets[dim] / blocks_[dim];
-      needed.sizes[dim] = BlockCount(box.end(dim), blocks_[dim]) - needed.offsets[dim];
-    }
+    const Box needed = BlocksOf(box, blocks_);
     DT_ASSIGN_OR_RETURN(const std::vector<float> scales, ReadScales(needed, reading));
-    const Dims strides = ContiguousStrides(needed.sizes);
-    const int last = box.ndim() - 1;
-    const int64_t width = last < 0 ? 1 : box.sizes[last];
-    const int64_t block = last < 0 ? 1 : blocks_[last];
-    for (int64_t row = 0; row < box.volume(); row += width) {
-      const Dims index = box.IndexAt(row);
-      const float* scale = scales.data();
-      for (int dim = 0; dim < last; ++dim)
-        scale += (index[dim] / blocks_[dim] - needed.offsets[dim]) * strides[dim];
-      int64_t end = last < 0 ? 1 : block - index[last] % block;
-      for (int64_t at = 0; at < width; at = std::exchange(end, end + block), ++scale) {
-        const float factor = *scale;
-        float* const first = values + row + at;
-        float* const past = values + row + std::min(end, width);
-        // No weight of a byte reaches 2^16, so a smaller factor can't overflow.
-        for (float* value = first; std::abs(factor) > 0x1p111f && value < past; ++value) {
-          if (std::isinf(*value * factor) && std::isfinite(*value) && std::isfinite(factor)) {
-            return DoesNotFit(weight_.name, absl::StrCat(*value, " * ", factor),
-                              box.IndexAt(value - values), DType::kF32);
-          }
+    absl::Status status;
+    ForEachRunInBlock(box, blocks_, [&](Range run, int64_t block) {
+      const float factor = scales[block];
+      // No weight of a byte reaches 2^16, so a smaller factor can't overflow.
+      for (int64_t at = run.begin; std::abs(factor) > 0x1p111f && at < run.end; ++at) {
+        if (std::isinf(values[at] * factor) && std::isfinite(values[at]) && std::isfinite(factor)) {
+          status.Update(DoesNotFit(weight_.name, absl::StrCat(values[at], " * ", factor),
+                                   box.IndexAt(at), DType::kF32));
         }
-        for (float* value = first; value < past; ++value) *value *= factor;
       }
-    }
-    return absl::OkStatus();
+      for (int64_t at = run.begin; at < run.end; ++at) values[at] *= factor;
+    });
+    return status;
   }
 
   const Item weight_;
@@ -217,6 +196,18 @@ class Scaled final : public DerivedValues {
 };
 
 }  // namespace
+
+int64_t FindMisfit(DType from, DType to, const std::byte* data, int64_t count) {
+  static const auto& checks = *[] {
+    auto* all = new std::vector<RangeCheck>;
+    for (const DType first : kAllDTypes) {
+      for (const DType second : kAllDTypes) all->emplace_back(first, second);
+    }
+    return all;
+  }();
+  return checks[static_cast<int>(from) * std::size(kAllDTypes) + static_cast<int>(to)].FindMisfit(
+      data, count);
+}
 
 absl::StatusOr<Item> Cast(Item item, DType to) {
   DT_RETURN_IF_ERROR(item.problem);
@@ -233,7 +224,7 @@ absl::StatusOr<Item> Dequantise(Item weight, const Item& scales, DType to,
   DT_RETURN_IF_ERROR(weight.problem);
   DT_RETURN_IF_ERROR(scales.problem);
   DT_RETURN_IF_ERROR(CheckShape(weight.shape, DType::kF32));
-  const std::optional<Blocks> blocks = FindBlocks(weight.shape, scales.shape, config);
+  const std::optional<Blocks> blocks = FindBlocks(weight.shape, scales, config);
   if (!blocks || !(IsFloating(scales.type->dtype) || scales.type->name == "e8m0")) {
     return Invalid("dtensor can't apply the scales ", Quoted(scales.name), " of ",
                    scales.Describe(), " to its ", weight.Describe());

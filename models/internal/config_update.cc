@@ -11,6 +11,7 @@
 #include "dtensor/models/internal/layout_preset.h"
 #include "dtensor/models/internal/leaders.h"
 #include "dtensor/models/internal/reshaping.h"
+#include "dtensor/models/internal/scales.h"
 
 namespace dtensor::models {
 namespace {
@@ -79,6 +80,23 @@ class ConfigUpdate {
     for (const std::string& name : dequantised)
       modules.emplace_back(absl::StripSuffix(name, ".weight"));
     SetJsonMember(text_, {"quantization_config", key}, JsonWriter().Strings(modules).text());
+  }
+
+  // As DeepSeek-V3's config says it, which transformers, vLLM and SGLang read.
+  void SetBlocks(const Quantised& last) {
+    std::vector<std::string> others;
+    for (const Item* item : weights_) {
+      if (item->shape.size() > 1 && !IsScaled(*item))
+        others.emplace_back(absl::StripSuffix(item->name, ".weight"));
+    }
+    if (config_.IsTrue("tie_word_embeddings") && FindItem(items_, "lm_head.weight") == nullptr)
+      others.emplace_back("lm_head");
+    JsonWriter json;
+    json.BeginObject().Key("quant_method").String("fp8").Key("fmt").String(ToString(last.to));
+    json.Key("activation_scheme").String("dynamic");
+    json.Key("weight_block_size").Integers(DimsView(last.blocks).last(2));
+    json.Key("modules_to_not_convert").Strings(others);
+    SetJsonMember(text_, {"quantization_config"}, json.End().text());
   }
 
   void SetSizes() {
@@ -182,9 +200,34 @@ class ConfigUpdate {
   std::string text_;
 };
 
-}  // namespace
+bool HasNewScales(const Model& model) {
+  return std::ranges::any_of(model.items, [](const Item& item) { return !item.blocks.empty(); });
+}
 
-absl::Status UpdateConfig(const CastLog& casts, Model& model) {
+// Files have only the scales' shapes, and at best a config, to tell the blocks by.
+absl::Status CheckBlocksCanBeTold(const Model& model, const ModelConfig* before) {
+  for (const Item& scales : model.items) {
+    const Item* weight = WeightOf(scales, model.items);
+    if (weight == nullptr) continue;
+    const std::optional<Blocks> real = FindBlocks(weight->shape, scales, before);
+    const std::optional<Blocks> told =
+        FindBlocks(weight->shape, {.shape = scales.shape}, model.usable_config());
+    // Scales whose blocks nothing tells are refused by whatever would use them.
+    if (!real || (!told && !model.config)) continue;
+    bool is_alike = told.has_value();
+    for (size_t dim = 0; is_alike && dim < real->size(); ++dim) {
+      const int64_t length = weight->shape[dim];
+      is_alike = std::min((*real)[dim], length) == std::min((*told)[dim], length);
+    }
+    if (is_alike) continue;
+    return Invalid("the scales ", Quoted(scales.name), " are for blocks of ", ShapeToString(*real),
+                   ", but would be read as for others; use one size of block, and give a config "
+                   "to keep it in");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status EditConfig(const CastLog& casts, Model& model) {
   const bool is_resized =
       std::ranges::any_of(model.items, [](const Item& item) { return item.resized.has_value(); });
   // These say again what the config says.
@@ -195,11 +238,13 @@ absl::Status UpdateConfig(const CastLog& casts, Model& model) {
   }
   if (is_resized && model.config && model.config_name != "params.json")
     model.outdated_files.emplace_back("params.json");
-  if (!model.config || (casts.targets.empty() && !is_resized)) return absl::OkStatus();
+  if (!model.config || (casts.targets.empty() && !is_resized && !HasNewScales(model)))
+    return absl::OkStatus();
   const std::string path = model.config->path();
   ConfigUpdate update(model);
   update.SetDType(casts.targets);
   update.SetQuantisation(casts.dequantised);
+  if (HasNewScales(model)) update.SetBlocks(model.quantised.back());
   DT_ASSIGN_OR_RETURN(ModelConfig updated, ModelConfig::Parse(update.text(), path));
   if (is_resized) {
     update.SetSizes();
@@ -209,6 +254,16 @@ absl::Status UpdateConfig(const CastLog& casts, Model& model) {
   }
   if (updated.text() != model.config->text()) model.made_files[model.config_name] = updated.text();
   model.config = std::move(updated);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status UpdateConfig(const CastLog& casts, Model& model) {
+  if (!HasNewScales(model)) return EditConfig(casts, model);
+  const std::optional<ModelConfig> before = model.config;
+  DT_RETURN_IF_ERROR(EditConfig(casts, model));
+  model.unstorable = CheckBlocksCanBeTold(model, before ? &*before : nullptr);
   return absl::OkStatus();
 }
 

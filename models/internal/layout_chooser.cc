@@ -158,7 +158,7 @@ class LayoutChooser::Choice {
       if (shape == leader.shape()) return leader;
       if (NumElements(shape) == 1)
         return BoundLayout::Create(ReplicatedLike(leader.layout()), shape);
-      const std::optional<Blocks> blocks = FindBlocks(leader.shape(), shape, config_);
+      const std::optional<Blocks> blocks = FindBlocks(leader.shape(), items_[index], config_);
       if (blocks && may_be_smaller) return LayoutOfScales(leader, *blocks, shape);
       return Invalid("their shape, ", ShapeToString(shape), ", fits no blocks of its ",
                      ShapeToString(leader.shape()));
@@ -191,7 +191,7 @@ class LayoutChooser::Choice {
     const Item* scales = FindItem(items_, absl::StrCat(items_[index].name, kScaleSuffixes[0]));
     if (scales == nullptr || NdimOf(index) != 2) return 1;
     if (locals_ != nullptr) return LikelyBlocks({1, 1}, config_).front().front();
-    const std::optional<Blocks> blocks = FindBlocks(items_[index].shape, scales->shape, config_);
+    const std::optional<Blocks> blocks = FindBlocks(items_[index].shape, *scales, config_);
     return blocks && (*blocks)[0] < items_[index].shape[0] ? (*blocks)[0] : 1;
   }
 

@@ -58,6 +58,15 @@ struct Item {
   KeyPath path = {};
   // The dim that was last padded or trimmed, and its length before.
   std::optional<std::pair<int, int64_t>> resized = std::nullopt;
+  // Of scales that a step has made: how many of the weight's indices share one, along each dim.
+  Dims blocks = {};
+};
+
+// A weight that a step has quantised. Its values are those from before.
+struct Quantised {
+  Item weight;
+  DType to;
+  Dims blocks;
 };
 
 // Named tensors and a config, as they were given or as transforms have left them. It holds no
@@ -70,6 +79,10 @@ struct Model {
 
   // Sorted by name.
   std::vector<Item> items;
+  // How many sources the items' maps began with. Each of `quantised` is two more: its float8
+  // values, and then its scales.
+  int sources = 0;
+  std::vector<Quantised> quantised;
   // Texts that are written in place of the source's files of these names.
   std::map<std::string, std::string> made_files;
   // Files that the transforms have made untrue, and that no loader of the result needs.
@@ -88,6 +101,8 @@ struct Model {
   bool ignores_config = false;
   // Why no config can describe what the transforms have made.
   absl::Status stale_config;
+  // Why a reader of the result's files would misread them.
+  absl::Status unstorable;
 
   // Whether the files record no global shapes, so that they were worked out from the chunks.
   bool shapes_are_inferred = false;

@@ -31,12 +31,12 @@ absl::StatusOr<int64_t> BlockAlong(const Family& family, size_t member, int dim,
     return NumElements(weight) == 1 && (name.ends_with("_scale") || name.ends_with(".step"))
                ? kShared
                : 1;
-  const std::optional<Blocks> blocks = FindBlocks(weight, scales, config);
+  const std::optional<Blocks> blocks = FindBlocks(weight, family[member], config);
   if (!blocks) {
     return Invalid("the scales ", Quoted(family[member].name), " of ", ShapeToString(scales),
                    " fit no blocks of its ", ShapeToString(weight));
   }
-  if (scales[dim] != 1 || weight[dim] == 1) return (*blocks)[dim];
+  if (scales[dim] != 1 || weight[dim] == 1 || !family[member].blocks.empty()) return (*blocks)[dim];
   const bool is_one_usual_block = SuffixOf(family, member) == kScaleSuffixes[0] &&
                                   (*blocks)[dim] == LikelyBlocks(weight, config).front()[dim];
   return is_one_usual_block ? (*blocks)[dim] : kShared;
@@ -121,6 +121,48 @@ absl::StatusOr<Item> FuseMember(const std::vector<Family>& parts, size_t member,
   return first;
 }
 
+absl::Status CheckScalesAreAlike(const std::vector<Family>& parts) {
+  const Family& first = parts.front();
+  for (const Family& part : parts) {
+    for (size_t member = 0; member < first.size(); ++member) {
+      if (part.size() == first.size() && SuffixOf(part, member) == SuffixOf(first, member))
+        continue;
+      return Invalid("it and ", Quoted(part.front().name), " don't have the same kind of scales");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Item> StackMember(const std::vector<Family>& parts, size_t member,
+                                 std::string name) {
+  Item stacked = parts.front()[member];
+  std::vector<SharedValues> layers;
+  for (const Family& part : parts) {
+    const Item& item = part[member];
+    DT_RETURN_IF_ERROR(item.problem);
+    if (item.type != stacked.type || item.shape != stacked.shape || item.blocks != stacked.blocks) {
+      return Invalid(Quoted(item.name), " is ", item.Describe(), ", which doesn't go with the ",
+                     stacked.Describe(), " of ", Quoted(stacked.name));
+    }
+    layers.push_back(item.values);
+  }
+  // An optimiser has one count of steps for a parameter.
+  if (stacked.name.ends_with(".step") && NumElements(stacked.shape) == 1) {
+    stacked.values = AgreedView(
+        std::move(layers), stacked.shape,
+        absl::StrCat("stack: ", Quoted(stacked.name), " differs from its like in another part"));
+  } else {
+    stacked.shape.insert(stacked.shape.begin(), std::ssize(parts));
+    DT_RETURN_IF_ERROR(stacked.type->CheckShape(stacked.shape));
+    if (!stacked.blocks.empty()) stacked.blocks.insert(stacked.blocks.begin(), 1);
+    if (stacked.resized) ++stacked.resized->first;
+    stacked.values = StackedView(std::move(layers));
+    stacked.layout.reset();
+  }
+  stacked.Rename(std::move(name));
+  return stacked;
+}
+
 // Cuts the family short along `dim`, or lengthens it with zeros.
 absl::StatusOr<Family> Resize(const Family& family, int dim, int64_t length,
                               const ModelConfig* config) {
@@ -181,18 +223,24 @@ absl::StatusOr<Family> Fuse(const std::vector<Family>& parts, const std::string&
                             int64_t groups, const ModelConfig* config) {
   const Family& first = parts.front();
   DT_ASSIGN_OR_RETURN(dim, DimOf(first, dim));
+  DT_RETURN_IF_ERROR(CheckScalesAreAlike(parts));
   Family fused;
   for (size_t member = 0; member < first.size(); ++member) {
-    for (const Family& part : parts) {
-      if (part.size() == first.size() && SuffixOf(part, member) == SuffixOf(first, member))
-        continue;
-      return Invalid("it and ", Quoted(part.front().name), " don't have the same kind of scales");
-    }
     DT_ASSIGN_OR_RETURN(
         fused.emplace_back(),
         FuseMember(parts, member, name + SuffixOf(first, member), dim, groups, config));
   }
   return fused;
+}
+
+absl::StatusOr<Family> Stack(const std::vector<Family>& parts, const std::string& name) {
+  DT_RETURN_IF_ERROR(CheckScalesAreAlike(parts));
+  Family stacked;
+  for (size_t member = 0; member < parts.front().size(); ++member) {
+    DT_ASSIGN_OR_RETURN(stacked.emplace_back(),
+                        StackMember(parts, member, name + SuffixOf(parts.front(), member)));
+  }
+  return stacked;
 }
 
 absl::StatusOr<std::vector<Family>> Unfuse(const Family& whole,

@@ -24,6 +24,8 @@ std::vector<const Item*> PossibleScalesOf(const Item& weight, const std::vector<
 // the first group of each, then the second, and so on. `config` may be null.
 absl::StatusOr<Family> Fuse(const std::vector<Family>& parts, const std::string& name, int dim,
                             int64_t groups, const ModelConfig* config);
+// Along a new first dim.
+absl::StatusOr<Family> Stack(const std::vector<Family>& parts, const std::string& name);
 // Without `sizes`, into equal parts.
 absl::StatusOr<std::vector<Family>> Unfuse(const Family& whole,
                                            const std::vector<std::string>& names, int dim,

@@ -118,6 +118,35 @@ std::optional<std::string_view> ScaledWeightName(std::string_view name) {
   return std::nullopt;
 }
 
+Box BlocksOf(const Box& box, const Blocks& blocks) { return InBlocks(box, blocks, box.ndim()); }
+
+Box ElementsOf(const Box& scales, const Blocks& blocks, DimsView weight) {
+  Box box = scales;
+  for (int dim = 0; dim < box.ndim(); ++dim) {
+    box.offsets[dim] *= blocks[dim];
+    box.sizes[dim] = std::min(scales.end(dim) * blocks[dim], weight[dim]) - box.offsets[dim];
+  }
+  return box;
+}
+
+void ForEachRunInBlock(const Box& box, const Blocks& blocks,
+                       absl::FunctionRef<void(Range run, int64_t block)> visit) {
+  if (box.ndim() == 0) return visit({0, 1}, 0);
+  const Box met = BlocksOf(box, blocks);
+  const Dims strides = ContiguousStrides(met.sizes);
+  const int last = box.ndim() - 1;
+  const int64_t width = box.sizes[last];
+  for (int64_t row = 0; row < box.volume(); row += width) {
+    const Dims index = box.IndexAt(row);
+    int64_t block = 0;
+    for (int dim = 0; dim < last; ++dim)
+      block += (index[dim] / blocks[dim] - met.offsets[dim]) * strides[dim];
+    int64_t end = blocks[last] - index[last] % blocks[last];
+    for (int64_t at = 0; at < width; at = std::exchange(end, end + blocks[last]))
+      visit({row + at, row + std::min(end, width)}, block++);
+  }
+}
+
 std::vector<Blocks> LikelyBlocks(DimsView weight, const ModelConfig* config) {
   constexpr size_t kMostChoices = 256;
   std::vector<Blocks> choices = {{}};
@@ -142,11 +171,15 @@ std::optional<Shape> ShapeOfScales(DimsView weight, const Blocks& blocks, size_t
   return shape.size() == ndim ? std::optional(shape) : std::nullopt;
 }
 
-std::optional<Blocks> FindBlocks(DimsView weight, DimsView scales, const ModelConfig* config) {
-  if (scales.size() > weight.size()) return std::nullopt;
+std::optional<Blocks> FindBlocks(DimsView weight, const Item& scales, const ModelConfig* config) {
+  const Shape& counts = scales.shape;
+  if (counts.size() > weight.size()) return std::nullopt;
+  if (scales.blocks.size() == weight.size() &&
+      ShapeOfScales(weight, scales.blocks, counts.size()) == counts)
+    return scales.blocks;
   Blocks blocks;
   for (int dim = 0; dim < std::ssize(weight); ++dim) {
-    const int64_t count = dim < std::ssize(scales) ? scales[dim] : 1;
+    const int64_t count = dim < std::ssize(counts) ? counts[dim] : 1;
     Dims likely = LikelyBlocksOfDim(weight, dim, config);
     if (count > 0 && weight[dim] > 0 && weight[dim] % count == 0) {
       likely.push_back(weight[dim] / count);

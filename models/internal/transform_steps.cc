@@ -30,6 +30,7 @@ constexpr Syntax kSyntax[] = {
     {"cast", false, "to", false, ""},         {"fuse", true, "into", true, ""},
     {"unfuse", false, "into", true, "sizes"}, {"pad", false, "", true, "multiple"},
     {"trim", false, "", true, "size"},        {"rope", false, "to", false, "head_dim"},
+    {"stack", false, "into", false, ""},      {"quantize", false, "to", false, "block"},
     {"expect", true, "", false, ""},          {"refuse", true, "", false, ""},
     {"config", false, "", false, ""},
 };
@@ -48,8 +49,10 @@ absl::StatusOr<std::vector<NamePattern>> ReadPatterns(const JsonValue& json, boo
 }
 
 absl::Status ReadTarget(const JsonValue& json, TransformStep& step) {
-  if (step.op == Op::kCast) {
+  if (step.op == Op::kCast || step.op == Op::kQuantize) {
     DT_ASSIGN_OR_RETURN(step.dtype, ReadDType(json));
+    if (step.op == Op::kQuantize && step.dtype != DType::kE4M3 && step.dtype != DType::kE5M2)
+      return json.Fail("use \"e4m3\" or \"e5m2\"");
   } else if (step.op == Op::kRope) {
     DT_ASSIGN_OR_RETURN(const std::string order, json.AsString());
     if (order != "halves" && order != "pairs") return json.Fail("use \"halves\" or \"pairs\"");
@@ -62,15 +65,24 @@ absl::Status ReadTarget(const JsonValue& json, TransformStep& step) {
       }
     }
   }
+  const auto has_number = [](const std::vector<NamePattern>& patterns) {
+    return absl::StrContains(patterns.front().text(), NamePattern::kNumberCapture);
+  };
+  if (step.op == Op::kStack && (!has_number(step.from) || has_number(step.to)))
+    return json.Fail("write {#} for the number of each part, and leave it out of the new name");
   return absl::OkStatus();
 }
 
+bool HasListOfSizes(Op op) { return op == Op::kUnfuse || op == Op::kQuantize; }
+
 absl::Status ReadSizes(const JsonValue& json, TransformStep& step) {
   DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> items,
-                      step.op == Op::kUnfuse ? json.AsList() : std::vector<JsonValue>{json});
+                      HasListOfSizes(step.op) ? json.AsList() : std::vector<JsonValue>{json});
   if (step.op == Op::kUnfuse && items.size() != step.to.size()) {
     return json.Fail("give one size for each name");
   }
+  if (step.op == Op::kQuantize && items.size() != 2)
+    return json.Fail("give a block's rows and columns, like [128, 128]");
   for (const JsonValue& item : items) {
     DT_ASSIGN_OR_RETURN(Size size, Size::Read(item));
     step.sizes.push_back(std::move(size));
@@ -85,14 +97,15 @@ absl::StatusOr<TransformStep> ReadStep(const JsonValue& json) {
   if (syntax == std::end(kSyntax)) {
     return json.Fail(absl::StrCat(
         fields.empty() ? "this is empty" : "no transform has the key " + Quoted(fields[0].first),
-        "; use rename, drop, cast, fuse, unfuse, pad, trim or rope"));
+        "; use rename, drop, cast, fuse, unfuse, stack, pad, trim, rope or quantize"));
   }
-  std::vector<std::string_view> keys = {syntax->name,
-                                        syntax->target_key,
-                                        syntax->size_key,
-                                        syntax->has_dim ? "dim" : "",
-                                        syntax->target_key == "into" ? "groups" : "",
-                                        "optional"};
+  std::vector<std::string_view> keys = {
+      syntax->name,
+      syntax->target_key,
+      syntax->size_key,
+      syntax->has_dim ? "dim" : "",
+      syntax->target_key == "into" && syntax->has_dim ? "groups" : "",
+      "optional"};
   std::erase(keys, "");
   DT_RETURN_IF_ERROR(json.CheckKeys(keys));
 
@@ -154,10 +167,10 @@ std::string TransformStep::ToJson(const std::vector<int64_t>& numbers, int64_t g
   if (syntax.has_dim) json.Key("dim").Integer(dim);
   if (!numbers.empty()) {
     json.Key(syntax.size_key);
-    op == Op::kUnfuse ? json.Integers(numbers) : json.Integer(numbers.front());
+    HasListOfSizes(op) ? json.Integers(numbers) : json.Integer(numbers.front());
   }
   if (group_count != 1) json.Key("groups").Integer(group_count);
-  if (op == Op::kCast) json.Key("to").String(ToString(dtype));
+  if (op == Op::kCast || op == Op::kQuantize) json.Key("to").String(ToString(dtype));
   if (op == Op::kRope) json.Key("to").String(to_halves ? "halves" : "pairs");
   return json.End().text();
 }

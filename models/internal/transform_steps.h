@@ -22,6 +22,8 @@ struct TransformStep {
     kPad,
     kTrim,
     kRope,
+    kStack,
+    kQuantize,
     kExpect,
     kRefuse,
     kConfig,
@@ -36,7 +38,7 @@ struct TransformStep {
   std::vector<NamePattern> from = {};
   std::vector<NamePattern> to = {};
   int dim = 0;
-  // The sizes of unfuse, or the one multiple, size or head_dim.
+  // The sizes of unfuse, the block of quantize, or the one multiple, size or head_dim.
   std::vector<Size> sizes = {};
   // Of fuse and unfuse.
   std::optional<Size> groups = std::nullopt;

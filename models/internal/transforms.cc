@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
@@ -11,6 +12,7 @@
 #include "dtensor/models/internal/following_state.h"
 #include "dtensor/models/internal/hugging_face_config.h"
 #include "dtensor/models/internal/leaders.h"
+#include "dtensor/models/internal/quantising.h"
 #include "dtensor/models/internal/reshaping.h"
 #include "dtensor/models/internal/transform_steps.h"
 
@@ -50,6 +52,8 @@ class StepRun {
       if (!captures || !Applies(item)) continue;
       DT_RETURN_IF_ERROR(WithContext(Apply(item, *captures), Quoted(item.name)));
     }
+    for (const auto& [name, parts] : stacks_)
+      DT_RETURN_IF_ERROR(WithContext(StackNumbered(name, parts), Quoted(name)));
     if (!regroupings_.empty()) {
       DT_ASSIGN_OR_RETURN(
           auto followed,
@@ -148,6 +152,10 @@ class StepRun {
         return RegroupByPatterns(item, captures);
       case Op::kCast:
         return CastOne(item);
+      case Op::kStack:
+        return NoteNumbered(item, captures);
+      case Op::kQuantize:
+        return QuantiseOne(item);
       case Op::kPad:
         return AddMoved(item, Pad(Take(item), step_.dim, sizes_.front(), config_));
       case Op::kTrim:
@@ -180,6 +188,29 @@ class StepRun {
     return Regroup(regrouping, step_.dim);
   }
 
+  absl::Status NoteNumbered(const Item& item, const Captures& captures) {
+    int64_t number = 0;
+    if (!absl::SimpleAtoi(captures.at(NamePattern::kNumberCapture), &number))
+      return Invalid("its number is too large");
+    const auto [known, is_new] = stacks_[step_.to.front().Fill(captures)].emplace(number, &item);
+    if (is_new) return absl::OkStatus();
+    return Invalid("it and ", Quoted(known->second->name), " would both be part ", number,
+                   " of one tensor; keep what tells them apart in the new name");
+  }
+
+  absl::Status StackNumbered(const std::string& name, const std::map<int64_t, const Item*>& parts) {
+    Regrouping& regrouping = regroupings_.emplace_back(Regrouping{.to = {name}});
+    for (const auto& [number, part] : parts) {
+      if (number != std::ssize(regrouping.from)) {
+        return Invalid("its part ", regrouping.from.size(), " is missing, before ",
+                       Quoted(part->name));
+      }
+      regrouping.from.push_back(part);
+      moved_.push_back(part);
+    }
+    return Regroup(regrouping, 0);
+  }
+
   absl::Status Regroup(const Regrouping& regrouping, int dim) {
     const Item& item = *regrouping.from.front();
     if (step_.op == Op::kRename) {
@@ -190,11 +221,13 @@ class StepRun {
       }
       return absl::OkStatus();
     }
-    if (step_.op == Op::kFuse) {
+    if (step_.op == Op::kFuse || step_.op == Op::kStack) {
       std::vector<Family> parts;
       parts.reserve(regrouping.from.size());
       for (const Item* part : regrouping.from) parts.push_back(Take(*part));
-      return Add(Fuse(parts, regrouping.to.front(), dim, groups_, config_));
+      const std::string& name = regrouping.to.front();
+      return Add(step_.op == Op::kStack ? Stack(parts, name)
+                                        : Fuse(parts, name, dim, groups_, config_));
     }
     DT_ASSIGN_OR_RETURN(std::vector<Family> parts,
                         Unfuse(Take(item), regrouping.to, dim, sizes_, groups_, config_));
@@ -248,6 +281,15 @@ class StepRun {
     return absl::OkStatus();
   }
 
+  absl::Status QuantiseOne(const Item& item) {
+    const Family family = Take(item);
+    if (family.size() > 1) {
+      return Invalid("it has the scales ", Quoted(family[1].name),
+                     " already; cast it to a wider float in an earlier step");
+    }
+    return Add(Quantise(item, step_.dtype, sizes_, model_));
+  }
+
   absl::Status CheckNoPartIsLeft() const {
     for (const Item& item : items_) {
       if (!item.is_tensor() || result_.taken.contains(item.name) || !Matches(&item)) continue;
@@ -266,6 +308,8 @@ class StepRun {
   int64_t groups_ = 1;
   StepResult result_;
   std::vector<Regrouping> regroupings_;
+  // The parts of each new name, by their numbers.
+  std::map<std::string, std::map<int64_t, const Item*>> stacks_;
   // The tensors whose elements have other places now.
   std::vector<const Item*> moved_;
   std::vector<std::string> uncast_;

@@ -72,7 +72,7 @@ class Values {
   // `box` is inside the tensor and not empty. Thread-safe.
   virtual absl::Status Read(const Box& box, const View& to, const Reading& reading) const = 0;
   virtual Hints hints() const = 0;
-  // From the tensors given to MapTransforms. Null for any others, and for what no map can say.
+  // From the numbered sources of its model. Null if it has none, and for what no map can say.
   virtual const BoxMap* map() const { return nullptr; }
 };
 

@@ -48,12 +48,13 @@ class Mapped final : public DerivedValues {
   absl::Status ReadParts(const Box& box, const View& to, const Reading& reading) const {
     absl::Status status;
     step_.ForEachPart(box, [&](const BoxMap::Part& part) {
-      const View view = to.Part(part.box, box);
+      View view = to.Part(part.box, box);
       if (part.source == BoxMap::kZeros) {
         int64_t zero[2] = {};
         view.CopyFrom({reinterpret_cast<std::byte*>(zero), Dims(box.ndim(), 0), to.element_bytes},
                       part.box.sizes);
       } else if (status.ok()) {
+        view.strides.erase(view.strides.begin(), view.strides.end() - part.from.ndim());
         status = sources_[part.source]->Read(part.from, view, reading);
       }
     });
@@ -142,6 +143,10 @@ SharedValues JoinedView(const std::vector<Stretch>& stretches, int dim) {
     if (source != nullptr) sources.push_back(source);
   }
   return std::make_shared<Mapped>(BoxMap::Join(std::move(numbered), dim), std::move(sources));
+}
+
+SharedValues StackedView(std::vector<SharedValues> sources) {
+  return std::make_shared<Mapped>(BoxMap::Stack(), std::move(sources));
 }
 
 SharedValues RopeView(SharedValues source, int64_t head_dim, bool to_halves) {

@@ -22,6 +22,8 @@ class DerivedValues : public Values {
   void AddSource(const SharedValues& source, int64_t scratch_bytes, int64_t row_unit = 1);
   // Says that it is `step` of `sources`.
   void SetMap(const BoxMap& step, absl::Span<const SharedValues> sources);
+  // Says that maps refer to it by this number.
+  void SetNumber(int source) { map_ = BoxMap::Identity(source); }
 
  private:
   Hints hints_;
@@ -36,6 +38,8 @@ struct Stretch {
 };
 // The stretches, end to end along `dim`.
 SharedValues JoinedView(const std::vector<Stretch>& stretches, int dim);
+
+SharedValues StackedView(std::vector<SharedValues> sources);
 
 // See BoxMap::Rope.
 SharedValues RopeView(SharedValues source, int64_t head_dim, bool to_halves);

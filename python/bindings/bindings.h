@@ -24,6 +24,7 @@ void BindRankPlans(nb::module_& module);
 void BindCheckpoints(nb::module_& module);
 void BindWorlds(nb::module_& module);
 void BindStateDicts(nb::module_& module);
+void BindSync(nb::module_& module);
 
 // Runs Python's signal handlers. Their exception stays set, and replaces the call's own.
 absl::Status CheckSignals();
@@ -44,6 +45,8 @@ auto RunLong(Work work) {
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
   return OrThrow(std::move(result));
 }
+
+std::chrono::milliseconds FromSeconds(double seconds);
 
 // These too stop at Ctrl-C.
 StreamingOptions Streaming(const std::optional<std::string>& memory, int threads = 0);

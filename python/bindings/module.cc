@@ -43,6 +43,12 @@ absl::Status CheckSignals() {
              : absl::OkStatus();
 }
 
+std::chrono::milliseconds FromSeconds(double seconds) {
+  constexpr double kTenYears = 3e8;
+  return std::chrono::ceil<std::chrono::milliseconds>(
+      std::chrono::duration<double>(std::min(seconds, kTenYears)));
+}
+
 StreamingOptions Streaming(const std::optional<std::string>& memory, int threads) {
   constexpr int kMostThreads = 256;
   if (threads < 0 || threads > kMostThreads)
@@ -96,4 +102,5 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   BindCheckpoints(module);
   BindWorlds(module);
   BindStateDicts(module);
+  BindSync(module);
 }

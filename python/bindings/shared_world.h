@@ -39,7 +39,7 @@ class SharedWorld {
   explicit SharedWorld(std::unique_ptr<World> world) : world_(std::move(world)) {}
   ~SharedWorld() {
     // A forked child would leave the world in its parent's name.
-    if (getpid() != process_) static_cast<void>(world_.release());
+    if (getpid() != process_) std::ignore = world_.release();
   }
 
   // As RunLong, with this thread's turn.

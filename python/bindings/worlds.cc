@@ -8,12 +8,6 @@ namespace {
 
 using Sizes = std::vector<int64_t>;
 
-std::chrono::milliseconds FromSeconds(double seconds) {
-  constexpr double kTenYears = 3e8;
-  return std::chrono::ceil<std::chrono::milliseconds>(
-      std::chrono::duration<double>(std::min(seconds, kTenYears)));
-}
-
 // Over an object with set, get and add. Its first exception is kept, to be raised after the join.
 class PythonStore final : public Store {
  public:
@@ -83,7 +77,7 @@ class Call {
   explicit Call(Handle handle) : handle_(std::make_unique<Handle>(std::move(handle))) {}
   ~Call() {
     // Only at the interpreter's end, or in a forked child, where no thread would finish it.
-    if (!IsDone()) static_cast<void>(handle_.release());
+    if (!IsDone()) std::ignore = handle_.release();
   }
 
   bool IsDone() {

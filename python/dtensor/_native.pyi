@@ -1,7 +1,7 @@
 """The module that python/bindings makes."""
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 VERSION: str
@@ -159,3 +159,40 @@ def load(
     options: OpenOptions,
     /,
 ) -> list[str]: ...
+
+class Publisher:
+    @staticmethod
+    def create(
+        world: World,
+        name: str,
+        tensors: list[tuple[str, Any, Layout | None, str]],
+        meet: str,
+        layout: str | None,
+        config: str | None,
+        snapshots: int,
+        subscribers: int,
+        memory: int,
+        read: Callable[[str, Tensor], None] | None,
+        /,
+    ) -> Publisher: ...
+    def publish(self, step: int, seconds: float, /) -> int: ...
+    def close(self) -> None: ...
+
+class Subscriber:
+    @staticmethod
+    def create(
+        world: World,
+        name: str,
+        tensors: list[tuple[str, Any, Layout | None, str]],
+        meet: str,
+        layout: str | None,
+        transforms: list[str],
+        config: str | None,
+        memory: int,
+        sends_changes: bool,
+        /,
+    ) -> Subscriber: ...
+    def pull(self, seconds: float, /) -> int: ...
+    def version(self) -> int | None: ...
+    def stats(self) -> tuple[int, int, int]: ...
+    def close(self) -> None: ...

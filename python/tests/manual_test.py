@@ -46,6 +46,9 @@ class Manual(unittest.TestCase):
     def test_the_page_for_pytorch_under_torchrun(self):
         self.run_page("docs/pytorch.md", ranks=4)
 
+    def test_the_page_for_weight_sync(self):
+        self.run_page("docs/sync.md")
+
     def test_the_readme_which_never_destroys_its_group(self):
         self.run_page("README.md", ranks=2)
 

@@ -25,10 +25,6 @@ constexpr milliseconds kLongestFlush(200);
 // After a failure, for the others to read its cause before their connections break.
 constexpr milliseconds kLinger(20);
 
-constexpr ucp_request_param_t kOnHost{
-    .op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
-    .memory_type = UCS_MEMORY_TYPE_HOST};
-
 class UcxNetwork final : public Network {
  public:
   explicit UcxNetwork(std::shared_ptr<Meeting> meeting) : meeting_(std::move(meeting)) {}

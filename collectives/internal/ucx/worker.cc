@@ -20,14 +20,16 @@ constexpr std::pair<const char*, const char*> kDefaults[] = {
     {"TCP_RX_SEG_SIZE", "256k"},
 };
 
-std::shared_ptr<ucp_context> MakeContext() {
+std::shared_ptr<ucp_context> MakeContext(bool serves) {
   ucp_config_t* config = nullptr;
   OrThrow(StatusOf(ucp_config_read(nullptr, nullptr, &config), "reading its variables"));
   for (const auto& [name, value] : kDefaults) {
     if (std::getenv(absl::StrCat("UCX_", name).c_str()) == nullptr)
       ucp_config_modify(config, name, value);
   }
-  const ucp_params_t wanted{.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
+  if (serves) ucp_config_modify(config, "TCP_CONN_NB", "y");
+  const ucp_params_t wanted{.field_mask = UCP_PARAM_FIELD_FEATURES,
+                            .features = UCP_FEATURE_TAG | (serves ? uint64_t{UCP_FEATURE_WAKEUP} : 0)};
   ucp_context_h context = nullptr;
   const ucs_status_t status =
       ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &wanted, config, &context);
@@ -38,7 +40,7 @@ std::shared_ptr<ucp_context> MakeContext() {
 
 }  // namespace
 
-Worker::Worker() : context_(MakeContext()) {
+Worker::Worker(bool serves) : context_(MakeContext(serves)) {
   const ucp_worker_params_t wanted{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                    .thread_mode = UCS_THREAD_MODE_SERIALIZED};
   ucp_worker_h worker = nullptr;
@@ -65,6 +67,17 @@ void Worker::SetPeers(std::vector<std::string> addresses) {
   for (std::string& address : addresses) peers_.push_back({this, std::move(address)});
 }
 
+ucs_status_t Worker::Connect(const std::string& address, ucp_err_handler_t on_loss,
+                             ucp_ep_h& endpoint) {
+  const ucp_ep_params_t wanted{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                             UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                             UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                               .address = reinterpret_cast<const ucp_address_t*>(address.data()),
+                               .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                               .err_handler = on_loss};
+  return ucp_ep_create(get(), &wanted, &endpoint);
+}
+
 ucp_ep_h Worker::EndpointTo(int peer) {
   Peer& own = peers_[peer];
   if (own.endpoint != nullptr) return own.endpoint;
@@ -72,24 +85,16 @@ ucp_ep_h Worker::EndpointTo(int peer) {
     const Peer* lost = static_cast<Peer*>(argument);
     lost->worker->lost_peers_.push_back(static_cast<int>(lost - lost->worker->peers_.data()));
   };
-  const ucp_ep_params_t wanted{
-      .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                    UCP_EP_PARAM_FIELD_ERR_HANDLER,
-      .address = reinterpret_cast<const ucp_address_t*>(own.address.data()),
-      .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-      .err_handler = {on_loss, &own}};
-  OrThrow(StatusOf(
-      own.is_disconnected ? UCS_ERR_NOT_CONNECTED : ucp_ep_create(get(), &wanted, &own.endpoint),
-      absl::StrCat("connecting to rank ", peer)));
+  OrThrow(StatusOf(own.is_disconnected ? UCS_ERR_NOT_CONNECTED
+                                       : Connect(own.address, {on_loss, &own}, own.endpoint),
+                   absl::StrCat("connecting to rank ", peer)));
   return own.endpoint;
 }
 
 void Worker::Disconnect(int peer) {
   peers_[peer].is_disconnected = true;
-  const ucp_request_param_t at_once{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                    .flags = UCP_EP_CLOSE_FLAG_FORCE};
   if (ucp_ep_h endpoint = std::exchange(peers_[peer].endpoint, nullptr))
-    Finish(ucp_ep_close_nbx(endpoint, &at_once), kLongestDisconnect);
+    Finish(ucp_ep_close_nbx(endpoint, &kCloseAtOnce), kLongestDisconnect);
 }
 
 ucs_status_t Worker::Finish(ucs_status_ptr_t operation, std::chrono::milliseconds timeout) {

@@ -9,11 +9,18 @@
 
 namespace dtensor::ucx {
 
+inline constexpr ucp_request_param_t kOnHost{
+    .op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
+    .memory_type = UCS_MEMORY_TYPE_HOST};
+inline constexpr ucp_request_param_t kCloseAtOnce{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                                  .flags = UCP_EP_CLOSE_FLAG_FORCE};
+
 // One rank's UCX worker, and its connections to the others. Methods throw Error. One thread at a
 // time.
 class Worker {
  public:
-  Worker();
+  // One that serves can sleep until something arrives, and doesn't wait while it connects.
+  explicit Worker(bool serves = false);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker();
@@ -22,6 +29,8 @@ class Worker {
   std::string Address() const;
   void SetPeers(std::vector<std::string> addresses);
 
+  // The caller closes it. `on_loss` runs when the connection breaks.
+  ucs_status_t Connect(const std::string& address, ucp_err_handler_t on_loss, ucp_ep_h& endpoint);
   // Connects on first use.
   ucp_ep_h EndpointTo(int peer);
   // Ends what is under way with that peer.

@@ -1,4 +1,4 @@
-"""What saving and loading share: a world for the call, and the ranks' tensors in its terms."""
+"""What saving, loading and weight sync share: a world, and the ranks' tensors in its terms."""
 
 import io
 import pickle
@@ -109,7 +109,7 @@ class Ranks:
             )
             raise InvalidInputError(f"{name!r} is {kind}")
         if tensor.dtype not in STORED_TYPES:
-            raise InvalidInputError(f"{name!r} is {tensor.dtype}, which dtensor can't save or load")
+            raise InvalidInputError(f"{name!r} is {tensor.dtype}, which dtensor can't carry")
         layout = (
             layout_of(_private.spec_of(tensor))
             if isinstance(tensor, DTensor)

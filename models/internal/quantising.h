@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dtensor/models/internal/reshaping.h"
+#include "dtensor/models/internal/scales.h"
+
+// Float8 with a scale for each block, in torchao's arithmetic. Below, `values` are the row-major
+// elements of `box`, and `amax` and `scales` have one element for each of BlocksOf(box).
+namespace dtensor::models {
+
+// The float8 weight and its "_scale_inv". `block` is for its last two dims. Adds it to
+// `model.quantised`.
+absl::StatusOr<Family> Quantise(const Item& weight, DType to, const std::vector<int64_t>& block,
+                                Model& model);
+
+// Whether it has a map, in which no source is one of `model.quantised`.
+bool IsMappedFromSources(const Item& item, const Model& model);
+
+// Raises each to the largest magnitude in its block, or to NaN.
+void RaiseAmax(const float* values, const Box& box, const Blocks& blocks, float* amax);
+// What a block is multiplied by. Fails, by the weight's name, unless `amax` is finite.
+absl::StatusOr<float> ScaleFor(float amax, DType to, std::string_view name);
+// Leaves values that only need rounding to `to`.
+void ScaleToFit(float* values, const Box& box, const Blocks& blocks, const float* scales, DType to);
+
+}  // namespace dtensor::models

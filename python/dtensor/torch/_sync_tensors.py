@@ -1,0 +1,94 @@
+"""A state dict as weight sync's engine sees it: one rank's parts, in host memory."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from dtensor import _native
+from dtensor._arrays import Array
+from dtensor._errors import InvalidInputError
+from dtensor.torch import _private
+from dtensor.torch._checkpoint_ranks import CARRIED_TYPES, Held, Ranks, local_part
+from dtensor.torch._layouts import DTYPES, INTEGERS_BY_SIZE
+from dtensor.torch._state import flatten
+
+
+def is_in_reach(local: torch.Tensor) -> bool:
+    """Whether the engine can use its memory as it is."""
+    return local.device.type == "cpu" and not local.is_conj() and not local.is_neg()
+
+
+def _carried(local: torch.Tensor) -> torch.Tensor:
+    return local if local.dtype in DTYPES else local.view(INTEGERS_BY_SIZE[local.itemsize])
+
+
+class SyncedState:
+    def __init__(self, ranks: Ranks, state: Mapping[str, Any]) -> None:
+        self._given = {name: entry.value for name, entry in flatten(state).items()}
+        self._layouts: dict[str, _native.Layout] = {}
+        bound: dict[Held, _native.Layout] = {}
+        for name, tensor in self._given.items():
+            if not isinstance(tensor, torch.Tensor):
+                raise InvalidInputError(f"{name!r} is not a tensor; leave it out")
+            held = ranks.describe(name, tensor)
+            if isinstance(tensor, DTensor):
+                if held not in bound:
+                    bound[held] = held.layout.bound(held.shape, ranks.numbers)
+                self._layouts[name] = bound[held]
+        self._locals = {name: local_part(tensor) for name, tensor in self._given.items()}
+        self._addresses = self._find_addresses()
+        self.is_in_reach = all(map(is_in_reach, self._locals.values()))
+        # What the engine is given: the parts themselves, or other tensors that are tied alike.
+        self.on_host = self._locals
+
+    def stand_in(self, make: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        made: dict[object, torch.Tensor] = {}
+        self.on_host = {}
+        for name, local in self._locals.items():
+            view = local.device, local.data_ptr(), local.shape, local.stride(), local.dtype
+            if view not in made:
+                made[view] = make(local)
+            self.on_host[name] = made[view]
+        # They are looked up at each use, so the program may move them.
+        self._locals = {}
+
+    def entries(self) -> list[tuple[str, Any, _native.Layout | None, str]]:
+        return [
+            (name, _carried(local), self._layouts.get(name), CARRIED_TYPES.get(local.dtype, ""))
+            for name, local in self.on_host.items()
+        ]
+
+    def _find_addresses(self) -> list[int]:
+        return [
+            (_private.local_of(each) if isinstance(each, DTensor) else each).data_ptr()
+            for each in self._given.values()
+        ]
+
+    def check_unmoved(self) -> None:
+        if not self.is_in_reach:
+            return
+        for name, then, now in zip(
+            self._given, self._addresses, self._find_addresses(), strict=True
+        ):
+            if then != now:
+                raise InvalidInputError(
+                    f"{name!r} has other memory than when it was given; change tensors in place,"
+                    " or give them anew"
+                )
+
+    def read(self, name: str, to: _native.Tensor) -> None:
+        local = local_part(self._given[name])
+        place = torch.from_dlpack(Array(to, ""))
+        if place.shape != local.shape or self.on_host[name].dtype != local.dtype:
+            raise InvalidInputError(f"{name!r} has another shape or dtype than when it was given")
+        place.view(local.dtype).copy_(local)
+
+    def finish_writing(self) -> None:
+        if self.is_in_reach:
+            # So that autograd refuses what it saved of the old values.
+            return torch.autograd.graph.increment_version(list(self._locals.values()))
+        with torch.inference_mode():
+            for name, values in self.on_host.items():
+                local_part(self._given[name]).copy_(values)

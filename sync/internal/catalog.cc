@@ -1,0 +1,121 @@
+#include "dtensor/sync/internal/catalog.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "dtensor/base/status_util.h"
+#include "dtensor/models/internal/transforms.h"
+
+namespace dtensor::sync {
+namespace {
+
+class PublishedValues final : public models::Values {
+ public:
+  PublishedValues(const Catalog& catalog, int source)
+      : catalog_(catalog), source_(source), map_(BoxMap::Identity(source)) {}
+
+  absl::Status Read(const Box& box, const View& to,
+                    const models::Reading& /*reading*/) const override {
+    return catalog_.read_source(source_, box, to);
+  }
+  Hints hints() const override { return {}; }
+  const BoxMap* map() const override { return &map_; }
+
+ private:
+  const Catalog& catalog_;
+  const int source_;
+  const BoxMap map_;
+};
+
+// Equal for items that have the same elements.
+std::string OriginOf(const models::Item& item) {
+  Encoder origin;
+  origin.List(item.shape).Text(item.type->name);
+  item.values->map()->ForEachPart(Box::Whole(item.shape), [&](const BoxMap::Part& part) {
+    origin.Int(part.source)
+        .List(part.box.offsets)
+        .List(part.box.sizes)
+        .List(part.from.offsets)
+        .List(part.casts);
+  });
+  return origin.Take();
+}
+
+}  // namespace
+
+Catalog::Catalog(Manifest manifest, const std::optional<std::string>& config)
+    : manifest_(std::move(manifest)) {
+  if (config && *config != "none") {
+    model_.config = OrThrow(WithContext(models::ModelConfig::Load(*config), "the config"));
+  } else if (!config && !manifest_.config.empty()) {
+    model_.config = OrThrow(models::ModelConfig::Parse(manifest_.config, "the publisher's config"));
+  }
+  if (model_.config) {
+    model_.config_name = model_.config->is_params() ? "params.json" : "config.json";
+    model_.made_files[model_.config_name] = model_.config->text();
+  }
+  models::PartMaps maps;
+  model_.sources = static_cast<int>(manifest_.tensors.size());
+  model_.items.reserve(model_.sources);
+  for (const Manifest::Entry& entry : manifest_.tensors) {
+    maps_.push_back(maps.ForLayout(entry.layout));
+    model_.items.push_back({.name = entry.name,
+                            .type = entry.type,
+                            .shape = entry.layout.shape(),
+                            .values = std::make_shared<PublishedValues>(*this, entry.holder)});
+  }
+}
+
+absl::Status Catalog::Transform(const std::vector<std::string>& transforms) {
+  DT_RETURN_IF_ERROR(ApplyTransforms(transforms, model_));
+  for (const models::Item& item : model_.items) DT_RETURN_IF_ERROR(item.problem);
+  FindTwins();
+  return absl::OkStatus();
+}
+
+void Catalog::FindTwins() {
+  twins_.resize(model_.items.size());
+  std::iota(twins_.begin(), twins_.end(), 0);
+  std::set<int> tied;
+  for (int source = 0; source < model_.sources; ++source) {
+    if (manifest_.tensors[source].holder != source) tied.insert(manifest_.tensors[source].holder);
+  }
+  std::map<std::string, int> first_by_origin;
+  for (int index = 0; !tied.empty() && index < std::ssize(twins_); ++index) {
+    const models::Item& item = model_.items[index];
+    if (item.values->map() == nullptr || item.bytes() == 0) continue;
+    const Box corner{Dims(item.shape.size(), 0), Dims(item.shape.size(), 1)};
+    item.values->map()->ForEachPart(corner, [&](const BoxMap::Part& part) {
+      if (tied.contains(part.source))
+        twins_[index] = first_by_origin.try_emplace(OriginOf(item), index).first->second;
+    });
+  }
+}
+
+void Catalog::ForEachRead(int source, const Box& box, const std::vector<bool>& is_near, int turn,
+                          absl::FunctionRef<void(int rank, const Box&, Read)> visit) const {
+  const Manifest::Entry& entry = manifest_.tensors[source];
+  const models::PartMap& map = *maps_[source];
+  const auto rank_of = [&](int spot) {
+    return entry.layout.layout().ranks()[map.spots[spot].part];
+  };
+  map.tiles.ForEachOverlap(box, [&](int tile, int64_t /*volume*/) {
+    const absl::Span<const int> replicas = map.tiles.replicas(tile);
+    const size_t first = (turn + source + map.tiles.turn(tile)) % replicas.size();
+    int chosen = replicas[first];
+    for (size_t next = 1; next < replicas.size() && !is_near[rank_of(chosen)]; ++next) {
+      const int other = replicas[(first + next) % replicas.size()];
+      if (is_near[rank_of(other)]) chosen = other;
+    }
+    const models::PartMap::Spot& spot = map.spots[chosen];
+    const Box overlap = Intersect(map.tiles.box(tile), box);
+    visit(rank_of(chosen), overlap,
+          {source, entry.type->dtype,
+           spot.start + models::DistanceTo(overlap, map.tiles.box(tile), spot.strides),
+           overlap.sizes, spot.strides});
+  });
+}
+
+}  // namespace dtensor::sync
