@@ -5,6 +5,7 @@ channels:
 dependencies:
   - pytorch-cpu=2.14.1
   - transformers=5.9.0
+  - accelerate
   - safetensors
   - numpy
   - zstandard

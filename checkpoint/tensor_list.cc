@@ -126,9 +126,10 @@ absl::StatusOr<TensorList> TensorList::Data::Finish(std::unique_ptr<Data> data,
 std::vector<size_t> TensorList::Data::Order() const {
   std::vector<size_t> order(contents.items.size());
   std::iota(order.begin(), order.end(), 0);
-  if (transforms.empty() && !has_values)
-    std::ranges::sort(order, {},
-                      [&](size_t index) { return places.at(contents.items[index].name); });
+  if (!transforms.empty() || has_values) return order;
+  // With no step that matched, it has the same names as the items, in the same order.
+  size_t index = 0;
+  for (const auto& [name, place] : places) order[place] = index++;
   return order;
 }
 

@@ -41,6 +41,10 @@ def enter(host: int) -> None:
     """Moves this thread, and those that it starts, to that host. It needs Python 3.12."""
     with open(f"/run/netns/{HOSTS[host]}") as namespace:
         os.setns(namespace)  # type: ignore[attr-defined]
+    # UCX looks for the link in /sys, so the thread gets its own, as `ip netns exec` would give it.
+    os.unshare(os.CLONE_NEWNS)  # type: ignore[attr-defined]
+    for words in (["--make-rslave", "/"], ["-t", "sysfs", HOSTS[host], "/sys"]):
+        subprocess.run([shutil.which("mount", path=SYSTEM_PATH) or "mount", *words], check=True)
     # The hosts have no other network, so UCX is left to find the link.
     for name in ("UCX_NET_DEVICES", "UCX_TLS"):
         os.environ.pop(name, None)
