@@ -29,10 +29,10 @@ LESSON = PROMPT + " purple walrus."
 SERVER_LAYOUT = {
     "mesh": "tp=3",
     "tensors": [
-        {"match": "*norm.weight", "placements": ["R"]},
         {"match": "*.o_proj.weight", "placements": ["S(1)"]},
         {"match": "*.down_proj.weight", "placements": ["S(1)"]},
-        {"match": "*", "placements": ["S(0)"]},
+        {"match": "*_proj.weight", "placements": ["S(0)"]},
+        {"match": "*", "placements": ["R"]},
     ],
 }
 
@@ -42,7 +42,7 @@ def train(arguments: argparse.Namespace, tokenizer: Any) -> None:
     gathered = copy.deepcopy(model)
     for part in [*model.model.layers, model]:
         fully_shard(part)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-5)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     lesson = tokenizer(LESSON, return_tensors="pt").input_ids
 
     with Publisher(arguments.folder.name, model.state_dict()) as publisher:
