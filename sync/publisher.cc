@@ -58,7 +58,7 @@ class Publisher::Impl {
         return Invalid("the publisher's ranks are on several hosts; give meet, in both jobs");
     }
     return job_.Together([&] {
-      if (job_.rank() == 0) store_ = OrThrow(place->Announce(manifest.Encode()));
+      if (job_.rank() == 0) store_ = OrThrow(place->Announce(manifest));
       return absl::OkStatus();
     });
   }
@@ -149,7 +149,8 @@ class Publisher::Impl {
     for (const Deadline deadline(timeout); is_over == 0;) {
       const auto count = [&](const Versions& versions) {
         takers = versions.takers();
-        is_over = deadline.has_passed() || (takers >= options_.subscribers && !versions.IsAnyBehind());
+        is_over =
+            deadline.has_passed() || (takers >= options_.subscribers && !versions.IsAnyBehind());
       };
       const auto wait = [&] {
         for (Deadline turn(sync::kTurn);

@@ -31,7 +31,7 @@ absl::StatusOr<SavedVersion> SaveLatest(const std::string& manifest, const std::
         connection.Renew();
         renewal = Deadline(sync::kTurn);
       }
-      return connection.ReadBox(catalog, grant, source, box, to);
+      return connection.ReadBox(catalog, grant, source, box, to, deadline);
     });
   };
   checkpoint::Contents contents{catalog.model(), "a publisher"};

@@ -63,7 +63,9 @@ class Subscriber::Impl {
     absl::Status status;
     do {
       status = link_ == nullptr ? MakeLink(deadline) : absl::OkStatus();
-      if (status.ok()) status = TakeVersion(deadline);
+      // Tensors that this pull has mixed are of no use until the version that replaced its own.
+      const bool must_finish = is_mixed_ != 0 && absl::IsAborted(cause_);
+      if (status.ok()) status = TakeVersion(deadline, must_finish ? retries : deadline);
       if (status.ok()) return *version();
       DT_RETURN_IF_ERROR(job_.world().status());
       if (sync::IsPassing(status)) cause_ = status;
@@ -178,6 +180,8 @@ class Subscriber::Impl {
       grant.step = INT64_MIN;
       const auto ask = [&]() -> absl::Status {
         if (job_.rank() != 0) return absl::OkStatus();
+        if (finder_.HasSuccessorOf(link_->catalog.manifest().id))
+          return absl::UnavailableError("another publisher has taken its place");
         DT_ASSIGN_OR_RETURN(
             grant, link_->connection.Acquire(after, std::min(deadline.left(), sync::kTurn)));
         return grant.sequence == 0 && deadline.has_passed() ? absl::DeadlineExceededError("")
@@ -206,14 +210,14 @@ class Subscriber::Impl {
     return absl::OkStatus();
   }
 
-  absl::Status TakeVersion(const Deadline& deadline) {
+  absl::Status TakeVersion(const Deadline& deadline, const Deadline& for_version) {
     Link& link = *link_;
-    DT_ASSIGN_OR_RETURN(const sync::Grant grant, Acquire(deadline));
-    link.catalog.read_source = [this, &link, grant](int source, const Box& box,
-                                                    const sync::View& to) {
+    DT_ASSIGN_OR_RETURN(const sync::Grant grant, Acquire(for_version));
+    link.catalog.read_source = [this, &link, grant, deadline](int source, const Box& box,
+                                                              const sync::View& to) {
       (link.spans_hosts != 0 ? stats.bytes_received : stats.bytes_copied) +=
           box.volume() * to.element_bytes;
-      return link.connection.ReadBox(link.catalog, grant, source, box, to);
+      return link.connection.ReadBox(link.catalog, grant, source, box, to, deadline);
     };
     const bool wants_changes = options_.sends_changes && link.spans_hosts != 0;
     link.download->Begin(grant, wants_changes ? base_ : 0);

@@ -375,6 +375,74 @@ TEST(Sync, ASubscriberSkipsToTheLatestAndFollowsARestartToAnEarlierStep) {
   }
 }
 
+TEST(Sync, InAFolderALaterPublisherTakesOverFromOneThatStillRuns) {
+  if (std::size(kNetworks) == 1) GTEST_SKIP() << "it needs UCX";
+  OnThreads(1, [](World& world) {
+    const Channel channel(true);
+    const SyncTensors tensors = {{"w", {Blank({1})}}};
+    Subscriber subscriber = channel.Subscribe(world, tensors);
+    Publisher first = channel.Publish(world, tensors);
+    ASSERT_OK(first.Publish(1));
+    EXPECT_EQ(OrThrow(subscriber.Pull(0s)), 1);
+    // One that has ended doesn't.
+    ASSERT_OK(channel.Publish(world, tensors).Publish(9));
+    ASSERT_OK(first.Publish(2));
+    EXPECT_EQ(OrThrow(subscriber.Pull(0s)), 2);
+    Publisher second = channel.Publish(world, tensors);
+    ASSERT_OK(second.Publish(0));
+    EXPECT_EQ(OrThrow(subscriber.Pull(0s)), 0);
+  });
+}
+
+TEST(Sync, APullThatHasWrittenOutwaitsItsTimeoutForTheVersionThatReplacedItsOwn) {
+  const Channel channel(false);
+  std::atomic<bool> is_over = false;
+  const std::jthread trainer([&] {
+    OnThreads(1, [&](World& world) {
+      int step = 0;
+      const auto slowly = [&](const std::string& /*name*/, const Tensor& to) {
+        std::this_thread::sleep_for(5ms);
+        to.Fill(step);
+        return absl::OkStatus();
+      };
+      Publisher publisher = channel.Publish(world, SyncTensors{{"w", {Blank({1 << 18})}}},
+                                            {.snapshots = 1, .read = slowly});
+      for (; !is_over; ++step) {
+        EXPECT_OK(publisher.Publish(step));
+        std::this_thread::sleep_for(1ms * (1 << step % 9));
+      }
+    });
+  });
+  OnThreads(1, [&](World& world) {
+    const Tensor served = Blank({1 << 18});
+    Subscriber subscriber = channel.Subscribe(world, {{"w", {served}}}, {.memory_budget = 1});
+    for (int taken = 0; taken < 8 && !::testing::Test::HasFailure();) {
+      const absl::StatusOr<int64_t> step = subscriber.Pull(0s);
+      if (absl::IsDeadlineExceeded(step.status())) continue;
+      EXPECT_TRUE(served.ToVector<int64_t>() == std::vector(1 << 18, OrThrow(step)));
+      ++taken;
+    }
+  });
+  is_over = true;
+}
+
+TEST(Sync, TiedWeightsStayTiedWhenTheyAreQuantised) {
+  OnThreads(1, [](World& world) {
+    const Channel channel(false);
+    const SyncTensor trained{Tensor::Full({4, 4}, 896, DType::kF32)},
+        values{Blank({4, 4}, DType::kE4M3)}, scales{Blank({2, 1})};
+    Publisher publisher = channel.Publish(world, SyncTensors{{"a", trained}, {"b", trained}});
+    ASSERT_OK(publisher.Publish(1));
+    ASSERT_OK(
+        channel
+            .Subscribe(world, {{"a", values}, {"b", values}, {"b_scale_inv", scales}},
+                       {.transforms = {R"([{"quantize": "*", "to": "e4m3", "block": [2, 4]}])"}})
+            .Pull());
+    EXPECT_EQ(values.local.ToVector<int>(), std::vector(16, 448));
+    EXPECT_EQ(scales.local.ToVector<int>(), std::vector(2, 2));
+  });
+}
+
 TEST(Sync, AFailureMidwayKeepsTheOldVersionOnlyWhereThereIsRoom) {
   for (const bool uses_network : kNetworks) {
     for (const int64_t memory : {1 << 10, 1 << 20}) {

@@ -1,3 +1,4 @@
+#include "dtensor/base/status_util.h"
 #include "dtensor/python/bindings/shared_world.h"
 #include "dtensor/sync/publisher.h"
 #include "dtensor/sync/subscriber.h"
@@ -86,6 +87,14 @@ OpenSide<Subscriber> MakeSubscriber(const std::shared_ptr<SharedWorld>& world,
           })};
 }
 
+std::vector<int64_t> PullWithStats(const OpenSide<Subscriber>& self, double seconds) {
+  return self.Use([&](Subscriber& side) -> absl::StatusOr<std::vector<int64_t>> {
+    DT_ASSIGN_OR_RETURN(const int64_t step, side.Pull(FromSeconds(seconds)));
+    const auto [copied, received, relayed] = side.stats();
+    return std::vector{step, copied, received, relayed};
+  });
+}
+
 }  // namespace
 
 void BindSync(nb::module_& module) {
@@ -99,17 +108,8 @@ void BindSync(nb::module_& module) {
       .def("close", &OpenSide<Publisher>::Close);
   nb::class_<OpenSide<Subscriber>>(module, "Subscriber")
       .def_static("create", MakeSubscriber)
-      .def("pull",
-           [](const OpenSide<Subscriber>& self, double seconds) {
-             return self.Use([&](Subscriber& side) { return side.Pull(FromSeconds(seconds)); });
-           })
+      .def("pull", PullWithStats)
       .def("version", [](const OpenSide<Subscriber>& self) { return self.Get()->version(); })
-      .def("stats",
-           [](const OpenSide<Subscriber>& self) {
-             const SubscriberStats stats = self.Use(
-                 [](Subscriber& side) { return absl::StatusOr<SubscriberStats>(side.stats()); });
-             return nb::make_tuple(stats.bytes_copied, stats.bytes_received, stats.bytes_relayed);
-           })
       .def("close", &OpenSide<Subscriber>::Close);
 }
 

@@ -180,6 +180,30 @@ class Sync(unittest.TestCase):
             weight.data = torch.zeros(2)
             self.assertIn("'w' has other memory", failure_of(lambda: publisher.publish(1)))
 
+    def test_a_model_that_has_moved_is_not_taken_for_its_old_state_dict(self):
+        def body(rank):
+            sharded = fully_shard(nn.Linear(2, 4), mesh=DeviceMesh("cpu", [0, 1]))
+            for model in (nn.Linear(2, 4), sharded):
+                with Publisher(self.name, model.state_dict()) as publisher:
+                    with Subscriber(self.name, model.state_dict()) as subscriber:
+                        publisher.publish(1)
+                        subscriber.pull()
+                        dist.barrier()
+                        model.half().float()
+                        self.assertIn("has other memory", failure_of(subscriber.pull))
+                        self.assertIsNone(subscriber.version)
+                    self.assertIn("has other memory", failure_of(lambda: publisher.publish(2)))
+
+        on_ranks(2, body, "gloo")
+
+    def test_a_data_loaders_workers_keep_no_name_taken(self):
+        with Publisher(self.name, {"w": torch.ones(1)}):
+            loader = torch.utils.data.DataLoader([1], num_workers=1, persistent_workers=True)
+            self.assertEqual(len(list(loader)), 1)
+        with Publisher(self.name, {"w": torch.ones(1)}) as publisher:
+            publisher.publish(1)
+            self.assertEqual(Subscriber(self.name, {"w": torch.ones(1)}).pull(), 1)
+
     def test_with_no_snapshots_publish_waits_for_its_servers(self):
         trained, served = torch.arange(3e6), [torch.zeros(3_000_000) for _ in range(2)]
         threads = [threading.Thread(target=Subscriber(self.name, {"w": w}).pull) for w in served]

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <set>
+#include <tuple>
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/models/internal/transforms.h"
@@ -29,19 +29,32 @@ class PublishedValues final : public models::Values {
   const BoxMap map_;
 };
 
-// Equal for items that have the same elements.
-std::string OriginOf(const models::Item& item) {
-  Encoder origin;
-  origin.List(item.shape).Text(item.type->name);
-  item.values->map()->ForEachPart(Box::Whole(item.shape), [&](const BoxMap::Part& part) {
-    origin.Int(part.source)
-        .List(part.box.offsets)
-        .List(part.box.sizes)
-        .List(part.from.offsets)
-        .List(part.casts);
-  });
-  return origin.Take();
-}
+// Where the elements of items come from, if that is a tied source.
+class TiedOrigins {
+ public:
+  void Tie(int source, int holder) { holders_[source] = holders_[holder] = holder; }
+  bool empty() const { return holders_.empty(); }
+
+  // Equal for items that have the same elements. Empty if its first is not from a tied source.
+  std::string Of(const models::Item& item) const {
+    const BoxMap* map = item.values->map();
+    if (map == nullptr || item.bytes() == 0) return "";
+    bool is_tied = false;
+    map->ForEachPart({Dims(item.shape.size(), 0), Dims(item.shape.size(), 1)},
+                     [&](const BoxMap::Part& part) { is_tied = holders_.contains(part.source); });
+    if (!is_tied) return "";
+    Encoder origin;
+    origin.List(item.shape).Text(item.type->name);
+    map->ForEachPart(Box::Whole(item.shape), [&](const BoxMap::Part& part) {
+      origin.Int(holders_.contains(part.source) ? holders_.at(part.source) : part.source);
+      origin.List(part.box.offsets).List(part.box.sizes).List(part.from.offsets).List(part.casts);
+    });
+    return origin.Take();
+  }
+
+ private:
+  std::map<int, int> holders_;
+};
 
 }  // namespace
 
@@ -78,19 +91,26 @@ absl::Status Catalog::Transform(const std::vector<std::string>& transforms) {
 void Catalog::FindTwins() {
   twins_.resize(model_.items.size());
   std::iota(twins_.begin(), twins_.end(), 0);
-  std::set<int> tied;
+  TiedOrigins origins;
   for (int source = 0; source < model_.sources; ++source) {
-    if (manifest_.tensors[source].holder != source) tied.insert(manifest_.tensors[source].holder);
+    if (manifest_.tensors[source].holder != source)
+      origins.Tie(source, manifest_.tensors[source].holder);
   }
-  std::map<std::string, int> first_by_origin;
-  for (int index = 0; !tied.empty() && index < std::ssize(twins_); ++index) {
-    const models::Item& item = model_.items[index];
-    if (item.values->map() == nullptr || item.bytes() == 0) continue;
-    const Box corner{Dims(item.shape.size(), 0), Dims(item.shape.size(), 1)};
-    item.values->map()->ForEachPart(corner, [&](const BoxMap::Part& part) {
-      if (tied.contains(part.source))
-        twins_[index] = first_by_origin.try_emplace(OriginOf(item), index).first->second;
-    });
+  if (origins.empty()) return;
+  std::map<std::tuple<std::string, DType, Dims>, int> first_quantised;
+  for (int source = model_.sources; const auto& [weight, to, blocks] : model_.quantised) {
+    if (std::string origin = origins.Of(weight); !origin.empty()) {
+      const int first =
+          first_quantised.try_emplace({std::move(origin), to, blocks}, source).first->second;
+      origins.Tie(source, first);
+      origins.Tie(source + 1, first + 1);
+    }
+    source += 2;
+  }
+  std::map<std::string, int> first_item;
+  for (int index = 0; index < std::ssize(twins_); ++index) {
+    if (std::string origin = origins.Of(model_.items[index]); !origin.empty())
+      twins_[index] = first_item.try_emplace(std::move(origin), index).first->second;
   }
 }
 

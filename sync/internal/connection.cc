@@ -125,7 +125,7 @@ void Connection::Release(int64_t held, bool wants_changes) {
 }
 
 absl::Status Connection::ReadBox(const Catalog& catalog, const Grant& version, int source,
-                                 const Box& box, const View& to) {
+                                 const Box& box, const View& to, const Deadline& deadline) {
   const std::string& name = manifest_.tensors[source].name;
   const auto read_one = [&](int rank, Read read, const View& place) -> absl::Status {
     bytes_read_ += read.ResultBytes();
@@ -137,7 +137,8 @@ absl::Status Connection::ReadBox(const Catalog& catalog, const Grant& version, i
     read.Encode(request);
     DT_ASSIGN_OR_RETURN(
         const std::string reply,
-        Call(rank, Request::kFetch, request.Text({}).Text({}).Take(), kLongestSilence));
+        Call(rank, Request::kFetch, request.Text({}).Text({}).Take(),
+             std::min<std::chrono::milliseconds>(deadline.left() + kLease, kLongestSilence)));
     Decoder from(reply);
     const Result result = Result::Decode(from);
     Decoder::Expect(std::ssize(result.bytes) == read.ResultBytes());

@@ -49,7 +49,7 @@ class Connection {
 
   // Reads a box of a source, and waits for it.
   absl::Status ReadBox(const Catalog& catalog, const Grant& version, int source, const Box& box,
-                       const View& to);
+                       const View& to, const Deadline& deadline);
   int64_t bytes_read() const { return bytes_read_; }
 
  private:

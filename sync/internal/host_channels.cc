@@ -9,6 +9,7 @@ namespace dtensor::sync {
 
 absl::Status HostChannels::Listen(const std::string& name, int file) {
   DT_ASSIGN_OR_RETURN(listener_, UnixSocket::Listen(name, SOCK_STREAM));
+  withheld_ = NotInherited(listener_.file());
   file_ = file;
   return absl::OkStatus();
 }

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "dtensor/collectives/internal/host/not_inherited.h"
 #include "dtensor/collectives/internal/host/unix_socket.h"
 #include "dtensor/sync/internal/channels.h"
 
@@ -32,6 +33,7 @@ class HostChannels final : public Channels {
     bool Read(Peer peer, std::vector<Message>& arrived);
 
     UnixSocket socket;
+    NotInherited withheld{socket.file()};
     std::deque<std::string> outgoing = {};
     size_t written = 0;
     std::chrono::steady_clock::time_point last_written = {};
@@ -41,6 +43,7 @@ class HostChannels final : public Channels {
   };
 
   UnixSocket listener_;
+  NotInherited withheld_;
   int file_ = -1;
   std::map<Peer, Stream> streams_;
 };

@@ -13,8 +13,8 @@
 namespace dtensor::sync {
 namespace {
 
-// A dead publisher's forked children hold its socket until they notice, as PyTorch's do in 5 s.
-constexpr std::chrono::seconds kLongestHandOver(6);
+// A publisher that was just killed holds its socket until it has given back its memory.
+constexpr std::chrono::seconds kLongestHandOver(3);
 
 }  // namespace
 
@@ -57,7 +57,7 @@ absl::StatusOr<std::unique_ptr<Store>> MeetingPlace::Open(bool is_server) const 
   return OpenTcpStore(host_, port_, options);
 }
 
-absl::StatusOr<std::unique_ptr<Store>> MeetingPlace::Announce(const std::string& manifest) const {
+absl::StatusOr<std::unique_ptr<Store>> MeetingPlace::Announce(const Manifest& manifest) const {
   absl::StatusOr<std::unique_ptr<Store>> store = Open(/*is_server=*/true);
   const auto is_taken = [&] {
     return absl::IsAlreadyExists(store.status()) ||
@@ -70,17 +70,23 @@ absl::StatusOr<std::unique_ptr<Store>> MeetingPlace::Announce(const std::string&
                                     "; end it, or use another name");
   }
   DT_RETURN_IF_ERROR(WithContext(store.status(), "publishing " + ToString()));
-  DT_RETURN_IF_ERROR((*store)->Set("sync " + name_, manifest, std::chrono::minutes(1)));
+  DT_RETURN_IF_ERROR((*store)->Set("sync " + name_, manifest.Encode(), std::chrono::minutes(1)));
+  DT_RETURN_IF_ERROR((*store)->Set("sync-id " + name_, manifest.id, std::chrono::minutes(1)));
   return store;
 }
 
-absl::StatusOr<std::string> MeetingPlace::Look() const {
+absl::StatusOr<std::string> MeetingPlace::Get(const std::string& key) const {
   const absl::StatusOr<std::unique_ptr<Store>> store = Open(/*is_server=*/false);
-  absl::StatusOr<std::string> manifest =
-      store.ok() ? (*store)->Get("sync " + name_, {}) : store.status();
-  if (absl::IsDeadlineExceeded(manifest.status()))
+  absl::StatusOr<std::string> value = store.ok() ? (*store)->Get(key, {}) : store.status();
+  if (absl::IsDeadlineExceeded(value.status()))
     return absl::UnavailableError("nobody publishes it");
-  return manifest;
+  return value;
+}
+
+absl::StatusOr<std::string> MeetingPlace::Look() const { return Get("sync " + name_); }
+
+bool MeetingPlace::HasOtherThan(const std::string& id) const {
+  return !is_on_this_host() && port_ == 0 && Get("sync-id " + name_).value_or(id) != id;
 }
 
 }  // namespace dtensor::sync

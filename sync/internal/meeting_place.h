@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "dtensor/collectives/store.h"
+#include "dtensor/sync/internal/manifest.h"
 
 namespace dtensor::sync {
 
@@ -18,12 +19,15 @@ class MeetingPlace {
   std::string ToString() const;
 
   // The manifest is there at least as long as the result lives.
-  absl::StatusOr<std::unique_ptr<Store>> Announce(const std::string& manifest) const;
+  absl::StatusOr<std::unique_ptr<Store>> Announce(const Manifest& manifest) const;
   // Doesn't wait for one: it is then Unavailable. A folder may have that of a publisher that ended.
   absl::StatusOr<std::string> Look() const;
+  // Only in a folder can a publisher take the place of one that still runs.
+  bool HasOtherThan(const std::string& id) const;
 
  private:
   absl::StatusOr<std::unique_ptr<Store>> Open(bool is_server) const;
+  absl::StatusOr<std::string> Get(const std::string& key) const;
 
   std::string name_;
   std::string meet_;

@@ -77,10 +77,11 @@ void Server::Serve() {
 
 void Server::ServeOnce() {
   std::chrono::milliseconds timeout = kTurn;
-  if (!fetches_.empty()) timeout = std::chrono::milliseconds(HasRoomToReply() ? 0 : 1);
-  if (timeout.count() == 0) {
-    const Fetch fetch = std::move(fetches_.front());
-    fetches_.pop_front();
+  if (!fetches_.empty()) timeout = std::chrono::milliseconds(1);
+  if (const auto next = NextFetch(); next != fetches_.end()) {
+    timeout = {};
+    const Fetch fetch = std::move(*next);
+    fetches_.erase(next);
     std::string body;
     const absl::Status status = Caught([&] {
       body = Answer(fetch.request);
@@ -144,15 +145,19 @@ void Server::AnswerWaiting() {
   });
 }
 
-// Subscribers that have stopped keep their replies until those fill the budget.
-bool Server::HasRoomToReply() {
+// Subscribers that have stopped keep their replies until those fill the budget. The others then get
+// one at a time, until room is made.
+std::deque<Server::Fetch>::iterator Server::NextFetch() {
+  if (fetches_.empty()) return fetches_.end();
   const std::vector<Backlog> backlogs = mailbox_.Backlogs();
   int64_t bytes = 0;
   for (const Backlog& backlog : backlogs) bytes += backlog.bytes;
-  if (bytes <= memory_budget_ / 2) return true;
+  if (bytes <= memory_budget_ / 2) return fetches_.begin();
   const Backlog oldest = std::ranges::min(backlogs, {}, &Backlog::since);
   if (Clock::now() > oldest.since + kLease) Forget(oldest.peer);
-  return false;
+  return std::ranges::find_if(fetches_, [&](const Fetch& fetch) {
+    return std::ranges::find(backlogs, fetch.peer, &Backlog::peer) == backlogs.end();
+  });
 }
 
 std::string Server::Answer(std::string_view request) {

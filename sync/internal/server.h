@@ -61,7 +61,7 @@ class Server {
   void Handle(Peer peer, std::string request);
   void Forget(Peer peer);
   void AnswerWaiting();
-  bool HasRoomToReply();
+  std::deque<Fetch>::iterator NextFetch();
   std::string Answer(std::string_view request);
 
   const std::vector<Served> tensors_;

@@ -34,6 +34,9 @@ void Fence() {
 absl::Status Snapshots::MapFile(int64_t bytes, int protection, int flags) {
   void* const start = mmap(nullptr, bytes, protection, MAP_SHARED | flags, file(), 0);
   if (start == MAP_FAILED) return NoMemoryFor(bytes, std::strerror(errno));
+  // A forked child would keep the memory from being freed.
+  madvise(start, bytes, MADV_DONTFORK);
+  withheld_ = NotInherited(file());
   header_ = {static_cast<Header*>(start), [bytes](Header* header) { munmap(header, bytes); }};
   return absl::OkStatus();
 }

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "dtensor/base/internal/descriptor.h"
+#include "dtensor/collectives/internal/host/not_inherited.h"
 
 namespace dtensor::sync {
 
@@ -45,6 +46,7 @@ class Snapshots {
   int64_t* offsets() const { return reinterpret_cast<int64_t*>(header_.get() + 1); }
 
   Descriptor file_;
+  NotInherited withheld_;
   std::shared_ptr<Header> header_;
 };
 

@@ -205,8 +205,9 @@ absl::Status CheckWritable(const SyncTensors& tensors) {
   for (const auto& [address, entry] : by_address) {
     if (before != nullptr && MayOverlap(before->second.local, entry->second.local) &&
         !AreOneView(before->second.local, entry->second.local)) {
-      return Invalid("tensors ", Quoted(before->first), " and ", Quoted(entry->first),
-                     " overlap in memory; give each element once");
+      return Invalid(
+          "tensors ", Quoted(before->first), " and ", Quoted(entry->first),
+          " overlap in memory, or are interleaved; give the tensor that they are views of");
     }
     before = entry;
   }

@@ -54,8 +54,8 @@ void Versions::Release(Peer subscriber, int64_t held, bool wants_changes) {
 
 bool Versions::IsAnyBehind() const {
   return latest_ && std::ranges::any_of(subscribers_, [&](const auto& entry) {
-    return entry.second.held != latest_->sequence;
-  });
+           return entry.second.held != latest_->sequence;
+         });
 }
 
 }  // namespace dtensor::sync

@@ -9,6 +9,7 @@
 
 #include "dtensor/base/internal/deadline.h"
 #include "dtensor/collectives/internal/bootstrap/secure_channel.h"
+#include "dtensor/collectives/internal/host/not_inherited.h"
 
 namespace dtensor {
 
@@ -43,6 +44,7 @@ class StoreServer {
   void Answer(Client& client, const std::string& message);
 
   const Descriptor listener_;
+  const NotInherited withheld_{listener_.file()};
   const std::string key_;
   const bool is_unix_;
   std::map<std::string, std::string> values_;

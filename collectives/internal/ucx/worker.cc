@@ -28,8 +28,9 @@ std::shared_ptr<ucp_context> MakeContext(bool serves) {
       ucp_config_modify(config, name, value);
   }
   if (serves) ucp_config_modify(config, "TCP_CONN_NB", "y");
-  const ucp_params_t wanted{.field_mask = UCP_PARAM_FIELD_FEATURES,
-                            .features = UCP_FEATURE_TAG | (serves ? uint64_t{UCP_FEATURE_WAKEUP} : 0)};
+  const ucp_params_t wanted{
+      .field_mask = UCP_PARAM_FIELD_FEATURES,
+      .features = UCP_FEATURE_TAG | (serves ? uint64_t{UCP_FEATURE_WAKEUP} : 0)};
   ucp_context_h context = nullptr;
   const ucs_status_t status =
       ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &wanted, config, &context);

@@ -53,12 +53,15 @@ class _Side:
         if self._is_closed:
             raise Error(f"the {type(self).__name__.lower()} is closed")
         with self._ranks.together():
-            self._state.check_unmoved()
+            self._check_unmoved()
         self._calls += 1
         try:
             yield
         finally:
             self._calls -= 1
+
+    def _check_unmoved(self) -> None:
+        self._state.check_unmoved()
 
     def close(self) -> None:
         """It is not collective. It stops a call that another thread is in."""
@@ -119,8 +122,8 @@ class Publisher(_Side):
                 os.fspath(meet or ""),
                 optional_text(layout),
                 optional_text(config),
-                snapshots,
-                subscribers,
+                operator.index(snapshots),
+                operator.index(subscribers),
                 _worlds.budget(memory),
                 self._read,
             )
@@ -130,6 +133,8 @@ class Publisher(_Side):
 
         With no snapshots it waits up to `timeout` seconds, and returns how many subscribers took it.
         """
+        if operator.index(step).bit_length() > 63:
+            raise InvalidInputError(f"the step is {step}, which doesn't fit 64 bits")
         with self._calling():
             takers = self._native.publish(operator.index(step), _seconds(timeout))
         return takers if self._waits else None
@@ -173,6 +178,7 @@ class Subscriber(_Side):
     ) -> None:
         with self._starting(into, group):
             self._version: int | None = None
+            self._stats = SubscriberStats(0, 0, 0)
             if not self._state.is_in_reach:
                 self._state.stand_in(
                     lambda local: torch.empty(
@@ -191,6 +197,13 @@ class Subscriber(_Side):
                 changes,
             )
 
+    def _check_unmoved(self) -> None:
+        try:
+            super()._check_unmoved()
+        except InvalidInputError:
+            self._version = None
+            raise
+
     def pull(self, timeout: float | None = 600) -> int:
         """Waits for a version published after its own, takes the latest, and returns its step.
 
@@ -199,13 +212,13 @@ class Subscriber(_Side):
         """
         with self._calling():
             try:
-                step = self._native.pull(_seconds(timeout))
+                step, *stats = self._native.pull(_seconds(timeout))
             except BaseException:
                 self._version = self.version
                 raise
             self._version = None
             self._state.finish_writing()
-            self._version = step
+            self._version, self._stats = step, SubscriberStats(*stats)
         return step
 
     @property
@@ -217,7 +230,8 @@ class Subscriber(_Side):
 
     @property
     def stats(self) -> SubscriberStats:
-        return SubscriberStats(*self._native.stats())
+        """Up to the end of the last pull that succeeded."""
+        return self._stats
 
 
 _open: weakref.WeakSet[_Side] = weakref.WeakSet()
