@@ -28,6 +28,7 @@ def main() -> None:
     results = {}
     if os.geteuid() != 0:
         names = [name for name in names if name not in SUITES or not SUITES[name].needs_root]
+        names.remove("sync-memory")
     for name in arguments.suites or names:
         if name in SUITES:
             results[name] = ratios.measure(SUITES[name], arguments.rounds)

@@ -29,6 +29,15 @@ HEADLINES = [
         )
         for width in (512, 2048)
     ),
+    ("from PyTorch: collectives of 1 MiB", "torch-collectives", "1 MiB", MEAN, ["gloo"]),
+    ("from PyTorch: an FSDP2 step", "torch-llama", "an FSDP2 step", "Llama", ["gloo"]),
+    (
+        "weight sync of 2 GiB",
+        "sync",
+        "one host",
+        "2 GiB",
+        ["DCP in memory", "gather and broadcast"],
+    ),
 ]
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.programs import BUILT, ROOT, Command, Row, ours, run
+from bench.programs import BUILT, ROOT, Command, Row, ours, run, with_wheel
 from bench.ratios import times_of, with_mean
 
 
@@ -105,6 +105,8 @@ SURVEYS: dict[str, Callable[[int], list[Row]]] = {
     "growth": measure_growth,
     "planner": lambda _: run([BUILT / "bench/planner_bench"]),
     "memory": lambda _: run(ours("memory")),
+    "sync-plan": lambda _: run([BUILT / "bench/sync_plan_bench"]),
+    "sync-memory": lambda _: run(with_wheel("wheel_sync", "memory")),
     "reshard": measure_reshard,
     "many-tensors": measure_many_tensors,
 }

@@ -135,7 +135,24 @@ def of_many_tensors(rows: list[Row]) -> str:
     )
 
 
+def of_sync_plan(rows: list[Row]) -> str:
+    (row,) = rows
+    return (
+        f"For its {row['tensors']:,} tensors that takes {row['seconds']:.2f} s, and the rank receives"
+        f" {row['bytes_received'] / row['lower_bound']:.2f} times the lower bound.\n"
+    )
+
+
+def of_sync_memory(rows: list[Row]) -> str:
+    return table(
+        ["jobs on", "a trainer's rank, MiB", "a server's rank, MiB"],
+        [[row["place"], *(f"{each:.0f}" for each in row["mib"])] for row in rows],
+    )
+
+
 SURVEY_TABLES = {
+    "sync-plan": of_sync_plan,
+    "sync-memory": of_sync_memory,
     "growth": of_growth,
     "planner": of_planner,
     "memory": of_memory,

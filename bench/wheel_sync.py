@@ -1,6 +1,8 @@
-"""Weight sync from fsdp=2 to a fused server, beside what users do without it: wheel_sync host | link"""
+"""Weight sync from fsdp=2 to a fused server, beside its peers: wheel_sync host | link | memory"""
 
+import ctypes
 import functools
+import itertools
 import json
 import os
 import re
@@ -37,11 +39,12 @@ class Jobs:
         self.servers = list(range(2, dist.get_world_size()))
         self.trains = dist.get_rank() in TRAINERS
         self.group = [dist.new_group(TRAINERS), dist.new_group(self.servers)][not self.trains]
-        self.audience = dist.new_group([0, *self.servers])
+        self.receivers = dist.new_group([0, *self.servers])
         mesh = DeviceMesh("cpu", TRAINERS)
         self.pattern = (
             torch.arange(max(self.model.vocabulary, self.model.ffn) * self.model.hidden) % 16381
         ).short()
+        self.names = itertools.count()
         self.parts: dict[str, Part] = {}
         if self.trains:
             self.tensors = {
@@ -102,10 +105,6 @@ class Jobs:
         ).pull
 
     @functools.cached_property
-    def names(self) -> Any:
-        return iter(range(100))
-
-    @functools.cached_property
     def bucket(self) -> torch.Tensor:
         return torch.zeros(BUCKET // 2 + len(self.pattern), dtype=torch.bfloat16)
 
@@ -122,7 +121,7 @@ class Jobs:
             if 2 * filled < BUCKET and name != tensors[-1][0]:
                 continue
             if dist.get_rank() != 1:
-                dist.broadcast(self.bucket[:filled], 0, self.audience)
+                dist.broadcast(self.bucket[:filled], 0, self.receivers)
             for each, values in [] if self.trains else placed:
                 self.parts[each].view.copy_(self.parts[each].of(values))
             filled, placed = 0, []
@@ -172,30 +171,35 @@ def private_mib() -> float:
     return int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def with_memory_check(sync: Callable[[], object], budget_mib: int) -> None:
-    """Fails if a rank's own memory grows by more than the budget."""
+def measure_memory(place: str, meet: Path | None, folder: Path) -> None:
+    """What a rank's private memory grows by, from before the link to its third version."""
+    jobs = Jobs("2 GiB", folder)
+    ctypes.CDLL(None).malloc_trim(0)
     before, samples, done = private_mib(), [], threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.02):
+        while not done.wait(0.01):
             samples.append(private_mib())
 
     threading.Thread(target=watch).start()
-    sync()
+    sync = jobs.ours(meet=meet)
+    for _ in range(3):
+        for local in jobs.locals if jobs.trains else ():
+            local.view(-1)[::50].neg_()
+        sync()
+        dist.barrier()
     done.set()
-    print(
-        f"rank {dist.get_rank()} grew by {max(samples, default=before) - before:.0f} MiB",
-        file=sys.stderr,
-    )
-    peer.expect(max(samples, default=before) - before < budget_mib, "memory")
+    grown = torch.zeros(2)
+    grown[0 if jobs.trains else 1] = max(samples) - before
+    dist.all_reduce(grown, dist.ReduceOp.MAX)
+    if dist.get_rank() == 0:
+        print(json.dumps({"place": place, "mib": grown.tolist()}), flush=True)
 
 
 def over_the_link(case: str, folder: Path) -> None:
     jobs = Jobs(case, folder)
-    is_small = case == "SmolLM2"
-    whole = jobs.ours(meet=folder, changes=False)
-    jobs.time("2 Gbit/s", "dtensor", whole, 1 + 2 * is_small, 1)
-    del whole
+    repeats = 3 if case == "SmolLM2" else 1
+    jobs.time("2 Gbit/s", "dtensor", jobs.ours(meet=folder, changes=False), repeats, 1)
     if dist.get_rank() == 0:
         size = sum(each.numel() * 2 for each in jobs.tensors.values())
         peer.report("2 Gbit/s", case, "the link", [size / LINK_BYTES_PER_US])
@@ -222,6 +226,14 @@ def main() -> None:
                 on_ranks(4, functools.partial(on_one_host, case, folder))
                 shutil.rmtree(folder / "saved")
             return
+        if sys.argv[1] == "memory":
+            on_ranks(4, functools.partial(measure_memory, "one host", None, folder))
+            with two_hosts.two_hosts():
+                return on_ranks(
+                    4,
+                    functools.partial(measure_memory, "two hosts", folder, folder),
+                    before=enter_host,
+                )
         with two_hosts.two_hosts(rate="2gbit"):
             for case in MODELS:
                 on_ranks(4, functools.partial(over_the_link, case, folder), before=enter_host)

@@ -1,9 +1,12 @@
 #include "dtensor/sync/internal/changes.h"
 
+#include <hwy/highway.h>
+
 #include <bit>
 #include <cstring>
 
 #include "dtensor/sync/internal/encoding.h"
+#include "dtensor/tensor/internal/cpu/prefetch.h"
 
 namespace dtensor::sync {
 namespace {
@@ -11,19 +14,24 @@ namespace {
 constexpr int64_t kLongestGap = 255;
 constexpr int64_t kGroup = 64;
 
-// A bit for each element that differs. The fixed count lets the compiler vectorise it.
+// A bit for each element that differs. Memory is the limit, so the baseline's vectors do.
 template <typename Bits>
 uint64_t DifferencesIn(const Bits* before, const Bits* after) {
-  uint8_t differs[kGroup];
-  for (int64_t i = 0; i < kGroup; ++i) differs[i] = before[i] != after[i];
-  uint64_t mask = 0;
-  for (int64_t i = 0; i < kGroup; i += 8) {
-    uint64_t eight = 0;
-    std::memcpy(&eight, differs + i, sizeof(eight));
-    // The product has the low bit of each byte in its top byte.
-    mask |= eight * 0x0102040810204080 >> 56 << i;
+  namespace hn = hwy::HWY_NAMESPACE;
+  constexpr int64_t kAhead = 1024;
+  constexpr hn::FixedTag<Bits, 16 / sizeof(Bits)> kVector;
+  uint64_t equal = 0;
+  HWY_UNROLL(16)
+  for (size_t at = 0; at < kGroup; at += hn::MaxLanes(kVector)) {
+    if (at * sizeof(Bits) % cpu::kCacheLine == 0) {
+      cpu::PrefetchAhead(before + at, kAhead);
+      cpu::PrefetchAhead(after + at, kAhead);
+    }
+    equal |= hn::BitsFromMask(
+                 kVector, hn::Eq(hn::LoadU(kVector, before + at), hn::LoadU(kVector, after + at)))
+             << at;
   }
-  return mask;
+  return ~equal;
 }
 
 template <typename Bits>
@@ -65,6 +73,7 @@ void ApplyAs(std::string_view changes, Bits* values, int64_t count) {
     at += gap;
     if (gap == kLongestGap) continue;
     Decoder::Expect(at < count && changes.size() >= sizeof(Bits));
+    cpu::PrefetchAhead(values + at, cpu::kPrefetchDistance);
     std::memcpy(values + at++, changes.data(), sizeof(Bits));
     changes.remove_prefix(sizeof(Bits));
   }
