@@ -49,6 +49,20 @@ class Manual(unittest.TestCase):
     def test_the_page_for_weight_sync(self):
         self.run_page("docs/sync.md")
 
+    def test_the_example_of_weight_sync_on_the_real_model(self):
+        try:
+            from huggingface_hub import snapshot_download
+
+            files = ["*.json", "*.txt", "model.safetensors"]
+            model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+        except (ImportError, OSError) as reason:
+            self.skipTest(f"it needs transformers, and the model: {reason}")
+        command = [sys.executable, ROOT / "examples/weight_sync.py", "--steps=1", "--model", model]
+        ran = subprocess.run(command, capture_output=True, text=True, timeout=600)
+        self.assertEqual(ran.returncode, 0, ran.stdout + ran.stderr)
+        before, after = re.findall(r"^step \d: (.*), logits", ran.stdout, re.M)
+        self.assertNotEqual(before, after)
+
     def test_the_readme_which_never_destroys_its_group(self):
         self.run_page("README.md", ranks=2)
 

@@ -129,7 +129,6 @@ class Sync(unittest.TestCase):
         into = {str(each): torch.ones(2, 2).to(each).t() for each in dtypes}
         into |= {"nested.scalar": torch.tensor(0), "nested.empty": torch.ones(0, 2)}
         into["embedding"] = nn.Parameter(torch.zeros(4, 3))
-        loss = into["embedding"].square().sum()
         with Subscriber(self.name, into) as subscriber:
             with self.assertRaisesRegex(TimeoutError, "nobody publishes it"):
                 subscriber.pull(timeout=0.01)
@@ -141,7 +140,8 @@ class Sync(unittest.TestCase):
         for name in trained.keys() & into.keys():
             self.assertEqual(bits(into[name].detach()), bits(trained[name]))
         self.assertEqual(into["nested.scalar"], 3)
-        self.assertIn("modified by an inplace operation", failure_of(loss.backward))
+        # By which autograd knows that what it saved has changed.
+        self.assertEqual(into["embedding"]._version, 1)
         self.assertIn("closed", failure_of(subscriber.pull))
 
     def test_tensors_out_of_the_engines_reach_go_through_host_memory(self):
