@@ -45,13 +45,13 @@ class Llama:
         }
 
     def tensors(self) -> Iterator[tuple[str, tuple[int, ...], int, int]]:
-        """Each name and shape, with the dim that a server cuts, and the units that it cuts it in."""
+        """Each name and shape, with the dim that a server cuts, and how many units that has."""
         hidden, groups = self.hidden, self.kv_heads
         for name in ["model.embed_tokens", "lm_head"][: 1 + self.has_head]:
             yield f"{name}.weight", (self.vocabulary, hidden), 0, self.vocabulary
         yield "model.norm.weight", (hidden,), 0, 0
         for number in range(self.layers):
-            for name, *about in [
+            for name, shape, dim, units in [
                 ("input_layernorm", (hidden,), 0, 0),
                 ("post_attention_layernorm", (hidden,), 0, 0),
                 ("self_attn.q_proj", (hidden, hidden), 0, groups),
@@ -62,7 +62,7 @@ class Llama:
                 ("mlp.up_proj", (self.ffn, hidden), 0, self.ffn),
                 ("mlp.down_proj", (hidden, self.ffn), 1, self.ffn),
             ]:
-                yield f"model.layers.{number}.{name}.weight", *about
+                yield f"model.layers.{number}.{name}.weight", shape, dim, units
 
     def server(self, rank: int, size: int) -> tuple[dict[str, torch.Tensor], dict[str, Part]]:
         """A rank's fused tensors, and their parts by the trainer's names."""

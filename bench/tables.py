@@ -138,8 +138,8 @@ def of_many_tensors(rows: list[Row]) -> str:
 def of_sync_plan(rows: list[Row]) -> str:
     (row,) = rows
     return (
-        f"For its {row['tensors']:,} tensors that takes {row['seconds']:.2f} s, and the rank receives"
-        f" {row['bytes_received'] / row['lower_bound']:.2f} times the lower bound.\n"
+        f"For its {row['tensors']:,} tensors that takes {row['seconds']:.2f} s, and the rank"
+        f" receives {row['bytes_received'] / row['lower_bound']:.2f} times the lower bound.\n"
     )
 
 

@@ -17,7 +17,7 @@ class SyncTest(CommandTest):
         self.weights, self.config = llama(heads=8, kv_heads=8, hidden=16, ffn=24, vocab=24)
         write_model(self.weights | {"optimizer.step": counting([])}, self.config, "hf")
 
-    def publish(self, *words, variables={}):
+    def publish(self, *words, **variables):
         drop = json.dumps([{"drop": "optimizer.*"}])
         command = [jobs.DTENSOR, "publish", self.name, "hf", "--transform", drop, "--json", *words]
         process = jobs.start(command, variables)
@@ -44,7 +44,7 @@ class SyncTest(CommandTest):
     def test_a_port_takes_the_secret_and_strangers_hold_nobody_up(self):
         meet = ["--meet", f"tcp://127.0.0.1:{jobs.free_port()}"]
         secret = {"DTENSOR_SECRET": "what only these two jobs know"}
-        self.publish(*meet, variables=secret)
+        self.publish(*meet, **secret)
         with socket.create_connection(("127.0.0.1", int(jobs.free_port()))) as stranger:
             stranger.sendall(b"GET /")
             pull = [jobs.DTENSOR, "pull", self.name, "out", *meet]

@@ -115,7 +115,7 @@ class Subscriber::Impl {
         if (job_.rank() != 0) return absl::OkStatus();
         absl::StatusOr<std::string> found = finder_.Find(deadline);
         is_found = found.ok();
-        if (found.ok()) manifest = *std::move(found);
+        if (found.ok()) manifest.swap(*found);
         if (!sync::IsPassing(found.status())) return found.status();
         return deadline.has_passed() ? absl::DeadlineExceededError(found.status().message())
                                      : absl::OkStatus();
@@ -244,7 +244,7 @@ class Subscriber::Impl {
   // What no longer needs the publisher.
   absl::Status Finish(const Link& link) {
     SetStep(std::nullopt);
-    const absl::Status uploaded = sync::Caught([&] {
+    absl::Status uploaded = sync::Caught([&] {
       for (size_t index = 0; index < link.targets.size(); ++index) {
         const Tensor& local = link.targets[index].local;
         if (!local.device().is_cpu()) local.CopyFrom(link.on_host[index]);

@@ -103,6 +103,7 @@ void ExpectSynced(Generator& random, bool uses_network, const std::vector<Wholes
     to.emplace(name, LayoutWithoutPartial(random, whole.shape(), servers));
   std::vector<std::promise<void>> taken(published.size());
   std::vector<std::shared_future<void>> waits;
+  waits.reserve(taken.size());
   for (auto& promise : taken) waits.emplace_back(promise.get_future());
 
   const std::jthread trainer([&] {

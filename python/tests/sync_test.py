@@ -2,9 +2,11 @@
 
 import os
 import signal
+import socket
 import threading
 import unittest
 import uuid
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -203,6 +205,30 @@ class Sync(unittest.TestCase):
         with Publisher(self.name, {"w": torch.ones(1)}) as publisher:
             publisher.publish(1)
             self.assertEqual(Subscriber(self.name, {"w": torch.ones(1)}).pull(), 1)
+
+    @unittest.skipUnless(os.geteuid() == 0, "it needs root, to be another user")
+    def test_another_user_gets_nothing_and_stray_connections_change_nothing(self):
+        def own_rows(table, column):
+            links = {str(each.resolve()).split("/")[-1] for each in Path("/proc/self/fd").iterdir()}
+            rows = [line.split() for line in Path(table).read_text().splitlines()[1:]]
+            return [row for row in rows if f"socket:[{row[column]}]" in links]
+
+        def body(_):
+            publisher = Publisher(self.name, {"w": torch.ones(3)}, meet="meet")
+            publisher.publish(1)
+            (name,) = {row[-1] for row in own_rows("/proc/net/unix", 6) if "-sync-" in row[-1]}
+            (port,) = [row[1] for row in own_rows("/proc/net/tcp", 9) if row[3] == "0A"]
+            stray = socket.create_connection(("127.0.0.1", int(port.split(":")[1], 16)))
+            stray.sendall(bytes(range(256)) * 64)
+            if os.fork() == 0:
+                os.setuid(65534)
+                other = socket.socket(socket.AF_UNIX)
+                other.connect("\0" + name[1:])
+                os._exit(len(other.recv(1)))
+            self.assertEqual(os.wait()[1], 0)
+            return Subscriber(self.name, {"w": torch.zeros(3)}, meet="meet").pull(10)
+
+        self.assertEqual(on_ranks(1, body), [1])
 
     def test_with_no_snapshots_publish_waits_for_its_servers(self):
         trained, served = torch.arange(3e6), [torch.zeros(3_000_000) for _ in range(2)]

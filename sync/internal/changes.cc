@@ -74,7 +74,7 @@ void ApplyAs(std::string_view changes, Bits* values, int64_t count) {
     if (gap == kLongestGap) continue;
     Decoder::Expect(at < count && changes.size() >= sizeof(Bits));
     cpu::PrefetchAhead(values + at, cpu::kPrefetchDistance);
-    std::memcpy(values + at++, changes.data(), sizeof(Bits));
+    std::memcpy(values + at++, &changes.front(), sizeof(Bits));
     changes.remove_prefix(sizeof(Bits));
   }
 }

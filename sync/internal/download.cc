@@ -280,7 +280,7 @@ absl::Status Download::Write(const Uncommitted& one) const {
 }
 
 absl::StatusOr<bool> Download::Commit(const Deadline& turn) {
-  const auto batch = static_cast<size_t>(8 * context_.threads.size());
+  const size_t batch = size_t{8} * context_.threads.size();
   while (next_ < uncommitted_.size()) {
     if (turn.has_passed()) return false;
     context_.before_writing();

@@ -16,7 +16,7 @@ absl::StatusOr<std::string> Finder::LookOnce() {
   DT_ASSIGN_OR_RETURN(std::string bytes, place_.Look());
   if (Manifest::IdIn(bytes) == failed_id_ && !pause_.has_passed()) return failure_;
   const Manifest manifest = Manifest::Decode(bytes);
-  const absl::Status answer =
+  absl::Status answer =
       Connection(manifest, shares_memory_).Call(0, Request::kPing, {}, kLease).status();
   if (answer.ok()) return bytes;
   NoteFailure(manifest.id, answer);

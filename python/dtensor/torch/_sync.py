@@ -131,7 +131,7 @@ class Publisher(_Side):
     def publish(self, step: int, timeout: float | None = 60) -> int | None:
         """Makes the tensors' values the latest version. They may change once it returns.
 
-        With no snapshots it waits up to `timeout` seconds, and returns how many subscribers took it.
+        With no snapshots it waits up to `timeout` seconds, and returns how many have taken it.
         """
         if operator.index(step).bit_length() > 63:
             raise InvalidInputError(f"the step is {step}, which doesn't fit 64 bits")

@@ -119,7 +119,8 @@ class SyncedState:
     def finish_writing(self) -> None:
         if self.is_in_reach:
             # So that autograd refuses what it saved of the old values.
-            return torch.autograd.graph.increment_version(list(self._locals.values()))
+            torch.autograd.graph.increment_version(list(self._locals.values()))
+            return
         with torch.inference_mode():
             for name, values in self.on_host.items():
                 local_part(self._given[name]).copy_(values)
