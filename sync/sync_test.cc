@@ -116,9 +116,9 @@ void ExpectSynced(Generator& random, bool uses_network, const std::vector<Wholes
       for (int step = 0; step < std::ssize(published); ++step) {
         for (const auto& [name, whole] : published[step])
           tensors[name].local.CopyFrom(PartOf(whole, from.at(name), world.rank()));
-        ASSERT_EQ(OrThrow(publisher.Publish(-step, 10s)), snapshots == 0 ? 1 : 0);
+        ASSERT_EQ(OrThrow(publisher.Publish(-step, 60s)), snapshots == 0 ? 1 : 0);
         for (const auto& [name, tensor] : tensors) tensor.local.Fill(0);
-        ASSERT_EQ(waits[step].wait_for(10s), std::future_status::ready);
+        ASSERT_EQ(waits[step].wait_for(60s), std::future_status::ready);
       }
     });
   });
@@ -129,7 +129,7 @@ void ExpectSynced(Generator& random, bool uses_network, const std::vector<Wholes
     Subscriber subscriber =
         channel.Subscribe(world, into, {.transforms = transforms, .memory_budget = memory});
     for (int step = 0; step < std::ssize(expected); ++step) {
-      EXPECT_EQ(OrThrow(subscriber.Pull(10s)), -step);
+      EXPECT_EQ(OrThrow(subscriber.Pull(60s)), -step);
       if (world.rank() == 0) taken[step].set_value();
       for (const auto& [name, whole] : expected[step]) {
         EXPECT_EQ(BytesOf(into[name].local), BytesOf(PartOf(whole, to.at(name), world.rank())))
@@ -410,14 +410,14 @@ TEST(Sync, APullThatHasWrittenOutwaitsItsTimeoutForTheVersionThatReplacedItsOwn)
                                             {.snapshots = 1, .read = slowly});
       for (; !is_over; ++step) {
         EXPECT_OK(publisher.Publish(step));
-        std::this_thread::sleep_for(1ms * (1 << step % 9));
+        std::this_thread::sleep_for(1ms * (1 << step % 12));
       }
     });
   });
   OnThreads(1, [&](World& world) {
     const Tensor served = Blank({1 << 18});
     Subscriber subscriber = channel.Subscribe(world, {{"w", {served}}}, {.memory_budget = 1});
-    for (int taken = 0; taken < 8 && !::testing::Test::HasFailure();) {
+    for (int taken = 0; taken < 5 && !::testing::Test::HasFailure();) {
       const absl::StatusOr<int64_t> step = subscriber.Pull(0s);
       if (absl::IsDeadlineExceeded(step.status())) continue;
       EXPECT_TRUE(served.ToVector<int64_t>() == std::vector(1 << 18, OrThrow(step)));

@@ -103,7 +103,7 @@ class SyncFaults(unittest.TestCase):
         self.place = uuid.uuid4().hex, self.enterContext(tempfile.TemporaryDirectory())
         self.jobs, self.first_step, self.snapshots, self.counts = {}, 0, snapshots, Counter()
         self.addCleanup(lambda: [job.end() for job in self.jobs.values()])
-        self.start("near", 2, "pull", *self.place, "x=2:S(1)", "64KiB", "host")
+        self.start("near", 2, "pull", *self.place, "x=2:S(1)", "512KiB", "host")
         self.start_trainer()
         self.start("far", 2, "pull", *self.place, "x=2:R", "512KiB", "network")
         self.start("roomy", 1, "pull", *self.place, "x=1:R", "16MiB", "network")

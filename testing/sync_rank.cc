@@ -20,6 +20,7 @@ namespace {
 using namespace std::chrono_literals;
 using Words = std::vector<std::string>;
 
+constexpr int kServers = 3;
 constexpr int64_t kRows = 1024, kColumns = 512;
 
 // One element in 16 changes at each step, or at every fifth step all of them.
@@ -51,10 +52,13 @@ void Train(World& world, const Words& words) {
   Publisher publisher = OrThrow(Publisher::Create(
       world, words[2], StateDict{{"w", weight}},
       {.meet = words[3], .snapshots = std::stoi(words[5]), .memory_budget = 1 << 20}));
+  // With no snapshots, some pulls are cut short. On a busy machine the others need longer.
+  std::chrono::milliseconds patience = 100ms;
   for (int64_t step = std::stoll(words[4]);; ++step) {
     ForEachElement(weight,
                    [&](int32_t& value, int64_t element) { value = ValueAt(element, step); });
-    OrThrow(publisher.Publish(step, step % 3 == 0 ? 3ms : 100ms));
+    const int takers = OrThrow(publisher.Publish(step, step % 3 == 0 ? 3ms : patience));
+    if (step % 3 != 0) patience = takers == kServers ? 100ms : std::min(patience * 5 / 4, 3000ms);
     Say(world, absl::StrCat(step));
     std::this_thread::sleep_for(step % 4 * 4ms);
   }

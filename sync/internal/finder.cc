@@ -23,6 +23,12 @@ absl::StatusOr<std::string> Finder::LookOnce() {
   return answer;
 }
 
+bool Finder::HasSuccessorOf(const std::string& id) {
+  if (!place_.HasOtherThan(id)) return false;
+  const absl::StatusOr<std::string> manifest = LookOnce();
+  return manifest.ok() && Manifest::IdIn(*manifest) != id;
+}
+
 absl::StatusOr<std::string> Finder::Find(const Deadline& deadline) {
   absl::StatusOr<std::string> found = LookOnce();
   if (IsPassing(found.status())) std::this_thread::sleep_for(std::min(deadline.left(), kTurn / 2));

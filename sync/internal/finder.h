@@ -20,7 +20,7 @@ class Finder {
   // Looks once, for its manifest. If that is Unavailable it pauses, but not past the deadline.
   absl::StatusOr<std::string> Find(const Deadline& deadline);
   // Whether a later publisher than that one is there, and answers.
-  bool HasSuccessorOf(const std::string& id) { return place_.HasOtherThan(id) && LookOnce().ok(); }
+  bool HasSuccessorOf(const std::string& id);
   // Leaves that publisher alone for a while, since a folder keeps the manifest of a dead one.
   void NoteFailure(std::string_view id, const absl::Status& cause);
 
