@@ -66,16 +66,13 @@ class Publisher::Impl {
   absl::StatusOr<int> Publish(int64_t step, std::chrono::milliseconds timeout) {
     DT_RETURN_IF_ERROR(job_.CheckEqual(absl::StrCat(step), "steps"));
     Grant version{.sequence = ++sequence_, .step = step};
-    DT_RETURN_IF_ERROR(job_.Together(
-        [&] {
-          return OnFirstRank([&](Versions& versions) {
-            version.slot = versions.ChooseSlot(std::chrono::steady_clock::now());
-          });
-        },
-        {&version.slot}));
+    OnFirstRank([&](Versions& versions) {
+      version.slot = versions.ChooseSlot(std::chrono::steady_clock::now());
+    });
+    DT_RETURN_IF_ERROR(job_.Vote({&version.slot}));
     absl::StatusOr<int> takers = Offer(version, timeout);
     if (options_.snapshots == 0) {
-      OnFirstRank([](Versions& versions) { versions.WithdrawLatest(); }).IgnoreError();
+      OnFirstRank([](Versions& versions) { versions.WithdrawLatest(); });
       server_->Withdraw(version.slot);
     }
     return takers;
@@ -132,9 +129,8 @@ class Publisher::Impl {
     return absl::OkStatus();
   }
 
-  absl::Status OnFirstRank(absl::FunctionRef<void(Versions&)> work) {
+  void OnFirstRank(absl::FunctionRef<void(Versions&)> work) {
     if (job_.rank() == 0) server_->WithVersions(work);
-    return absl::OkStatus();
   }
 
   absl::StatusOr<int> Offer(const Grant& version, std::chrono::milliseconds timeout) {
@@ -144,7 +140,7 @@ class Publisher::Impl {
       server_->snapshots().SetSequence(version.slot, version.sequence);
       return absl::OkStatus();
     }));
-    DT_RETURN_IF_ERROR(OnFirstRank([&](Versions& versions) { versions.Offer(version); }));
+    OnFirstRank([&](Versions& versions) { versions.Offer(version); });
     int64_t takers = 0, is_over = options_.snapshots > 0;
     for (const Deadline deadline(timeout); is_over == 0;) {
       const auto count = [&](const Versions& versions) {
@@ -164,7 +160,6 @@ class Publisher::Impl {
   }
 
   absl::Status CopyTo(int64_t slot) {
-    constexpr int64_t kSmallestStreamed = 8 << 20;
     for (const auto& [index, name, local] : held_) {
       std::byte* const place = server_->snapshots().data(slot, index);
       if (options_.read || !local.device().is_cpu()) {
@@ -173,7 +168,7 @@ class Publisher::Impl {
         continue;
       }
       cpu::StridedLoop loop;
-      loop.Reset(local.dtype(), local.shape(), {.stream = shard_bytes_ >= kSmallestStreamed});
+      loop.Reset(local.dtype(), local.shape(), {.stream = shard_bytes_ >= sync::kSmallestStreamed});
       loop.AddOperand(place, ContiguousStrides(local.shape()).data());
       loop.AddOperand(local.bytes(), local.strides().data());
       loop.Prepare();

@@ -74,7 +74,7 @@ class Subscriber::Impl {
         link_.reset();
       }
       int64_t is_late = retries.has_passed();
-      DT_RETURN_IF_ERROR(job_.Together([] { return absl::OkStatus(); }, {&is_late}));
+      DT_RETURN_IF_ERROR(job_.Vote({&is_late}));
       if (is_late != 0 && absl::IsAborted(status)) break;
     } while (sync::IsPassing(status));
     return Explained(status, timeout);

@@ -54,14 +54,7 @@ class BlockReader {
           });
     }
     DT_RETURN_IF_ERROR(status);
-    return ScalesFor(std::move(amax));
-  }
-
-  absl::StatusOr<std::vector<float>> ScalesFor(std::vector<float> amax) const {
-    for (float& each : amax) {
-      DT_ASSIGN_OR_RETURN(each, ScaleFor(each, about_.to, about_.weight.name));
-    }
-    return amax;
+    return ScalesFor(std::move(amax), about_);
   }
 
  private:
@@ -84,7 +77,7 @@ class Float8Values final : public DerivedValues {
     std::vector<float> scales(met.volume());
     if (ElementsOf(met, blocks, weight.shape) == box) {
       RaiseAmax(values, box, blocks, scales.data());
-      DT_ASSIGN_OR_RETURN(scales, reader_.ScalesFor(std::move(scales)));
+      DT_ASSIGN_OR_RETURN(scales, ScalesFor(std::move(scales), reader_.about()));
     } else {
       DT_ASSIGN_OR_RETURN(scales, reader_.ReadScales(met, reading));
     }
@@ -177,12 +170,16 @@ void RaiseAmax(const float* values, const Box& box, const Blocks& blocks, float*
   });
 }
 
-absl::StatusOr<float> ScaleFor(float amax, DType to, std::string_view name) {
-  // PyTorch divides a number by a tensor through the tensor's reciprocal.
-  if (std::isfinite(amax))
-    return static_cast<float>(1 / std::max<double>(amax, 1e-12) * LargestOf(to));
-  return Invalid("quantize: tensor ", Quoted(name), " holds ", amax,
-                 ", which would spoil its whole block");
+absl::StatusOr<std::vector<float>> ScalesFor(std::vector<float> amax, const Quantised& about) {
+  for (float& each : amax) {
+    if (!std::isfinite(each)) {
+      return Invalid("quantize: tensor ", Quoted(about.weight.name), " holds ", each,
+                     ", which would spoil its whole block");
+    }
+    // PyTorch divides a number by a tensor through the tensor's reciprocal.
+    each = static_cast<float>(1 / std::max<double>(each, 1e-12) * LargestOf(about.to));
+  }
+  return amax;
 }
 
 void ScaleToFit(float* values, const Box& box, const Blocks& blocks, const float* scales,

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -22,8 +21,8 @@ bool IsMappedFromSources(const Item& item, const Model& model);
 
 // Raises each to the largest magnitude in its block, or to NaN.
 void RaiseAmax(const float* values, const Box& box, const Blocks& blocks, float* amax);
-// What a block is multiplied by. Fails, by the weight's name, unless `amax` is finite.
-absl::StatusOr<float> ScaleFor(float amax, DType to, std::string_view name);
+// What each block is multiplied by. Fails, by the weight's name, unless all of `amax` are finite.
+absl::StatusOr<std::vector<float>> ScalesFor(std::vector<float> amax, const Quantised& about);
 // Leaves values that only need rounding to `to`.
 void ScaleToFit(float* values, const Box& box, const Blocks& blocks, const float* scales, DType to);
 

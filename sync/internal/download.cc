@@ -77,7 +77,7 @@ bool Download::PrefersChanges() {
 
 void Download::Begin(const Grant& version, int64_t base) {
   version_ = version;
-  base_ = base != 0 && base == committed_ && PrefersChanges() ? base : 0;
+  base_ = base != 0 && PrefersChanges() ? base : 0;
   has_scales_ = is_received_ = false;
   next_ = 0;
   asked_.clear();
@@ -225,12 +225,8 @@ absl::Status Download::Accept(const Chunk& chunk, std::string reply) {
 
 absl::Status Download::FindScales() {
   for (size_t group = 0; group < scales_.size(); ++group) {
-    const models::Quantised& quantised = *plan_.groups[group].weight;
     Scales& scales = scales_[group];
-    scales.now = std::move(scales.amax);
-    for (float& scale : scales.now) {
-      DT_ASSIGN_OR_RETURN(scale, models::ScaleFor(scale, quantised.to, quantised.weight.name));
-    }
+    DT_ASSIGN_OR_RETURN(scales.now, ScalesFor(std::move(scales.amax), *plan_.groups[group].weight));
   }
   return absl::OkStatus();
 }
@@ -251,7 +247,6 @@ View Download::ViewOf(const Move& move) const {
 }
 
 absl::Status Download::Write(const Uncommitted& one) const {
-  constexpr int64_t kSmallestStreamed = 8 << 20;
   const bool stream = bytes_ >= kSmallestStreamed;
   const Chunk& chunk = *one.chunk;
   Decoder from(one.reply);
@@ -296,7 +291,6 @@ absl::StatusOr<bool> Download::Commit(const Deadline& turn) {
     }
   }
   for (Scales& scales : scales_) scales.base = scales.now;
-  committed_ = version_.sequence;
   return true;
 }
 

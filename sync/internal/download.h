@@ -37,7 +37,7 @@ class Download {
   Download(Context context, const std::vector<Target>& targets, std::vector<Tensor> into,
            LinkPlan plan, int turn);
 
-  // `base` is the sequence number of the version that `into` holds, or 0.
+  // `base` is the sequence number of the last commit, if `into` still holds that, or 0.
   void Begin(const Grant& version, int64_t base);
   absl::StatusOr<bool> Receive(const Deadline& turn, const Deadline& deadline);
   absl::StatusOr<bool> Commit(const Deadline& turn);
@@ -89,8 +89,6 @@ class Download {
   // The latest time that receiving took, for whole elements and for changes.
   Clock::duration times_[2] = {};
   int64_t versions_ = 0;
-  // The version that the base scales are of.
-  int64_t committed_ = 0;
 
   Grant version_;
   int64_t base_ = 0;

@@ -44,7 +44,7 @@ absl::Status Job::Together(absl::FunctionRef<absl::Status()> work,
 absl::Status Job::CheckEqual(std::string_view own, std::string_view what) const {
   int64_t highest = static_cast<int64_t>(Hasher().AddBytes(own).value()),
           lowest_inverted = ~highest;
-  DT_RETURN_IF_ERROR(Together([] { return absl::OkStatus(); }, {&highest, &lowest_inverted}));
+  DT_RETURN_IF_ERROR(Vote({&highest, &lowest_inverted}));
   if (highest == ~lowest_inverted) return absl::OkStatus();
   return Invalid("the ranks of this job give different ", what, "; all must give the same");
 }

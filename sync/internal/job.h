@@ -27,6 +27,9 @@ class Job {
   // any rank. Even then, each of `votes` becomes the largest that any rank has.
   absl::Status Together(absl::FunctionRef<absl::Status()> work,
                         std::initializer_list<int64_t*> votes = {}) const;
+  absl::Status Vote(std::initializer_list<int64_t*> votes) const {
+    return Together([] { return absl::OkStatus(); }, votes);
+  }
   // `what` is a plural, for the error.
   absl::Status CheckEqual(std::string_view own, std::string_view what) const;
   absl::StatusOr<std::vector<std::string>> Gather(std::string_view own) const;

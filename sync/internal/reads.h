@@ -62,6 +62,9 @@ struct ReadSource {
   absl::Span<const float> scales = {};
 };
 
+// From this many bytes in all, a version no longer stays in the cache.
+inline constexpr int64_t kSmallestStreamed = 8 << 20;
+
 // With `stream`, a plain copy writes around the cache. Thread-safe.
 absl::Status CarryOut(const Read& read, const ReadSource& source, const View& to,
                       bool stream = false);

@@ -151,19 +151,16 @@ class Ranks:
         self, held: Mapping[str, Held], locals_: Mapping[str, Any]
     ) -> list[tuple[str, Any, _native.Layout]]:
         bound = {each: each.layout.bound(each.shape, self.numbers) for each in set(held.values())}
-        return [
-            (
-                name,
-                local if local.dtype in DTYPES else local.view(INTEGERS_BY_SIZE[local.itemsize]),
-                bound[held[name]],
-            )
-            for name, local in locals_.items()
-        ]
+        return [(name, as_carried(local), bound[held[name]]) for name, local in locals_.items()]
 
 
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         return {"Held": Held, "MeshLayout": MeshLayout}[name]
+
+
+def as_carried(local: torch.Tensor) -> torch.Tensor:
+    return local if local.dtype in DTYPES else local.view(INTEGERS_BY_SIZE[local.itemsize])
 
 
 def local_part(tensor: Any) -> Any:

@@ -106,8 +106,7 @@ class _Source:
             if not number.isdecimal() or int(number) >= len(parameters):
                 raise InvalidInputError(
                     f"the optimiser has no parameter for the checkpoint's {name!r};"
-                    " state that is saved by"
-                    " names loads into"
+                    " state that is saved by names loads into"
                     " torch.distributed.checkpoint.state_dict.get_optimizer_state_dict"
                 )
             own = state["state"].setdefault(int(number), {})

@@ -196,8 +196,7 @@ class Batch:
             if digest != digests[0]:
                 raise InvalidInputError(
                     f"rank {self.ranks[0]} and rank {rank} ask for different moves;"
-                    " give every rank the same"
-                    " names, shapes, dtypes, meshes and placements,"
+                    " give every rank the same names, shapes, dtypes, meshes and placements,"
                     " also for tensors that it holds nothing of"
                 )
 

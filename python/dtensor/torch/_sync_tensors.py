@@ -11,18 +11,13 @@ from dtensor import _native
 from dtensor._arrays import Array
 from dtensor._errors import InvalidInputError
 from dtensor.torch import _private
-from dtensor.torch._checkpoint_ranks import CARRIED_TYPES, Held, Ranks, local_part
-from dtensor.torch._layouts import DTYPES, INTEGERS_BY_SIZE
+from dtensor.torch._checkpoint_ranks import CARRIED_TYPES, Held, Ranks, as_carried, local_part
 from dtensor.torch._state import flatten
 
 
 def is_in_reach(local: torch.Tensor) -> bool:
     """Whether the engine can use its memory as it is."""
     return local.device.type == "cpu" and not local.is_conj() and not local.is_neg()
-
-
-def _carried(local: torch.Tensor) -> torch.Tensor:
-    return local if local.dtype in DTYPES else local.view(INTEGERS_BY_SIZE[local.itemsize])
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
@@ -90,7 +85,7 @@ class SyncedState:
 
     def entries(self) -> list[tuple[str, Any, _native.Layout | None, str]]:
         return [
-            (name, _carried(local), self._layouts.get(name), CARRIED_TYPES.get(local.dtype, ""))
+            (name, as_carried(local), self._layouts.get(name), CARRIED_TYPES.get(local.dtype, ""))
             for name, local in self.on_host.items()
         ]
 
