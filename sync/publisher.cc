@@ -9,9 +9,11 @@
 #include "dtensor/collectives/internal/bootstrap/secret.h"
 #include "dtensor/collectives/internal/host/host_id.h"
 #include "dtensor/sync/internal/describing.h"
+#include "dtensor/sync/internal/gpu_reads.h"
+#include "dtensor/sync/internal/gpu_sender.h"
 #include "dtensor/sync/internal/meeting_place.h"
-#include "dtensor/sync/internal/server.h"
 #include "dtensor/tensor/internal/cpu/strided_loop.h"
+#include "dtensor/tensor/internal/gpu.h"
 
 namespace dtensor {
 
@@ -47,16 +49,22 @@ class Publisher::Impl {
     DT_ASSIGN_OR_RETURN(const auto ids, job_.Gather(RandomToken()));
     manifest.id = ids.front();
     DT_RETURN_IF_ERROR(job_.Together([&] { return StartServer(manifest, *place); }));
-    DT_ASSIGN_OR_RETURN(
-        const auto ranks,
-        job_.Gather(
-            sync::Encoder().Int(static_cast<int64_t>(HostId())).Text(server_->address()).Take()));
+    const Device gpu =
+        options_.snapshots == 0 ? sync::GpuOf(job_.world(), tensors_) : Device::Cpu();
+    DT_ASSIGN_OR_RETURN(const auto ranks, job_.Gather(sync::Encoder()
+                                                          .Int(static_cast<int64_t>(HostId()))
+                                                          .Text(server_->address())
+                                                          .Text(sync::IdentityOf(gpu))
+                                                          .Take()));
     for (const std::string& bytes : ranks) {
       sync::Decoder from(bytes);
-      manifest.ranks.push_back({static_cast<uint64_t>(from.Int()), std::string(from.Text())});
+      manifest.ranks.push_back(
+          {static_cast<uint64_t>(from.Int()), std::string(from.Text()), std::string(from.Text())});
       if (place->is_on_this_host() && manifest.ranks.back().host != manifest.ranks.front().host)
         return Invalid("the publisher's ranks are on several hosts; give meet, in both jobs");
     }
+    if (std::ranges::none_of(manifest.ranks, &std::string::empty, &sync::Manifest::Rank::gpu))
+      sender_.emplace(job_, *server_, gpu);
     return job_.Together([&] {
       if (job_.rank() == 0) store_ = OrThrow(place->Announce(manifest));
       return absl::OkStatus();
@@ -93,10 +101,11 @@ class Publisher::Impl {
     if (options_.memory_budget < 1) return Invalid("the memory is 0; use a size like 256MiB");
     for (const auto& [name, tensor] : tensors_) {
       if (options_.snapshots > 0 || tensor.local.num_elements() == 0 ||
-          (tensor.local.is_contiguous() && tensor.local.device().is_cpu() && !options_.read))
+          (tensor.local.is_contiguous() && !options_.read))
         continue;
-      return Invalid("with no snapshots, tensors must be contiguous and on the CPU, and ",
-                     Quoted(name), " is not; keep one snapshot");
+      return Invalid("with no snapshots, tensors must be contiguous",
+                     options_.read ? " and on the CPU" : "", ", and ", Quoted(name),
+                     " is not; keep one snapshot");
     }
     return absl::OkStatus();
   }
@@ -120,7 +129,8 @@ class Publisher::Impl {
         continue;
       }
       const auto& [name, tensor] = *tensors_.find(entry.name);
-      served.push_back({name, tensor.local.num_bytes(), tensor.local.bytes()});
+      served.push_back(
+          {name, tensor.local.num_bytes(), options_.snapshots == 0 ? tensor.local : Tensor()});
       held_.push_back({index, &name, tensor.local});
       shard_bytes_ += tensor.local.num_bytes();
     }
@@ -136,7 +146,7 @@ class Publisher::Impl {
   absl::StatusOr<int> Offer(const Grant& version, std::chrono::milliseconds timeout) {
     DT_RETURN_IF_ERROR(job_.Together([&] {
       server_->Withdraw(version.slot);
-      if (options_.snapshots > 0) OrThrow(CopyTo(version.slot));
+      options_.snapshots > 0 ? OrThrow(CopyTo(version.slot)) : AwaitGpus();
       server_->snapshots().SetSequence(version.slot, version.sequence);
       return absl::OkStatus();
     }));
@@ -149,14 +159,32 @@ class Publisher::Impl {
             deadline.has_passed() || (takers >= options_.subscribers && !versions.IsAnyBehind());
       };
       const auto wait = [&] {
+        if (sender_) {
+          // Every rank has work, and only rank 0 knows when it is over.
+          sender_->Serve(Deadline(sync::kTurn / 10));
+          OnFirstRank(count);
+          return absl::OkStatus();
+        }
         for (Deadline turn(sync::kTurn);
              job_.rank() == 0 && is_over == 0 && turn.Nap(std::chrono::milliseconds(1));)
           server_->WithVersions(count);
         return absl::OkStatus();
       };
-      DT_RETURN_IF_ERROR(job_.Together(wait, {&takers, &is_over}));
+      const absl::Status status = job_.Together(wait, {&takers, &is_over});
+      if (sender_) DT_RETURN_IF_ERROR(sender_->UpdateLinks(deadline));
+      DT_RETURN_IF_ERROR(status);
     }
     return static_cast<int>(takers);
+  }
+
+  // The server's thread reads on another stream.
+  void AwaitGpus() const {
+    Device last = Device::Cpu();
+    for (const Held& held : held_) {
+      const Device device = held.local.device();
+      if (!device.is_cpu() && device != std::exchange(last, device))
+        StreamMark(Gpu::Of(device), CurrentStream(device)).Wait();
+    }
   }
 
   absl::Status CopyTo(int64_t slot) {
@@ -187,6 +215,7 @@ class Publisher::Impl {
   int64_t shard_bytes_ = 0;
   int64_t sequence_ = 0;
   std::optional<sync::Server> server_;
+  std::optional<sync::GpuSender> sender_;
   // It ends first, so that nobody comes to a publisher that is closing.
   std::unique_ptr<Store> store_;
 };

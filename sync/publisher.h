@@ -24,7 +24,8 @@ struct PublisherOptions {
   // The model's config.json, or its folder. Subscribers that name none get this one.
   std::optional<std::string> config = std::nullopt;
   // The copies of its shard that a rank keeps in host memory. With 2, a pull can finish while the
-  // next version is written. With 1, it starts again. With 0, Publish waits for the subscribers.
+  // next version is written. With 1, it starts again. With 0, Publish waits for the subscribers,
+  // and sends from GPU to GPU where NCCL can.
   int snapshots = 2;
   // With no snapshots: Publish waits for every subscriber that has ever asked for a version and
   // still runs, and for at least this many.

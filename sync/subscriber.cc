@@ -1,6 +1,7 @@
 #include "dtensor/sync/subscriber.h"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 
 #include "absl/strings/str_join.h"
@@ -11,6 +12,8 @@
 #include "dtensor/models/internal/transform_steps.h"
 #include "dtensor/sync/internal/download.h"
 #include "dtensor/sync/internal/finder.h"
+#include "dtensor/sync/internal/gpu_download.h"
+#include "dtensor/sync/internal/gpu_reads.h"
 #include "dtensor/sync/internal/relay.h"
 
 namespace dtensor {
@@ -27,6 +30,9 @@ struct Link {
   // Whether any rank of one job is on another host than any of the other.
   int64_t spans_hosts = 0;
   std::vector<sync::Target> targets;
+  std::optional<sync::GpuDownload> gpu_download;
+  // The targets that it doesn't take.
+  std::vector<sync::Target> through_host;
   // The host memory of each: the target itself, or a copy of one that is on a GPU.
   std::vector<Tensor> on_host;
   std::optional<sync::Download> download;
@@ -70,6 +76,7 @@ class Subscriber::Impl {
       DT_RETURN_IF_ERROR(job_.world().status());
       if (sync::IsPassing(status)) cause_ = status;
       if (absl::IsUnavailable(status) && link_ != nullptr) {
+        if (link_->gpu_download) ++nccl_failures_[link_->catalog.manifest().id];
         finder_.NoteFailure(link_->catalog.manifest().id, status);
         link_.reset();
       }
@@ -143,14 +150,24 @@ class Subscriber::Impl {
         job_.CheckEqual(absl::StrJoin(link->catalog.model().transforms, ""), "transforms"));
     DT_ASSIGN_OR_RETURN(link->targets, MatchTargets(job_, link->catalog, tensors_, options_.layout,
                                                     spans_hosts != 0));
-    DT_RETURN_IF_ERROR(job_.Together([&] { return Plan(*link); }));
+    const Device gpu = sync::GpuOf(job_.world(), tensors_);
+    DT_ASSIGN_OR_RETURN(bool uses_nccl,
+                        sync::GpuDownload::IsPossible(job_, link->catalog.manifest(), gpu));
+    // NCCL may have no way between the two jobs, where UCX has one.
+    uses_nccl = uses_nccl && nccl_failures_[link->catalog.manifest().id] < 2;
+    DT_RETURN_IF_ERROR(job_.Together([&] { return Plan(*link, uses_nccl ? gpu : Device::Cpu()); }));
     link_ = std::move(link);
     base_ = 0;
     return absl::OkStatus();
   }
 
-  absl::Status Plan(Link& link) {
-    for (sync::Target& target : link.targets) {
+  absl::Status Plan(Link& link, Device gpu) {
+    sync::Download::Context context{
+        link.catalog, link.connection,        threads_,
+        stats,        options_.memory_budget, [this] { SetStep(std::nullopt); }};
+    std::vector<sync::Target>& targets = link.through_host = link.targets;
+    if (!gpu.is_cpu()) link.gpu_download.emplace(context, job_, gpu, targets);
+    for (sync::Target& target : targets) {
       const Tensor& local = target.local;
       link.on_host.push_back(local.device().is_cpu() ? local
                                                      : Tensor::Empty(local.shape(), local.dtype()));
@@ -158,17 +175,15 @@ class Subscriber::Impl {
     }
     DT_ASSIGN_OR_RETURN(
         sync::LinkPlan plan,
-        sync::LinkPlan::Create(link.catalog, link.targets, job_.rank(), link.connection.is_near(),
+        sync::LinkPlan::Create(link.catalog, targets, job_.rank(), link.connection.is_near(),
                                sync::Download::ChunkBytes(options_.memory_budget)));
     const bool writes_tensors = std::ranges::any_of(
-        link.targets, [](const sync::Target& target) { return target.local.device().is_cpu(); });
-    const auto before_writing = [this, writes_tensors] {
+        targets, [](const sync::Target& target) { return target.local.device().is_cpu(); });
+    context.before_writing = [this, writes_tensors] {
       base_ = 0;
       if (writes_tensors) SetStep(std::nullopt);
     };
-    link.download.emplace(sync::Download::Context{link.catalog, link.connection, threads_, stats,
-                                                  options_.memory_budget, before_writing},
-                          link.targets, link.on_host, std::move(plan), job_.rank());
+    link.download.emplace(std::move(context), targets, link.on_host, std::move(plan), job_.rank());
     link.relay.emplace(job_.world(), link.targets);
     return absl::OkStatus();
   }
@@ -223,6 +238,9 @@ class Subscriber::Impl {
     link.download->Begin(grant, wants_changes ? base_ : 0);
     absl::Status status =
         InTurns([&](const Deadline& turn) { return link.download->Receive(turn, deadline); });
+    if (status.ok() && link.gpu_download) status = link.gpu_download->Begin(grant);
+    if (status.ok() && link.gpu_download)
+      status = InTurns([&](const Deadline& turn) { return link.gpu_download->Receive(turn); });
     if (status.ok())
       status = InTurns([&](const Deadline& turn) { return link.download->Commit(turn); });
     if (status.ok()) base_ = grant.sequence;
@@ -237,19 +255,21 @@ class Subscriber::Impl {
     DT_RETURN_IF_ERROR(released);
     publisher_ = link.catalog.manifest().id;
     sequence_ = grant.sequence;
+    if (link.gpu_download) nccl_failures_.clear();
     SetStep(grant.step);
     return absl::OkStatus();
   }
 
   // What no longer needs the publisher.
-  absl::Status Finish(const Link& link) {
+  absl::Status Finish(Link& link) {
     SetStep(std::nullopt);
     absl::Status uploaded = sync::Caught([&] {
-      for (size_t index = 0; index < link.targets.size(); ++index) {
-        const Tensor& local = link.targets[index].local;
+      if (link.gpu_download) link.gpu_download->Commit();
+      for (size_t index = 0; index < link.through_host.size(); ++index) {
+        const Tensor& local = link.through_host[index].local;
         if (!local.device().is_cpu()) local.CopyFrom(link.on_host[index]);
-        local.MarkWritten();
       }
+      for (const sync::Target& target : link.targets) target.local.MarkWritten();
       return absl::OkStatus();
     });
     DT_RETURN_IF_ERROR(link.relay->Run());
@@ -268,6 +288,8 @@ class Subscriber::Impl {
   std::unique_ptr<Link> link_;
   // The latest reason why this pull had to wait.
   absl::Status cause_;
+  // In a row, by publisher.
+  std::map<std::string, int> nccl_failures_;
 
   mutable std::mutex mutex_;
   std::optional<int64_t> step_;

@@ -43,6 +43,8 @@ struct SubscriberStats {
   int64_t bytes_received = 0;
   // Passed on by replicas in this job.
   int64_t bytes_relayed = 0;
+  // Received from the publisher's GPUs.
+  int64_t bytes_through_nccl = 0;
 };
 
 // Fills a job's tensors from the publisher of a name, in any layout and through any transform. The
@@ -52,7 +54,7 @@ struct SubscriberStats {
 class Subscriber {
  public:
   // Keeps references to the tensors, and doesn't look for the publisher yet. A rank with tensors on
-  // a GPU keeps a copy of them in host memory.
+  // a GPU keeps a copy in host memory of those that don't come through NCCL.
   static absl::StatusOr<Subscriber> Create(World& world, const std::string& name,
                                            const StateDict& into,
                                            const SubscriberOptions& options = {});

@@ -5,11 +5,17 @@
 #include "absl/strings/str_format.h"
 #include "dtensor/checkpoint/reshard.h"
 #include "dtensor/checkpoint/safetensors.h"
+#include "dtensor/collectives/internal/gpu_link.h"
+#include "dtensor/collectives/join.h"
+#include "dtensor/sync/internal/connection.h"
+#include "dtensor/sync/internal/meeting_place.h"
 #include "dtensor/sync/link_summary.h"
 #include "dtensor/sync/publisher.h"
 #include "dtensor/sync/save_published.h"
 #include "dtensor/sync/subscriber.h"
+#include "dtensor/tensor/internal/gpu.h"
 #include "dtensor/testing/dense_reference.h"
+#include "dtensor/testing/gpu/fakes.h"
 #include "dtensor/testing/layouts.h"
 #include "dtensor/testing/ranks.h"
 
@@ -54,6 +60,22 @@ void OnThreads(int count, const RankBody& body) {
   EXPECT_OK(RunRanks(count, body, {.mode = RunOptions::Mode::kThreads}));
 }
 
+// With `first_gpu`, a job on NCCL that has the fake GPUs from that one on.
+void OnJob(int count, std::optional<int> first_gpu, const RankBody& body) {
+  if (!first_gpu) return OnThreads(count, body);
+  const std::string name = std::to_string(std::random_device()());
+  std::vector<std::jthread> ranks;
+  ranks.reserve(count);
+  for (int rank = 0; rank < count; ++rank) {
+    ranks.emplace_back([&, rank] {
+      const auto store = OrThrow(OpenHostStore({.is_server = rank == 0, .name = name}));
+      body(*OrThrow(
+          JoinWorld(rank, count, *store,
+                    {.backend = Backend::kNccl, .gpu = *first_gpu + rank, .announce = false})));
+    });
+  }
+}
+
 // A rank's elements, by the dense reference.
 Tensor PartOf(const Tensor& whole, const Layout& layout, int rank) {
   const DenseLayout dense(layout, whole.shape());
@@ -67,16 +89,17 @@ Tensor PartOf(const Tensor& whole, const Layout& layout, int rank) {
 }
 
 std::string BytesOf(const Tensor& tensor) {
-  const Tensor packed = tensor.Contiguous();
+  const Tensor packed = tensor.To(Device::Cpu()).Contiguous();
   return {reinterpret_cast<const char*>(packed.bytes()), static_cast<size_t>(packed.num_bytes())};
 }
 
 // With any strides, and bits that no test expects.
-SyncTensor Scribbled(const Tensor& whole, const Layout& layout, int rank, bool is_transposed) {
+SyncTensor Scribbled(const Tensor& whole, const Layout& layout, int rank, bool is_transposed,
+                     Allocator& allocator = HeapAllocator()) {
   Shape shape = PartOf(whole, layout, rank).shape();
   is_transposed &= shape.size() > 1;
   if (is_transposed) std::swap(shape.front(), shape.back());
-  const Tensor local = Tensor::Full(shape, 77, whole.dtype());
+  const Tensor local = Tensor::Full(shape, 77, whole.dtype(), allocator);
   return {is_transposed ? local.Transpose(0, -1) : local,
           OrThrow(BoundLayout::Create(layout, whole.shape()))};
 }
@@ -87,13 +110,19 @@ Layout LayoutWithoutPartial(Generator& random, DimsView shape, int ranks) {
   }
 }
 
+enum class Gpus : uint8_t { kNone, kOwn, kShared };
+
 // Two jobs with random layouts, in one world of threads each, take each version in turn.
 void ExpectSynced(Generator& random, bool uses_network, const std::vector<Wholes>& published,
                   const std::vector<Wholes>& expected,
-                  const std::vector<std::string>& transforms = {}) {
+                  const std::vector<std::string>& transforms = {}, Gpus gpus = Gpus::kNone) {
   const Channel channel(uses_network);
   const int trainers = 1 + random.Below(3), servers = 1 + random.Below(3);
-  const int snapshots = random.OneIn(2) ? 2 : random.Below(2);
+  const int snapshots = gpus != Gpus::kNone ? 0 : random.OneIn(2) ? 2 : random.Below(2);
+  const auto from_gpu = [&](int first) {
+    return gpus == Gpus::kNone ? std::nullopt : std::optional(first);
+  };
+  std::atomic<int64_t> through_nccl = 0, through_host = 0;
   const int64_t memory = random.OneIn(2) ? 1 << 10 : 1 << 20;
   const bool is_transposed = random.OneIn(2);
   std::map<std::string, Layout> from, to;
@@ -107,11 +136,11 @@ void ExpectSynced(Generator& random, bool uses_network, const std::vector<Wholes
   for (auto& promise : taken) waits.emplace_back(promise.get_future());
 
   const std::jthread trainer([&] {
-    OnThreads(trainers, [&](World& world) {
+    OnJob(trainers, from_gpu(0), [&](World& world) {
       SyncTensors tensors;
       for (const auto& [name, whole] : published[0])
-        tensors[name] =
-            Scribbled(whole, from.at(name), world.rank(), snapshots > 0 && !is_transposed);
+        tensors[name] = Scribbled(whole, from.at(name), world.rank(),
+                                  snapshots > 0 && !is_transposed, world.allocator());
       Publisher publisher = channel.Publish(world, tensors, {.snapshots = snapshots});
       for (int step = 0; step < std::ssize(published); ++step) {
         for (const auto& [name, whole] : published[step])
@@ -122,10 +151,10 @@ void ExpectSynced(Generator& random, bool uses_network, const std::vector<Wholes
       }
     });
   });
-  OnThreads(servers, [&](World& world) {
+  OnJob(servers, from_gpu(trainers - (gpus == Gpus::kShared)), [&](World& world) {
     SyncTensors into;
     for (const auto& [name, whole] : expected[0])
-      into[name] = Scribbled(whole, to.at(name), world.rank(), is_transposed);
+      into[name] = Scribbled(whole, to.at(name), world.rank(), is_transposed, world.allocator());
     Subscriber subscriber =
         channel.Subscribe(world, into, {.transforms = transforms, .memory_budget = memory});
     for (int step = 0; step < std::ssize(expected); ++step) {
@@ -136,7 +165,13 @@ void ExpectSynced(Generator& random, bool uses_network, const std::vector<Wholes
             << name << " at step " << step << " to " << to.at(name);
       }
     }
+    through_nccl += subscriber.stats().bytes_through_nccl;
+    through_host += subscriber.stats().bytes_received;
   });
+  if (gpus != Gpus::kOwn || transforms.empty()) {
+    EXPECT_EQ(gpus == Gpus::kOwn ? through_host : through_nccl, 0);
+  }
+  EXPECT_EQ(gpu::TakeViolations(), std::vector<std::string>());
 }
 
 // Three versions, each of which differs from the last in a few elements.
@@ -165,6 +200,10 @@ TEST(Sync, AnyLayoutsGiveTheDenseReferencesElements) {
       tensors.push_back({std::string(ToString(dtype)), random.RandomShape(), dtype});
     const std::vector<Wholes> versions = RandomVersions(random, tensors);
     ExpectSynced(random, kNetworks[seed % std::size(kNetworks)], versions, versions);
+    if (seed % 3 == 0) {
+      ExpectSynced(random, kNetworks[seed % std::size(kNetworks)], versions, versions, {},
+                   seed % 9 == 3 ? Gpus::kShared : Gpus::kOwn);
+    }
   }
 }
 
@@ -210,6 +249,7 @@ TEST(Sync, ChainsOfTransformsGiveTheBitsThatFilesGet) {
     expected.reserve(versions.size());
     for (const Wholes& version : versions) expected.push_back(ThroughFiles(version, chain));
     ExpectSynced(random, kNetworks[seed % std::size(kNetworks)], versions, expected, chain);
+    if (seed % 3 == 0) ExpectSynced(random, false, versions, expected, chain, Gpus::kOwn);
   }
 }
 
@@ -502,6 +542,92 @@ TEST(Sync, ACheckpointIsPublishedAndSavedAgain) {
     }
     EXPECT_OK(publisher.Publish(6));
   });
+}
+
+// A job of one rank on the CPU, with one tensor on a fake GPU.
+struct OnGpu {
+  OnGpu(int gpu, DType dtype)
+      : world(OrThrow(JoinWorld({.backend = Backend::kShm, .announce = false}))),
+        w(Tensor::Zeros({300}, dtype, Gpu::Of(Device::Cuda(gpu)).allocator())) {}
+
+  std::unique_ptr<World> world;
+  Tensor w;
+  SyncTensors tensors = {{"w", {w}}};
+};
+
+TEST(SyncOnGpus, ACastHasTheHostsBitsAndErrors) {
+  const Channel channel(false);
+  OnGpu trainer(0, DType::kF32), server(1, DType::kF16);
+  Publisher publisher = channel.Publish(*trainer.world, trainer.tensors, {.snapshots = 0});
+  Subscriber subscriber = channel.Subscribe(*server.world, server.tensors);
+  for (const float value : {1.0F / 3, INFINITY, NAN, 65519.0F, 65520.0F}) {
+    trainer.w.Slice(0, 7, 8).Fill(value);
+    const bool fits = value != 65520.0F;
+    const std::jthread publishing(
+        [&] { EXPECT_EQ(OrThrow(publisher.Publish(1, fits ? 60s : 1s)), fits); });
+    const absl::Status status = subscriber.Pull(60s).status();
+    if (fits) {
+      EXPECT_OK(status);
+      EXPECT_EQ(BytesOf(server.w), BytesOf(trainer.w.To(Device::Cpu()).To(DType::kF16)));
+    } else {
+      EXPECT_TRUE(Contains(status.message(), "doesn't fit f16")) << status;
+      EXPECT_EQ(subscriber.version(), 1);
+    }
+  }
+  EXPECT_EQ(subscriber.stats().bytes_through_nccl, 4 * 600);
+  EXPECT_EQ(gpu::TakeViolations(), std::vector<std::string>());
+}
+
+TEST(SyncOnGpus, ASubscriberThatStopsInsideNcclLeavesNothingOnTheTrainersGpu) {
+  for (const bool has_joined : {false, true}) {
+    const Channel channel(false);
+    OnGpu trainer(0, DType::kF32), server(1, DType::kF32);
+    trainer.w.Fill(5);
+    const gpu::Counts before = gpu::CountsOf(0);
+    Publisher publisher = channel.Publish(*trainer.world, trainer.tensors, {.snapshots = 0});
+    auto takers = std::async(std::launch::async, [&] { return publisher.Publish(1, 1s); });
+    {
+      const auto manifest = sync::Manifest::Decode(
+          OrThrow(OrThrow(sync::MeetingPlace::Create(channel.name, "")).Look()));
+      sync::Connection stopped(manifest, true);
+      const int64_t sequence = OrThrow(stopped.Acquire(0, 60s)).sequence;
+      const std::string reply = OrThrow(stopped.Call(
+          0, sync::Request::kJoinGpus, sync::Encoder().Int(sequence).Int(1).Take(), 60s));
+      sync::Decoder from(reply);
+      sync::Encoder request;
+      request.Int(sequence).Int(from.Int()).Int(0).Int(1200);
+      sync::Read{0, DType::kF32, 0, {300}, {1}}.Encode(request);
+      const auto link =
+          has_joined ? GpuLink::driver.open(Device::Cuda(2), from.Text(), 1, 2, 60s) : nullptr;
+      EXPECT_EQ(stopped.Call(0, sync::Request::kSendFromGpu, request.Take(), 60s).ok(), has_joined);
+      EXPECT_EQ(OrThrow(takers.get()), 0);
+      EXPECT_EQ((gpu::CountsOf(0) - before).live_communicators, 0);
+      EXPECT_EQ(trainer.w.ToVector<float>(), std::vector<float>(300, 5));
+    }
+    const std::jthread publishing([&] { EXPECT_EQ(OrThrow(publisher.Publish(2, 60s)), 1); });
+    EXPECT_EQ(OrThrow(channel.Subscribe(*server.world, server.tensors).Pull(60s)), 2);
+    EXPECT_EQ(BytesOf(server.w), BytesOf(Tensor::Full({300}, 5, DType::kF32)));
+  }
+  EXPECT_EQ(gpu::TakeViolations(), std::vector<std::string>());
+}
+
+TEST(SyncOnGpus, GoesThroughTheHostWhereNcclCannotJoinTheJobs) {
+  const GpuLink::Driver real = GpuLink::driver;
+  GpuLink::driver.open = [](Device, std::string_view, int, int, std::chrono::milliseconds) {
+    return OrThrow(absl::StatusOr<std::unique_ptr<GpuLink>>(absl::UnavailableError("no route")));
+  };
+  {
+    const Channel channel(false);
+    OnGpu trainer(0, DType::kF32), server(1, DType::kF32);
+    trainer.w.Fill(5);
+    Publisher publisher = channel.Publish(*trainer.world, trainer.tensors, {.snapshots = 0});
+    const std::jthread publishing([&] { EXPECT_EQ(OrThrow(publisher.Publish(2, 60s)), 1); });
+    Subscriber subscriber = channel.Subscribe(*server.world, server.tensors);
+    EXPECT_EQ(OrThrow(subscriber.Pull(60s)), 2);
+    EXPECT_EQ(server.w.ToVector<float>(), std::vector<float>(300, 5));
+    EXPECT_EQ(subscriber.stats().bytes_received, 1200);
+  }
+  GpuLink::driver = real;
 }
 
 }  // namespace

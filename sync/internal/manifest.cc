@@ -42,7 +42,8 @@ const models::StoredType& TypeNamed(std::string_view name) {
 std::string Manifest::Encode() const {
   Encoder to;
   to.Int(kProtocolVersion).Text(id).Int(has_snapshots).Text(config).Int(std::ssize(ranks));
-  for (const Rank& rank : ranks) to.Int(static_cast<int64_t>(rank.host)).Text(rank.address);
+  for (const Rank& rank : ranks)
+    to.Int(static_cast<int64_t>(rank.host)).Text(rank.address).Text(rank.gpu);
   LayoutEncoder layouts;
   for (const Entry& entry : tensors)
     layouts.Write(entry.layout, to.Text(entry.name).Text(entry.type->name).Int(entry.holder));
@@ -58,7 +59,8 @@ Manifest Manifest::Decode(std::string_view bytes) {
   Decoder from(bytes);
   Manifest manifest{std::string(ReadId(from)), from.Int() != 0, std::string(from.Text())};
   for (int64_t left = from.Int(); left > 0; --left)
-    manifest.ranks.push_back({static_cast<uint64_t>(from.Int()), std::string(from.Text())});
+    manifest.ranks.push_back(
+        {static_cast<uint64_t>(from.Int()), std::string(from.Text()), std::string(from.Text())});
   for (LayoutDecoder layouts; !from.is_done();) {
     const std::string_view name = from.Text();
     const models::StoredType& type = TypeNamed(from.Text());

@@ -18,6 +18,8 @@ struct Manifest {
     uint64_t host;
     // For UCX. Empty if the publisher meets only on its host.
     std::string address;
+    // Its identity, if the rank sends through NCCL.
+    std::string gpu = {};
   };
   struct Entry {
     std::string name;

@@ -39,7 +39,7 @@ TEST(Messages, ThatAreCutShortOrPointOutsideAreRefused) {
   const std::string whole = encoder.Take();
   for (size_t size = 0; size < whole.size(); ++size) {
     Decoder from(std::string_view(whole).substr(0, size));
-    EXPECT_TRUE(testing::ThrowsWith([&] { Read::Decode(from); }, "damaged"));
+    EXPECT_TRUE(testing::ThrowsWith([&] { Read::Decode(from, 100); }, "damaged"));
   }
   std::byte values[4] = {};
   EXPECT_TRUE(testing::ThrowsWith([&] { ApplyChanges("\4x", values, 4, 1); }, "damaged"));

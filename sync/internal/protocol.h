@@ -18,6 +18,9 @@ inline constexpr std::chrono::milliseconds kTurn(100);
 inline constexpr std::chrono::milliseconds kLease(2000);
 // The most bytes of elements in one reply.
 inline constexpr int64_t kLargestChunk = 1 << 20;
+// For NCCL. A peer that has stopped holds up a publisher's rank for at most these times.
+inline constexpr int64_t kLargestGpuMessage = 32 << 20;
+inline constexpr std::chrono::seconds kLongestGpuMessage(5), kLongestGpuJoin(20);
 
 enum class Request : int64_t {
   kPing,
@@ -30,6 +33,12 @@ enum class Request : int64_t {
   // A slot, its sequence number, that of the subscriber's version or 0, the bytes asked for, and
   // then each Read with its scales in both versions. The reply has a Result for each.
   kFetch,
+  // The last two are for a GpuSender, and begin with the version's sequence number.
+  // From rank 0 to rank 0: the subscriber's ranks. The reply has a link's number, and NCCL's id.
+  kJoinGpus,
+  // That number, the subscriber's rank, the bytes asked for, and each Read. The message follows the
+  // reply.
+  kSendFromGpu,
 };
 
 // A version, and where all the publisher's ranks keep it.

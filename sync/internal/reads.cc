@@ -8,7 +8,6 @@
 #include "dtensor/models/internal/casting.h"
 #include "dtensor/models/internal/quantising.h"
 #include "dtensor/sync/internal/changes.h"
-#include "dtensor/sync/internal/protocol.h"
 #include "dtensor/tensor/internal/cpu/convert.h"
 #include "dtensor/tensor/internal/cpu/strided_loop.h"
 
@@ -118,7 +117,7 @@ void Read::Encode(Encoder& to) const {
   if (quantising && quantising->to) to.Int(static_cast<int64_t>(*quantising->to));
 }
 
-Read Read::Decode(Decoder& from) {
+Read Read::Decode(Decoder& from, int64_t most_elements) {
   constexpr int64_t kFarthest = int64_t{1} << 40;
   Read read{static_cast<int>(from.Below(INT32_MAX)), DecodeDType(from), from.Below(kFarthest),
             from.List<Dims>(), from.List<Dims>()};
@@ -130,7 +129,7 @@ Read Read::Decode(Decoder& from) {
   };
   check(read.sizes, 1);
   check(read.strides, 0);
-  Decoder::Expect(CheckShape(read.sizes).ok() && NumElements(read.sizes) <= kLargestChunk);
+  Decoder::Expect(CheckShape(read.sizes).ok() && NumElements(read.sizes) <= most_elements);
   if (const int64_t kind = from.Int(); kind != 0) {
     Decoder::Expect(read.result_dtype() == DType::kF32);
     read.quantising = {from.List<Dims>(), from.List<Dims>()};

@@ -30,7 +30,7 @@ struct Read {
   };
 
   // Throws Error unless it is well formed.
-  static Read Decode(Decoder& from);
+  static Read Decode(Decoder& from, int64_t most_elements);
   void Encode(Encoder& to) const;
 
   bool converts() const { return !casts.empty() || quantising; }

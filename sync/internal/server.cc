@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "dtensor/base/status_util.h"
+#include "dtensor/sync/internal/gpu_reads.h"
 #include "dtensor/sync/internal/job.h"
 
 namespace dtensor::sync {
@@ -18,7 +19,7 @@ std::vector<int64_t> BytesOf(const std::vector<Server::Served>& tensors) {
   return bytes;
 }
 
-std::string Reply(int64_t ticket, const absl::Status& status, std::string body = {}) {
+std::string ReplyOf(int64_t ticket, const absl::Status& status, std::string body = {}) {
   return Footer{ticket, static_cast<int64_t>(status.code())}.After(
       status.ok() ? std::move(body) : std::string(status.message()));
 }
@@ -47,6 +48,28 @@ Server::~Server() {
 void Server::Withdraw(int64_t slot) {
   snapshots_.SetSequence(slot, 0);
   const std::scoped_lock last_reply_is_made(slot_mutexes_[slot]);
+  while (const std::optional<Asked> asked = TakeGpuRequest({})) Reply(*asked, ReplacedError());
+}
+
+const Server::Served& Server::SourceOf(const Read& read) const {
+  Decoder::Expect(read.tensor < std::ssize(tensors_) &&
+                  read.End() <= tensors_[read.tensor].bytes / SizeOf(read.dtype));
+  return tensors_[read.tensor];
+}
+
+std::optional<Server::Asked> Server::TakeGpuRequest(std::chrono::milliseconds timeout) {
+  std::unique_lock lock(mutex_);
+  if (!has_gpu_requests_.wait_for(lock, timeout, [&] { return !gpu_requests_.empty(); }))
+    return std::nullopt;
+  Asked asked = std::move(gpu_requests_.front());
+  gpu_requests_.pop_front();
+  return asked;
+}
+
+void Server::Reply(const Asked& asked, const absl::Status& status, std::string body) {
+  const std::scoped_lock lock(mutex_);
+  replies_.push_back({asked.peer, ReplyOf(asked.ticket, status, std::move(body))});
+  mailbox_.Wake();
 }
 
 void Server::WithVersions(absl::FunctionRef<void(Versions&)> work) {
@@ -80,14 +103,14 @@ void Server::ServeOnce() {
   if (!fetches_.empty()) timeout = std::chrono::milliseconds(1);
   if (const auto next = NextFetch(); next != fetches_.end()) {
     timeout = {};
-    const Fetch fetch = std::move(*next);
+    const Asked fetch = std::move(*next);
     fetches_.erase(next);
     std::string body;
     const absl::Status status = Caught([&] {
-      body = Answer(fetch.request);
+      body = Answer(fetch.body);
       return absl::OkStatus();
     });
-    mailbox_.Send(fetch.peer, Reply(fetch.ticket, status, std::move(body)));
+    mailbox_.Send(fetch.peer, ReplyOf(fetch.ticket, status, std::move(body)));
     last_fetch_ = Clock::now();
   }
   {
@@ -111,26 +134,33 @@ void Server::ServeOnce() {
 void Server::Handle(Peer peer, std::string request) {
   const auto [ticket, code] = Footer::TakeFrom(request);
   if (Request{code} == Request::kFetch)
-    return fetches_.push_back({peer, ticket, std::move(request)});
+    return fetches_.push_back({peer, ticket, Request::kFetch, std::move(request)});
   Decoder from(request);
   const std::scoped_lock lock(mutex_);
   if (Request{code} == Request::kAcquire) {
     return waiting_.push_back(
         {peer, ticket, from.Int(), Deadline(std::chrono::milliseconds(from.Int()))});
   }
+  if (Request{code} == Request::kJoinGpus || Request{code} == Request::kSendFromGpu) {
+    if (slots_ > 0 || !snapshots_.Holds(0, from.Int()))
+      return replies_.push_back({peer, ReplyOf(ticket, ReplacedError())});
+    gpu_requests_.push_back({peer, ticket, Request{code}, std::move(request)});
+    return has_gpu_requests_.notify_one();
+  }
   if (Request{code} == Request::kRenew) versions_.Renew(peer, Clock::now());
   if (Request{code} == Request::kRelease) {
     const int64_t held = from.Int();
     versions_.Release(peer, held, from.Int() != 0);
   }
-  if (ticket != 0) replies_.push_back({peer, Reply(ticket, absl::OkStatus())});
+  if (ticket != 0) replies_.push_back({peer, ReplyOf(ticket, absl::OkStatus())});
 }
 
 void Server::Forget(Peer peer) {
   mailbox_.Drop(peer);
-  std::erase_if(fetches_, [&](const Fetch& fetch) { return fetch.peer == peer; });
+  std::erase_if(fetches_, [&](const Asked& fetch) { return fetch.peer == peer; });
   const std::scoped_lock lock(mutex_);
   waiting_.remove_if([&](const Waiting& one) { return one.peer == peer; });
+  std::erase_if(gpu_requests_, [&](const Asked& asked) { return asked.peer == peer; });
   versions_.Forget(peer);
 }
 
@@ -140,14 +170,14 @@ void Server::AnswerWaiting() {
     if (!grant && !one.deadline.has_passed()) return false;
     Encoder body;
     if (grant) body.Int(grant->sequence).Int(grant->step).Int(grant->slot).Int(grant->is_contested);
-    replies_.push_back({one.peer, Reply(one.ticket, absl::OkStatus(), body.Take())});
+    replies_.push_back({one.peer, ReplyOf(one.ticket, absl::OkStatus(), body.Take())});
     return true;
   });
 }
 
 // Subscribers that have stopped keep their replies until those fill the budget. The others then get
 // one at a time, until room is made.
-std::deque<Server::Fetch>::iterator Server::NextFetch() {
+std::deque<Server::Asked>::iterator Server::NextFetch() {
   if (fetches_.empty()) return fetches_.end();
   const std::vector<Backlog> backlogs = mailbox_.Backlogs();
   int64_t bytes = 0;
@@ -155,7 +185,7 @@ std::deque<Server::Fetch>::iterator Server::NextFetch() {
   if (bytes <= memory_budget_ / 2) return fetches_.begin();
   const Backlog oldest = std::ranges::min(backlogs, {}, &Backlog::since);
   if (Clock::now() > oldest.since + kLease) Forget(oldest.peer);
-  return std::ranges::find_if(fetches_, [&](const Fetch& fetch) {
+  return std::ranges::find_if(fetches_, [&](const Asked& fetch) {
     return std::ranges::find(backlogs, fetch.peer, &Backlog::peer) == backlogs.end();
   });
 }
@@ -177,18 +207,19 @@ std::string Server::Answer(std::string_view request) {
   const int64_t whole_bytes = from.Below(2 * kLargestChunk);
   if (!locks[1 - slot]) to.Reserve(whole_bytes + std::ssize(request));
   while (!from.is_done()) {
-    const Read read = Read::Decode(from);
+    Read read = Read::Decode(from, kLargestChunk);
     const auto scales = from.List<std::vector<float>>(),
                base_scales = from.List<std::vector<float>>();
     const size_t blocks = read.quantising && read.quantising->to ? read.Blocks().volume() : 0;
-    Decoder::Expect(read.tensor < std::ssize(tensors_) && scales.size() == blocks &&
-                    read.End() <= tensors_[read.tensor].bytes / SizeOf(read.dtype));
-    const Served& tensor = tensors_[read.tensor];
+    Decoder::Expect(scales.size() == blocks);
+    const Served& tensor = SourceOf(read);
+    const Tensor live =
+        tensor.live.device().is_cpu() ? tensor.live : BringToHost(read, tensor.live);
     const bool has_base = locks[1 - slot] && base_scales.size() == blocks;
     const ReadSource before{has_base ? snapshots_.data(1 - slot, read.tensor) : nullptr,
                             tensor.name, base_scales};
     OrThrow(Result::Encode(
-        read, {slots_ > 0 ? snapshots_.data(slot, read.tensor) : tensor.live, tensor.name, scales},
+        read, {slots_ > 0 ? snapshots_.data(slot, read.tensor) : live.bytes(), tensor.name, scales},
         has_base ? &before : nullptr, to));
   }
   return to.Take();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <deque>
 #include <list>
 #include <mutex>
@@ -23,7 +24,13 @@ class Server {
     std::string name;
     int64_t bytes;
     // The tensor itself, if there are no snapshots.
-    const std::byte* live = nullptr;
+    Tensor live = {};
+  };
+  struct Asked {
+    Peer peer;
+    int64_t ticket;
+    Request request;
+    std::string body;
   };
 
   // Throws Error. `tensors` are in the order of the manifest.
@@ -39,6 +46,12 @@ class Server {
   void Withdraw(int64_t slot);
   // For rank 0. Subscribers that wait are granted a new version before `work` can run again.
   void WithVersions(absl::FunctionRef<void(Versions&)> work);
+  // Throws Error unless the read lies within it.
+  const Served& SourceOf(const Read& read) const;
+
+  // For a GpuSender, which must reply to what it takes.
+  std::optional<Asked> TakeGpuRequest(std::chrono::milliseconds timeout);
+  void Reply(const Asked& asked, const absl::Status& status, std::string body = {});
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -49,11 +62,6 @@ class Server {
     int64_t after;
     Deadline deadline;
   };
-  struct Fetch {
-    Peer peer;
-    int64_t ticket;
-    std::string request;
-  };
 
   void Serve();
   void ServeOnce();
@@ -61,7 +69,7 @@ class Server {
   void Handle(Peer peer, std::string request);
   void Forget(Peer peer);
   void AnswerWaiting();
-  std::deque<Fetch>::iterator NextFetch();
+  std::deque<Asked>::iterator NextFetch();
   std::string Answer(std::string_view request);
 
   const std::vector<Served> tensors_;
@@ -75,10 +83,12 @@ class Server {
   Versions versions_;
   std::list<Waiting> waiting_;
   std::vector<Message> replies_;
+  std::deque<Asked> gpu_requests_;
+  std::condition_variable has_gpu_requests_;
 
   Mailbox mailbox_;
   std::string address_;
-  std::deque<Fetch> fetches_;
+  std::deque<Asked> fetches_;
   Clock::time_point last_fetch_;
   std::atomic<Clock::time_point> closed_at_ = Clock::time_point();
   std::thread thread_;

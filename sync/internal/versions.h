@@ -32,6 +32,7 @@ class Versions {
   // `held` is the sequence number that it has now.
   void Release(Peer subscriber, int64_t held, bool wants_changes);
   void Forget(Peer subscriber) { subscribers_.erase(subscriber); }
+  bool Knows(Peer subscriber) const { return subscribers_.contains(subscriber); }
 
   // How many have taken the latest version, and whether any that still runs has not.
   int takers() const { return takers_; }
