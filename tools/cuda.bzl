@@ -1,6 +1,6 @@
 """Rules for the targets that need the CUDA toolkit."""
 
-load("@dtensor_cuda//:toolkit.bzl", "NVCC")
+load("@dtensor_cuda//:toolkit.bzl", "HOST_COMPILER", "NVCC")
 
 # Most of the time goes on each virtual architecture, and no kernel needs one after 90. The driver
 # compiles the last for GPUs newer than any listed.
@@ -35,12 +35,10 @@ def cuda_object(name, src, hdrs):
         srcs = [src] + hdrs,
         outs = [name + "_compiled.o"],
         tags = ["manual"],
-        # nvcc takes the host compiler's language from its name.
         cmd = " ".join([
             "mkdir $@.includes && ln -s $$PWD/{} $@.includes/dtensor &&".format(Label("//:WORKSPACE").workspace_root),
-            "{} -ccbin $$(echo $(CC) | sed 's/gcc$$/g++/') -I $@.includes".format(NVCC),
+            "{} -ccbin {} -I $@.includes".format(NVCC, HOST_COMPILER),
             "-std=c++20 -O3 -Xcompiler -fPIC,-fvisibility=hidden --threads 2 -Werror all-warnings",
         ] + flags + ["-c $(location {}) -o $@ && rm -r $@.includes".format(src)]),
         target_compatible_with = NEEDS_CUDA,
-        toolchains = ["@bazel_tools//tools/cpp:current_cc_toolchain"],
     )
