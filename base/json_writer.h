@@ -1,10 +1,13 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <iosfwd>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "absl/types/span.h"
 
 #pragma GCC visibility push(default)
 
@@ -44,6 +47,12 @@ class JsonWriter {
   // A list of values that are JSON already.
   JsonWriter& Verbatim(const std::vector<std::string>& values);
 
+  // A key and its value, in the form that suits the value's type.
+  template <typename T>
+  JsonWriter& Field(std::string_view key, const T& value) {
+    return Key(key).Value(value);
+  }
+
   const std::string& text() const { return text_; }
   // Ends the line, and passes on what is left.
   void Finish();
@@ -55,6 +64,13 @@ class JsonWriter {
     bool empty;
   };
 
+  JsonWriter& Value(std::same_as<bool> auto value) { return Bool(value); }
+  JsonWriter& Value(int64_t value) { return Integer(value); }
+  JsonWriter& Value(std::floating_point auto value) { return Number(value); }
+  JsonWriter& Value(std::string_view value) { return String(value); }
+  JsonWriter& Value(absl::Span<const int64_t> values) { return Integers(values); }
+  JsonWriter& Value(absl::Span<const int> values) { return Integers(values); }
+  JsonWriter& Value(const std::vector<std::string>& values) { return Strings(values); }
   JsonWriter& Begin(char opener, char closer, Style style);
   JsonWriter& Literal(std::string_view text);
   void NewLine();

@@ -36,6 +36,10 @@ template <typename... Parts>
 absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
+template <typename... Parts>
+absl::Status Damaged(const Parts&... parts) {
+  return absl::DataLossError(absl::StrCat(parts...));
+}
 
 // Puts "context: " before a failure's message.
 absl::Status WithContext(const absl::Status& status, std::string_view context);

@@ -29,6 +29,9 @@ absl::StatusOr<int64_t> ParseBytes(std::string_view text);
 
 // "850 ns", "12.3 us", "4.56 ms", "1.2 s".
 std::string FormatSeconds(double seconds);
+inline std::string FormatSeconds(std::chrono::duration<double> time) {
+  return FormatSeconds(time.count());
+}
 
 // Reads "10us", "30s" or "5min". A bare number is seconds.
 absl::StatusOr<double> ParseSeconds(std::string_view text);

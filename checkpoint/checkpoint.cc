@@ -74,8 +74,7 @@ absl::Status Checkpoint::ReadBox(std::string_view name, const Box& box,
   if (destination.shape() != box.sizes || destination.dtype() != dtype ||
       MayOverlapItself(destination)) {
     return Invalid("reading ", box.ToString(), " of tensor ", Quoted(name),
-                   " needs a writable tensor of ", ToString(dtype), "[", ShapeToString(box.sizes),
-                   "]");
+                   " needs a writable tensor of ", TypeToString(dtype, box.sizes));
   }
   return FillTensors(*contents_, {{item, box, destination}}, nullptr, {.threads = 1});
 }

@@ -1,7 +1,5 @@
 #include "dtensor/checkpoint/safetensors.h"
 
-#include <algorithm>
-
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/checkpoint/internal/formats/safetensors_header.h"
@@ -13,17 +11,14 @@ using namespace checkpoint;
 
 absl::Status AppendTensor(const Tensor& tensor, File& file) {
   if (tensor.is_contiguous()) return file.Append(tensor.bytes(), tensor.num_bytes());
-  const int64_t block = (1 << 20) / SizeOf(tensor.dtype());
-  for (int64_t begin = 0; begin < tensor.num_elements(); begin += block) {
-    absl::Status status;
-    ForEachBoxOfRange(Box::Whole(tensor.shape()),
-                      {begin, std::min(begin + block, tensor.num_elements())}, [&](const Box& box) {
-                        const Tensor packed = tensor.Slice(box).Clone(HeapAllocator());
-                        if (status.ok()) status = file.Append(packed.bytes(), packed.num_bytes());
-                      });
-    DT_RETURN_IF_ERROR(status);
-  }
-  return absl::OkStatus();
+  absl::Status status;
+  ForEachBlockOf(Box::Whole(tensor.shape()), (1 << 20) / SizeOf(tensor.dtype()),
+                 [&](const Box& box) {
+                   if (!status.ok()) return;
+                   const Tensor packed = tensor.Slice(box).Clone(HeapAllocator());
+                   status = file.Append(packed.bytes(), packed.num_bytes());
+                 });
+  return status;
 }
 
 }  // namespace

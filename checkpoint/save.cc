@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "dtensor/base/hash.h"
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/checkpoint/internal/float8_state.h"
@@ -12,6 +13,7 @@
 #include "dtensor/checkpoint/internal/storage/streamer.h"
 #include "dtensor/checkpoint/internal/training_state.h"
 #include "dtensor/checkpoint/state_dict.h"
+#include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/placement/internal/layout_json.h"
 
 namespace dtensor {
@@ -23,11 +25,7 @@ absl::StatusOr<StateDict> WithoutPartials(const StateDict& state) {
   StateDict reduced = state;
   for (auto& [name, tensor] : reduced) {
     if (!tensor.layout().reduction()) continue;
-    MeshSpec spec = *tensor.layout().mesh_spec();
-    for (Placement& placement : spec.placements) {
-      if (std::holds_alternative<Partial>(placement)) placement = Replicate{};
-    }
-    DT_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(std::move(spec)));
+    const Layout layout = autograd::WithoutPartials(tensor.bound_layout()).layout();
     DT_ASSIGN_OR_RETURN(tensor, tensor.Redistribute(layout));
   }
   return reduced;
@@ -39,10 +37,8 @@ std::string Describe(const StateDict& state) {
   for (const auto& [name, tensor] : state) {
     json.Key(name)
         .BeginObject()
-        .Key("shape")
-        .Integers(tensor.shape())
-        .Key("dtype")
-        .String(ToString(tensor.dtype()));
+        .Field("shape", tensor.shape())
+        .Field("dtype", ToString(tensor.dtype()));
     WriteLayout(tensor.layout(), json.Key("layout"));
     json.End();
   }
@@ -76,10 +72,7 @@ absl::StatusOr<std::vector<Item>> GatherItems(const Workers& workers, const Stat
                      item.layout->ToString(), "; give each tensor its own name");
     }
   }
-  std::vector<Item> items;
-  items.reserve(by_name.size());
-  for (auto& [name, item] : by_name) items.push_back(std::move(item));
-  return items;
+  return VectorOf(by_name, [](auto& named) { return std::move(named.second); });
 }
 
 // Adds what the options say of state that comes from PyTorch.
@@ -207,12 +200,10 @@ class PendingSave::Job {
 
   // It doesn't touch the world.
   void Write() {
-    std::vector<Stream> streams;
-    streams.reserve(chunks_.size());
-    for (const Chunk& chunk : chunks_) {
+    auto streams = VectorOf(chunks_, [](const Chunk& chunk) {
       const int64_t size = SizeOf(chunk.values.dtype());
-      streams.push_back({chunk.box, size, {.scratch_bytes = size}});
-    }
+      return Stream{chunk.box, size, {.scratch_bytes = size}};
+    });
     const SlabWriter writer = output_->writer();
     written_ =
         Streamer(std::move(streams), options_.streaming)

@@ -4,10 +4,10 @@
 #include <filesystem>
 #include <fstream>
 #include <map>
-#include <numeric>
 #include <set>
 
 #include "absl/strings/match.h"
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/checkpoint/internal/formats/ranks_format.h"
@@ -84,7 +84,7 @@ struct TensorList::Data {
   // Takes the items in their given order, and gives them the layout of `options.from`.
   static absl::StatusOr<TensorList> Finish(std::unique_ptr<Data> data, const OpenOptions& options);
 
-  std::vector<size_t> Order() const;
+  std::vector<int> Order() const;
   absl::StatusOr<std::vector<Layout>> ChooseLayouts(const std::string& text,
                                                     const std::string& option);
   absl::Status Transform(const std::vector<std::string>& texts, bool are_planned);
@@ -123,12 +123,11 @@ absl::StatusOr<TensorList> TensorList::Data::Finish(std::unique_ptr<Data> data,
   return TensorList(std::move(data));
 }
 
-std::vector<size_t> TensorList::Data::Order() const {
-  std::vector<size_t> order(contents.items.size());
-  std::iota(order.begin(), order.end(), 0);
+std::vector<int> TensorList::Data::Order() const {
+  std::vector<int> order = Indices(contents.items.size());
   if (!transforms.empty() || has_values) return order;
   // With no step that matched, it has the same names as the items, in the same order.
-  size_t index = 0;
+  int index = 0;
   for (const auto& [name, place] : places) order[place] = index++;
   return order;
 }
@@ -144,10 +143,7 @@ absl::StatusOr<std::vector<Layout>> TensorList::Data::ChooseLayouts(const std::s
     return std::vector{std::move(layout)};
   }
   DT_ASSIGN_OR_RETURN(const models::ItemLayouts bound, chosen);
-  std::vector<Layout> layouts;
-  layouts.reserve(bound.size());
-  for (const std::optional<BoundLayout>& one : bound) layouts.push_back(one->layout());
-  return layouts;
+  return VectorOf(bound, [](const std::optional<BoundLayout>& one) { return one->layout(); });
 }
 
 absl::Status TensorList::Data::Transform(const std::vector<std::string>& texts, bool are_planned) {
@@ -280,9 +276,9 @@ absl::Status TensorList::Follow(const PlanFile& plan) {
     const Plan& move = plan.plans[i];
     if (!given || given.mapped()->shape != move.from().shape() ||
         given.mapped()->type->dtype != move.dtype()) {
-      return Invalid("the plan has tensor ", Quoted(plan.names[i]), " of ", ToString(move.dtype()),
-                     "[", ShapeToString(move.from().shape()),
-                     "], which is not among those given; plan again for these tensors");
+      return Invalid("the plan has tensor ", Quoted(plan.names[i]), " of ",
+                     TypeToString(move.dtype(), move.from().shape()),
+                     ", which is not among those given; plan again for these tensors");
     }
   }
   if (unplanned.empty()) return absl::OkStatus();

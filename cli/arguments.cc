@@ -30,12 +30,14 @@ void AddValue(CLI::App& command, const char* name, const char* placeholder, Argu
       ->type_name(placeholder);
 }
 
-CLI::App& AddCommand(CLI::App& app, Arguments& arguments, Arguments::Command kind, const char* name,
-                     const char* help, std::initializer_list<const char*> examples) {
+void AddRequired(CLI::App& command, const char* name, std::string& value, const char* help) {
+  command.add_option(name, value, help)->required()->type_name("");
+}
+
+CLI::App& AddCommand(CLI::App& app, Arguments& arguments, const char* name, const char* help,
+                     std::initializer_list<const char*> examples) {
   CLI::App& command = *app.add_subcommand(name, help);
-  command.callback([&arguments, kind] { arguments.command = kind; });
-  std::string footer =
-      absl::StrCat(kind != Arguments::Command::kPreset ? kLayoutHelp : "", kStatusHelp);
+  std::string footer = absl::StrCat(command.get_name() != "preset" ? kLayoutHelp : "", kStatusHelp);
   for (const char* example : examples) absl::StrAppend(&footer, "\n  dtensor ", name, " ", example);
   command.footer(footer);
   command.add_flag("--json", arguments.json, "Print JSON");
@@ -81,17 +83,15 @@ void AddMove(CLI::App& command, Arguments& arguments) {
 }
 
 void AddShow(CLI::App& app, Arguments& arguments) {
-  CLI::App& show =
-      AddCommand(app, arguments, Arguments::Command::kShow, "show", "Show who holds what",
-                 {"'dp=2,tp=2:S(0),S(1)' --shape 8x6", "tp=4:llama --tensors llama"});
+  CLI::App& show = AddCommand(app, arguments, "show", "Show who holds what",
+                              {"'dp=2,tp=2:S(0),S(1)' --shape 8x6", "tp=4:llama --tensors llama"});
   AddTensors(show, arguments);
-  show.add_option("LAYOUT", arguments.layout, "The layout to show")->required()->type_name("");
+  AddRequired(show, "LAYOUT", arguments.layout, "The layout to show");
   AddValue(show, "--svg", "FILE", arguments.svg, "Also draw it to FILE");
 }
 
 void AddPlan(CLI::App& app, Arguments& arguments) {
-  CLI::App& plan = AddCommand(app, arguments, Arguments::Command::kPlan, "plan",
-                              "Explain how one layout becomes another",
+  CLI::App& plan = AddCommand(app, arguments, "plan", "Explain how one layout becomes another",
                               {"--shape 8x6 --from 'tp=4:S(0)' --to 'tp=4:S(1)'",
                                "--tensors llama --to tp=8:llama --json > plan.json"});
   AddMove(plan, arguments);
@@ -113,8 +113,7 @@ void AddPlan(CLI::App& app, Arguments& arguments) {
 
 void AddRun(CLI::App& app, Arguments& arguments) {
   CLI::App& run = AddCommand(
-      app, arguments, Arguments::Command::kRun, "run",
-      "Start the ranks, redistribute, and check every element",
+      app, arguments, "run", "Start the ranks, redistribute, and check every element",
       {"--shape 1024x1024 --from 'tp=2:P' --to 'tp=2:S(1)'", "--plan plan.json --backend nccl"});
   AddMove(run, arguments);
   AddValue(run, "--plan", "FILE", arguments.plan,
@@ -133,9 +132,7 @@ void AddRun(CLI::App& app, Arguments& arguments) {
 }
 
 void AddSource(CLI::App& command, Arguments& arguments, const char* name) {
-  command.add_option(name, arguments.paths[0], "A checkpoint: a folder or a file, in any format")
-      ->required()
-      ->type_name("");
+  AddRequired(command, name, arguments.paths[0], "A checkpoint: a folder or a file, in any format");
   AddValue(command, "--from", "LAYOUT", arguments.from, "The layout of bare files, one per rank");
   command.add_flag("--partial", arguments.partial,
                    "Accept what looks like only a part of a checkpoint");
@@ -151,10 +148,8 @@ void AddStreaming(CLI::App& command, Arguments& arguments) {
 }
 
 void AddDestination(CLI::App& command, Arguments& arguments) {
-  command
-      .add_option("DST", arguments.paths[1], "A new folder, or one file that ends in .safetensors")
-      ->required()
-      ->type_name("");
+  AddRequired(command, "DST", arguments.paths[1],
+              "A new folder, or one file that ends in .safetensors");
   AddValue(command, "--to", "LAYOUT", arguments.to, "The target layout (default: whole tensors)");
   AddTransforms(command, arguments);
   AddValue(command, "--format", "NAME", arguments.format,
@@ -172,10 +167,10 @@ void AddDestination(CLI::App& command, Arguments& arguments) {
 }
 
 void AddReshard(CLI::App& app, Arguments& arguments) {
-  CLI::App& reshard = AddCommand(app, arguments, Arguments::Command::kReshard, "reshard",
-                                 "Rewrite a checkpoint in another layout or format",
-                                 {"llama llama-tp8 --to tp=8:llama", "step-9000 model.safetensors",
-                                  "consolidated llama --from tp=8:llama --transform meta-to-hf"});
+  CLI::App& reshard =
+      AddCommand(app, arguments, "reshard", "Rewrite a checkpoint in another layout or format",
+                 {"llama llama-tp8 --to tp=8:llama", "step-9000 model.safetensors",
+                  "consolidated llama --from tp=8:llama --transform meta-to-hf"});
   AddSource(reshard, arguments, "SRC");
   AddDestination(reshard, arguments);
   AddValue(reshard, "--plan", "FILE", arguments.plan,
@@ -183,16 +178,14 @@ void AddReshard(CLI::App& app, Arguments& arguments) {
 }
 
 void AddMeeting(CLI::App& command, Arguments& arguments) {
-  command.add_option("NAME", arguments.name, "What the weights are published as")
-      ->required()
-      ->type_name("");
+  AddRequired(command, "NAME", arguments.name, "What the weights are published as");
   AddValue(command, "--meet", "PLACE", arguments.meet,
            "Between hosts: a shared folder, or tcp://HOST:PORT (default: this host)");
 }
 
 void AddSyncCommands(CLI::App& app, Arguments& arguments) {
   CLI::App& publish =
-      AddCommand(app, arguments, Arguments::Command::kPublish, "publish",
+      AddCommand(app, arguments, "publish",
                  "Offer a checkpoint to subscribers, until it is interrupted", {"policy llama"});
   AddMeeting(publish, arguments);
   AddSource(publish, arguments, "CHECKPOINT");
@@ -200,8 +193,8 @@ void AddSyncCommands(CLI::App& app, Arguments& arguments) {
   publish.add_option("--step", arguments.step, "The version's number (default: 0)")->type_name("N");
 
   CLI::App& pull =
-      AddCommand(app, arguments, Arguments::Command::kPull, "pull",
-                 "Save a publisher's latest version as a checkpoint", {"policy latest"});
+      AddCommand(app, arguments, "pull", "Save a publisher's latest version as a checkpoint",
+                 {"policy latest"});
   AddMeeting(pull, arguments);
   AddDestination(pull, arguments);
   AddValue(pull, "--config", "PATH", arguments.config,
@@ -211,27 +204,24 @@ void AddSyncCommands(CLI::App& app, Arguments& arguments) {
 }
 
 void AddLookingCommands(CLI::App& app, Arguments& arguments) {
-  using enum Arguments::Command;
-  AddSource(AddCommand(app, arguments, kInspect, "inspect",
-                       "List a checkpoint's tensors and layouts", {"llama-tp8"}),
+  AddSource(AddCommand(app, arguments, "inspect", "List a checkpoint's tensors and layouts",
+                       {"llama-tp8"}),
             arguments, "CHECKPOINT");
 
   CLI::App& verify =
-      AddCommand(app, arguments, kVerify, "verify",
+      AddCommand(app, arguments, "verify",
                  "Read a checkpoint, and check its checksums and replicas", {"llama-tp8"});
   AddSource(verify, arguments, "CHECKPOINT");
   AddStreaming(verify, arguments);
 
   CLI::App& diff =
-      AddCommand(app, arguments, kDiff, "diff", "Compare two checkpoints' tensors, in any formats",
+      AddCommand(app, arguments, "diff", "Compare two checkpoints' tensors, in any formats",
                  {"llama llama-tp8"});
   AddSource(diff, arguments, "A");
-  diff.add_option("B", arguments.paths[1], "The checkpoint to compare it with")
-      ->required()
-      ->type_name("");
+  AddRequired(diff, "B", arguments.paths[1], "The checkpoint to compare it with");
   AddStreaming(diff, arguments);
 
-  AddCommand(app, arguments, kPreset, "preset", "List the presets, or print one to edit",
+  AddCommand(app, arguments, "preset", "List the presets, or print one to edit",
              {"llama > mine.json"})
       .add_option("NAME", arguments.paths[0], "The preset to print")
       ->type_name("");
@@ -239,7 +229,6 @@ void AddLookingCommands(CLI::App& app, Arguments& arguments) {
 
 void AddLaunch(CLI::App& app, Arguments& arguments) {
   CLI::App& launch = *app.add_subcommand("launch", "Start the ranks of a program on this machine");
-  launch.callback([&arguments] { arguments.command = Arguments::Command::kLaunch; });
   launch.usage("dtensor launch -n N [OPTIONS] -- PROGRAM [ARGS]");
   launch.footer(
       "The program calls JoinWorld. The exit status is that of the first rank to fail.\n\n"
@@ -254,7 +243,7 @@ void AddLaunch(CLI::App& app, Arguments& arguments) {
 
 CLI::App& AddCompletion(CLI::App& app, std::string& shell) {
   CLI::App& completion = *app.add_subcommand("completion", "Print a script for a shell's tab key");
-  completion.add_option("SHELL", shell, "bash, zsh or fish")->required()->type_name("");
+  AddRequired(completion, "SHELL", shell, "bash, zsh or fish");
   completion.footer("Example:\n  source <(dtensor completion bash)");
   return completion;
 }
@@ -281,6 +270,13 @@ int EndOfOwnWords(int argc, const char* const* argv) {
 }
 
 }  // namespace
+
+absl::StatusOr<int> ParseInRange(std::string_view option, std::string_view text, int lowest,
+                                 int highest) {
+  DT_ASSIGN_OR_RETURN(const int64_t value, ParseInteger(text, option));
+  if (value >= lowest && value <= highest) return static_cast<int>(value);
+  return Invalid(option, " ", value, " is out of range; use ", lowest, " to ", highest);
+}
 
 absl::StatusOr<Arguments> ParseArguments(int argc, const char* const* argv) {
   Arguments arguments;
@@ -321,6 +317,7 @@ absl::StatusOr<Arguments> ParseArguments(int argc, const char* const* argv) {
   if (app.get_subcommands().empty()) {
     return Invalid("no command given; use ", kCommands, ", or see dtensor --help");
   }
+  arguments.command = app.get_subcommands().front()->get_name();
   if (completion.parsed()) {
     DT_ASSIGN_OR_RETURN(arguments.text, CompletionScript(shell, WordsOf(app)));
   }

@@ -6,29 +6,16 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor::cli {
 
 // The command line, with its values still as they were typed.
 struct Arguments {
-  enum class Command {
-    kPrint,
-    kShow,
-    kPlan,
-    kRun,
-    kReshard,
-    kInspect,
-    kVerify,
-    kDiff,
-    kPreset,
-    kPublish,
-    kPull,
-    kLaunch
-  };
   using Value = std::optional<std::string>;
 
-  Command command = Command::kPrint;
-  // For kPrint: the help, the version or a completion script.
+  std::string command;
+  // All that is printed if no command runs: the help, the version or a completion script.
   std::string text;
   bool json = false;
 
@@ -86,5 +73,17 @@ struct Arguments {
 };
 
 absl::StatusOr<Arguments> ParseArguments(int argc, const char* const* argv);
+
+// Sets `value` to what `parse` makes of an option's text, if the option was given.
+template <typename T, typename Parse>
+absl::Status ReadOption(std::string_view option, const Arguments::Value& text, Parse parse,
+                        T& value) {
+  if (!text) return absl::OkStatus();
+  DT_ASSIGN_OR_RETURN(value, WithContext(parse(*text), option));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int> ParseInRange(std::string_view option, std::string_view text, int lowest,
+                                 int highest);
 
 }  // namespace dtensor::cli

@@ -10,18 +10,12 @@ namespace dtensor::cli {
 
 absl::StatusOr<StreamingOptions> ReadStreamingOptions(const Arguments& arguments,
                                                       ProgressBar& bar) {
-  constexpr int64_t kMostThreads = 256;
+  constexpr int kMostThreads = 256;
   StreamingOptions options;
-  if (arguments.memory) {
-    DT_ASSIGN_OR_RETURN(options.memory_budget,
-                        WithContext(ParseBytes(*arguments.memory), "--memory"));
-  }
+  DT_RETURN_IF_ERROR(ReadOption("--memory", arguments.memory, ParseBytes, options.memory_budget));
   if (arguments.threads) {
-    DT_ASSIGN_OR_RETURN(const int64_t threads, ParseInteger(*arguments.threads, "--threads"));
-    if (threads < 1 || threads > kMostThreads) {
-      return Invalid("--threads ", threads, " is out of range; use 1 to ", kMostThreads);
-    }
-    options.threads = static_cast<int>(threads);
+    DT_ASSIGN_OR_RETURN(options.threads,
+                        ParseInRange("--threads", *arguments.threads, 1, kMostThreads));
   }
   options.on_progress = [&bar](int64_t done, int64_t total) {
     bar.Show(done, total);

@@ -10,39 +10,22 @@
 namespace dtensor::cli {
 namespace {
 
-absl::Status Dispatch(int argc, const char* const* argv, const Streams& streams,
-                      int& exit_status) try {
+constexpr std::pair<std::string_view, absl::Status (*)(const Arguments&, const Streams&)>
+    kRunners[] = {
+        {"show", ShowCommand},       {"plan", PlanCommand},     {"run", RunCommand},
+        {"reshard", ReshardCommand}, {"pull", ReshardCommand},  {"publish", PublishCommand},
+        {"inspect", InspectCommand}, {"verify", VerifyCommand}, {"preset", PresetCommand}};
+
+// Returns the exit status.
+absl::StatusOr<int> Dispatch(int argc, const char* const* argv, const Streams& streams) try {
   DT_ASSIGN_OR_RETURN(const Arguments arguments, ParseArguments(argc, argv));
-  switch (arguments.command) {
-    case Arguments::Command::kShow:
-      return ShowCommand(arguments, streams);
-    case Arguments::Command::kPlan:
-      return PlanCommand(arguments, streams);
-    case Arguments::Command::kRun:
-      return RunCommand(arguments, streams);
-    case Arguments::Command::kPublish:
-      return PublishCommand(arguments, streams);
-    case Arguments::Command::kPull:
-    case Arguments::Command::kReshard:
-      return ReshardCommand(arguments, streams);
-    case Arguments::Command::kInspect:
-      return InspectCommand(arguments, streams);
-    case Arguments::Command::kVerify:
-      return VerifyCommand(arguments, streams);
-    case Arguments::Command::kPreset:
-      return PresetCommand(arguments, streams);
-    case Arguments::Command::kDiff: {
-      DT_ASSIGN_OR_RETURN(exit_status, DiffCommand(arguments, streams));
-      break;
-    }
-    case Arguments::Command::kLaunch: {
-      DT_ASSIGN_OR_RETURN(exit_status, LaunchCommand(arguments, streams));
-      break;
-    }
-    case Arguments::Command::kPrint:
-      streams.out << arguments.text;
+  if (arguments.command == "diff") return DiffCommand(arguments, streams);
+  if (arguments.command == "launch") return LaunchCommand(arguments, streams);
+  for (const auto& [name, run] : kRunners) {
+    if (arguments.command == name) DT_RETURN_IF_ERROR(run(arguments, streams));
   }
-  return absl::OkStatus();
+  streams.out << arguments.text;
+  return 0;
 } catch (const Error& error) {
   return error.status();
 } catch (const std::bad_alloc&) {
@@ -52,15 +35,13 @@ absl::Status Dispatch(int argc, const char* const* argv, const Streams& streams,
 }  // namespace
 
 int Main(int argc, const char* const* argv, const Streams& streams) {
-  int exit_status = 0;
-  absl::Status status = Dispatch(argc, argv, streams, exit_status);
-  if (!streams.out.flush() && status.ok() && exit_status == 0) {
-    status = absl::DataLossError("can't write to standard output");
-  }
-  if (status.ok()) return exit_status;
+  absl::StatusOr<int> exit_status = Dispatch(argc, argv, streams);
+  if (!streams.out.flush() && exit_status.value_or(1) == 0)
+    exit_status = Damaged("can't write to standard output");
+  if (exit_status.ok()) return *exit_status;
   // In one piece, since other ranks may be writing too.
-  streams.err << "dtensor: " + Escaped(status.message()) + "\n";
-  return absl::IsInvalidArgument(status) ? 2 : 1;
+  streams.err << "dtensor: " + Escaped(exit_status.status().message()) + "\n";
+  return absl::IsInvalidArgument(exit_status.status()) ? 2 : 1;
 }
 
 }  // namespace dtensor::cli

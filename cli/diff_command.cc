@@ -17,30 +17,21 @@ constexpr std::string_view kKindNames[] = {"only_in_first", "only_in_second", "s
 
 void WriteDifferences(const std::vector<TensorDifference>& differences, std::ostream& out) {
   JsonWriter json(out);
-  json.BeginObject(JsonWriter::kLinePerItem).Key("equal").Bool(differences.empty());
+  json.BeginObject(JsonWriter::kLinePerItem).Field("equal", differences.empty());
   json.Key("differences").BeginList(JsonWriter::kLinePerItem);
   for (const TensorDifference& one : differences) {
-    json.BeginObject().Key("name").String(one.name).Key("kind").String(
-        kKindNames[static_cast<int>(one.kind)]);
-    json.Key("detail").String(one.detail);
+    json.BeginObject()
+        .Field("name", one.name)
+        .Field("kind", kKindNames[static_cast<int>(one.kind)]);
+    json.Field("detail", one.detail);
     if (one.kind == TensorDifference::Kind::kValues) {
-      json.Key("count")
-          .Integer(one.count)
-          .Key("first_index")
-          .Integers(one.first_index)
-          .Key("largest")
-          .Number(one.largest);
+      json.Field("count", one.count)
+          .Field("first_index", one.first_index)
+          .Field("largest", one.largest);
     }
     json.End();
   }
   json.End().End().Finish();
-}
-
-// --from is for whichever is bare rank files.
-absl::StatusOr<Checkpoint> OpenEither(const std::string& path, const Arguments& arguments) {
-  OpenOptions options = ReadOpenOptions(arguments);
-  options.from_only_if_needed = true;
-  return Checkpoint::Open(path, options);
 }
 
 absl::StatusOr<std::vector<TensorDifference>> Compare(const Arguments& arguments,
@@ -48,8 +39,11 @@ absl::StatusOr<std::vector<TensorDifference>> Compare(const Arguments& arguments
                                                       std::string& summary) {
   ProgressBar bar(streams.err, streams.err_is_terminal);
   DT_ASSIGN_OR_RETURN(const StreamingOptions options, ReadStreamingOptions(arguments, bar));
-  DT_ASSIGN_OR_RETURN(const Checkpoint first, OpenEither(arguments.paths[0], arguments));
-  DT_ASSIGN_OR_RETURN(const Checkpoint second, OpenEither(arguments.paths[1], arguments));
+  // --from is for whichever is bare rank files.
+  OpenOptions opening = ReadOpenOptions(arguments);
+  opening.from_only_if_needed = true;
+  DT_ASSIGN_OR_RETURN(const Checkpoint first, Checkpoint::Open(arguments.paths[0], opening));
+  DT_ASSIGN_OR_RETURN(const Checkpoint second, Checkpoint::Open(arguments.paths[1], opening));
   if (arguments.from && first.format() != "rank-files" && second.format() != "rank-files") {
     PrintWarning("--from is not used, since neither checkpoint is bare rank files", streams.err);
   }

@@ -13,18 +13,15 @@ namespace {
 
 void WriteListing(const Checkpoint& checkpoint, std::ostream& out) {
   JsonWriter json(out);
-  json.BeginObject(JsonWriter::kLinePerItem).Key("format").String(checkpoint.format());
-  json.Key("bytes")
-      .Integer(BytesOf(checkpoint))
-      .Key("transforms")
-      .Verbatim(checkpoint.transforms());
-  json.Key("other_entries").Strings(checkpoint.OtherEntries());
+  json.BeginObject(JsonWriter::kLinePerItem).Field("format", checkpoint.format());
+  json.Field("bytes", BytesOf(checkpoint)).Key("transforms").Verbatim(checkpoint.transforms());
+  json.Field("other_entries", checkpoint.OtherEntries());
   json.Key("tensors").BeginList(JsonWriter::kLinePerItem);
   for (const Checkpoint::Entry& entry : checkpoint.entries()) {
-    json.BeginObject().Key("name").String(entry.name).Key("shape").Integers(entry.shape);
-    json.Key("dtype").String(entry.stored_type).Key("chunks").Integer(entry.chunks);
+    json.BeginObject().Field("name", entry.name).Field("shape", entry.shape);
+    json.Field("dtype", entry.stored_type).Field("chunks", entry.chunks);
     if (entry.layout) WriteLayout(*entry.layout, json.Key("layout"));
-    if (!entry.problem.ok()) json.Key("problem").String(entry.problem.message());
+    if (!entry.problem.ok()) json.Field("problem", entry.problem.message());
     json.End();
   }
   json.End().End().Finish();

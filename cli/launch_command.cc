@@ -152,10 +152,7 @@ class Supervisor {
 }  // namespace
 
 absl::StatusOr<int> LaunchCommand(const Arguments& arguments, const Streams& streams) {
-  DT_ASSIGN_OR_RETURN(const int64_t size, ParseInteger(arguments.ranks, "-n"));
-  if (size < 1 || size > kMaxLocalRanks) {
-    return Invalid("-n ", size, " is out of range; use 1 to ", kMaxLocalRanks);
-  }
+  DT_ASSIGN_OR_RETURN(const int size, ParseInRange("-n", arguments.ranks, 1, kMaxLocalRanks));
   DT_ASSIGN_OR_RETURN(const double grace, WithContext(ParseSeconds(arguments.grace), "--grace"));
   if (arguments.program.empty()) {
     return Invalid("no program given; write dtensor launch -n ", size, " -- PROGRAM ARGS");
@@ -165,7 +162,7 @@ absl::StatusOr<int> LaunchCommand(const Arguments& arguments, const Streams& str
   return Supervisor(
              std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(grace)),
              streams.err)
-      .Run({arguments.program, id, static_cast<int>(size), {}, streams.out, streams.err});
+      .Run({arguments.program, id, size, {}, streams.out, streams.err});
 }
 
 }  // namespace dtensor::cli

@@ -20,9 +20,8 @@ absl::StatusOr<LinkAssumptions> ReadAssumptions(const Arguments& arguments,
                         ParseInteger(*arguments.ranks_per_host, "--ranks-per-host"));
   }
   if (arguments.rank) {
-    DT_ASSIGN_OR_RETURN(const int64_t rank, ParseInteger(*arguments.rank, "--rank"));
-    if (rank < 0 || rank >= kMaxRanks) return Invalid("--rank ", rank, " is out of range");
-    assumptions.rank = static_cast<int>(rank);
+    DT_ASSIGN_OR_RETURN(assumptions.rank,
+                        ParseInRange("--rank", *arguments.rank, 0, kMaxRanks - 1));
   }
   return assumptions;
 }
@@ -30,14 +29,14 @@ absl::StatusOr<LinkAssumptions> ReadAssumptions(const Arguments& arguments,
 void WriteLinkJson(const LinkSummary& summary, std::ostream& out) {
   JsonWriter json(out);
   json.BeginObject(JsonWriter::kLinePerItem);
-  json.Key("snapshot_bytes").Integer(summary.snapshot_bytes);
-  json.Key("bytes_held").Integer(summary.bytes_held);
-  json.Key("bytes_from_publisher").Integer(summary.bytes_from_publisher);
-  json.Key("bytes_relayed").Integer(summary.bytes_relayed);
-  json.Key("max_rank_bytes_sent").Integer(summary.max_rank_bytes_sent);
-  json.Key("max_rank_bytes_received").Integer(summary.max_rank_bytes_received);
-  json.Key("publish_seconds").Number(summary.publish_seconds);
-  json.Key("pull_seconds").Number(summary.pull_seconds);
+  json.Field("snapshot_bytes", summary.snapshot_bytes);
+  json.Field("bytes_held", summary.bytes_held);
+  json.Field("bytes_from_publisher", summary.bytes_from_publisher);
+  json.Field("bytes_relayed", summary.bytes_relayed);
+  json.Field("max_rank_bytes_sent", summary.max_rank_bytes_sent);
+  json.Field("max_rank_bytes_received", summary.max_rank_bytes_received);
+  json.Field("publish_seconds", summary.publish_seconds);
+  json.Field("pull_seconds", summary.pull_seconds);
   json.End().Finish();
 }
 

@@ -16,20 +16,14 @@ namespace {
 
 absl::StatusOr<CostModel> ReadCosts(const Arguments& arguments) {
   CostModel costs;
-  const auto read = [](const Arguments::Value& text, auto parse, std::string_view option,
-                       double& value) -> absl::Status {
-    if (!text) return absl::OkStatus();
-    DT_ASSIGN_OR_RETURN(value, WithContext(parse(*text), option));
-    return absl::OkStatus();
-  };
-  DT_RETURN_IF_ERROR(read(arguments.intra_host_latency, ParseSeconds, "--intra-host-latency",
-                          costs.intra_host_latency_seconds));
-  DT_RETURN_IF_ERROR(read(arguments.intra_host_bandwidth, ParseRate, "--intra-host-bandwidth",
-                          costs.intra_host_bytes_per_second));
-  DT_RETURN_IF_ERROR(read(arguments.inter_host_latency, ParseSeconds, "--inter-host-latency",
-                          costs.inter_host_latency_seconds));
-  DT_RETURN_IF_ERROR(read(arguments.inter_host_bandwidth, ParseRate, "--inter-host-bandwidth",
-                          costs.inter_host_bytes_per_second));
+  DT_RETURN_IF_ERROR(ReadOption("--intra-host-latency", arguments.intra_host_latency, ParseSeconds,
+                                costs.intra_host_latency_seconds));
+  DT_RETURN_IF_ERROR(ReadOption("--intra-host-bandwidth", arguments.intra_host_bandwidth, ParseRate,
+                                costs.intra_host_bytes_per_second));
+  DT_RETURN_IF_ERROR(ReadOption("--inter-host-latency", arguments.inter_host_latency, ParseSeconds,
+                                costs.inter_host_latency_seconds));
+  DT_RETURN_IF_ERROR(ReadOption("--inter-host-bandwidth", arguments.inter_host_bandwidth, ParseRate,
+                                costs.inter_host_bytes_per_second));
   return costs;
 }
 
@@ -66,11 +60,8 @@ absl::Status PlanCommand(const Arguments& arguments, const Streams& streams) {
   const PlanFile& moves = workload.moves;
   PlanFile::WriteOptions options{.transfers = arguments.transfers};
   if (arguments.rank) {
-    DT_ASSIGN_OR_RETURN(const int64_t rank, ParseInteger(*arguments.rank, "--rank"));
-    if (rank < 0 || rank >= moves.world_size()) {
-      return Invalid("--rank ", rank, " is out of range; use 0 to ", moves.world_size() - 1);
-    }
-    options.rank = static_cast<int>(rank);
+    DT_ASSIGN_OR_RETURN(options.rank,
+                        ParseInRange("--rank", *arguments.rank, 0, moves.world_size() - 1));
   }
   DT_ASSIGN_OR_RETURN(const PlanReport report, PlanReport::Create(moves.plans, costs));
   if (arguments.svg) {

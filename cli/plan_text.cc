@@ -39,7 +39,7 @@ std::string DescribeTensors(std::string_view first_name, int64_t count, DimsView
                             DType dtype) {
   return absl::StrCat(Escaped(first_name),
                       count > 1 ? absl::StrCat(" and ", count - 1, " more") : "", ": ",
-                      ToString(dtype), "[", ShapeToString(shape), "], ",
+                      TypeToString(dtype, shape), ", ",
                       FormatBytes(NumElements(shape) * SizeOf(dtype)), count > 1 ? " each" : "");
 }
 

@@ -33,14 +33,7 @@ absl::Status PresetCommand(const Arguments& arguments, const Streams& streams) {
   JsonWriter json(streams.out);
   json.BeginObject().Key("presets").BeginList(JsonWriter::kLinePerItem);
   for (const auto& row : rows) {
-    json.BeginObject()
-        .Key("name")
-        .String(row[0])
-        .Key("kind")
-        .String(row[1])
-        .Key("about")
-        .String(row[2])
-        .End();
+    json.BeginObject().Field("name", row[0]).Field("kind", row[1]).Field("about", row[2]).End();
   }
   json.End().End().Finish();
   return absl::OkStatus();

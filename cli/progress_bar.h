@@ -3,7 +3,6 @@
 #include <chrono>
 #include <cstdint>
 #include <iosfwd>
-#include <string>
 
 namespace dtensor::cli {
 

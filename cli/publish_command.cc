@@ -41,11 +41,8 @@ void PrintPublished(const Arguments& arguments, const Checkpoint& checkpoint, in
                     std::ostream& out) {
   if (arguments.json) {
     JsonWriter json(out);
-    json.BeginObject().Key("name").String(arguments.name).Key("step").Integer(step);
-    json.Key("tensors")
-        .Integer(std::ssize(checkpoint.entries()))
-        .Key("bytes")
-        .Integer(BytesOf(checkpoint));
+    json.BeginObject().Field("name", arguments.name).Field("step", step);
+    json.Field("tensors", std::ssize(checkpoint.entries())).Field("bytes", BytesOf(checkpoint));
     json.End().Finish();
   } else {
     PrintLine("publishing",

@@ -66,10 +66,8 @@ absl::StatusOr<ReshardOptions> ReadOptions(const Arguments& arguments, ProgressB
   if (arguments.format) {
     DT_ASSIGN_OR_RETURN(options.format, ParseCheckpointFormat(*arguments.format));
   }
-  if (arguments.max_file_size) {
-    DT_ASSIGN_OR_RETURN(options.max_file_size,
-                        WithContext(ParseBytes(*arguments.max_file_size), "--max-file-size"));
-  }
+  DT_RETURN_IF_ERROR(
+      ReadOption("--max-file-size", arguments.max_file_size, ParseBytes, options.max_file_size));
   DT_ASSIGN_OR_RETURN(options.streaming, ReadStreamingOptions(arguments, bar));
   return options;
 }
@@ -78,21 +76,16 @@ absl::StatusOr<ReshardOptions> ReadOptions(const Arguments& arguments, ProgressB
 absl::StatusOr<std::unique_ptr<World>> JoinLaunchedRanks() {
   DT_ASSIGN_OR_RETURN(const Launcher launcher, Launcher::Detect(EnvironmentVariable));
   if (launcher.size == 1) return nullptr;
-  JoinOptions options{.announce = false};
   // The ranks only trade checksums, which needs no GPU.
-  if (launcher.starts_mpi) {
-    options.backend = Backend::kMpi;
-  } else {
-    options.backend = launcher.local_size == launcher.size ? Backend::kShm : Backend::kUcx;
-  }
-  return JoinWorld(options);
+  const Backend plain = launcher.local_size == launcher.size ? Backend::kShm : Backend::kUcx;
+  return JoinWorld({.backend = launcher.starts_mpi ? Backend::kMpi : plain, .announce = false});
 }
 
 // Gives `step` that of a publisher's version.
 absl::StatusOr<ReshardReport> ReshardOrPull(const Arguments& arguments,
                                             const ReshardOptions& options,
                                             std::optional<int64_t>& step) {
-  if (arguments.command == Arguments::Command::kReshard)
+  if (arguments.command == "reshard")
     return Reshard(arguments.paths[0], arguments.paths[1], options);
   DT_ASSIGN_OR_RETURN(const auto timeout,
                       WithContext(ParseTimeout(arguments.timeout.value_or("60s")), "--timeout"));
@@ -105,34 +98,25 @@ absl::StatusOr<ReshardReport> ReshardOrPull(const Arguments& arguments,
 void WriteJson(const ReshardReport& report, std::optional<int64_t> step, bool dry_run,
                double seconds, std::ostream& out) {
   JsonWriter json(out);
-  json.BeginObject(JsonWriter::kLinePerItem).Key("dry_run").Bool(dry_run);
-  if (step) json.Key("step").Integer(*step);
-  json.Key("source_format")
-      .String(report.source_format)
-      .Key("format")
-      .String(ToString(report.format));
-  json.Key("bytes_needed")
-      .Integer(report.bytes_needed)
-      .Key("bytes_free")
-      .Integer(report.bytes_free);
-  json.Key("bytes_read").Integer(report.bytes_read).Key("seconds").Number(seconds);
-  json.Key("warnings").Strings(report.warnings).Key("transforms").Verbatim(report.transforms);
-  json.Key("left_out").Strings(report.left_out);
+  json.BeginObject(JsonWriter::kLinePerItem).Field("dry_run", dry_run);
+  if (step) json.Field("step", *step);
+  json.Field("source_format", report.source_format).Field("format", ToString(report.format));
+  json.Field("bytes_needed", report.bytes_needed).Field("bytes_free", report.bytes_free);
+  json.Field("bytes_read", report.bytes_read).Field("seconds", seconds);
+  json.Field("warnings", report.warnings).Key("transforms").Verbatim(report.transforms);
+  json.Field("left_out", report.left_out);
   json.Key("files").BeginList(JsonWriter::kLinePerItem);
   for (const ReshardReport::File& file : report.files) {
-    json.BeginObject().Key("name").String(file.name).Key("bytes").Integer(file.bytes);
-    if (!file.same_as.empty()) json.Key("same_as").String(file.same_as);
+    json.BeginObject().Field("name", file.name).Field("bytes", file.bytes);
+    if (!file.same_as.empty()) json.Field("same_as", file.same_as);
     json.End();
   }
   json.End().Key("tensors").BeginList(JsonWriter::kLinePerItem);
   for (const ReshardReport::Entry& entry : report.tensors) {
     json.BeginObject()
-        .Key("name")
-        .String(entry.name)
-        .Key("shape")
-        .Integers(entry.shape)
-        .Key("dtype")
-        .String(entry.stored_type);
+        .Field("name", entry.name)
+        .Field("shape", entry.shape)
+        .Field("dtype", entry.stored_type);
     if (entry.from) WriteLayout(*entry.from, json.Key("from"));
     if (entry.to) WriteLayout(*entry.to, json.Key("to"));
     json.End();

@@ -22,7 +22,7 @@
 namespace dtensor::cli {
 namespace {
 
-constexpr int64_t kMostRepeats = 10'000'000;
+constexpr int kMostRepeats = 10'000'000;
 
 absl::StatusOr<RunOptions> ReadRunOptions(const Arguments& arguments) {
   RunOptions options{.world = {.share_gpus = arguments.share_gpus},
@@ -35,10 +35,8 @@ absl::StatusOr<RunOptions> ReadRunOptions(const Arguments& arguments) {
     return Invalid("unknown backend ", Quoted(*arguments.backend),
                    "; use shm, threads, ucx, mpi or nccl");
   }
-  if (arguments.timeout) {
-    DT_ASSIGN_OR_RETURN(options.world.timeout,
-                        WithContext(ParseTimeout(*arguments.timeout), "--timeout"));
-  }
+  DT_RETURN_IF_ERROR(
+      ReadOption("--timeout", arguments.timeout, ParseTimeout, options.world.timeout));
   return options;
 }
 
@@ -109,22 +107,15 @@ void PrintOutcome(const Outcome& outcome, const Job& job, const PlanSummary& sum
   if (as_json) {
     JsonWriter json(out);
     json.BeginObject()
-        .Key("verified")
-        .Bool(verified)
-        .Key("bytes_received")
-        .Integer(outcome.bytes_received)
+        .Field("verified", verified)
+        .Field("bytes_received", outcome.bytes_received)
         .Key("lower_bound");
     summary.lower_bound ? json.Integer(*summary.lower_bound) : json.Null();
-    json.Key("median_us")
-        .Number(outcome.median_seconds * 1e6)
-        .Key("gb_per_s")
-        .Number(rate(static_cast<double>(outcome.bytes_received)));
-    json.Key("synchronizations")
-        .Integer(outcome.synchronizations)
-        .Key("ranks")
-        .Integer(moves.world_size());
-    json.Key("backend").String(backend);
-    if (has_network) json.Key("cross_host_bytes").Integer(outcome.cross_host_bytes);
+    json.Field("median_us", outcome.median_seconds * 1e6)
+        .Field("gb_per_s", rate(static_cast<double>(outcome.bytes_received)));
+    json.Field("synchronizations", outcome.synchronizations).Field("ranks", moves.world_size());
+    json.Field("backend", backend);
+    if (has_network) json.Field("cross_host_bytes", outcome.cross_host_bytes);
     json.End().Finish();
     return;
   }
@@ -237,10 +228,8 @@ absl::Status JoinRanks(Workload& workload, const Job& job, const RunOptions& opt
 
 absl::Status RunCommand(const Arguments& arguments, const Streams& streams) {
   DT_ASSIGN_OR_RETURN(RunOptions options, ReadRunOptions(arguments));
-  DT_ASSIGN_OR_RETURN(const int64_t repeats, ParseInteger(arguments.repeat, "--repeat"));
-  if (repeats < 1 || repeats > kMostRepeats) {
-    return Invalid("--repeat ", repeats, " is out of range; use 1 to ", kMostRepeats);
-  }
+  DT_ASSIGN_OR_RETURN(const int repeats,
+                      ParseInRange("--repeat", arguments.repeat, 1, kMostRepeats));
   DT_ASSIGN_OR_RETURN(Workload workload, Workload::Load(arguments));
   DT_ASSIGN_OR_RETURN(const Launcher launcher, Launcher::Detect(EnvironmentVariable));
   const int ranks = workload.moves.world_size();

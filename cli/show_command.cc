@@ -2,11 +2,11 @@
 #include <map>
 #include <ostream>
 
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/checkpoint/files.h"
+#include "dtensor/cli/checkpoint_options.h"
 #include "dtensor/cli/commands.h"
 #include "dtensor/cli/plan_text.h"
 #include "dtensor/cli/svg_pictures.h"
@@ -25,7 +25,7 @@ void PrintRanks(const BoundLayout& bound, std::ostream& out) {
   const size_t unlisted = ranks.size() - std::min(ranks.size(), kMostListed);
   ranks.resize(ranks.size() - unlisted);
 
-  std::vector<std::array<std::string, 4>> rows = {{"rank", "at", "local shape", "holds"}};
+  std::vector<std::vector<std::string>> rows = {{"rank", "at", "local shape", "holds"}};
   if (layout.mesh_spec() != nullptr) rows[0][1] = absl::StrJoin(layout.mesh().names(), ",");
   for (const int rank : ranks) {
     std::string holds =
@@ -37,16 +37,9 @@ void PrintRanks(const BoundLayout& bound, std::ostream& out) {
     rows.push_back({absl::StrCat(rank), absl::StrJoin(*layout.mesh().CoordinatesOf(rank), ","),
                     ShapeToString(bound.LocalShape(rank)), holds.empty() ? "nothing" : holds});
   }
-  std::array<int, 3> widths = {};
-  for (const auto& row : rows) {
-    for (size_t column = 0; column < widths.size(); ++column) {
-      widths[column] = std::max(widths[column], static_cast<int>(row[column].size()));
-    }
-  }
-  for (const auto& row : rows) {
-    out << absl::StrFormat("  %*s  %-*s  %-*s  %s\n", widths[0], row[0], widths[1], row[1],
-                           widths[2], row[2], row[3]);
-  }
+  const size_t digits = std::max(rows.front()[0].size(), rows.back()[0].size());
+  for (auto& row : rows) row[0].insert(0, digits - row[0].size(), ' ');
+  PrintTable(rows, out);
   if (unlisted > 0) {
     out << "  and " << Counted(static_cast<int64_t>(unlisted), "more rank")
         << "; --json lists them all\n";
@@ -64,12 +57,9 @@ void WriteJson(const std::vector<TensorDescription>& tensors,
     for (size_t i = 0; i < tensors.size(); ++i) {
       const TensorDescription& entry = tensors[i];
       json.BeginObject()
-          .Key("name")
-          .String(entry.name)
-          .Key("shape")
-          .Integers(entry.shape)
-          .Key("dtype")
-          .String(ToString(entry.dtype));
+          .Field("name", entry.name)
+          .Field("shape", entry.shape)
+          .Field("dtype", ToString(entry.dtype));
       WriteLayout(layouts[i].layout(), json.Key("layout"));
       WritePieces(layouts[i], json.Key("ranks"));
       json.End();

@@ -33,13 +33,11 @@ absl::Status ForEachBlock(const DTensor& tensor, Visit visit) {
       Tensor::Allocate({std::min(kBlockElements, tensor.local().num_elements())}, tensor.dtype()));
   absl::Status status;
   for (const Piece& piece : tensor.Pieces()) {
-    for (int64_t begin = 0; begin < piece.box.volume() && status.ok(); begin += kBlockElements) {
-      ForEachBoxOfRange(piece.box, {begin, std::min(begin + kBlockElements, piece.box.volume())},
-                        [&](const Box& box) {
-                          status.Update(visit(box, tensor.LocalView(piece, box),
-                                              buffer.Slice(0, 0, box.volume()).Reshape(box.sizes)));
-                        });
-    }
+    ForEachBlockOf(piece.box, kBlockElements, [&](const Box& box) {
+      if (status.ok())
+        status = visit(box, tensor.LocalView(piece, box),
+                       buffer.Slice(0, 0, box.volume()).Reshape(box.sizes));
+    });
   }
   return status;
 }
@@ -49,8 +47,7 @@ absl::StatusOr<DTensor> WithoutPartials(const DTensor& tensor) {
   const Layout& layout = tensor.layout();
   World& world = tensor.world();
   if (!layout.reduction() || !layout.mesh().Contains(world.rank())) return tensor;
-  DT_ASSIGN_OR_RETURN(const std::vector<int> group,
-                      layout.mesh().Group(layout.partial_axes(), world.rank()));
+  const std::vector<int> group = layout.mesh().GroupAlong(layout.AxesOf<Partial>(), world.rank());
   // The sum inside an average of large values would overflow f32.
   const DType wide = layout.reduction() == Reduction::kAvg ? DType::kF64 : tensor.dtype();
   DT_ASSIGN_OR_RETURN(const Tensor reduced,

@@ -19,18 +19,13 @@ absl::Status VerifyCommand(const Arguments& arguments, const Streams& streams) {
   bar.Clear();
   if (arguments.json && !absl::IsInvalidArgument(status)) {
     JsonWriter json(streams.out);
-    json.BeginObject().Key("verified").Bool(status.ok());
+    json.BeginObject().Field("verified", status.ok());
     if (status.ok()) {
-      json.Key("format")
-          .String(checkpoint->format())
-          .Key("tensors")
-          .Integer(std::ssize(checkpoint->entries()));
-      json.Key("bytes")
-          .Integer(BytesOf(*checkpoint))
-          .Key("has_checksums")
-          .Bool(checkpoint->HasChecksums());
+      json.Field("format", checkpoint->format())
+          .Field("tensors", std::ssize(checkpoint->entries()));
+      json.Field("bytes", BytesOf(*checkpoint)).Field("has_checksums", checkpoint->HasChecksums());
     } else {
-      json.Key("error").String(status.message());
+      json.Field("error", status.message());
     }
     json.End().Finish();
   } else if (status.ok()) {

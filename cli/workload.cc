@@ -12,10 +12,7 @@ namespace {
 
 absl::StatusOr<PlanOptions> ReadPlanOptions(const Arguments& arguments) {
   PlanOptions options;
-  if (arguments.memory) {
-    DT_ASSIGN_OR_RETURN(options.memory_budget,
-                        WithContext(ParseBytes(*arguments.memory), "--memory"));
-  }
+  DT_RETURN_IF_ERROR(ReadOption("--memory", arguments.memory, ParseBytes, options.memory_budget));
   if (arguments.ranks_per_host) {
     DT_ASSIGN_OR_RETURN(const int64_t count,
                         ParseInteger(*arguments.ranks_per_host, "--ranks-per-host"));

@@ -197,9 +197,8 @@ absl::Status Communicator::Execute(const PreparedExchange& prepared,
   absl::Status thrown = PoisonIfThrown(exchange.description, [&] {
     OrThrow(CheckTensors(inputs, exchange.inputs, "input", device_));
     OrThrow(CheckTensors(outputs, exchange.outputs, "output", device_));
-    if (std::ranges::any_of(outputs, MayOverlapItself)) {
-      throw Error(Invalid("an output's elements share memory, as after Expand; Clone it first"));
-    }
+    if (std::ranges::any_of(outputs, MayOverlapItself))
+      ThrowInvalid("an output's elements share memory, as after Expand; Clone it first");
     Storage scratch_storage;
     device_.is_cpu() ? execute(inputs, outputs, scratch_storage) : execute_on_gpu();
   });

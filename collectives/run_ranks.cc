@@ -35,8 +35,8 @@ struct Job {
 };
 
 void BindToCores(int rank, int ranks, int cores) {
-  cpu_set_t allowed;
-  if (cores < ranks || sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return;
+  if (cores < ranks) return;
+  cpu_set_t allowed = CoreShare::Allowed();
   const Range own = EvenPart(cores, ranks, rank);
   for (int cpu = 0, seen = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (!CPU_ISSET(cpu, &allowed)) continue;

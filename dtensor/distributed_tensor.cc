@@ -43,9 +43,9 @@ absl::StatusOr<DTensor> DTensor::FromLocal(World& world, Tensor local, const Lay
                                            DimsView shape, Check check) {
   const bool is_member = layout.mesh().Contains(world.rank());
   if (check == Check::kAcrossRanks && is_member) {
-    DT_ASSIGN_OR_RETURN(const LocalShapes shapes, LocalShapes::Gather(world, local, layout, shape));
+    DT_ASSIGN_OR_RETURN(const auto shapes, GatherLocalShapes(world, local, layout, shape));
     DT_ASSIGN_OR_RETURN(BoundLayout bound, Bind(world, layout, shape, local.dtype()));
-    DT_RETURN_IF_ERROR(shapes.CheckAgainst(bound));
+    DT_RETURN_IF_ERROR(CheckEachLocalShape(bound, shapes));
     DTensor tensor = Given(DTensor(world, std::move(bound), std::move(local)));
     DT_RETURN_IF_ERROR(CheckReplicas(tensor));
     return tensor;
@@ -63,8 +63,8 @@ absl::StatusOr<DTensor> DTensor::FromLocal(World& world, Tensor local, const Lay
     return Invalid("rank ", world.rank(),
                    " is outside the layout, so nobody tells it the shape; pass the shape");
   }
-  DT_ASSIGN_OR_RETURN(const LocalShapes shapes, LocalShapes::Gather(world, local, layout, {}));
-  DT_ASSIGN_OR_RETURN(BoundLayout bound, shapes.Infer());
+  DT_ASSIGN_OR_RETURN(const auto shapes, GatherLocalShapes(world, local, layout, {}));
+  DT_ASSIGN_OR_RETURN(BoundLayout bound, InferLayout(layout, shapes));
   DT_RETURN_IF_ERROR(CheckDType(bound, local.dtype()));
   return Given(DTensor(world, std::move(bound), std::move(local)));
 }
@@ -97,20 +97,18 @@ absl::StatusOr<DTensor> DTensor::Distribute(World& world, const Tensor& whole, c
 }
 
 absl::StatusOr<DTensor> DTensor::FromWhole(World& world, const Tensor& whole,
-                                           const Layout& layout) {
+                                           const Layout& layout) try {
   DT_ASSIGN_OR_RETURN(DTensor tensor, Empty(world, whole.shape(), whole.dtype(), layout));
-  try {
-    if (HoldsIdentity(layout, world.rank())) {
-      tensor.local_.Fill(IdentityOf(*layout.reduction(), whole.dtype()));
-    } else {
-      for (const Piece& piece : tensor.Pieces())
-        tensor.LocalView(piece).CopyFrom(whole.Slice(piece.box));
-    }
-  } catch (const Error& error) {
-    return world.Poison(error.status());
+  if (HoldsIdentity(layout, world.rank())) {
+    tensor.local_.Fill(IdentityOf(*layout.reduction(), whole.dtype()));
+  } else {
+    for (const Piece& piece : tensor.Pieces())
+      tensor.LocalView(piece).CopyFrom(whole.Slice(piece.box));
   }
   tensor.local_.set_drops_gradient(whole.drops_gradient());
   return Given(std::move(tensor));
+} catch (const Error& error) {
+  return world.Poison(error.status());
 }
 
 DTensor DTensor::Local(World& world, Tensor tensor) {
@@ -121,8 +119,7 @@ DTensor DTensor::Local(World& world, Tensor tensor) {
         OrThrow(DeviceMesh::Create({{std::string(kLocalAxis), 1}}, {world.rank()}));
     layout.emplace(OrThrow(Layout::Create(mesh, {Replicate{}})));
   }
-  if (!tensor.defined())
-    throw Error(Invalid("Local: the tensor is a placeholder, with no storage"));
+  if (!tensor.defined()) ThrowInvalid("Local: the tensor is a placeholder, with no storage");
   BoundLayout bound = OrThrow(BoundLayout::Create(*layout, tensor.shape()));
   return Given(DTensor(world, std::move(bound), std::move(tensor)));
 }
@@ -147,21 +144,18 @@ absl::StatusOr<DTensor> DTensor::Zeros(World& world, DimsView shape, DType dtype
 }
 
 absl::StatusOr<DTensor> DTensor::Full(World& world, DimsView shape, Scalar value, DType dtype,
-                                      const Layout& layout) {
+                                      const Layout& layout) try {
   DT_ASSIGN_OR_RETURN(DTensor tensor, Empty(world, shape, dtype, layout));
-  try {
-    tensor.local_.Fill(HoldsIdentity(layout, world.rank()) ? IdentityOf(*layout.reduction(), dtype)
-                                                           : value);
-  } catch (const Error& error) {
-    return world.Poison(error.status());
-  }
+  tensor.local_.Fill(HoldsIdentity(layout, world.rank()) ? IdentityOf(*layout.reduction(), dtype)
+                                                         : value);
   return tensor;
+} catch (const Error& error) {
+  return world.Poison(error.status());
 }
 
 Tensor DTensor::LocalView(const Piece& piece, const Box& box) const {
-  if (box.ndim() != piece.box.ndim() || !piece.box.Contains(box)) {
-    throw Error(Invalid("box ", box.ToString(), " is outside the piece ", piece.box.ToString()));
-  }
+  if (box.ndim() != piece.box.ndim() || !piece.box.Contains(box))
+    ThrowInvalid("box ", box.ToString(), " is outside the piece ", piece.box.ToString());
   Box inside = box;
   for (int dim = 0; dim < box.ndim(); ++dim) inside.offsets[dim] -= piece.box.offsets[dim];
   if (local_.ndim() == box.ndim()) {
@@ -188,9 +182,8 @@ absl::StatusOr<Tensor> DTensor::FullTensor() const {
 }
 
 std::string DTensor::ToString() const {
-  std::string text =
-      absl::StrCat("DTensor ", dtensor::ToString(dtype()), "[", ShapeToString(shape()), "] on ",
-                   layout().ToString(), "; rank ", world_->rank(), " holds ");
+  std::string text = absl::StrCat("DTensor ", TypeToString(dtype(), shape()), " on ",
+                                  layout().ToString(), "; rank ", world_->rank(), " holds ");
   const std::vector<Piece> pieces = Pieces();
   if (pieces.empty()) return text + "nothing";
   if (layout().reduction()) {

@@ -47,9 +47,9 @@ absl::Status CheckTarget(const DTensor& tensor, const DTensor& output) {
   if (!autograd::Access::EdgeOf(tensor).is_empty() || output.requires_grad())
     DT_RETURN_IF_ERROR(CheckNoGradientIsLost(tensor, output));
   if (output.shape() == tensor.shape() && output.dtype() == tensor.dtype()) return absl::OkStatus();
-  return Invalid("can't redistribute ", ToString(tensor.dtype()), "[",
-                 ShapeToString(tensor.shape()), "] into ", ToString(output.dtype()), "[",
-                 ShapeToString(output.shape()), "]; give an output of the same shape and dtype");
+  return Invalid("can't redistribute ", TypeToString(tensor.dtype(), tensor.shape()), " into ",
+                 TypeToString(output.dtype(), output.shape()),
+                 "; give an output of the same shape and dtype");
 }
 
 template <typename Target>

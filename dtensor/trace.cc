@@ -34,7 +34,7 @@ Trace::Record DescribeMoves(const World& world, const Redistribution& moves) {
       }
     }
     if (moved++ > 0) continue;
-    record.tensors = absl::StrCat(ToString(item.dtype), "[", ShapeToString(item.from.shape()), "]");
+    record.tensors = TypeToString(item.dtype, item.from.shape());
     record.from = item.from.layout().ToString();
     record.to = item.to.layout().ToString();
   }
@@ -48,8 +48,7 @@ Trace::Record DescribeClassic(const Exchange& exchange) {
   record.collective = exchange.description.substr(0, exchange.description.find(' '));
   if (const auto& slots = exchange.outputs.empty() ? exchange.inputs : exchange.outputs;
       !slots.empty()) {
-    record.tensors =
-        absl::StrCat(ToString(slots[0].dtype), "[", ShapeToString(slots[0].shape), "]");
+    record.tensors = TypeToString(slots[0].dtype, slots[0].shape);
   }
   if (const size_t ranks = exchange.description.rfind("rank"); ranks != std::string::npos) {
     record.to = exchange.description.substr(ranks);
@@ -159,9 +158,9 @@ std::string Trace::Events() const {
   };
   for (const Record& record : records_) {
     JsonWriter details;
-    details.BeginObject().Key("cause").String(CauseOf(record)).Key("tensor").String(record.tensors);
-    details.Key("from").String(record.from).Key("to").String(record.to);
-    details.Key("bytes_received").Integer(record.bytes_received).End();
+    details.BeginObject().Field("cause", CauseOf(record)).Field("tensor", record.tensors);
+    details.Field("from", record.from).Field("to", record.to);
+    details.Field("bytes_received", record.bytes_received).End();
     absl::StrAppendFormat(
         &events,
         ",\n"

@@ -1,7 +1,6 @@
 #include "dtensor/mesh/device_mesh.h"
 
 #include <algorithm>
-#include <numeric>
 #include <unordered_map>
 
 #include "absl/strings/ascii.h"
@@ -9,8 +8,10 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "dtensor/base/hash.h"
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
+#include "dtensor/tensor/box.h"
 
 namespace dtensor {
 
@@ -126,18 +127,14 @@ absl::StatusOr<DeviceMesh> DeviceMesh::Create(const std::vector<Axis>& axes,
     data->shape.push_back(axis.size);
   }
   DT_ASSIGN_OR_RETURN(const int count, CountRanks(axes));
-  if (ranks.empty()) {
-    ranks.resize(count);
-    std::iota(ranks.begin(), ranks.end(), 0);
-  }
+  if (ranks.empty()) ranks = Indices(count);
   if (std::ssize(ranks) != count) {
     return Invalid("a mesh of shape ", ShapeToString(data->shape), " has ", Counted(count, "rank"),
                    ", but the list has ", ranks.size(), "; list exactly ", count);
   }
   DT_RETURN_IF_ERROR(CheckRanks(ranks));
   if (std::ranges::adjacent_find(ranks, [](int a, int b) { return b != a + 1; }) != ranks.end()) {
-    data->by_rank.resize(count);
-    std::iota(data->by_rank.begin(), data->by_rank.end(), 0);
+    data->by_rank = Indices(count);
     std::ranges::sort(data->by_rank, {}, [&](int index) { return ranks[index]; });
   }
   data->ranks = std::move(ranks);
@@ -191,14 +188,8 @@ std::optional<int> DeviceMesh::IndexOf(int rank) const {
 }
 
 std::optional<Dims> DeviceMesh::CoordinatesOf(int rank) const {
-  std::optional<int> index = IndexOf(rank);
-  if (!index) return std::nullopt;
-  Dims coordinates(ndim());
-  for (int axis = ndim() - 1; axis >= 0; --axis) {
-    coordinates[axis] = *index % shape()[axis];
-    *index /= static_cast<int>(shape()[axis]);
-  }
-  return coordinates;
+  const std::optional<int> index = IndexOf(rank);
+  return index ? std::optional(Box::Whole(shape()).IndexAt(*index)) : std::nullopt;
 }
 
 absl::StatusOr<int> DeviceMesh::RankAt(DimsView coordinates) const {
@@ -217,21 +208,22 @@ absl::StatusOr<DeviceMesh> DeviceMesh::SubMesh(const std::vector<std::string>& a
                                                int rank) const {
   DT_ASSIGN_OR_RETURN(const std::vector<int> kept, FindAxes(axes));
   DT_ASSIGN_OR_RETURN(std::vector<int> group, Group(axes, rank));
-  std::vector<Axis> sub_axes;
-  sub_axes.reserve(kept.size());
-  for (const int axis : kept) sub_axes.push_back({names()[axis], shape()[axis]});
-  return Create(sub_axes, std::move(group));
+  return Create(VectorOf(kept, [&](int axis) { return Axis{names()[axis], shape()[axis]}; }),
+                std::move(group));
 }
 
 absl::StatusOr<std::vector<int>> DeviceMesh::Group(const std::vector<std::string>& axes,
                                                    int rank) const {
   DT_ASSIGN_OR_RETURN(const std::vector<int> kept, FindAxes(axes));
-  const std::optional<Dims> coordinates = CoordinatesOf(rank);
-  if (!coordinates) return Invalid("rank ", rank, " is not in mesh ", ToString());
+  if (!Contains(rank)) return Invalid("rank ", rank, " is not in mesh ", ToString());
+  return GroupAlong(kept, rank);
+}
+
+std::vector<int> DeviceMesh::GroupAlong(absl::Span<const int> axes, int rank) const {
   const Dims strides = ContiguousStrides(shape());
   int64_t first = *IndexOf(rank);
-  for (const int axis : kept) first -= (*coordinates)[axis] * strides[axis];
-  return Walk(kept, first);
+  for (const int axis : axes) first -= first / strides[axis] % shape()[axis] * strides[axis];
+  return VectorOf(AxisOffsets(shape(), axes), [&](int offset) { return ranks()[first + offset]; });
 }
 
 absl::StatusOr<DeviceMesh> DeviceMesh::Flatten(const std::vector<std::string>& axes,
@@ -251,7 +243,7 @@ absl::StatusOr<DeviceMesh> DeviceMesh::Flatten(const std::vector<std::string>& a
       walked.push_back(axis);
     }
   }
-  return Create(new_axes, Walk(walked, 0));
+  return Create(new_axes, GroupAlong(walked, ranks().front()));
 }
 
 bool DeviceMesh::SameArrangement(const DeviceMesh& other) const {
@@ -281,12 +273,6 @@ absl::StatusOr<std::vector<int>> DeviceMesh::FindAxes(const std::vector<std::str
     axes.push_back(axis);
   }
   return axes;
-}
-
-std::vector<int> DeviceMesh::Walk(absl::Span<const int> axes, int64_t first) const {
-  std::vector<int> walked = AxisOffsets(shape(), axes);
-  for (int& offset : walked) offset = ranks()[first + offset];
-  return walked;
 }
 
 std::vector<int> AxisOffsets(DimsView mesh_shape, absl::Span<const int> axes) {

@@ -58,6 +58,8 @@ class DeviceMesh {
   absl::StatusOr<DeviceMesh> SubMesh(const std::vector<std::string>& axes, int rank) const;
   // The ranks of that sub-mesh, as a group for collectives.
   absl::StatusOr<std::vector<int>> Group(const std::vector<std::string>& axes, int rank) const;
+  // The same for axes given by number. The mesh must have them, and `rank`.
+  std::vector<int> GroupAlong(absl::Span<const int> axes, int rank) const;
   // Joins `axes`, the first given outermost, into one axis that stands where the earliest stood.
   absl::StatusOr<DeviceMesh> Flatten(const std::vector<std::string>& axes, std::string name) const;
 
@@ -73,8 +75,6 @@ class DeviceMesh {
   explicit DeviceMesh(std::shared_ptr<const Data> data) : data_(std::move(data)) {}
 
   absl::StatusOr<std::vector<int>> FindAxes(const std::vector<std::string>& names) const;
-  // The ranks met by walking `axes` in row-major order, from position `first` of ranks().
-  std::vector<int> Walk(absl::Span<const int> axes, int64_t first) const;
 
   std::shared_ptr<const Data> data_;
 };

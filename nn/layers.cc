@@ -16,8 +16,7 @@ std::optional<DTensor> UseIfPresent(const Member<Parameter>& parameter) {
 Linear::Linear(World& world, int64_t in_features, int64_t out_features,
                const LinearOptions& options)
     : Module(world), in_features_(in_features), out_features_(out_features), options_(options) {
-  if (options.in_unit < 1 || options.out_unit < 1)
-    throw Error(Invalid("Linear: a unit is less than 1"));
+  if (options.in_unit < 1 || options.out_unit < 1) ThrowInvalid("Linear: a unit is less than 1");
   const Initializer usual = Uniform(1 / std::sqrt(std::max<double>(in_features, 1)));
   const Shape shape = options.order == WeightOrder::kOutIn ? Shape{out_features, in_features}
                                                            : Shape{in_features, out_features};
@@ -72,12 +71,12 @@ SelfAttention::SelfAttention(World& world, int64_t width, const SelfAttentionOpt
   const int64_t heads = options.heads,
                 key_heads = options.key_heads != 0 ? options.key_heads : heads;
   if (heads < 1 || key_heads < 1 || heads % key_heads != 0) {
-    throw Error(Invalid("SelfAttention: ", heads, " query heads can't be shared evenly among ",
-                        key_heads, " key heads"));
+    ThrowInvalid("SelfAttention: ", heads, " query heads can't be shared evenly among ", key_heads,
+                 " key heads");
   }
   if (options.head_dim == 0 && width % heads != 0) {
-    throw Error(Invalid("SelfAttention: ", heads, " heads don't divide a width of ", width,
-                        "; give head_dim"));
+    ThrowInvalid("SelfAttention: ", heads, " heads don't divide a width of ", width,
+                 "; give head_dim");
   }
   const int64_t head_dim = options_.head_dim =
       options.head_dim != 0 ? options.head_dim : width / heads;

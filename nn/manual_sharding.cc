@@ -10,7 +10,6 @@
 #include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/dtensor/ops/internal/gradient_sums.h"
 #include "dtensor/dtensor/ops/internal/replicas.h"
-#include "dtensor/dtensor/ops/internal/support.h"
 #include "dtensor/dtensor/ops/mesh_group.h"
 #include "dtensor/mesh/internal/axis_role.h"
 

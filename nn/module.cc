@@ -67,7 +67,7 @@ Module& Module::FindModule(std::string_view name) {
   for (const auto& [path, module] : Modules()) {
     if (path == name) return *module;
   }
-  throw Error(Invalid(type_name(), " has no module named ", Quoted(name)));
+  ThrowInvalid(type_name(), " has no module named ", Quoted(name));
 }
 
 void Module::Replace(std::string_view name, std::shared_ptr<Module> child) {
@@ -111,14 +111,14 @@ std::shared_ptr<Parameter>& Module::SlotOf(std::string_view name) {
       if (Dotted(path, own) == name) return parameter;
     }
   }
-  throw Error(Invalid(type_name(), " has no parameter named ", Quoted(name)));
+  ThrowInvalid(type_name(), " has no parameter named ", Quoted(name));
 }
 
 void Module::Tie(std::string_view name, Parameter& other) {
   std::shared_ptr<Parameter>& slot = SlotOf(name);
   if (slot->shape() != other.shape()) {
-    throw Error(Invalid("can't tie ", Quoted(name), ", of shape ", ShapeToString(slot->shape()),
-                        ", to shape ", ShapeToString(other.shape())));
+    ThrowInvalid("can't tie ", Quoted(name), ", of shape ", ShapeToString(slot->shape()),
+                 ", to shape ", ShapeToString(other.shape()));
   }
   // Whether the old one lives on may differ between ranks, so it must not be gathered ahead.
   if (slot.get() != &other) slot->gather_order_ = nullptr;
@@ -158,11 +158,10 @@ void Module::ZeroGrad() {
 
 void Module::CheckNewName(const std::string& name) const {
   const auto is_taken = [&](const auto& slot) { return slot.first == name; };
-  if (std::ranges::any_of(children_, is_taken) || std::ranges::any_of(parameters_, is_taken)) {
-    throw Error(Invalid(type_name(), " has a member named ", Quoted(name), " already"));
-  }
+  if (std::ranges::any_of(children_, is_taken) || std::ranges::any_of(parameters_, is_taken))
+    ThrowInvalid(type_name(), " has a member named ", Quoted(name), " already");
   if (absl::StrContains("." + name + ".", ".."))
-    throw Error(Invalid("the name ", Quoted(name), " has an empty part"));
+    ThrowInvalid("the name ", Quoted(name), " has an empty part");
 }
 
 const std::shared_ptr<Module>& Module::Adopt(std::string name, std::shared_ptr<Module> child) {

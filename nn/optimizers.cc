@@ -14,7 +14,7 @@ namespace {
 
 void ExpectInRange(std::string_view name, double value, double limit = INFINITY) {
   if (value >= 0 && value < limit) return;
-  throw Error(Invalid(name, " is ", value, "; it must be at least 0, and less than ", limit));
+  ThrowInvalid(name, " is ", value, "; it must be at least 0, and less than ", limit);
 }
 
 // Null on a rank outside the parameter's mesh, and before the parameter has state.
@@ -39,9 +39,8 @@ Optimizer::Optimizer(const std::vector<NamedParameter>& parameters,
   std::set<std::string> names;
   std::set<const Parameter*> seen;
   for (const NamedParameter& named : parameters) {
-    if (!names.insert(named.name).second || !seen.insert(named.parameter.get()).second) {
-      throw Error(Invalid("the optimiser is given the parameter ", Quoted(named.name), " twice"));
-    }
+    if (!names.insert(named.name).second || !seen.insert(named.parameter.get()).second)
+      ThrowInvalid("the optimiser is given the parameter ", Quoted(named.name), " twice");
     entries_.push_back({named});
   }
 }
@@ -64,9 +63,6 @@ void Optimizer::SetLearningRate(double rate) {
 void Optimizer::EnsureState(Entry& entry) const {
   const DTensor& weight = entry.named.parameter->value();
   World& world = weight.world();
-  const auto alike = [&](Tensor local) {
-    return autograd::Access::Make(world, weight.bound_layout(), std::move(local));
-  };
   if (entry.state.empty()) {
     // On the host, where each step reads them.
     const DeviceMesh& mesh = weight.layout().mesh();
@@ -82,18 +78,20 @@ void Optimizer::EnsureState(Entry& entry) const {
     entry.state.emplace(checkpoint::kLearningRateName, scalar(learning_rate(), DType::kF64));
     for (const std::string& name : moment_names_) {
       entry.state.emplace(
-          name, alike(Tensor::Zeros(weight.local().shape(), DType::kF32, world.allocator())));
+          name, autograd::Access::Like(
+                    weight, Tensor::Zeros(weight.local().shape(), DType::kF32, world.allocator())));
     }
   }
   if (weight.dtype() != DType::kF32 && !entry.state.contains("master")) {
-    entry.state.emplace("master", alike(math::Cast(weight.local(), DType::kF32)));
+    entry.state.emplace("master",
+                        autograd::Access::Like(weight, math::Cast(weight.local(), DType::kF32)));
   }
   for (const auto& [name, tensor] : entry.state) {
     if (name == "step" || name == checkpoint::kLearningRateName ||
         tensor.bound_layout() == weight.bound_layout())
       continue;
-    throw Error(Invalid("the layout of ", Quoted(entry.named.name),
-                        " has changed; make the optimiser after Parallelize"));
+    ThrowInvalid("the layout of ", Quoted(entry.named.name),
+                 " has changed; make the optimiser after Parallelize");
   }
 }
 

@@ -19,8 +19,8 @@ struct AxisRoles {
     for (const std::string& name : options.fully_sharded_axes)
       fully_sharded.push_back(OrThrow(mesh.FindAxis(name)));
     if (tensor && std::ranges::count(fully_sharded, *tensor) > 0) {
-      throw Error(Invalid("axis ", Quoted(options.tensor_axis),
-                          " can't be the tensor axis and fully sharded too"));
+      ThrowInvalid("axis ", Quoted(options.tensor_axis),
+                   " can't be the tensor axis and fully sharded too");
     }
     if (tensor || !fully_sharded.empty()) return;
     for (int axis = 0; axis < mesh.ndim(); ++axis) {
@@ -31,9 +31,9 @@ struct AxisRoles {
       } else if (role == AxisRole::kTensor || (!role && mesh.ndim() == 1)) {
         tensor = axis;
       } else {
-        throw Error(Invalid("axis ", Quoted(mesh.names()[axis]),
-                            " is not tp, fsdp, dp or replica; rename it, or say what the axes do "
-                            "in ParallelOptions"));
+        ThrowInvalid("axis ", Quoted(mesh.names()[axis]),
+                     " is not tp, fsdp, dp or replica; rename it, or say what the axes do "
+                     "in ParallelOptions");
       }
     }
   }
@@ -65,10 +65,9 @@ Effects EffectsOf(Module& root, const ParallelPlan& plan, const TensorAxis& axis
     if (effects.size() > before) continue;
     std::vector<std::string> names;
     for (const auto& [path, module] : absl::MakeSpan(modules).subspan(1, 8)) names.push_back(path);
-    throw Error(
-        Invalid("the pattern ", Quoted(pattern),
-                " matches no module; * stays within one part of a name, and ** doesn't. Modules: ",
-                absl::StrJoin(names, ", "), modules.size() > 9 ? ", ..." : ""));
+    ThrowInvalid("the pattern ", Quoted(pattern),
+                 " matches no module; * stays within one part of a name, and ** doesn't. Modules: ",
+                 absl::StrJoin(names, ", "), modules.size() > 9 ? ", ..." : "");
   }
   return effects;
 }
@@ -78,8 +77,8 @@ Placement PlacementOf(const Parameter& parameter,
   const auto [first, end] = asked.equal_range(&parameter);
   for (auto other = first; other != end; ++other) {
     if (other->second == first->second) continue;
-    throw Error(Invalid("one style places it as ", ToString(first->second), " and another as ",
-                        ToString(other->second)));
+    ThrowInvalid("one style places it as ", ToString(first->second), " and another as ",
+                 ToString(other->second));
   }
   return first == end ? Replicate{} : first->second;
 }
@@ -148,10 +147,7 @@ Layout TensorAxis::LayoutFor(const DTensor& x, Placement placement) const {
 
 DTensor TensorAxis::Move(const DTensor& x, const Placement& placement) const {
   const Layout layout = LayoutFor(x, placement);
-  if (layout == x.layout()) return x;
-  absl::StatusOr<DTensor> moved = x.Redistribute(layout);
-  OrThrow(InOperation(moved.status()));
-  return *std::move(moved);
+  return layout == x.layout() ? x : OrThrow(InOperation(x.Redistribute(layout)));
 }
 
 void Parallelize(Module& module, const DeviceMesh& mesh, const ParallelPlan& plan,
@@ -168,7 +164,7 @@ void Parallelize(Module& module, const DeviceMesh& mesh, const ParallelPlan& pla
   for (const auto& [name, parameter] : parameters) {
     try {
       if (parameter->layout())
-        throw Error(Invalid("it has a layout already; give one call the whole mesh and plan"));
+        ThrowInvalid("it has a layout already; give one call the whole mesh and plan");
       layouts.push_back(LayoutsOf(*parameter, PlacementOf(*parameter, asked), mesh, roles));
     } catch (const Error& error) {
       throw Error(WithContext(error.status(), Quoted(name)));

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "dtensor/base/hash.h"
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/base/text.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/dtensor/internal/graph.h"
@@ -104,13 +105,10 @@ void Parameter::ZeroGrad() {
 }
 
 void Parameter::SetDType(DType dtype) {
-  if (dtype != DType::kF32 && dtype != DType::kBF16 && dtype != DType::kF16) {
-    throw Error(Invalid("a parameter is f32, bf16 or f16, not ", ToString(dtype)));
-  }
+  if (dtype != DType::kF32 && dtype != DType::kBF16 && dtype != DType::kF16)
+    ThrowInvalid("a parameter is f32, bf16 or f16, not ", ToString(dtype));
   dtype_ = dtype;
-  if (value_)
-    Adopt(
-        autograd::Access::Make(world_, value_->bound_layout(), math::Cast(value_->local(), dtype)));
+  if (value_) Adopt(autograd::Access::Like(*value_, math::Cast(value_->local(), dtype)));
 }
 
 void Parameter::SetTrainable(bool is_trainable) {
@@ -121,8 +119,7 @@ void Parameter::SetTrainable(bool is_trainable) {
 void Parameter::SetLayout(const Layout& stored, const std::optional<Layout>& used, bool regathers) {
   for (const Layout& layout : {stored, used.value_or(stored)}) {
     OrThrow(BoundLayout::Create(layout, shape_).status());
-    if (layout.reduction())
-      throw Error(Invalid("a parameter can't be Partial, as in ", layout.ToString()));
+    if (layout.reduction()) ThrowInvalid("a parameter can't be Partial, as in ", layout.ToString());
   }
   label_ = NewLabel(world_, name_, stored);
   if (value_) {
@@ -142,9 +139,7 @@ void Parameter::SetLayout(const Layout& stored, const std::optional<Layout>& use
 void Parameter::PrepareForMesh(const std::vector<NamedParameter>& parameters,
                                const DeviceMesh& mesh) {
   if (parameters.empty()) return;
-  std::vector<uint64_t> seeds;
-  seeds.reserve(parameters.size());
-  for (const NamedParameter& named : parameters) seeds.push_back(named.parameter->stream_.seed);
+  auto seeds = VectorOf(parameters, [](auto& named) { return named.parameter->stream_.seed; });
   TakeFirstRanksSeeds(parameters[0].parameter->world_, mesh, absl::MakeSpan(seeds));
   for (size_t i = 0; i < parameters.size(); ++i) {
     parameters[i].parameter->name_ = parameters[i].name;

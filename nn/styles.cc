@@ -47,8 +47,7 @@ StyleEffects EffectsOfCut(std::string_view style, const LayerCut& cut, const Ten
 
 Embedding& AsEmbedding(Module& module, std::string_view style) {
   if (auto* embedding = dynamic_cast<Embedding*>(&module)) return *embedding;
-  throw Error(
-      Invalid(style, " is for a Linear or an Embedding, and this is a ", module.type_name()));
+  ThrowInvalid(style, " is for a Linear or an Embedding, and this is a ", module.type_name());
 }
 
 template <typename PrepareStyle>

@@ -1,11 +1,11 @@
 #include "dtensor/placement/layout.h"
 
 #include <algorithm>
-#include <numeric>
 #include <ostream>
 
 #include "absl/strings/str_join.h"
 #include "dtensor/base/hash.h"
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/placement/internal/cut.h"
@@ -20,20 +20,6 @@ struct Layout::Data {
 };
 
 namespace {
-
-std::vector<int> MeshOrder(const DeviceMesh& mesh) {
-  std::vector<int> order(mesh.ndim());
-  std::iota(order.begin(), order.end(), 0);
-  return order;
-}
-
-std::vector<int> PartialAxes(const Layout& layout) {
-  std::vector<int> axes;
-  for (int axis = 0; layout.mesh_spec() != nullptr && axis < layout.mesh().ndim(); ++axis) {
-    if (std::holds_alternative<Partial>(layout.mesh_spec()->placements[axis])) axes.push_back(axis);
-  }
-  return axes;
-}
 
 absl::StatusOr<DeviceMesh> LineOf(std::vector<int> ranks) {
   DT_RETURN_IF_ERROR(CheckRanks(ranks));
@@ -51,7 +37,7 @@ absl::StatusOr<DeviceMesh> Check(const MeshSpec& spec, Hasher& hasher) {
                    Counted(std::ssize(spec.placements), "placement"),
                    "; give one per axis, with R for an axis that replicates");
   }
-  if (!std::ranges::is_permutation(spec.order, MeshOrder(mesh))) {
+  if (!std::ranges::is_permutation(spec.order, Indices(mesh.ndim()))) {
     return Invalid("the cut order must name each of the axes ", absl::StrJoin(mesh.names(), ", "),
                    " once");
   }
@@ -117,7 +103,7 @@ absl::StatusOr<DeviceMesh> Check(const FlatSpec& spec, Hasher& hasher) {
 
 absl::StatusOr<Layout> Layout::Create(DeviceMesh mesh, std::vector<Placement> placements,
                                       const std::vector<std::string>& order) {
-  std::vector<int> axes = order.empty() ? MeshOrder(mesh) : std::vector<int>();
+  std::vector<int> axes = order.empty() ? Indices(mesh.ndim()) : std::vector<int>();
   for (const std::string& name : order) {
     DT_ASSIGN_OR_RETURN(axes.emplace_back(), WithContext(mesh.FindAxis(name), "cut order"));
   }
@@ -168,16 +154,14 @@ std::optional<Reduction> Layout::reduction() const {
 }
 
 std::vector<std::string> Layout::partial_axes() const {
-  std::vector<std::string> names;
-  for (const int axis : PartialAxes(*this)) names.push_back(mesh().names()[axis]);
-  return names;
+  return VectorOf(AxesOf<Partial>(), [&](int axis) { return mesh().names()[axis]; });
 }
 
 int Layout::AddendOf(int rank) const {
   const std::optional<Dims> coordinates = mesh().CoordinatesOf(rank);
   if (!coordinates) return 0;
   int64_t addend = 0;
-  for (const int axis : PartialAxes(*this)) {
+  for (const int axis : AxesOf<Partial>()) {
     addend = addend * mesh().shape()[axis] + (*coordinates)[axis];
   }
   return static_cast<int>(addend);

@@ -83,6 +83,15 @@ class Layout {
   std::optional<Reduction> reduction() const;
   // The names of its Partial axes.
   std::vector<std::string> partial_axes() const;
+  // The axes whose placement is a `Kind`: Shard, Replicate or Partial. A sharding spec has none.
+  template <typename Kind>
+  std::vector<int> AxesOf() const {
+    std::vector<int> axes;
+    for (int axis = 0; mesh_spec() != nullptr && axis < mesh().ndim(); ++axis) {
+      if (std::holds_alternative<Kind>(mesh_spec()->placements[axis])) axes.push_back(axis);
+    }
+    return axes;
+  }
   // Which addend `rank` holds: its row-major position along the Partial axes, or else 0.
   int AddendOf(int rank) const;
   int addend_count() const;

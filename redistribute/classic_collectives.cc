@@ -61,8 +61,7 @@ absl::StatusOr<std::shared_ptr<const PreparedExchange>> PointToPoint(
   const auto describe = [&](std::string_view verb, const Tensor& tensor, std::string_view way,
                             int peer) {
     absl::StrAppend(&exchange.description, exchange.description.empty() ? "" : " and ", verb,
-                    " of ", ToString(tensor.dtype()), "[", ShapeToString(tensor.shape()), "] ", way,
-                    " rank ", peer);
+                    " of ", TypeToString(tensor.dtype(), tensor.shape()), " ", way, " rank ", peer);
   };
   for (const Tensor& output : outputs) {
     describe("receive", output, "from", from);
@@ -221,8 +220,8 @@ Prepared PrepareAllToAll(World& world, GroupView group, absl::Span<const Tensor>
     for (int member = 0; member < call.size(); ++member) {
       const Tensor &input = inputs[member], &output = outputs[member];
       absl::StrAppend(&exchange.description, member == 0 ? ", sending " : ", ",
-                      ToString(input.dtype()), "[", ShapeToString(input.shape()), "] for ",
-                      ToString(output.dtype()), "[", ShapeToString(output.shape()), "]");
+                      TypeToString(input.dtype(), input.shape()), " for ",
+                      TypeToString(output.dtype(), output.shape()));
       exchange.inputs.push_back({input.dtype(), input.shape()});
       exchange.outputs.push_back({output.dtype(), output.shape()});
       const Exchange::Region part{{Exchange::SlotId::kInput, member}, Box::Whole(input.shape())};
@@ -263,47 +262,42 @@ Prepared PrepareBarrier(World& world, GroupView group) {
 
 }  // namespace
 
-using group_call::RunInPlace, group_call::RunInto, group_call::RunToNewTensor, group_call::Start;
-
 absl::StatusOr<Tensor> AllGather(World& world, GroupView group, const Tensor& input, int dim,
                                  absl::Span<const int64_t> sizes) {
-  return RunToNewTensor(world, PrepareAllGather(world, group, input, dim, sizes), group, input);
+  return PrepareAllGather(world, group, input, dim, sizes).RunToNewTensor(input);
 }
 
 absl::StatusOr<Tensor> ReduceScatter(World& world, GroupView group, const Tensor& input,
                                      Reduction reduction, int dim,
                                      absl::Span<const int64_t> sizes) {
-  return RunToNewTensor(world, PrepareReduceScatter(world, group, input, reduction, dim, sizes),
-                        group, input);
+  return PrepareReduceScatter(world, group, input, reduction, dim, sizes).RunToNewTensor(input);
 }
 
 absl::StatusOr<Tensor> AllReduce(World& world, GroupView group, const Tensor& input,
                                  Reduction reduction) {
-  return RunToNewTensor(world, PrepareAllReduce(world, group, input, reduction, false), group,
-                        input);
+  return PrepareAllReduce(world, group, input, reduction, false).RunToNewTensor(input);
 }
 
 absl::Status AllReduceInPlace(World& world, GroupView group, const Tensor& tensor,
                               Reduction reduction) {
-  return RunInPlace(world, PrepareAllReduce(world, group, tensor, reduction, true), group, tensor);
+  return PrepareAllReduce(world, group, tensor, reduction, true).RunInPlace(tensor);
 }
 
 absl::StatusOr<Tensor> AllToAllSingle(World& world, GroupView group, const Tensor& input,
                                       absl::Span<const int64_t> input_split_sizes,
                                       absl::Span<const int64_t> output_split_sizes) {
-  return RunToNewTensor(
-      world, PrepareAllToAllSingle(world, group, input, input_split_sizes, output_split_sizes),
-      group, input);
+  return PrepareAllToAllSingle(world, group, input, input_split_sizes, output_split_sizes)
+      .RunToNewTensor(input);
 }
 
 absl::Status AllToAll(World& world, GroupView group, absl::Span<const Tensor> inputs,
                       absl::Span<const Tensor> outputs) {
-  DT_ASSIGN_OR_RETURN(const auto* prepared, PrepareAllToAll(world, group, inputs, outputs));
+  DT_ASSIGN_OR_RETURN(const auto* prepared, PrepareAllToAll(world, group, inputs, outputs).found);
   return world.communicator().Run(**prepared, inputs, outputs);
 }
 
 absl::Status Broadcast(World& world, GroupView group, const Tensor& tensor, int root) {
-  return RunInPlace(world, PrepareBroadcast(world, group, tensor, root), group, tensor);
+  return PrepareBroadcast(world, group, tensor, root).RunInPlace(tensor);
 }
 
 absl::Status Send(World& world, const Tensor& input, int peer) {
@@ -320,67 +314,63 @@ absl::Status SendReceive(World& world, const Tensor& input, int to, const Tensor
 }
 
 absl::Status Barrier(World& world, GroupView group) {
-  return RunInPlace(world, PrepareBarrier(world, group), group, Tensor());
+  return PrepareBarrier(world, group).RunInPlace(Tensor());
 }
 
 absl::Status AllGatherInto(World& world, GroupView group, const Tensor& input, const Tensor& output,
                            int dim, absl::Span<const int64_t> sizes) {
-  return RunInto(world, PrepareAllGather(world, group, input, dim, sizes), input, output);
+  return PrepareAllGather(world, group, input, dim, sizes).RunInto(input, output);
 }
 
 absl::Status ReduceScatterInto(World& world, GroupView group, const Tensor& input,
                                const Tensor& output, Reduction reduction, int dim,
                                absl::Span<const int64_t> sizes) {
-  return RunInto(world, PrepareReduceScatter(world, group, input, reduction, dim, sizes), input,
-                 output);
+  return PrepareReduceScatter(world, group, input, reduction, dim, sizes).RunInto(input, output);
 }
 
 absl::Status AllToAllSingleInto(World& world, GroupView group, const Tensor& input,
                                 const Tensor& output, absl::Span<const int64_t> input_split_sizes,
                                 absl::Span<const int64_t> output_split_sizes) {
-  return RunInto(world,
-                 PrepareAllToAllSingle(world, group, input, input_split_sizes, output_split_sizes),
-                 input, output);
+  return PrepareAllToAllSingle(world, group, input, input_split_sizes, output_split_sizes)
+      .RunInto(input, output);
 }
 
 Handle AllGatherAsync(World& world, GroupView group, const Tensor& input, const Tensor& output,
                       int dim, absl::Span<const int64_t> sizes) {
-  return Start(world, PrepareAllGather(world, group, input, dim, sizes), input, output);
+  return PrepareAllGather(world, group, input, dim, sizes).Start(input, output);
 }
 
 Handle ReduceScatterAsync(World& world, GroupView group, const Tensor& input, const Tensor& output,
                           Reduction reduction, int dim, absl::Span<const int64_t> sizes) {
-  return Start(world, PrepareReduceScatter(world, group, input, reduction, dim, sizes), input,
-               output);
+  return PrepareReduceScatter(world, group, input, reduction, dim, sizes).Start(input, output);
 }
 
 Handle AllReduceAsync(World& world, GroupView group, const Tensor& input, const Tensor& output,
                       Reduction reduction) {
-  return Start(world, PrepareAllReduce(world, group, input, reduction, false), input, output);
+  return PrepareAllReduce(world, group, input, reduction, false).Start(input, output);
 }
 
 Handle AllReduceInPlaceAsync(World& world, GroupView group, const Tensor& tensor,
                              Reduction reduction) {
-  return Start(world, PrepareAllReduce(world, group, tensor, reduction, true), tensor, tensor);
+  return PrepareAllReduce(world, group, tensor, reduction, true).Start(tensor, tensor);
 }
 
 Handle AllToAllSingleAsync(World& world, GroupView group, const Tensor& input, const Tensor& output,
                            absl::Span<const int64_t> input_split_sizes,
                            absl::Span<const int64_t> output_split_sizes) {
-  return Start(world,
-               PrepareAllToAllSingle(world, group, input, input_split_sizes, output_split_sizes),
-               input, output);
+  return PrepareAllToAllSingle(world, group, input, input_split_sizes, output_split_sizes)
+      .Start(input, output);
 }
 
 Handle AllToAllAsync(World& world, GroupView group, std::vector<Tensor> inputs,
                      std::vector<Tensor> outputs) {
-  const Prepared prepared = PrepareAllToAll(world, group, inputs, outputs);
+  const auto prepared = PrepareAllToAll(world, group, inputs, outputs).found;
   if (!prepared.ok()) return Handle(prepared.status());
   return world.communicator().Start(**prepared, std::move(inputs), std::move(outputs));
 }
 
 Handle BroadcastAsync(World& world, GroupView group, const Tensor& tensor, int root) {
-  return Start(world, PrepareBroadcast(world, group, tensor, root), tensor, tensor);
+  return PrepareBroadcast(world, group, tensor, root).Start(tensor, tensor);
 }
 
 Handle SendAsync(World& world, const Tensor& input, int peer) {
@@ -396,7 +386,7 @@ Handle SendReceiveAsync(World& world, const Tensor& input, int to, const Tensor&
 }
 
 Handle BarrierAsync(World& world, GroupView group) {
-  return Start(world, PrepareBarrier(world, group), Tensor(), Tensor());
+  return PrepareBarrier(world, group).Start(Tensor(), Tensor());
 }
 
 }  // namespace dtensor

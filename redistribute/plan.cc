@@ -4,26 +4,9 @@
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/redistribute/internal/transfer_lists.h"
+#include "dtensor/redistribute/internal/problem.h"
 
 namespace dtensor {
-namespace {
-
-int64_t DivideRoundingUp(int64_t a, int64_t b) { return a / b + (a % b != 0 ? 1 : 0); }
-
-// Appends (tile of `own`, tile of `other`) for the cells of the pieces that `rank` has in `layout`.
-template <typename Add>
-void ForEachCellOf(const BoundLayout& layout, int rank, const Side& own, const Side& other,
-                   Add add) {
-  for (const Piece& piece : layout.Pieces(rank)) {
-    own.tiles().ForEachOverlap(piece.box, [&](int own_tile, int64_t) {
-      other.tiles().ForEachOverlap(own.tiles().box(own_tile),
-                                   [&](int other_tile, int64_t) { add(own_tile, other_tile); });
-    });
-  }
-}
-
-}  // namespace
 
 absl::Status CheckDType(const BoundLayout& layout, DType dtype) {
   DT_RETURN_IF_ERROR(CheckShape(layout.shape(), dtype));
@@ -82,8 +65,8 @@ Plan::Plan(BoundLayout from, BoundLayout to, DType dtype, const PlanOptions& opt
       dtype_(dtype),
       options_(options),
       problem_(std::make_shared<const Problem>(from_, to_, dtype, options)),
-      rounds_(std::max<int64_t>(1, DivideRoundingUp(problem_->scratch_bound * SizeOf(dtype),
-                                                    options.memory_budget / 2))) {}
+      rounds_(std::max<int64_t>(
+          1, CeilDiv(problem_->scratch_bound * SizeOf(dtype), options.memory_budget / 2))) {}
 
 int Plan::world_size() const {
   return 1 +
@@ -95,30 +78,12 @@ int Plan::addend_count() const { return problem_->source.addend_count(); }
 std::optional<Reduction> Plan::identity_fill() const { return problem_->identity_fill; }
 
 int64_t Plan::scratch_bytes_per_round() const {
-  return DivideRoundingUp(problem_->scratch_bound, rounds_) * SizeOf(dtype_);
+  return CeilDiv(problem_->scratch_bound, rounds_) * SizeOf(dtype_);
 }
 
 std::vector<Transfer> Plan::TransfersOf(int rank) const { return Share(rank, 0, 1); }
 std::vector<Transfer> Plan::TransfersOf(int rank, int64_t round) const {
   return Share(rank, round, rounds_);
-}
-
-std::vector<Transfer> Plan::Share(int rank, int64_t round, int64_t rounds) const {
-  const Side& source = problem_->source;
-  const Side& target = problem_->target;
-  std::vector<std::pair<int, int>> cells;
-  ForEachCellOf(from_, rank, source, target,
-                [&](int own, int other) { cells.emplace_back(own, other); });
-  ForEachCellOf(to_, rank, target, source,
-                [&](int own, int other) { cells.emplace_back(other, own); });
-  if (cells.empty()) return {};
-  std::ranges::stable_sort(cells);  // A merge sort, which suits lists that are sorted in runs.
-  cells.erase(std::ranges::unique(cells).begin(), cells.end());
-  return ListShare(*problem_, cells, rank, round, rounds);
-}
-
-void Plan::ForEachTransfer(absl::FunctionRef<void(const Transfer&)> visit) const {
-  ListWholePlan(*problem_, visit);
 }
 
 }  // namespace dtensor

@@ -3,8 +3,6 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -79,6 +77,7 @@ class Plan {
  private:
   Plan(BoundLayout from, BoundLayout to, DType dtype, const PlanOptions& options);
 
+  // Of every reduction, and of its way onward, it lists only the part for this round.
   std::vector<Transfer> Share(int rank, int64_t round, int64_t rounds) const;
 
   BoundLayout from_;

@@ -14,9 +14,7 @@ namespace {
 absl::StatusOr<PlanOptions> ReadOptions(const JsonValue& json) {
   DT_RETURN_IF_ERROR(json.CheckKeys({"memory", "ranks_per_host", "hosts"}));
   PlanOptions options;
-  if (const auto memory = json.Find("memory")) {
-    DT_ASSIGN_OR_RETURN(options.memory_budget, memory->AsInteger());
-  }
+  DT_RETURN_IF_ERROR(json.ReadIfPresent("memory", options.memory_budget, &JsonValue::AsInteger));
   if (const auto count = json.Find("ranks_per_host")) {
     if (json.Find("hosts")) {
       return json.Fail("ranks_per_host and hosts say the same thing; keep one");
@@ -54,17 +52,13 @@ absl::StatusOr<PlanFile> PlanFile::Parse(std::string_view text) {
                                            "staging_bytes", "estimated_seconds"}));
   }
   PlanFile file;
-  if (const auto options = json.Find("options")) {
-    DT_ASSIGN_OR_RETURN(file.options, ReadOptions(*options));
-  }
+  DT_RETURN_IF_ERROR(json.ReadIfPresent("options", file.options, ReadOptions));
   if (const auto transforms = json.Find("transforms")) {
     DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> steps, transforms->AsList());
     for (const JsonValue& step : steps) file.transforms.push_back(step.ToText());
   }
   std::optional<int> rank;
-  if (const auto stated = json.Find("rank")) {
-    DT_ASSIGN_OR_RETURN(rank, stated->AsInt());
-  }
+  DT_RETURN_IF_ERROR(json.ReadIfPresent("rank", rank, &JsonValue::AsInt));
   DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> tensors, json["tensors"].AsList());
   BatchPlanner planner(file.options);
   std::set<std::string> names;

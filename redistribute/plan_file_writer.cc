@@ -7,35 +7,31 @@ namespace dtensor {
 namespace {
 
 void WriteSummary(const PlanSummary& summary, JsonWriter& json) {
-  json.BeginObject(JsonWriter::kLinePerItem).Key("bytes_received").Integer(summary.bytes_received);
+  json.BeginObject(JsonWriter::kLinePerItem).Field("bytes_received", summary.bytes_received);
   json.Key("lower_bound");
   summary.lower_bound ? json.Integer(*summary.lower_bound) : json.Null();
-  json.Key("cross_host_bytes").Integer(summary.cross_host_bytes);
-  json.Key("max_rank_bytes_sent").Integer(summary.max_rank_bytes_sent);
-  json.Key("max_rank_bytes_received").Integer(summary.max_rank_bytes_received);
-  json.Key("staging_bytes").Integer(summary.staging_bytes);
-  json.Key("estimated_seconds").Number(summary.estimated_seconds).End();
+  json.Field("cross_host_bytes", summary.cross_host_bytes);
+  json.Field("max_rank_bytes_sent", summary.max_rank_bytes_sent);
+  json.Field("max_rank_bytes_received", summary.max_rank_bytes_received);
+  json.Field("staging_bytes", summary.staging_bytes);
+  json.Field("estimated_seconds", summary.estimated_seconds).End();
 }
 
 void WriteOptionsOf(const PlanOptions& options, JsonWriter& json) {
-  json.BeginObject().Key("memory").Integer(options.memory_budget);
+  json.BeginObject().Field("memory", options.memory_budget);
   if (options.hosts.ranks_per_host() > 0) {
-    json.Key("ranks_per_host").Integer(options.hosts.ranks_per_host());
+    json.Field("ranks_per_host", options.hosts.ranks_per_host());
   }
-  if (!options.hosts.list().empty()) json.Key("hosts").Integers(options.hosts.list());
+  if (!options.hosts.list().empty()) json.Field("hosts", options.hosts.list());
   json.End();
 }
 
 void WriteTransfers(const Plan& plan, const Step& step, JsonWriter& json) {
   json.BeginList(JsonWriter::kLinePerItem);
   ForEachTransferOfStep(plan, step, [&](const Transfer& transfer) {
-    json.BeginObject()
-        .Key("from_rank")
-        .Integer(transfer.from_rank)
-        .Key("to_rank")
-        .Integer(transfer.to_rank);
+    json.BeginObject().Field("from_rank", transfer.from_rank).Field("to_rank", transfer.to_rank);
     WriteBox(transfer.box, json);
-    if (transfer.reduces()) json.Key("reduce").String(ToString(*plan.from().layout().reduction()));
+    if (transfer.reduces()) json.Field("reduce", ToString(*plan.from().layout().reduction()));
     json.End();
   });
   json.End();
@@ -50,7 +46,7 @@ void WriteValueRegions(const Plan& plan, JsonWriter& json) {
         (transfer.reduces() && transfer.from_rank != transfer.to_rank)) {
       return;
     }
-    WriteBox(transfer.box, json.BeginObject().Key("rank").Integer(transfer.to_rank));
+    WriteBox(transfer.box, json.BeginObject().Field("rank", transfer.to_rank));
     json.End();
   });
   json.End();
@@ -62,18 +58,14 @@ void WriteSteps(const Plan& plan, const std::vector<Step>& steps,
       options.rank ? plan.TransfersOf(*options.rank) : std::vector<Transfer>();
   json.BeginList(JsonWriter::kLinePerItem);
   for (const Step& step : steps) {
-    json.BeginObject().Key("op").String(ToString(step.op));
-    if (!step.axes.empty()) json.Key("axes").Strings(step.axes);
-    json.Key("bytes_received")
-        .Integer(step.bytes_received)
-        .Key("cross_host_bytes")
-        .Integer(step.cross_host_bytes);
+    json.BeginObject().Field("op", ToString(step.op));
+    if (!step.axes.empty()) json.Field("axes", step.axes);
+    json.Field("bytes_received", step.bytes_received)
+        .Field("cross_host_bytes", step.cross_host_bytes);
     if (options.rank && step.op == Step::Op::kAllToAllSingle) {
       const SplitSizes sizes = SplitSizesOf(share, step, *options.rank, world_size);
-      json.Key("input_split_sizes")
-          .Integers(sizes.input_split_sizes)
-          .Key("output_split_sizes")
-          .Integers(sizes.output_split_sizes);
+      json.Field("input_split_sizes", sizes.input_split_sizes)
+          .Field("output_split_sizes", sizes.output_split_sizes);
     }
     if (options.transfers) WriteTransfers(plan, step, json.Key("transfers"));
     json.End();
@@ -87,26 +79,26 @@ void PlanFile::Write(const PlanReport& report, const WriteOptions& write_options
                      std::ostream& out) const {
   const int ranks = write_options.rank ? world_size() : 0;
   JsonWriter json(out);
-  json.BeginObject(JsonWriter::kLinePerItem).Key("version").Integer(kVersion);
+  json.BeginObject(JsonWriter::kLinePerItem).Field("version", kVersion);
   WriteSummary(report.summary, json.Key("summary"));
   WriteOptionsOf(options, json.Key("options"));
-  if (write_options.rank) json.Key("rank").Integer(*write_options.rank);
+  if (write_options.rank) json.Field("rank", *write_options.rank);
   if (!transforms.empty()) json.Key("transforms").Verbatim(transforms);
   json.Key("tensors").BeginList(JsonWriter::kLinePerItem);
   for (size_t i = 0; i < plans.size(); ++i) {
     const Plan& plan = plans[i];
-    json.BeginObject(JsonWriter::kLinePerItem).Key("name").String(names[i]);
-    json.Key("shape").Integers(plan.from().shape()).Key("dtype").String(ToString(plan.dtype()));
+    json.BeginObject(JsonWriter::kLinePerItem).Field("name", names[i]);
+    json.Field("shape", plan.from().shape()).Field("dtype", ToString(plan.dtype()));
     WriteLayout(plan.from().layout(), json.Key("from"));
     WriteLayout(plan.to().layout(), json.Key("to"));
-    if (plan.addend_count() > 1) json.Key("addends").Integer(plan.addend_count());
-    if (plan.rounds() > 1) json.Key("rounds").Integer(plan.rounds());
+    if (plan.addend_count() > 1) json.Field("addends", plan.addend_count());
+    if (plan.rounds() > 1) json.Field("rounds", plan.rounds());
     if (write_options.transfers) {
       WritePieces(plan.from(), json.Key("from_pieces"));
       WritePieces(plan.to(), json.Key("to_pieces"));
       if (plan.identity_fill()) {
         WriteValueRegions(
-            plan, json.Key("identity_of").String(ToString(*plan.identity_fill())).Key("to_values"));
+            plan, json.Field("identity_of", ToString(*plan.identity_fill())).Key("to_values"));
       }
     }
     WriteSteps(plan, report.steps[i], write_options, ranks, json.Key("steps"));

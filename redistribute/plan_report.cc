@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/str_join.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/redistribute/batch.h"
@@ -76,10 +77,9 @@ class StepNamer {
     if (step.first_stage < Stage::kFirstCopy) {
       step.op = Step::Op::kReduceScatter;
       const Layout& from = plan_.from().layout();
-      for (const std::string& name : from.partial_axes()) {
-        const int axis = *from.mesh().FindAxis(name);
-        if (from.mesh().shape()[axis] > 1 && !Has(pattern_.kept_partial, axis)) {
-          step.axes.push_back(name);
+      for (const int axis : from.AxesOf<Partial>()) {
+        if (from.mesh().shape()[axis] > 1 && !absl::c_contains(pattern_.kept_partial, axis)) {
+          step.axes.push_back(from.mesh().names()[axis]);
         }
       }
       return;
@@ -103,9 +103,9 @@ class StepNamer {
         const bool is_kept_shard =
             std::holds_alternative<Shard>(pattern_.from->placements[axis]) &&
             std::get<Shard>(pattern_.from->placements[axis]).repeat.empty() &&
-            !Has(pattern_.changed, axis);
+            !absl::c_contains(pattern_.changed, axis);
         if (pattern_.from->mesh.shape()[axis] > 1 && !is_kept_shard &&
-            !Has(pattern_.kept_partial, axis)) {
+            !absl::c_contains(pattern_.kept_partial, axis)) {
           axes.push_back(axis);
         }
       }
@@ -127,10 +127,6 @@ class StepNamer {
     });
   }
 
-  static bool Has(const std::vector<int>& axes, int axis) {
-    return std::ranges::find(axes, axis) != axes.end();
-  }
-
   void Label(Step& step, Step::Op op, const std::vector<int>& axes) const {
     step.op = op;
     for (const int axis : axes) step.axes.push_back(pattern_.from->mesh.names()[axis]);
@@ -143,9 +139,11 @@ class StepNamer {
     std::vector<std::string> placements;
     for (int axis = 0; axis < from.mesh.ndim(); ++axis) {
       const bool stays = std::holds_alternative<Shard>(from.placements[axis]) ||
-                         from.mesh.shape()[axis] == 1 || Has(pattern_.kept_partial, axis);
-      const bool is_final = pattern_.is_regular && problem_.has_one_host &&
-                            (Has(pattern_.scattered, axis) || Has(pattern_.sliced, axis));
+                         from.mesh.shape()[axis] == 1 ||
+                         absl::c_contains(pattern_.kept_partial, axis);
+      const bool is_final =
+          pattern_.is_regular && problem_.has_one_host &&
+          (absl::c_contains(pattern_.scattered, axis) || absl::c_contains(pattern_.sliced, axis));
       placements.push_back(stays      ? ToString(from.placements[axis])
                            : is_final ? ToString(pattern_.to->placements[axis])
                                       : "S(*)");

@@ -68,4 +68,9 @@ void ForEachBoxOfRange(const Box& box, Range range, absl::FunctionRef<void(const
   }
 }
 
+void ForEachBlockOf(const Box& box, int64_t most, absl::FunctionRef<void(const Box&)> visit) {
+  for (int64_t begin = 0; begin < box.volume(); begin += most)
+    ForEachBoxOfRange(box, {begin, std::min(begin + most, box.volume())}, visit);
+}
+
 }  // namespace dtensor

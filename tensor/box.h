@@ -60,6 +60,8 @@ struct Range {
   int64_t end = 0;
 };
 
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return a / b + (a % b != 0 ? 1 : 0); }
+
 // Internal. Part `index` of [0, total) cut into `parts` whose sizes differ by at most one, larger
 // first.
 inline Range EvenPart(int64_t total, int64_t parts, int64_t index) {
@@ -72,7 +74,7 @@ inline Range EvenPart(int64_t total, int64_t parts, int64_t index) {
 // Internal. Part `index` of [0, total) cut into ceil-sized chunks, as PyTorch does. The last may be
 // empty.
 inline Range ChunkPart(int64_t total, int64_t parts, int64_t index) {
-  const int64_t size = total / parts + (total % parts != 0 ? 1 : 0);
+  const int64_t size = CeilDiv(total, parts);
   const auto start = [&](int64_t i) { return size != 0 && i > total / size ? total : i * size; };
   return {start(index), start(index + 1)};
 }
@@ -80,6 +82,8 @@ inline Range ChunkPart(int64_t total, int64_t parts, int64_t index) {
 // Internal. Covers the elements of `box` at row-major positions `range` with at most 2 * ndim - 1
 // boxes, in order. Elements 2 to 9 of a 3x4 box are [0:1, 2:4], [1:2, 0:4] and [2:3, 0:2].
 void ForEachBoxOfRange(const Box& box, Range range, absl::FunctionRef<void(const Box&)> visit);
+// The same for all its elements, with at most `most` of them in a box.
+void ForEachBlockOf(const Box& box, int64_t most, absl::FunctionRef<void(const Box&)> visit);
 
 }  // namespace dtensor
 

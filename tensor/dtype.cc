@@ -27,8 +27,6 @@ constexpr std::string_view kNames[][5] = {
 
 std::string_view ToString(DType dtype) { return kNames[static_cast<int>(dtype)][0]; }
 
-std::string_view SafetensorsName(DType dtype) { return kNames[static_cast<int>(dtype)][1]; }
-
 absl::StatusOr<DType> ParseDType(std::string_view name) {
   const std::string_view bare = name.substr(absl::StartsWithIgnoreCase(name, "torch.") ? 6 : 0);
   for (const DType dtype : kAllDTypes) {

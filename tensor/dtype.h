@@ -42,9 +42,6 @@ constexpr bool IsFloating(DType dtype) { return dtype <= DType::kE5M2; }
 // "f32", "bf16", "e4m3" and so on.
 std::string_view ToString(DType dtype);
 
-// "F32", "BF16", "F8_E4M3" and so on.
-std::string_view SafetensorsName(DType dtype);
-
 // Reads our names, PyTorch's ("torch.float32", "half") and safetensors', in any letter case.
 absl::StatusOr<DType> ParseDType(std::string_view name);
 

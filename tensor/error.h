@@ -5,6 +5,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "dtensor/base/status_util.h"
 
 #pragma GCC visibility push(default)
 
@@ -21,6 +22,11 @@ class Error : public std::runtime_error {
  private:
   absl::Status status_;
 };
+
+template <typename... Parts>
+[[noreturn]] void ThrowInvalid(const Parts&... parts) {
+  throw Error(Invalid(parts...));
+}
 
 // Turns a failed status into an Error.
 inline void OrThrow(const absl::Status& status) {

@@ -52,6 +52,10 @@ std::string ShapeToString(DimsView shape) {
   return shape.empty() ? "scalar" : absl::StrJoin(shape, "x");
 }
 
+std::string TypeToString(DType dtype, DimsView shape) {
+  return absl::StrCat(ToString(dtype), "[", ShapeToString(shape), "]");
+}
+
 absl::StatusOr<Shape> ParseShape(std::string_view text) {
   const std::string plain =
       absl::StrReplaceAll(absl::AsciiStrToLower(text), {{"×", "x"}, {"torch.size", ""}});

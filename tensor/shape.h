@@ -50,6 +50,8 @@ absl::StatusOr<int> ResolveDim(int64_t dim, DimsView shape);
 
 // "8x6", or "scalar".
 std::string ShapeToString(DimsView shape);
+// "f32[8x6]".
+std::string TypeToString(DType dtype, DimsView shape);
 
 // Reads "8x6", "8,6", "(8, 6)", "[8, 6]" and "scalar".
 absl::StatusOr<Shape> ParseShape(std::string_view text);

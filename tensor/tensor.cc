@@ -52,13 +52,13 @@ std::optional<Dims> StridesOfView(const Tensor& tensor, DimsView shape) {
 void ExpectSameCount(const Tensor& tensor, DimsView shape) {
   OrThrow(CheckShape(shape, tensor.dtype()));
   if (NumElements(shape) == tensor.num_elements()) return;
-  throw Error(Invalid("can't reshape ", ShapeToString(tensor.shape()), " to ", ShapeToString(shape),
-                      ": their element counts differ"));
+  ThrowInvalid("can't reshape ", ShapeToString(tensor.shape()), " to ", ShapeToString(shape),
+               ": their element counts differ");
 }
 
 void ExpectWritable(const Tensor& tensor) {
   if (!MayOverlapItself(tensor)) return;
-  throw Error(Invalid("can't write to a tensor whose elements share memory; Clone it first"));
+  ThrowInvalid("can't write to a tensor whose elements share memory; Clone it first");
 }
 
 }  // namespace
@@ -128,8 +128,8 @@ Allocator& Tensor::allocator() const {
 Tensor Tensor::Slice(int dim, int64_t begin, int64_t end) const {
   dim = OrThrow(ResolveDim(dim, shape_));
   if (begin < 0 || end < begin || end > shape_[dim]) {
-    throw Error(Invalid("slice ", begin, ":", end, " is outside dim ", dim, " of shape ",
-                        ShapeToString(shape_)));
+    ThrowInvalid("slice ", begin, ":", end, " is outside dim ", dim, " of shape ",
+                 ShapeToString(shape_));
   }
   Box box = Box::Whole(shape_);
   box.offsets[dim] = begin;
@@ -139,9 +139,8 @@ Tensor Tensor::Slice(int dim, int64_t begin, int64_t end) const {
 
 Tensor Tensor::Slice(const Box& box) const {
   if (!box.FitsIn(shape_)) {
-    throw Error(Invalid("offsets ", absl::StrJoin(box.offsets, ","), " and sizes ",
-                        absl::StrJoin(box.sizes, ","), " are outside shape ",
-                        ShapeToString(shape_)));
+    ThrowInvalid("offsets ", absl::StrJoin(box.offsets, ","), " and sizes ",
+                 absl::StrJoin(box.sizes, ","), " are outside shape ", ShapeToString(shape_));
   }
   Tensor view = *this;
   view.shape_ = box.sizes;
@@ -168,10 +167,8 @@ Tensor Tensor::Expand(DimsView shape) const {
   view.strides_.assign(shape.size(), 0);
   const int added = view.ndim() - ndim();
   for (int dim = 0; dim < ndim(); ++dim) {
-    if (added < 0 || (shape_[dim] != 1 && shape_[dim] != shape[added + dim])) {
-      throw Error(
-          Invalid("can't expand shape ", ShapeToString(shape_), " to ", ShapeToString(shape)));
-    }
+    if (added < 0 || (shape_[dim] != 1 && shape_[dim] != shape[added + dim]))
+      ThrowInvalid("can't expand shape ", ShapeToString(shape_), " to ", ShapeToString(shape));
     if (shape_[dim] != 1) view.strides_[added + dim] = strides_[dim];
   }
   return view;
@@ -180,9 +177,8 @@ Tensor Tensor::Expand(DimsView shape) const {
 Tensor Tensor::View(DimsView shape) const {
   ExpectSameCount(*this, shape);
   if (const auto strides = StridesOfView(*this, shape)) return WithStrides(shape, *strides);
-  throw Error(Invalid("the strides ", absl::StrJoin(strides_, ","), " of shape ",
-                      ShapeToString(shape_), " allow no view of shape ", ShapeToString(shape),
-                      "; use Reshape"));
+  ThrowInvalid("the strides ", absl::StrJoin(strides_, ","), " of shape ", ShapeToString(shape_),
+               " allow no view of shape ", ShapeToString(shape), "; use Reshape");
 }
 
 Tensor Tensor::ViewOrCopy(DimsView shape) const {
@@ -231,8 +227,8 @@ Tensor Tensor::Clone(Allocator& allocator) const {
 
 void Tensor::CopyFrom(const Tensor& source) const {
   if (source.shape_ != shape_) {
-    throw Error(Invalid("can't copy shape ", ShapeToString(source.shape_), " into shape ",
-                        ShapeToString(shape_)));
+    ThrowInvalid("can't copy shape ", ShapeToString(source.shape_), " into shape ",
+                 ShapeToString(shape_));
   }
   source.ExpectDType(dtype_);
   ExpectWritable(*this);
@@ -289,14 +285,13 @@ Scalar Tensor::At(DimsView index) const {
 
 void Tensor::ExpectDType(DType dtype) const {
   if (dtype == dtype_) return;
-  throw Error(Invalid("the tensor is ", dtensor::ToString(dtype_), ", not ",
-                      dtensor::ToString(dtype), "; convert it with To"));
+  ThrowInvalid("the tensor is ", dtensor::ToString(dtype_), ", not ", dtensor::ToString(dtype),
+               "; convert it with To");
 }
 
 void Tensor::ExpectElementCount(int64_t count) const {
   if (count == num_elements()) return;
-  throw Error(
-      Invalid("shape ", ShapeToString(shape_), " needs ", num_elements(), " values, not ", count));
+  ThrowInvalid("shape ", ShapeToString(shape_), " needs ", num_elements(), " values, not ", count);
 }
 
 Range AddressRange(const Tensor& tensor) {

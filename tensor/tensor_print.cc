@@ -41,7 +41,7 @@ std::string Tensor::ValuesToString() const {
 }
 
 std::string Tensor::ToString() const {
-  return absl::StrCat(dtensor::ToString(dtype_), "[", ShapeToString(shape_), "]",
+  return absl::StrCat(TypeToString(dtype_, shape_),
                       device().is_cpu() ? "" : " on " + device().ToString(),
                       ndim() > 1 ? "\n" : " ", ValuesToString());
 }

@@ -20,10 +20,8 @@ uint16_t Encode(DType dtype, double value) {
 double Decode(DType dtype, uint16_t bits) { return Scalar::Load(dtype, &bits).ToDouble(); }
 
 TEST(DType, ReadsOurNamesPyTorchsAndSafetensors) {
-  for (const DType dtype : kAllDTypes) {
-    EXPECT_EQ(*ParseDType(ToString(dtype)), dtype);
-    EXPECT_EQ(*ParseDType(SafetensorsName(dtype)), dtype);
-  }
+  for (const DType dtype : kAllDTypes) EXPECT_EQ(*ParseDType(ToString(dtype)), dtype);
+  EXPECT_EQ(*ParseDType("F8_E4M3"), DType::kE4M3);
   EXPECT_EQ(*ParseDType("torch.bfloat16"), DType::kBF16);
   EXPECT_EQ(*ParseDType("float8_e4m3fn"), DType::kE4M3);
   EXPECT_EQ(*ParseDType("Half"), DType::kF16);

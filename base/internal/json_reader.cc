@@ -13,7 +13,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
-#include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 
 namespace dtensor {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,6 +13,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor {
 
@@ -50,13 +52,11 @@ class JsonValue {
   // For example `value.AsListOf(&JsonValue::AsInt)`.
   template <typename T>
   absl::StatusOr<std::vector<T>> AsListOf(absl::StatusOr<T> (JsonValue::*read)() const) const {
-    const absl::StatusOr<std::vector<JsonValue>> items = AsList();
-    if (!items.ok()) return items.status();
+    DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> items, AsList());
     std::vector<T> values;
-    for (const JsonValue& item : *items) {
-      absl::StatusOr<T> value = (item.*read)();
-      if (!value.ok()) return value.status();
-      values.push_back(*std::move(value));
+    for (const JsonValue& item : items) {
+      DT_ASSIGN_OR_RETURN(T value, (item.*read)());
+      values.push_back(std::move(value));
     }
     return values;
   }
@@ -64,6 +64,15 @@ class JsonValue {
   std::optional<JsonValue> Find(std::string_view key) const;
   // If the key is missing, every As... of the result fails and says so.
   JsonValue operator[](std::string_view key) const;
+  // If the key is there, sets `target` to what `read` makes of its value and the `arguments`.
+  template <typename T, typename Read, typename... Arguments>
+  absl::Status ReadIfPresent(std::string_view key, T& target, Read read,
+                             Arguments... arguments) const {
+    if (const std::optional<JsonValue> value = Find(key)) {
+      DT_ASSIGN_OR_RETURN(target, std::invoke(read, *value, arguments...));
+    }
+    return absl::OkStatus();
+  }
   // Fails unless this is an object with only these keys, suggesting the nearest to a stray one.
   absl::Status CheckKeys(absl::Span<const std::string_view> known) const;
   // Fails if this object's "version" is there and is not from 1 to `newest`.

@@ -49,8 +49,7 @@ bool IsWithin(const std::string& path, const std::string& folder) {
 absl::Status CheckSourceIsSafe(const std::string& source, const std::string& destination,
                                const Contents& contents, const std::vector<Companion>& companions) {
   const std::string real = RealPath(destination);
-  std::error_code error;
-  if (std::filesystem::is_directory(source, error) && IsWithin(real, RealPath(source))) {
+  if (IsFolder(source) && IsWithin(real, RealPath(source))) {
     return Invalid(Quoted(destination),
                    " is in the source, which is never written to; name a place outside ",
                    Quoted(source));
@@ -113,8 +112,7 @@ absl::StatusOr<ItemLayouts> LayoutsOfPlan(const PlanFile& plan, const Contents& 
     if (item == nullptr || !item->is_tensor() || item->shape != planned.to().shape() ||
         item->type->dtype != planned.dtype()) {
       return Invalid("the plan has tensor ", Quoted(plan.names[i]), " of ",
-                     ToString(planned.dtype()), "[", ShapeToString(planned.to().shape()),
-                     "], and the checkpoint ",
+                     TypeToString(planned.dtype(), planned.to().shape()), ", and the checkpoint ",
                      item == nullptr ? "doesn't" : "has " + item->Describe(),
                      "; plan again for this checkpoint");
     }

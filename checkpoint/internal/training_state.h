@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string>
-
 #include "dtensor/checkpoint/internal/formats/contents.h"
 #include "dtensor/checkpoint/state_dict.h"
 #include "dtensor/models/internal/leaders.h"

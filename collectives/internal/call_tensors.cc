@@ -16,9 +16,8 @@ absl::Status CheckTensors(absl::Span<const Tensor> tensors,
   for (size_t i = 0; i < slots.size(); ++i) {
     const Tensor& tensor = tensors[i];
     if (tensor.dtype() != slots[i].dtype || tensor.shape() != slots[i].shape) {
-      return Invalid(role, " ", i, " is ", ToString(tensor.dtype()), "[",
-                     ShapeToString(tensor.shape()), "], but must be ", ToString(slots[i].dtype),
-                     "[", ShapeToString(slots[i].shape), "]");
+      return Invalid(role, " ", i, " is ", TypeToString(tensor.dtype(), tensor.shape()),
+                     ", but must be ", TypeToString(slots[i].dtype, slots[i].shape));
     }
     if (!tensor.device().is_cpu() && tensor.device() != device) {
       return Invalid(role, " ", i, " is on ", tensor.device().ToString(),

@@ -67,10 +67,9 @@ int EndOfWaits(int awaited, absl::FunctionRef<int(int)> awaited_by) {
 
 absl::Status StallError(int stalled, int awaited, RankInCall waiting,
                         std::chrono::milliseconds timeout) {
-  return absl::DeadlineExceededError(
-      absl::StrCat("rank ", stalled, " has stalled: rank ", waiting.rank, " waited ",
-                   FormatSeconds(std::chrono::duration<double>(timeout).count()), " for rank ",
-                   awaited, " in ", waiting.call, "; raise the timeout if it is only slow"));
+  return absl::DeadlineExceededError(absl::StrCat(
+      "rank ", stalled, " has stalled: rank ", waiting.rank, " waited ", FormatSeconds(timeout),
+      " for rank ", awaited, " in ", waiting.call, "; raise the timeout if it is only slow"));
 }
 
 }  // namespace dtensor

@@ -13,8 +13,6 @@ constexpr int64_t kAssumedRegions = 8;
 // Past this, the list of rounds would take more memory than it saves.
 constexpr int64_t kMostRounds = 1 << 14;
 
-int64_t CeilDivide(int64_t a, int64_t b) { return a / b + (a % b != 0 ? 1 : 0); }
-
 // `inner` counts from the region's first element.
 Region PartOf(const Region& region, const Box& inner) {
   Region part{region.slot, {region.box.offsets, inner.sizes}, region.strides};
@@ -69,7 +67,7 @@ void FindRepeatedSends(const Exchange::Phase& round, std::vector<Message>& sends
 }  // namespace
 
 int64_t CountRounds(int64_t bytes, int64_t round_bytes) {
-  return std::min(CeilDivide(bytes, round_bytes), kMostRounds);
+  return std::min(CeilDiv(bytes, round_bytes), kMostRounds);
 }
 
 void ForEachBoxOfSlice(const Box& box, int64_t count, int64_t index,
@@ -84,7 +82,7 @@ void ForEachBoxOfSlice(const Box& box, int64_t count, int64_t index,
   }
   // A cut inside a row keeps the alignment of its start.
   const int64_t unit = rows >= kFewestRows * count ? box.volume() / rows : 16;
-  const Range units = EvenPart(CeilDivide(box.volume(), unit), count, index);
+  const Range units = EvenPart(CeilDiv(box.volume(), unit), count, index);
   const Range elements{units.begin * unit, std::min(units.end * unit, box.volume())};
   if (!elements.empty()) ForEachBoxOfRange(box, elements, visit);
 }
@@ -93,10 +91,9 @@ std::vector<Exchange::Phase> CutIntoRounds(const Exchange& exchange, const Excha
                                            int64_t round_bytes) {
   std::vector<Exchange::Phase> rounds(1);
   const auto cut = [&](const Region& region, auto add) {
-    const int64_t count =
-        phase.load_bytes > 0
-            ? CountRounds(phase.load_bytes, round_bytes)
-            : CountRounds(exchange.BytesOf(region), CeilDivide(round_bytes, kAssumedRegions));
+    const int64_t count = phase.load_bytes > 0 ? CountRounds(phase.load_bytes, round_bytes)
+                                               : CountRounds(exchange.BytesOf(region),
+                                                             CeilDiv(round_bytes, kAssumedRegions));
     for (int64_t index = 0; index < count; ++index) {
       ForEachBoxOfSlice(Box::Whole(region.box.sizes), count, index, [&](const Box& inner) {
         if (index >= std::ssize(rounds)) rounds.resize(index + 1);

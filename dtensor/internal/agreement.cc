@@ -1,6 +1,5 @@
 #include "dtensor/dtensor/internal/agreement.h"
 
-#include <algorithm>
 #include <map>
 #include <numeric>
 
@@ -21,16 +20,14 @@ struct Record {
             static_cast<uint64_t>(row[2])};
   }
 
-  absl::StatusOr<Tensor> Encode(World& world) const {
-    absl::StatusOr<Tensor> row = Tensor::Allocate({kLength}, DType::kI64);
-    if (!row.ok()) return world.Poison(row.status());
-    auto* values = row->data<int64_t>();
-    std::fill_n(values, kLength, 0);
-    values[0] = static_cast<int64_t>(type.dtype);
-    values[1] = std::ssize(type.shape);
-    values[2] = static_cast<int64_t>(hash);
-    std::ranges::copy(type.shape, values + 3);
-    return row;
+  absl::StatusOr<Tensor> Encode(World& world) const try {
+    std::vector<int64_t> row = {static_cast<int64_t>(type.dtype), std::ssize(type.shape),
+                                static_cast<int64_t>(hash)};
+    row.insert(row.end(), type.shape.begin(), type.shape.end());
+    row.resize(kLength);
+    return Tensor::FromVector({kLength}, row);
+  } catch (const Error& error) {
+    return world.Poison(error.status());
   }
 
   TensorType type;
@@ -46,22 +43,18 @@ absl::StatusOr<Tensor> GatherToHost(World& world, GroupView group, const Tensor&
   return world.Poison(error.status());
 }
 
-// It doesn't depend on the strides.
+}  // namespace
+
 int64_t Checksum(const Tensor& tensor) {
-  const int64_t block = (1 << 20) / SizeOf(tensor.dtype());
   Hasher hasher;
-  for (int64_t begin = 0; begin < tensor.num_elements(); begin += block) {
-    ForEachBoxOfRange(Box::Whole(tensor.shape()),
-                      {begin, std::min(begin + block, tensor.num_elements())}, [&](const Box& box) {
-                        const Tensor part = tensor.Slice(box).To(Device::Cpu()).Contiguous();
-                        hasher.AddBytes({reinterpret_cast<const char*>(part.bytes()),
-                                         static_cast<size_t>(part.num_bytes())});
-                      });
-  }
+  ForEachBlockOf(
+      Box::Whole(tensor.shape()), (1 << 20) / SizeOf(tensor.dtype()), [&](const Box& box) {
+        const Tensor part = tensor.Slice(box).To(Device::Cpu()).Contiguous();
+        hasher.AddBytes(
+            {reinterpret_cast<const char*>(part.bytes()), static_cast<size_t>(part.num_bytes())});
+      });
   return static_cast<int64_t>(hasher.value());
 }
-
-}  // namespace
 
 absl::StatusOr<TensorType> BroadcastType(World& world, GroupView group, const Tensor& tensor,
                                          int root) {
@@ -70,14 +63,14 @@ absl::StatusOr<TensorType> BroadcastType(World& world, GroupView group, const Te
   return Record::Decode(row.data<int64_t>()).type;
 }
 
-absl::StatusOr<LocalShapes> LocalShapes::Gather(World& world, const Tensor& local,
-                                                const Layout& layout, DimsView global_shape) {
+absl::StatusOr<std::vector<Shape>> GatherLocalShapes(World& world, const Tensor& local,
+                                                     const Layout& layout, DimsView global_shape) {
   DT_RETURN_IF_ERROR(CheckRanksInWorld(layout, world));
   const Record own{{local.dtype(), local.shape()},
                    Hasher().Add(layout.hash()).Add(global_shape).value()};
   DT_ASSIGN_OR_RETURN(const Tensor row, own.Encode(world));
   DT_ASSIGN_OR_RETURN(const Tensor rows, GatherToHost(world, layout.ranks(), row));
-  LocalShapes gathered(layout);
+  std::vector<Shape> shapes;
   const Record first = Record::Decode(rows.data<int64_t>());
   for (int index = 0; index < layout.mesh().size(); ++index) {
     Record record = Record::Decode(rows.data<int64_t>() + index * Record::kLength);
@@ -88,19 +81,12 @@ absl::StatusOr<LocalShapes> LocalShapes::Gather(World& world, const Tensor& loca
     if (record.type.dtype != first.type.dtype) return disagree("dtypes");
     if (record.hash != first.hash) return disagree("layouts or global shapes");
     if (record.type.shape.size() != first.type.shape.size()) return disagree("numbers of dims");
-    gathered.shapes_.push_back(std::move(record.type.shape));
+    shapes.push_back(std::move(record.type.shape));
   }
-  return gathered;
+  return shapes;
 }
 
-absl::Status LocalShapes::CheckAgainst(const BoundLayout& bound) const {
-  for (size_t index = 0; index < shapes_.size(); ++index) {
-    DT_RETURN_IF_ERROR(CheckLocalShape(bound, layout_.ranks()[index], shapes_[index]));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status CheckReplicas(const DTensor& tensor) {
+absl::Status CheckReplicas(const DTensor& tensor) try {
   World& world = tensor.world();
   const std::vector<int>& ranks = tensor.layout().ranks();
   const Tiling tiling = tensor.bound_layout().source().MakeTiling();
@@ -110,21 +96,16 @@ absl::Status CheckReplicas(const DTensor& tensor) {
   // Each rank sends one checksum for each replicated tile that it holds, in the order of tiles.
   std::vector<int64_t> counts(ranks.size());
   std::vector<int64_t> own;
-  Tensor own_checksums;
-  try {
-    for (int tile = 0; tile < tiling.size(); ++tile) {
-      if (tiling.replicas(tile).size() == addends) continue;
-      for (const int index : tiling.replicas(tile)) ++counts[index];
-      for (const Piece& piece : pieces) {
-        if (piece.box.Contains(tiling.box(tile))) {
-          own.push_back(Checksum(tensor.LocalView(piece, tiling.box(tile))));
-        }
+  for (int tile = 0; tile < tiling.size(); ++tile) {
+    if (tiling.replicas(tile).size() == addends) continue;
+    for (const int index : tiling.replicas(tile)) ++counts[index];
+    for (const Piece& piece : pieces) {
+      if (piece.box.Contains(tiling.box(tile))) {
+        own.push_back(Checksum(tensor.LocalView(piece, tiling.box(tile))));
       }
     }
-    own_checksums = Tensor::FromVector({std::ssize(own)}, own);
-  } catch (const Error& error) {
-    return world.Poison(error.status());
   }
+  const Tensor own_checksums = Tensor::FromVector({std::ssize(own)}, own);
   DT_ASSIGN_OR_RETURN(const Tensor checksums, GatherToHost(world, ranks, own_checksums, counts));
 
   std::vector<int64_t> next(ranks.size());
@@ -146,6 +127,8 @@ absl::Status CheckReplicas(const DTensor& tensor) {
     }
   }
   return absl::OkStatus();
+} catch (const Error& error) {
+  return tensor.world().Poison(error.status());
 }
 
 }  // namespace dtensor

@@ -20,26 +20,15 @@ struct TensorType {
 absl::StatusOr<TensorType> BroadcastType(World& world, GroupView group, const Tensor& tensor,
                                          int root);
 
-// The local shape of every rank of a layout.
-class LocalShapes {
- public:
-  // Collective. Fails unless all ranks give the same layout, dtype and `global_shape`.
-  static absl::StatusOr<LocalShapes> Gather(World& world, const Tensor& local, const Layout& layout,
-                                            DimsView global_shape);
-
-  absl::Status CheckAgainst(const BoundLayout& bound) const;
-  // The global shape, and the layout, that give these local shapes.
-  absl::StatusOr<BoundLayout> Infer() const { return InferLayout(layout_, shapes_); }
-
- private:
-  explicit LocalShapes(Layout layout) : layout_(std::move(layout)) {}
-
-  Layout layout_;
-  // By place in the mesh.
-  std::vector<Shape> shapes_;
-};
+// Collective. The local shape of every rank of a layout, by place in the mesh. Fails unless all
+// ranks give the same layout, dtype and `global_shape`.
+absl::StatusOr<std::vector<Shape>> GatherLocalShapes(World& world, const Tensor& local,
+                                                     const Layout& layout, DimsView global_shape);
 
 // Collective. Fails if two ranks that should hold the same bits don't.
 absl::Status CheckReplicas(const DTensor& tensor);
+
+// A hash of the elements' bits, in row-major order. It doesn't depend on the strides.
+int64_t Checksum(const Tensor& tensor);
 
 }  // namespace dtensor

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "dtensor/base/status_util.h"
+#include "dtensor/tensor/error.h"
 
 // What this thread is doing, for traces and errors.
 namespace dtensor {
@@ -34,6 +35,19 @@ inline absl::Status InOperation(const absl::Status& status) {
   return WithContext(status, absl::StrCat(cause.module, has_both ? ": " : "", cause.operation,
                                           cause.is_backward ? ", backward" : ""));
 }
+template <typename T>
+absl::StatusOr<T> InOperation(absl::StatusOr<T> result) {
+  return result.ok() ? std::move(result) : InOperation(result.status());
+}
+
+namespace ops {
+
+template <typename... Parts>
+[[noreturn]] void Fail(const Parts&... parts) {
+  throw Error(InOperation(Invalid(parts...)));
+}
+
+}  // namespace ops
 
 // For the subject of a batch.
 inline void AppendName(std::string& names, std::string_view name) {

@@ -15,8 +15,6 @@ struct CachedScaleLayout {
   BoundLayout scale;
 };
 
-int64_t BlockCount(int64_t length, int64_t block) { return (length + block - 1) / block; }
-
 absl::StatusOr<BoundLayout> FollowingCuts(const BoundLayout& payload, DimsView block,
                                           bool cuts_blocks) {
   const DeviceMesh& mesh = payload.layout().mesh();
@@ -30,7 +28,7 @@ absl::StatusOr<BoundLayout> FollowingCuts(const BoundLayout& payload, DimsView b
       continue;
     Shard shard = *own;
     for (std::vector<int64_t>* lengths : {&shard.sizes, &shard.sections, &shard.unit}) {
-      for (int64_t& length : *lengths) length = BlockCount(length, block[shard.dim]);
+      for (int64_t& length : *lengths) length = CeilDiv(length, block[shard.dim]);
     }
     if (shard.unit == std::vector<int64_t>{1}) shard.unit.clear();
     spec.placements[axis] = shard;
@@ -58,8 +56,7 @@ Box BlocksOf(const Box& box, DimsView block) {
   for (int dim = 0; dim < std::ssize(block); ++dim) {
     const bool is_whole = block[dim] == Float8Scale::kWholeDim;
     blocks.offsets.push_back(is_whole ? 0 : box.offsets[dim] / block[dim]);
-    blocks.sizes.push_back(is_whole ? 1
-                                    : BlockCount(box.end(dim), block[dim]) - blocks.offsets[dim]);
+    blocks.sizes.push_back(is_whole ? 1 : CeilDiv(box.end(dim), block[dim]) - blocks.offsets[dim]);
   }
   return blocks;
 }
@@ -79,7 +76,7 @@ BoundLayout ScaleLayout(World& world, const BoundLayout& payload, DimsView block
 }
 
 const DTensor& DTensor::scale() const {
-  if (!has_scale()) throw Error(Invalid("this tensor has no scale; ToFloat8 makes one that has"));
+  if (!has_scale()) ThrowInvalid("this tensor has no scale; ToFloat8 makes one that has");
   AwaitArrival();
   return float8_->scale;
 }

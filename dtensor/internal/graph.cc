@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 
-#include "dtensor/base/status_util.h"
 #include "dtensor/dtensor/internal/cause.h"
 
 namespace dtensor {
@@ -29,11 +28,9 @@ NoGradScope::~NoGradScope() { is_recording = was_recording_; }
 
 DTensor DTensor::RequireGrad() const {
   if (requires_grad()) return *this;
-  if (!IsFloating(dtype())) {
-    throw Error(
-        Invalid("only floats have gradients, and this tensor is ", dtensor::ToString(dtype())));
-  }
-  if (has_scale()) throw Error(Invalid("a float8 tensor can't be a leaf; cast one that is"));
+  if (!IsFloating(dtype()))
+    ThrowInvalid("only floats have gradients, and this tensor is ", dtensor::ToString(dtype()));
+  if (has_scale()) ThrowInvalid("a float8 tensor can't be a leaf; cast one that is");
   DTensor leaf = Detach();
   leaf.edge_.node = std::make_shared<autograd::Node>();
   leaf.edge_.node->world = world_;
@@ -48,13 +45,12 @@ std::optional<DTensor> DTensor::grad() const {
 }
 
 void DTensor::SetGrad(const std::optional<DTensor>& gradient) const {
-  if (!requires_grad() || !edge_.node->is_leaf()) {
-    throw Error(Invalid("only a tensor made by RequireGrad keeps a gradient"));
-  }
+  if (!requires_grad() || !edge_.node->is_leaf())
+    ThrowInvalid("only a tensor made by RequireGrad keeps a gradient");
   const autograd::Node::Slot& slot = edge_.node->outputs[0];
   if (gradient && (gradient->bound_ != slot.layout || gradient->dtype() != slot.dtype)) {
-    throw Error(Invalid("the gradient must be ", dtensor::ToString(slot.dtype), "[",
-                        ShapeToString(shape()), "] on ", slot.layout.layout().ToString()));
+    ThrowInvalid("the gradient must be ", TypeToString(slot.dtype, shape()), " on ",
+                 slot.layout.layout().ToString());
   }
   edge_.node->gradient = gradient ? std::optional(gradient->Detach()) : std::nullopt;
   edge_.node->wide_gradient = {};

@@ -122,6 +122,10 @@ struct Access {
   static DTensor Make(World& world, BoundLayout layout, Tensor local) {
     return DTensor(world, std::move(layout), std::move(local));
   }
+  // In the world and layout of `model`.
+  static DTensor Like(const DTensor& model, Tensor local) {
+    return DTensor(*model.world_, model.bound_, std::move(local));
+  }
   static DTensor Relabelled(DTensor tensor, BoundLayout layout) {
     tensor.bound_ = std::move(layout);
     return tensor;
@@ -135,9 +139,7 @@ struct Access {
   }
   static const Edge& EdgeOf(const DTensor& tensor) { return tensor.edge_; }
   static Edge& EdgeOf(DTensor& tensor) { return tensor.edge_; }
-  static const std::shared_ptr<const DTensor>& ShardsOf(const DTensor& tensor) {
-    return tensor.shards_;
-  }
+  static const auto& ShardsOf(const DTensor& tensor) { return tensor.shards_; }
   static std::shared_ptr<const DTensor>& ShardsOf(DTensor& tensor) { return tensor.shards_; }
 };
 

@@ -29,9 +29,8 @@ class Prefetcher {
   // ranks.
   using Sequence = absl::FunctionRef<std::optional<Gather>(size_t position)>;
 
-  // Collective. The result of the gather at position(), which must exist. Throws Error.
+  // Collective. The result of the next gather, which must exist. Throws Error.
   DTensor Next(World& world, Sequence sequence);
-  size_t position() const { return position_; }
 
  private:
   struct Batch {

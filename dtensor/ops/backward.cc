@@ -4,7 +4,6 @@
 #include <deque>
 #include <unordered_map>
 
-#include "dtensor/base/status_util.h"
 #include "dtensor/dtensor/internal/cause.h"
 #include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/dtensor/internal/prefetcher.h"
@@ -29,9 +28,9 @@ Cause BackwardOf(const Node& node) { return {node.operation, node.module, /*is_b
 void ExpectNotReplaced(const Edge& edge, uint64_t used_at) {
   const uint64_t replaced_at = edge.node->outputs[edge.output].replaced_at;
   if (replaced_at == 0 || used_at <= replaced_at) return;
-  throw Error(
-      Invalid("Backward: a copy of a tensor was used after AllReduceSumInPlace had "
-              "overwritten it, and has the old gradient; use the one that was passed"));
+  ThrowInvalid(
+      "Backward: a copy of a tensor was used after AllReduceSumInPlace had "
+      "overwritten it, and has the old gradient; use the one that was passed");
 }
 
 class Walk {
@@ -77,9 +76,9 @@ class Walk {
       unseen.pop_back();
       if (node->is_leaf()) continue;
       if (!node->backward) {
-        throw Error(Invalid(
+        ThrowInvalid(
             "Backward has been through this ", node->operation,
-            " already, and freed what it saved; add the losses up first, or compute it again"));
+            " already, and freed what it saved; add the losses up first, or compute it again");
       }
       order_.push_back(node);
       for (const Edge& edge : node->inputs) {
@@ -225,17 +224,16 @@ class Walk {
 const Edge& RootOf(const DTensor& output) {
   if (const Gap gap = Access::EdgeOf(output).gap; gap != Gap::kNone) {
     const bool is_full_tensor = gap == Gap::kFullTensor;
-    throw Error(
-        Invalid("Backward: this tensor was computed from ",
-                is_full_tensor ? "FullTensor()" : "ConcatUnevenRows",
-                " of one that requires a gradient, and no gradient flows through that; use ",
-                is_full_tensor ? "Redistribute to Replicate" : "ConcatRows with sizes",
-                ", or Detach the input if it is meant as a constant"));
+    ThrowInvalid("Backward: this tensor was computed from ",
+                 is_full_tensor ? "FullTensor()" : "ConcatUnevenRows",
+                 " of one that requires a gradient, and no gradient flows through that; use ",
+                 is_full_tensor ? "Redistribute to Replicate" : "ConcatRows with sizes",
+                 ", or Detach the input if it is meant as a constant");
   }
   if (output.requires_grad()) return Access::EdgeOf(output);
-  throw Error(
-      Invalid("Backward: this tensor depends on none that requires a gradient, or was made in a "
-              "NoGradScope"));
+  ThrowInvalid(
+      "Backward: this tensor depends on none that requires a gradient, or was made in a "
+      "NoGradScope");
 }
 
 }  // namespace
@@ -243,8 +241,8 @@ const Edge& RootOf(const DTensor& output) {
 
 void Backward(const DTensor& loss) {
   if (NumElements(loss.shape()) != 1) {
-    throw Error(Invalid("Backward: the loss has shape ", ShapeToString(loss.shape()),
-                        "; reduce it to one element, or pass its gradient"));
+    ThrowInvalid("Backward: the loss has shape ", ShapeToString(loss.shape()),
+                 "; reduce it to one element, or pass its gradient");
   }
   const autograd::Edge& root = autograd::RootOf(loss);
   const Layout& layout = root.node->outputs[root.output].layout.layout();
@@ -256,17 +254,15 @@ void Backward(const DTensor& output, const DTensor& gradient) {
   const autograd::Edge& root = autograd::RootOf(output);
   if (gradient.shape() != output.shape() || gradient.dtype() != output.original_dtype() ||
       gradient.is_local() != output.is_local()) {
-    throw Error(Invalid("Backward: the gradient must be ",
-                        output.is_local() ? "a local " : "a distributed ",
-                        ToString(output.original_dtype()), "[", ShapeToString(output.shape()),
-                        "], as the output is"));
+    ThrowInvalid("Backward: the gradient must be ",
+                 output.is_local() ? "a local " : "a distributed ",
+                 TypeToString(output.original_dtype(), output.shape()), ", as the output is");
   }
   World& world = output.world();
   const NoGradScope no_grad;
   const StrictScope lenient(StrictScope::Allow::kEverything);
   const ops::RankThreads threads(world);
-  autograd::Walk().Run(root, autograd::Access::Make(world, gradient.bound_layout(),
-                                                    gradient.local().To(world.device())));
+  autograd::Walk().Run(root, autograd::Access::Like(gradient, gradient.local().To(world.device())));
 }
 
 }  // namespace dtensor

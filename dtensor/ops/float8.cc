@@ -46,9 +46,8 @@ DTensor BesidePayload(const DTensor& scale, const DTensor& x, DimsView block) {
   const BoundLayout layout = ScaleLayout(x.world(), x.bound_layout(), block);
   if (scale.dtype() != DType::kF32 || scale.shape() != layout.shape() ||
       scale.is_local() != x.is_local()) {
-    Fail("the scales are ", ToString(scale.dtype()), "[", ShapeToString(scale.shape()),
-         "], and must be ", x.is_local() ? "a local" : "a distributed", " f32[",
-         ShapeToString(layout.shape()), "]");
+    Fail("the scales are ", TypeToString(scale.dtype(), scale.shape()), ", and must be ",
+         x.is_local() ? "a local" : "a distributed", " f32[", ShapeToString(layout.shape()), "]");
   }
   return OrThrow(scale.Detach().Redistribute(layout.layout()));
 }
@@ -118,10 +117,9 @@ DTensor Float8FromParts(const DTensor& payload, const DTensor& inverse_scale, DT
   }
   const DTensor inverse = ops::BesidePayload(inverse_scale, payload, block);
   DTensor scaled = payload.payload();
-  autograd::Access::SetScale(scaled,
-                             {autograd::Access::Make(payload.world(), inverse.bound_layout(),
-                                                     math::Reciprocal(inverse.local())),
-                              block, original_dtype});
+  autograd::Access::SetScale(
+      scaled,
+      {autograd::Access::Like(inverse, math::Reciprocal(inverse.local())), block, original_dtype});
   return scaled;
 }
 
@@ -135,7 +133,7 @@ DTensor CastGradientToFloat8(const DTensor& x, const Float8Options& options) {
 DTensor CastGradientToFloat8(const MeshGroup& group, const DTensor& x,
                              const Float8Options& options) {
   if (!x.is_local())
-    throw Error(Invalid("CastGradientToFloat8: the tensor is distributed, and needs no group"));
+    ThrowInvalid("CastGradientToFloat8: the tensor is distributed, and needs no group");
   return ops::WithGradientCast(
       x, options, [=](const DTensor& gradient) { return ToFloat8(group, gradient, options); });
 }

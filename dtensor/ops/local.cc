@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "dtensor/base/status_util.h"
 #include "dtensor/dtensor/internal/cause.h"
 #include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/dtensor/ops/internal/replicas.h"
@@ -18,8 +17,7 @@ double WeightOfAddend(const Layout& layout) {
   const Reduction reduction = layout.reduction().value_or(Reduction::kSum);
   if (reduction == Reduction::kSum || layout.addend_count() == 1) return 1;
   if (reduction == Reduction::kAvg) return 1.0 / layout.addend_count();
-  throw Error(InOperation(
-      Invalid("an addend of Partial(", ToString(reduction), ") has no gradient; Detach it")));
+  ops::Fail("an addend of Partial(", ToString(reduction), ") has no gradient; Detach it");
 }
 
 Tensor Weighted(const Tensor& x, double weight) {
@@ -28,8 +26,7 @@ Tensor Weighted(const Tensor& x, double weight) {
 
 void ExpectLocal(const DTensor& local) {
   if (local.is_local()) return;
-  throw Error(
-      InOperation(Invalid("the tensor is distributed already, on ", local.layout().ToString())));
+  ops::Fail("the tensor is distributed already, on ", local.layout().ToString());
 }
 
 // Whether `layout` makes different parts of what ToLocal took to be the same work on every rank.
@@ -43,8 +40,7 @@ bool DividesSameWork(const DTensor& local, const Layout& layout) {
 
 DTensor Wrapped(const DTensor& local, DTensor whole) {
   if (local.has_scale()) {
-    if (whole.layout().reduction())
-      throw Error(InOperation(Invalid("float8 is never summed, so it can't be Partial")));
+    if (whole.layout().reduction()) ops::Fail("float8 is never summed, so it can't be Partial");
     ops::ExpectEqualScales(local, whole.layout().ranks());
     whole = ops::WithScaleOf(whole, local);
   }
@@ -88,9 +84,8 @@ std::vector<Placement> GradientPlacements(size_t index, const std::vector<DTenso
     };
     if (!std::ranges::all_of(outputs, is_addend_or_shard) ||
         input.layout().reduction().value_or(Reduction::kSum) != Reduction::kSum) {
-      throw Error(InOperation(Invalid("the gradient of input ", index,
-                                      " may be Partial or Replicate on axis ", mesh.names()[axis],
-                                      "; give gradient_placements")));
+      ops::Fail("the gradient of input ", index, " may be Partial or Replicate on axis ",
+                mesh.names()[axis], "; give gradient_placements");
     }
     placements[axis] = Partial{};
   }
@@ -100,15 +95,15 @@ std::vector<Placement> GradientPlacements(size_t index, const std::vector<DTenso
 // No placement can say how the gradients of such copies add up.
 void ExpectNoRepeats(const DTensor& x) {
   if (!ops::RepeatsShards(x.bound_layout())) return;
-  throw Error(InOperation(Invalid("it has no gradient with ", x.layout().ToString(),
-                                  ", which repeats shards; use Replicate")));
+  ops::Fail("it has no gradient with ", x.layout().ToString(),
+            ", which repeats shards; use Replicate");
 }
 
 template <typename T>
 void ExpectNoneOrOneEach(const std::vector<T>& given, std::string_view name, size_t count,
                          std::string_view of) {
   if (given.empty() || given.size() == count) return;
-  throw Error(InOperation(Invalid("there are ", given.size(), " ", name, " for ", count, " ", of)));
+  ops::Fail("there are ", given.size(), " ", name, " for ", count, " ", of);
 }
 
 // Unless the caller has declared the placements, Backward checks what they assume.
@@ -122,14 +117,14 @@ DTensor Unwrapped(const DTensor& x, const std::vector<Placement>& gradient_place
   BoundLayout layout = autograd::WithoutPartials(x.bound_layout());
   if (!gradient_placements.empty()) {
     if (x.layout().mesh_spec() == nullptr)
-      throw Error(Invalid("ToLocal: gradient placements need a layout with placements"));
+      ThrowInvalid("ToLocal: gradient placements need a layout with placements");
     MeshSpec spec = *x.layout().mesh_spec();
     spec.placements = gradient_placements;
     const BoundLayout declared =
         OrThrow(BoundLayout::Create(OrThrow(Layout::Create(std::move(spec))), x.shape()));
     if (!ops::HoldTheSame(autograd::WithoutPartials(declared), layout)) {
-      throw Error(Invalid("ToLocal: a gradient on ", declared.layout().ToString(),
-                          " isn't cut as the tensor on ", x.layout().ToString(), " is"));
+      ThrowInvalid("ToLocal: a gradient on ", declared.layout().ToString(),
+                   " isn't cut as the tensor on ", x.layout().ToString(), " is");
     }
     layout = declared;
   }
@@ -193,8 +188,7 @@ std::vector<DTensor> LocalMap(const LocalFunction& function, const std::vector<D
     }
     for (const Layout& layout : all) {
       if (layout.mesh().SameArrangement(all[0].mesh())) continue;
-      throw Error(InOperation(
-          Invalid(layout.ToString(), " and ", all[0].ToString(), " are on different meshes")));
+      ops::Fail(layout.ToString(), " and ", all[0].ToString(), " are on different meshes");
     }
     std::vector<DTensor> moved;
     moved.reserve(inputs.size());
@@ -213,8 +207,8 @@ std::vector<DTensor> LocalMap(const LocalFunction& function, const std::vector<D
   tensors = function(tensors);
   const OperationScope scope("LocalMap");
   if (tensors.size() != layouts.outputs.size()) {
-    throw Error(InOperation(Invalid("the function gave ", tensors.size(), " tensors for ",
-                                    layouts.outputs.size(), " layouts")));
+    ops::Fail("the function gave ", tensors.size(), " tensors for ", layouts.outputs.size(),
+              " layouts");
   }
   for (size_t i = 0; i < tensors.size(); ++i) {
     tensors[i] = layouts.shapes.empty()

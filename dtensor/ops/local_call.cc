@@ -1,4 +1,3 @@
-#include "dtensor/base/status_util.h"
 #include "dtensor/dtensor/ops/internal/sharding.h"
 #include "dtensor/dtensor/ops/operator.h"
 
@@ -6,7 +5,7 @@ namespace dtensor {
 
 const Tensor& LocalCall::input(int index) const {
   if (slots_.at(index).tensor.defined()) return slots_[index].tensor;
-  throw Error(Invalid("input ", index, " is gone; call KeepInput in the forward function"));
+  ThrowInvalid("input ", index, " is gone; call KeepInput in the forward function");
 }
 
 const Shape& LocalCall::input_shape(int index) const {
@@ -25,11 +24,7 @@ std::vector<int> LocalCall::Group(int input, absl::Span<const int> dims) const {
   std::vector<int> resolved;
   for (const int dim : dims) resolved.push_back(OrThrow(ResolveDim(dim, global_shape(input))));
   const Layout& layout = sharding_.inputs.at(input).layout.layout();
-  std::vector<std::string> names;
-  for (const int axis : ops::AxesThatCut(layout, resolved))
-    names.push_back(layout.mesh().names()[axis]);
-  return names.empty() ? std::vector{world_.rank()}
-                       : OrThrow(layout.mesh().Group(names, world_.rank()));
+  return layout.mesh().GroupAlong(ops::AxesThatCut(layout, resolved), world_.rank());
 }
 
 const Shape& LocalForward::output_shape(int index) const {

@@ -1,13 +1,13 @@
 #include "dtensor/dtensor/ops/mesh_group.h"
 
 #include <algorithm>
-#include <bit>
 #include <numeric>
 
 #include "dtensor/base/hash.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/collectives/internal/shared_error.h"
+#include "dtensor/dtensor/internal/agreement.h"
 #include "dtensor/dtensor/internal/cause.h"
 #include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/dtensor/ops/internal/replicas.h"
@@ -20,14 +20,12 @@ namespace {
 
 const Tensor& LocalOf(const DTensor& x) {
   if (x.is_local()) return x.local();
-  throw Error(InOperation(Invalid("the tensor is distributed, on ", x.layout().ToString(),
-                                  "; pass ToLocal of it, or call Redistribute")));
+  ops::Fail("the tensor is distributed, on ", x.layout().ToString(),
+            "; pass ToLocal of it, or call Redistribute");
 }
 
 int LocalDim(const DTensor& x, int dim) {
-  const absl::StatusOr<int> resolved = ResolveDim(dim, LocalOf(x).shape());
-  OrThrow(InOperation(resolved.status()));
-  return *resolved;
+  return OrThrow(InOperation(ResolveDim(dim, LocalOf(x).shape())));
 }
 
 }  // namespace
@@ -49,10 +47,10 @@ MeshGroup::Sizes MeshGroup::SizesOf(int64_t length) const {
 
 void MeshGroup::CheckSizes(const Sizes& sizes) const {
   if (std::ssize(sizes) != size()) {
-    throw Error(InOperation(Invalid("there are ", sizes.size(), " sizes for a group of ", size(),
-                                    "; give one per member")));
+    ops::Fail("there are ", sizes.size(), " sizes for a group of ", size(),
+              "; give one per member");
   }
-  if (std::ranges::min(sizes) < 0) throw Error(InOperation(Invalid("a size is negative")));
+  if (std::ranges::min(sizes) < 0) ops::Fail("a size is negative");
 }
 
 MeshGroup::Sizes MeshGroup::SizesToCut(const DTensor& x, int dim, const Sizes& given) const {
@@ -94,7 +92,7 @@ MeshGroup::LocalStep MeshGroup::Summing() const {
 DTensor MeshGroup::Take(const LocalStep& step, const DTensor& x) const {
   const Tensor& local = LocalOf(x);
   if (x.has_scale() && step.kind == LocalStep::kComputes)
-    throw Error(InOperation(Invalid("float8 is never summed; use FromFloat8 first")));
+    ops::Fail("float8 is never summed; use FromFloat8 first");
   step.kind == LocalStep::kJoins ? ops::ExpectEqualScales(x, ranks_) : ops::ExpectOneScale(x);
   return ops::WithScaleOf(DTensor::Local(*world_, step.run(local)), x);
 }
@@ -211,15 +209,9 @@ DTensor MeshGroup::ConcatUnevenRows(const DTensor& x) const {
 
 bool MeshGroup::IsEqualOnAllRanks(const DTensor& x) const {
   const OperationScope scope("IsEqualOnAllRanks");
-  const Tensor values = LocalOf(x).To(Device::Cpu()).Contiguous();
   Hasher hasher;
-  hasher.Add(x.dtype()).Add(x.shape());
-  hasher.AddBytes(
-      {reinterpret_cast<const char*>(values.bytes()), static_cast<size_t>(values.num_bytes())});
-  if (x.has_scale()) {
-    for (const float scale : x.scale().local().ToVector<float>())
-      hasher.Add(std::bit_cast<uint32_t>(scale));
-  }
+  hasher.Add(x.dtype()).Add(x.shape()).Add(Checksum(LocalOf(x)));
+  if (x.has_scale()) hasher.Add(Checksum(x.scale().local()));
   const auto all =
       Gathering(0, {}).run(Tensor::Full({1}, hasher.value(), DType::kI64)).ToVector<int64_t>();
   return std::ranges::count(all, all[0]) == size();

@@ -1,6 +1,5 @@
 #include "dtensor/dtensor/ops/operator.h"
 
-#include "dtensor/base/status_util.h"
 #include "dtensor/collectives/internal/shared_error.h"
 #include "dtensor/dtensor/internal/cause.h"
 #include "dtensor/dtensor/internal/graph.h"
@@ -105,7 +104,7 @@ class Application {
       RunLocally(call, [&] {
         for (const auto& [storage, version] : versions) {
           if (storage.version() == version) continue;
-          throw Error(Invalid(autograd::kSavedTensorHasChanged));
+          ThrowInvalid(autograd::kSavedTensorHasChanged);
         }
         versions.clear();
         if (sharding->is_member) backward(call);
@@ -139,20 +138,19 @@ class Application {
   // Every rank finds these errors alike, before any communication.
   static std::shared_ptr<const Sharding> Decide(const Operator& op,
                                                 absl::Span<const DTensor> inputs) try {
-    if (inputs.empty()) throw Error(Invalid("an operator needs an input"));
+    if (inputs.empty()) ThrowInvalid("an operator needs an input");
     for (const DTensor& input : inputs) {
       if (input.has_scale() && op.scales == Operator::Scales::kRefuse)
-        throw Error(Invalid("it doesn't take float8; use FromFloat8"));
+        ThrowInvalid("it doesn't take float8; use FromFloat8");
       if (input.has_scale() && op.scales == Operator::Scales::kPassOn &&
           !Access::ScaleOf(input).is_per_tensor())
-        throw Error(Invalid(kNeedsOneScale));
+        ThrowInvalid(kNeedsOneScale);
       if (&input == &inputs[0]) continue;
-      if (&input.world() != &inputs[0].world())
-        throw Error(Invalid("the inputs must be in one world"));
+      if (&input.world() != &inputs[0].world()) ThrowInvalid("the inputs must be in one world");
       if (input.is_local() != inputs[0].is_local()) {
-        throw Error(
-            Invalid("one input is local and another is distributed; give the local one a layout "
-                    "with FromLocal"));
+        ThrowInvalid(
+            "one input is local and another is distributed; give the local one a layout "
+            "with FromLocal");
       }
     }
     std::shared_ptr<const Sharding> sharding = FindSharding(op.rule, op.output_layouts, inputs);
@@ -200,11 +198,10 @@ class Application {
 
   static void CheckResult(std::string_view what, int index, const Tensor& result,
                           const Sharding::Operand& operand, DType dtype) {
-    if (!result.defined()) throw Error(Invalid(what, index, " was not set"));
+    if (!result.defined()) ThrowInvalid(what, index, " was not set");
     if (result.shape() == operand.local_shape && result.dtype() == dtype) return;
-    throw Error(Invalid(what, index, " is ", ToString(result.dtype()), "[",
-                        ShapeToString(result.shape()), "], and must be ", ToString(dtype), "[",
-                        ShapeToString(operand.local_shape), "]"));
+    ThrowInvalid(what, index, " is ", TypeToString(result.dtype(), result.shape()),
+                 ", and must be ", TypeToString(dtype, operand.local_shape));
   }
 
   static void Remember(const Operator& op, const std::shared_ptr<const Sharding>& sharding,
@@ -212,8 +209,7 @@ class Application {
                        absl::Span<DTensor> outputs) {
     if (!op.backward) {
       autograd::Record(inputs, outputs, [](absl::Span<const DTensor>) -> autograd::Gradients {
-        throw Error(
-            InOperation(Invalid("it has no backward function; add one, or Detach its inputs")));
+        ops::Fail("it has no backward function; add one, or Detach its inputs");
       });
       return;
     }
@@ -246,7 +242,7 @@ class Application {
 DTensor Apply(const Operator& op, absl::Span<const DTensor> inputs) {
   ops::Application::Outputs outputs = ops::Application::Run(op, inputs);
   if (outputs.size() == 1) return std::move(outputs[0]);
-  throw Error(Invalid(op.name, " has ", outputs.size(), " outputs; call ApplyForAllOutputs"));
+  ThrowInvalid(op.name, " has ", outputs.size(), " outputs; call ApplyForAllOutputs");
 }
 
 std::vector<DTensor> ApplyForAllOutputs(const Operator& op, absl::Span<const DTensor> inputs) {

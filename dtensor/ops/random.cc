@@ -3,6 +3,7 @@
 #include <bit>
 #include <unordered_map>
 
+#include "absl/algorithm/container.h"
 #include "dtensor/base/hash.h"
 #include "dtensor/dtensor/internal/agreement.h"
 #include "dtensor/dtensor/internal/graph.h"
@@ -54,11 +55,9 @@ Tensor DrawUniform(World& world, const BoundLayout& layout, uint64_t key) {
       OrThrow(DTensor::Empty(world, layout.shape(), DType::kF32, layout.layout()));
   const Dims strides = ContiguousStrides(layout.shape());
   for (const Piece& piece : values.Pieces()) {
-    int64_t first = 0;
-    for (int dim = 0; dim < piece.box.ndim(); ++dim) first += piece.box.offsets[dim] * strides[dim];
     math::Launcher(math::Kernel::kUniform, piece.box.sizes)
         .Add(values.LocalView(piece))
-        .AddCounter(first, strides)
+        .AddCounter(absl::c_inner_product(piece.box.offsets, strides, int64_t{0}), strides)
         .WithInteger(static_cast<int64_t>(key))
         .Run();
   }

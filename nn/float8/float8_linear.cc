@@ -18,15 +18,15 @@ Float8Config Checked(const Float8Config& config) {
        {config.output, config.input_gradient, config.weight_gradient}) {
     for (const DType dtype : {matmul.first_dtype, matmul.second_dtype}) {
       if (dtype != DType::kE4M3 && dtype != DType::kE5M2)
-        throw Error(Invalid("Float8Linear: float8 is e4m3 or e5m2, not ", ToString(dtype)));
+        ThrowInvalid("Float8Linear: float8 is e4m3 or e5m2, not ", ToString(dtype));
     }
     if (matmul.scaling == Float8Scaling::kBlock)
-      throw Error(Invalid("Float8Linear: a matmul has tensor or row scales, not block scales"));
+      ThrowInvalid("Float8Linear: a matmul has tensor or row scales, not block scales");
   }
   if (config.gather_weight_as_float8 && !HasOneWeightCast(config)) {
-    throw Error(
-        Invalid("Float8Linear: to be gathered as float8, the weight needs one scale and one dtype "
-                "in both its matmuls"));
+    ThrowInvalid(
+        "Float8Linear: to be gathered as float8, the weight needs one scale and one dtype "
+        "in both its matmuls");
   }
   return config;
 }
@@ -136,9 +136,9 @@ int ConvertToFloat8(Module& module, const Float8Config& config,
                     const std::function<bool(const std::string&, const Linear&)>& filter) {
   Checked(config);
   if (dynamic_cast<Linear*>(&module) != nullptr) {
-    throw Error(
-        Invalid("ConvertToFloat8 replaces the layers inside a module; for this one, construct "
-                "Float8Linear(linear, config)"));
+    ThrowInvalid(
+        "ConvertToFloat8 replaces the layers inside a module; for this one, construct "
+        "Float8Linear(linear, config)");
   }
   std::vector<std::string> names;
   for (const auto& [name, inner] : module.Modules()) {

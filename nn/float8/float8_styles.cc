@@ -12,15 +12,15 @@ namespace {
 const Float8Linear& AsFloat8Linear(const Module& module, std::string_view style) {
   const auto* layer = dynamic_cast<const Float8Linear*>(&module);
   if (layer == nullptr)
-    throw Error(Invalid(style, " is for a Float8Linear, and this is a ", module.type_name()));
+    ThrowInvalid(style, " is for a Float8Linear, and this is a ", module.type_name());
   return *layer;
 }
 
 void ExpectGatherable(bool has_one_cast, std::string_view style, std::string_view what) {
   if (has_one_cast) return;
-  throw Error(Invalid(
+  ThrowInvalid(
       style, " can't move the ", what,
-      " as float8, which needs one scale and one dtype in both its matmuls; use the plain style"));
+      " as float8, which needs one scale and one dtype in both its matmuls; use the plain style");
 }
 
 // A Partial is reduced in high precision, straight to where it is wanted.
@@ -65,12 +65,12 @@ Float8Config SharedConfig(Module& module, std::string_view style) {
     const auto* layer = dynamic_cast<const Float8Linear*>(inner);
     if (first == nullptr) first = layer;
     if (layer == nullptr || layer->config() == first->config()) continue;
-    throw Error(Invalid(style, ": ", Quoted(first->name()), " and ", Quoted(layer->name()),
-                        " have different configs; name one in config_from"));
+    ThrowInvalid(style, ": ", Quoted(first->name()), " and ", Quoted(layer->name()),
+                 " have different configs; name one in config_from");
   }
   if (first == nullptr)
-    throw Error(Invalid(style, " finds no Float8Linear in this ", module.type_name(),
-                        "; call ConvertToFloat8 first"));
+    ThrowInvalid(style, " finds no Float8Linear in this ", module.type_name(),
+                 "; call ConvertToFloat8 first");
   return first->config();
 }
 
@@ -96,8 +96,7 @@ StyleEffects Float8PrepareInput::operator()(Module& module, const TensorAxis& ax
       config_from.empty() ? SharedConfig(module, kName)
                           : AsFloat8Linear(module.FindModule(config_from), "config_from").config();
   for (const DType asked : {dtype, config.output.first_dtype}) {
-    if (asked != DType::kE4M3)
-      throw Error(Invalid(kName, " casts only to e4m3, not ", ToString(asked)));
+    if (asked != DType::kE4M3) ThrowInvalid(kName, " casts only to e4m3, not ", ToString(asked));
   }
   ExpectGatherable(HasOneInputCast(config), kName, "input");
   return {.on_inputs = [config, axis, style = *this](Values& inputs) {

@@ -96,6 +96,14 @@ absl::Status CheckLocalShape(const BoundLayout& layout, int rank, DimsView local
                  "; cut it that way, or give the shard its sizes");
 }
 
+absl::Status CheckEachLocalShape(const BoundLayout& layout, absl::Span<const Shape> local_shapes) {
+  const std::vector<int>& ranks = layout.layout().ranks();
+  for (size_t index = 0; index < local_shapes.size(); ++index) {
+    DT_RETURN_IF_ERROR(CheckLocalShape(layout, ranks[index], local_shapes[index]));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<BoundLayout> InferLayout(const Layout& layout,
                                         absl::Span<const Shape> local_shapes) {
   for (size_t index = 0; index < local_shapes.size(); ++index) {
@@ -104,9 +112,7 @@ absl::StatusOr<BoundLayout> InferLayout(const Layout& layout,
                    " give different numbers of dims; pass the same on every rank");
   }
   DT_ASSIGN_OR_RETURN(BoundLayout bound, InferUnchecked(layout, local_shapes));
-  for (size_t index = 0; index < local_shapes.size(); ++index) {
-    DT_RETURN_IF_ERROR(CheckLocalShape(bound, layout.ranks()[index], local_shapes[index]));
-  }
+  DT_RETURN_IF_ERROR(CheckEachLocalShape(bound, local_shapes));
   return bound;
 }
 

@@ -28,6 +28,10 @@ absl::StatusOr<std::vector<T>> ReadOneOrList(const JsonValue& json,
   return std::vector<T>{value};
 }
 
+absl::StatusOr<std::vector<int64_t>> ReadIntegers(const JsonValue& json) {
+  return ReadNonEmptyList(json, &JsonValue::AsInteger);
+}
+
 absl::StatusOr<SplitRule> ReadSplit(const JsonValue& json) {
   DT_ASSIGN_OR_RETURN(const std::string name, json.AsString());
   for (size_t split = 0; split < std::size(kSplitNames); ++split) {
@@ -40,21 +44,13 @@ absl::StatusOr<Shard> ReadShard(const JsonValue& json) {
   DT_RETURN_IF_ERROR(json.CheckKeys({"shard", "split", "sizes", "sections", "unit", "repeat"}));
   Shard shard;
   DT_ASSIGN_OR_RETURN(shard.dim, json["shard"].AsInt());
-  if (const auto split = json.Find("split")) {
-    DT_ASSIGN_OR_RETURN(shard.split, ReadSplit(*split));
-  }
-  if (const auto sizes = json.Find("sizes")) {
-    DT_ASSIGN_OR_RETURN(shard.sizes, ReadNonEmptyList(*sizes, &JsonValue::AsInteger));
-  }
-  if (const auto sections = json.Find("sections")) {
-    DT_ASSIGN_OR_RETURN(shard.sections, ReadNonEmptyList(*sections, &JsonValue::AsInteger));
-  }
-  if (const auto unit = json.Find("unit")) {
-    DT_ASSIGN_OR_RETURN(shard.unit, ReadOneOrList(*unit, &JsonValue::AsInteger));
-  }
-  if (const auto repeat = json.Find("repeat")) {
-    DT_ASSIGN_OR_RETURN(shard.repeat, ReadOneOrList(*repeat, &JsonValue::AsBool));
-  }
+  DT_RETURN_IF_ERROR(json.ReadIfPresent("split", shard.split, ReadSplit));
+  DT_RETURN_IF_ERROR(json.ReadIfPresent("sizes", shard.sizes, ReadIntegers));
+  DT_RETURN_IF_ERROR(json.ReadIfPresent("sections", shard.sections, ReadIntegers));
+  DT_RETURN_IF_ERROR(
+      json.ReadIfPresent("unit", shard.unit, ReadOneOrList<int64_t>, &JsonValue::AsInteger));
+  DT_RETURN_IF_ERROR(
+      json.ReadIfPresent("repeat", shard.repeat, ReadOneOrList<bool>, &JsonValue::AsBool));
   return shard;
 }
 
@@ -101,9 +97,7 @@ absl::StatusOr<Layout::Spec> ReadFlatSpec(const JsonValue& json) {
   DT_RETURN_IF_ERROR(json.CheckKeys({"ranks", "offsets"}));
   FlatSpec spec;
   DT_ASSIGN_OR_RETURN(spec.ranks, json["ranks"].AsListOf(&JsonValue::AsInt));
-  if (const auto offsets = json.Find("offsets")) {
-    DT_ASSIGN_OR_RETURN(spec.offsets, ReadNonEmptyList(*offsets, &JsonValue::AsInteger));
-  }
+  DT_RETURN_IF_ERROR(json.ReadIfPresent("offsets", spec.offsets, ReadIntegers));
   return spec;
 }
 
@@ -113,8 +107,8 @@ void WriteSpec(const MeshSpec& spec, JsonWriter& json) {
   if (mesh.is_consecutive()) {
     json.String(mesh.ToString());
   } else {
-    json.BeginObject().Key("names").Strings(mesh.names()).Key("shape").Integers(mesh.shape());
-    json.Key("ranks").Integers(mesh.ranks()).End();
+    json.BeginObject().Field("names", mesh.names()).Field("shape", mesh.shape());
+    json.Field("ranks", mesh.ranks()).End();
   }
   json.Key("placements").BeginList();
   for (const Placement& placement : spec.placements) WritePlacement(placement, json);
@@ -126,27 +120,21 @@ void WriteSpec(const MeshSpec& spec, JsonWriter& json) {
 }
 
 void WriteSpec(const ChunkSpec& spec, JsonWriter& json) {
-  json.Key("chunk")
-      .BeginObject()
-      .Key("dim")
-      .Integer(spec.dim)
-      .Key("ranks")
-      .Integers(spec.ranks)
-      .End();
+  json.Key("chunk").BeginObject().Field("dim", spec.dim).Field("ranks", spec.ranks).End();
 }
 
 void WriteSpec(const EnumerableSpec& spec, JsonWriter& json) {
   json.Key("shards").BeginList();
   for (const auto& [rank, box] : spec.shards) {
-    WriteBox(box, json.BeginObject().Key("rank").Integer(rank));
+    WriteBox(box, json.BeginObject().Field("rank", rank));
     json.End();
   }
   json.End();
 }
 
 void WriteSpec(const FlatSpec& spec, JsonWriter& json) {
-  json.Key("flat").BeginObject().Key("ranks").Integers(spec.ranks);
-  if (!spec.offsets.empty()) json.Key("offsets").Integers(spec.offsets);
+  json.Key("flat").BeginObject().Field("ranks", spec.ranks);
+  if (!spec.offsets.empty()) json.Field("offsets", spec.offsets);
   json.End();
 }
 
@@ -169,23 +157,16 @@ absl::StatusOr<DeviceMesh> ReadMesh(const JsonValue& json) {
   axes.reserve(names.size());
   for (size_t axis = 0; axis < names.size(); ++axis) axes.push_back({names[axis], shape[axis]});
   std::vector<int> ranks;
-  if (const auto listed = json.Find("ranks")) {
-    DT_ASSIGN_OR_RETURN(ranks, ReadNonEmptyList(*listed, &JsonValue::AsInt));
-  }
+  DT_RETURN_IF_ERROR(json.ReadIfPresent("ranks", ranks, ReadNonEmptyList<int>, &JsonValue::AsInt));
   return json.Locate(DeviceMesh::Create(axes, std::move(ranks)));
 }
 
 absl::StatusOr<LayoutKeys> LayoutKeys::Read(const JsonValue& object) {
   LayoutKeys keys;
-  if (const auto json = object.Find("mesh")) {
-    DT_ASSIGN_OR_RETURN(keys.mesh, ReadMesh(*json));
-  }
-  if (const auto json = object.Find("placements")) {
-    DT_ASSIGN_OR_RETURN(keys.placements, ReadPlacements(*json));
-  }
-  if (const auto json = object.Find("order")) {
-    DT_ASSIGN_OR_RETURN(keys.order, json->AsListOf(&JsonValue::AsString));
-  }
+  DT_RETURN_IF_ERROR(object.ReadIfPresent("mesh", keys.mesh, ReadMesh));
+  DT_RETURN_IF_ERROR(object.ReadIfPresent("placements", keys.placements, ReadPlacements));
+  DT_RETURN_IF_ERROR(object.ReadIfPresent("order", keys.order, &JsonValue::AsListOf<std::string>,
+                                          &JsonValue::AsString));
   for (const auto& [key, read] : {std::pair{"chunk", &ReadChunkSpec},
                                   {"shards", &ReadEnumerableSpec},
                                   {"flat", &ReadFlatSpec}}) {
@@ -266,15 +247,15 @@ void WritePlacement(const Placement& placement, JsonWriter& json) {
     json.String(ToString(placement));
     return;
   }
-  json.BeginObject().Key("shard").Integer(shard->dim);
+  json.BeginObject().Field("shard", shard->dim);
   if (shard->split != SplitRule::kChunk) {
-    json.Key("split").String(kSplitNames[static_cast<int>(shard->split)]);
+    json.Field("split", kSplitNames[static_cast<int>(shard->split)]);
   }
-  if (!shard->sizes.empty()) json.Key("sizes").Integers(shard->sizes);
-  if (!shard->sections.empty()) json.Key("sections").Integers(shard->sections);
-  if (shard->unit.size() == 1) json.Key("unit").Integer(shard->unit.front());
-  if (shard->unit.size() > 1) json.Key("unit").Integers(shard->unit);
-  if (shard->repeat.size() == 1) json.Key("repeat").Bool(shard->repeat.front());
+  if (!shard->sizes.empty()) json.Field("sizes", shard->sizes);
+  if (!shard->sections.empty()) json.Field("sections", shard->sections);
+  if (shard->unit.size() == 1) json.Field("unit", shard->unit.front());
+  if (shard->unit.size() > 1) json.Field("unit", shard->unit);
+  if (shard->repeat.size() == 1) json.Field("repeat", shard->repeat.front());
   if (shard->repeat.size() > 1) {
     json.Key("repeat").BeginList();
     for (const bool repeat : shard->repeat) json.Bool(repeat);
@@ -284,7 +265,7 @@ void WritePlacement(const Placement& placement, JsonWriter& json) {
 }
 
 void WriteBox(const Box& box, JsonWriter& json) {
-  json.Key("offsets").Integers(box.offsets).Key("sizes").Integers(box.sizes);
+  json.Field("offsets", box.offsets).Field("sizes", box.sizes);
 }
 
 void WritePieces(const BoundLayout& layout, JsonWriter& json) {
@@ -292,16 +273,12 @@ void WritePieces(const BoundLayout& layout, JsonWriter& json) {
   std::ranges::sort(ranks);
   json.BeginList(JsonWriter::kLinePerItem);
   for (const int rank : ranks) {
-    json.BeginObject()
-        .Key("rank")
-        .Integer(rank)
-        .Key("local_shape")
-        .Integers(layout.LocalShape(rank));
-    if (layout.layout().reduction()) json.Key("addend").Integer(layout.layout().AddendOf(rank));
+    json.BeginObject().Field("rank", rank).Field("local_shape", layout.LocalShape(rank));
+    if (layout.layout().reduction()) json.Field("addend", layout.layout().AddendOf(rank));
     json.Key("pieces").BeginList();
     for (const Piece& piece : layout.Pieces(rank)) {
       WriteBox(piece.box, json.BeginObject());
-      json.Key("local_offsets").Integers(piece.local_offsets).End();
+      json.Field("local_offsets", piece.local_offsets).End();
     }
     json.End().End();
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/placement/internal/piece_source.h"
 
@@ -125,12 +126,8 @@ class MeshPieces final : public PieceSource {
       counts.push_back(std::ssize(starts[dim]));
       starts[dim].push_back(static_cast<int>(runs[dim].size()));
     }
-    std::vector<int> uncut_axes;
-    for (int axis = 0; axis < layout_.mesh().ndim(); ++axis) {
-      if (!std::holds_alternative<Shard>(layout_.mesh_spec()->placements[axis])) {
-        uncut_axes.push_back(axis);
-      }
-    }
+    const std::vector<int> uncut_axes =
+        IndicesExcept(layout_.mesh().ndim(), layout_.AxesOf<Shard>());
     const std::vector<int> uncut_offsets = AxisOffsets(layout_.mesh().shape(), uncut_axes);
 
     tiling.Reserve(NumElements(counts));

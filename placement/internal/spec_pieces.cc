@@ -1,10 +1,10 @@
 // Pieces of the sharding specs: chunk, enumerable and flat.
 
 #include <algorithm>
-#include <numeric>
 #include <tuple>
 
 #include "absl/strings/str_join.h"
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/placement/flat_offsets.h"
 #include "dtensor/placement/internal/piece_source.h"
@@ -50,8 +50,7 @@ class EnumerablePieces final : public PieceSource {
   }
 
   Tiling MakeTiling() const override {
-    std::vector<int> order(shards().size());
-    std::iota(order.begin(), order.end(), 0);
+    std::vector<int> order = Indices(shards().size());
     const auto box_of = [&](int index) -> const Box& { return shards()[index].box; };
     const auto key = [&](int index) {
       return std::tie(box_of(index).offsets, box_of(index).sizes);

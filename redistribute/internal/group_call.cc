@@ -62,7 +62,7 @@ void Builder::Identify(std::string_view details) {
 }
 
 std::string Builder::Of(DimsView shape) const {
-  return absl::StrCat(" of ", ToString(dtype_), "[", ShapeToString(shape), "]");
+  return absl::StrCat(" of ", TypeToString(dtype_, shape));
 }
 
 Layout Builder::Over(Placement placement) const {
@@ -98,29 +98,29 @@ absl::Status Builder::Move(DimsView shape, const Layout& from, const Layout& to,
 
 Prepared FindOrBuild(World& world, const CallKey& key, GroupView group, DType dtype,
                      absl::FunctionRef<absl::Status(Builder&)> build) {
-  DT_RETURN_IF_ERROR(world.status());
+  if (absl::Status status = world.status(); !status.ok()) return {world, group, std::move(status)};
   auto& cache = world.Cache<RecentCache<CachedCall>>();
   const uint64_t hash = key.Hash();
-  if (const CachedCall* cached = cache.Find(hash); cached != nullptr && cached->key == key) {
-    return &cached->prepared;
-  }
+  if (const CachedCall* cached = cache.Find(hash); cached != nullptr && cached->key == key)
+    return {world, group, &cached->prepared};
   Builder builder(world, key.name(), group, dtype);
   absl::Status built = builder.CheckGroup();
   if (built.ok()) built = build(builder);
   if (!built.ok())
-    return FailTogether(world, {group.begin(), group.end()}, WithContext(built, key.name()));
-  DT_ASSIGN_OR_RETURN(auto prepared, world.communicator().Prepare(std::move(builder.exchange())));
-  return &cache.Insert(hash, {key, std::move(prepared)})->prepared;
+    return {world, group,
+            FailTogether(world, {group.begin(), group.end()}, WithContext(built, key.name()))};
+  auto prepared = world.communicator().Prepare(std::move(builder.exchange()));
+  if (!prepared.ok()) return {world, group, prepared.status()};
+  return {world, group, &cache.Insert(hash, {key, *std::move(prepared)})->prepared};
 }
 
-absl::StatusOr<Tensor> RunToNewTensor(World& world, const Prepared& prepared, GroupView group,
-                                      const Tensor& input) {
-  if (!prepared.ok()) return prepared.status();
+absl::StatusOr<Tensor> Prepared::RunToNewTensor(const Tensor& input) const {
+  if (!found.ok()) return found.status();
   if (group.size() == 1) {
     DT_RETURN_IF_ERROR(world.communicator().FollowPendingCalls());
     return input;
   }
-  const PreparedExchange& call = ***prepared;
+  const PreparedExchange& call = ***found;
   absl::StatusOr<Tensor> output =
       Tensor::Allocate(call.exchange().outputs[0].shape, input.dtype(), world.allocator());
   if (!output.ok()) return world.Poison(output.status());
@@ -128,25 +128,23 @@ absl::StatusOr<Tensor> RunToNewTensor(World& world, const Prepared& prepared, Gr
   return output;
 }
 
-absl::Status RunInPlace(World& world, const Prepared& prepared, GroupView group,
-                        const Tensor& tensor) {
-  if (!prepared.ok()) return prepared.status();
+absl::Status Prepared::RunInPlace(const Tensor& tensor) const {
+  if (!found.ok()) return found.status();
   if (group.size() == 1) return world.communicator().FollowPendingCalls();
-  const PreparedExchange& call = ***prepared;
+  const PreparedExchange& call = ***found;
   return world.communicator().Run(call, {&tensor, call.exchange().inputs.size()},
                                   {&tensor, call.exchange().outputs.size()});
 }
 
-absl::Status RunInto(World& world, const Prepared& prepared, const Tensor& input,
-                     const Tensor& output) {
-  if (!prepared.ok()) return prepared.status();
-  return world.communicator().Run(***prepared, {&input, 1}, {&output, 1});
+absl::Status Prepared::RunInto(const Tensor& input, const Tensor& output) const {
+  if (!found.ok()) return found.status();
+  return world.communicator().Run(***found, {&input, 1}, {&output, 1});
 }
 
-Handle Start(World& world, const Prepared& prepared, const Tensor& input, const Tensor& output) {
-  if (!prepared.ok()) return Handle(prepared.status());
-  const Exchange& exchange = (**prepared)->exchange();
-  return world.communicator().Start(**prepared, std::vector(exchange.inputs.size(), input),
+Handle Prepared::Start(const Tensor& input, const Tensor& output) const {
+  if (!found.ok()) return Handle(found.status());
+  const Exchange& exchange = (**found)->exchange();
+  return world.communicator().Start(**found, std::vector(exchange.inputs.size(), input),
                                     std::vector(exchange.outputs.size(), output));
 }
 

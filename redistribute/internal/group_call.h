@@ -81,20 +81,21 @@ class Builder {
 };
 
 // Valid until the world's next collective.
-using Prepared = absl::StatusOr<const std::shared_ptr<const PreparedExchange>*>;
+struct Prepared {
+  // Runs a call that has one input and makes a new output.
+  absl::StatusOr<Tensor> RunToNewTensor(const Tensor& input) const;
+  // Runs a call whose one slot, if it has any, is `tensor`.
+  absl::Status RunInPlace(const Tensor& tensor) const;
+  absl::Status RunInto(const Tensor& input, const Tensor& output) const;
+  // Starts any kind.
+  Handle Start(const Tensor& input, const Tensor& output) const;
+
+  World& world;
+  GroupView group;
+  absl::StatusOr<const std::shared_ptr<const PreparedExchange>*> found;
+};
 
 Prepared FindOrBuild(World& world, const CallKey& key, GroupView group, DType dtype,
                      absl::FunctionRef<absl::Status(Builder&)> build);
-
-// Runs a call that has one input and makes a new output.
-absl::StatusOr<Tensor> RunToNewTensor(World& world, const Prepared& prepared, GroupView group,
-                                      const Tensor& input);
-// Runs a call whose one slot, if it has any, is `tensor`.
-absl::Status RunInPlace(World& world, const Prepared& prepared, GroupView group,
-                        const Tensor& tensor);
-absl::Status RunInto(World& world, const Prepared& prepared, const Tensor& input,
-                     const Tensor& output);
-// Starts any kind.
-Handle Start(World& world, const Prepared& prepared, const Tensor& input, const Tensor& output);
 
 }  // namespace dtensor::group_call

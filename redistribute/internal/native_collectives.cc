@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "dtensor/base/hash.h"
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/redistribute/internal/problem.h"
 
 namespace dtensor {
@@ -36,10 +37,7 @@ bool RowsMayActAlone(const Plan& plan, int world_size) {
   // choose alike, which they can only if the whole world makes the call.
   if (plan.addend_count() > 2 || mesh.size() != world_size) return false;
   // A row that spans hosts would send across what a replica nearby may hold.
-  std::vector<int> other_axes;
-  for (int axis = 0; axis < mesh.ndim(); ++axis) {
-    if (std::ranges::count(pattern.changed, axis) == 0) other_axes.push_back(axis);
-  }
+  const std::vector<int> other_axes = IndicesExcept(mesh.ndim(), pattern.changed);
   const auto host_at = [&](int place) { return plan.options().hosts.HostOf(mesh.ranks()[place]); };
   const auto row = AxisOffsets(mesh.shape(), pattern.changed);
   return std::ranges::all_of(AxisOffsets(mesh.shape(), other_axes), [&](int first) {
@@ -60,10 +58,7 @@ std::optional<Collective> AsCollective(const Plan& plan, int rank, int world_siz
                         .to = {Exchange::SlotId::kOutput, slot},
                         .reduction = plan.from().layout().reduction().value_or(Reduction::kSum)};
   const DeviceMesh& mesh = pattern.from->mesh;
-  std::vector<std::string> names;
-  names.reserve(pattern.changed.size());
-  for (const int axis : pattern.changed) names.push_back(mesh.names()[axis]);
-  collective.group = *mesh.Group(names, rank);
+  collective.group = mesh.GroupAlong(pattern.changed, rank);
   if (pattern.changed == pattern.gathered) {
     collective.kind = Collective::kAllGather;
     collective.parts = EqualParts(plan.from(), plan.to(), collective.group, rank);

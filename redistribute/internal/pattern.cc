@@ -1,8 +1,8 @@
 #include "dtensor/redistribute/internal/pattern.h"
 
 #include <algorithm>
-#include <numeric>
 
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/placement/internal/piece_source.h"
 
 namespace dtensor {
@@ -26,21 +26,13 @@ void MoveReplicasOnto(const DeviceMesh& mesh, MeshSpec& spec) {
       !std::ranges::all_of(mesh.ranks(), [&](int rank) { return spec.mesh.Contains(rank); })) {
     return;
   }
-  spec = {mesh, std::vector<Placement>(mesh.ndim(), Replicate{}), std::vector<int>(mesh.ndim())};
-  std::iota(spec.order.begin(), spec.order.end(), 0);
+  spec = {mesh, std::vector<Placement>(mesh.ndim(), Replicate{}), Indices(mesh.ndim())};
 }
 
 std::vector<Cut> RealCuts(const MeshSpec& spec, int dim) {
   std::vector<Cut> cuts = CutsOfDim(spec, dim);
   std::erase_if(cuts, [](const Cut& cut) { return cut.parts == 1; });
   return cuts;
-}
-
-std::vector<int> Merged(std::initializer_list<const std::vector<int>*> lists) {
-  std::vector<int> axes;
-  for (const std::vector<int>* list : lists) axes.insert(axes.end(), list->begin(), list->end());
-  std::ranges::sort(axes);
-  return axes;
 }
 
 bool MayRepeat(const Cut& cut) { return !cut.shard->repeat.empty(); }
@@ -109,7 +101,11 @@ int64_t Pattern::SizeOf(const std::vector<int>& axes) const {
 }
 
 std::vector<int> Pattern::ReplicatedAxes() const {
-  return Merged({&kept_replicas, &gathered, &all_reduced});
+  std::vector<int> axes = kept_replicas;
+  axes.insert(axes.end(), gathered.begin(), gathered.end());
+  axes.insert(axes.end(), all_reduced.begin(), all_reduced.end());
+  std::ranges::sort(axes);
+  return axes;
 }
 
 }  // namespace dtensor

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "dtensor/base/internal/vectors.h"
+
 namespace dtensor {
 namespace {
 
@@ -23,13 +25,8 @@ bool EveryRankHasOwnHost(const BoundLayout& from, const BoundLayout& to, const H
 }
 
 std::vector<int> AddendAxes(const Layout& layout, const Pattern& pattern) {
-  std::vector<int> axes;
-  for (const std::string& name : layout.partial_axes()) {
-    const int axis = *layout.mesh().FindAxis(name);
-    if (std::ranges::find(pattern.kept_partial, axis) == pattern.kept_partial.end()) {
-      axes.push_back(axis);
-    }
-  }
+  std::vector<int> axes = layout.AxesOf<Partial>();
+  std::erase_if(axes, [&](int axis) { return std::ranges::count(pattern.kept_partial, axis) > 0; });
   return axes;
 }
 
@@ -44,17 +41,11 @@ std::vector<Problem::ReplicaIndex> FindReplicaIndices(const Layout& from, const 
 
   // From coordinates, not from groups, because a rank whose shard is empty is in no group.
   const DeviceMesh& mesh = from.mesh();
-  std::vector<int> replica_axes;
-  std::vector<int> other_axes;
-  for (int axis = 0; axis < mesh.ndim(); ++axis) {
-    (std::holds_alternative<Replicate>(from.mesh_spec()->placements[axis]) ? replica_axes
-                                                                           : other_axes)
-        .push_back(axis);
-  }
+  const std::vector<int> replica_axes = from.AxesOf<Replicate>();
   const std::vector<int> replica_offsets = AxisOffsets(mesh.shape(), replica_axes);
   std::vector<int> replicas;
   const auto host_of = [&](int rank) { return hosts.HostOf(rank); };
-  for (const int first : AxisOffsets(mesh.shape(), other_axes)) {
+  for (const int first : AxisOffsets(mesh.shape(), IndicesExcept(mesh.ndim(), replica_axes))) {
     replicas.clear();
     for (const int offset : replica_offsets) replicas.push_back(mesh.ranks()[first + offset]);
     if (!std::ranges::is_sorted(replicas, {}, host_of)) {

@@ -40,7 +40,7 @@ std::string Describe(const std::vector<Plan>& plans) {
   const Plan& first = plans.front();
   return absl::StrCat("Redistribute of ",
                       plans.size() > 1 ? absl::StrCat(plans.size(), " tensors, first ") : "",
-                      ToString(first.dtype()), "[", ShapeToString(first.from().shape()), "] from ",
+                      TypeToString(first.dtype(), first.from().shape()), " from ",
                       first.from().layout().ToString(), " to ", first.to().layout().ToString());
 }
 

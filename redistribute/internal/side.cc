@@ -1,5 +1,6 @@
 #include "dtensor/redistribute/internal/side.h"
 
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/placement/internal/piece_source.h"
 
 namespace dtensor {
@@ -9,12 +10,8 @@ namespace {
 std::vector<int> PositionsAlong(const DeviceMesh& mesh, const std::vector<int>& axes) {
   std::vector<int> positions(mesh.size());
   if (axes.empty()) return positions;
-  std::vector<int> others;
-  for (int axis = 0; axis < mesh.ndim(); ++axis) {
-    if (std::ranges::find(axes, axis) == axes.end()) others.push_back(axis);
-  }
   const std::vector<int> along = AxisOffsets(mesh.shape(), axes);
-  for (const int start : AxisOffsets(mesh.shape(), others)) {
+  for (const int start : AxisOffsets(mesh.shape(), IndicesExcept(mesh.ndim(), axes))) {
     for (int position = 0; position < std::ssize(along); ++position) {
       positions[start + along[position]] = position;
     }
@@ -74,11 +71,9 @@ Side::Side(const BoundLayout& layout, const Options& options)
 ReplicaGroup Side::GroupAt(int id) const {
   const GroupStart& start = group_starts_[id];
   const GroupStart& end = group_starts_[id + 1];
-  ReplicaGroup group;
-  group.members = {&members_[start.member], static_cast<size_t>(end.member - start.member)};
-  group.runs = {&runs_[start.run], static_cast<size_t>(end.run - start.run)};
-  group.id = id;
-  return group;
+  return {.members = {&members_[start.member], static_cast<size_t>(end.member - start.member)},
+          .runs = {&runs_[start.run], static_cast<size_t>(end.run - start.run)},
+          .id = id};
 }
 
 void Side::AddGroup(absl::Span<const Member> members) {

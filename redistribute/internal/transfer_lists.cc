@@ -1,11 +1,25 @@
-#include "dtensor/redistribute/internal/transfer_lists.h"
+// The two consumers of routes that spell them out as transfers. The third counts: see traffic.h.
 
 #include <algorithm>
 
 #include "dtensor/redistribute/internal/router.h"
+#include "dtensor/redistribute/plan.h"
 
 namespace dtensor {
 namespace {
+
+// Calls add(tile of `own`, tile of `other`) for the cells of the pieces that `rank` has in
+// `layout`.
+template <typename Add>
+void ForEachCellOf(const BoundLayout& layout, int rank, const Side& own, const Side& other,
+                   Add add) {
+  for (const Piece& piece : layout.Pieces(rank)) {
+    own.tiles().ForEachOverlap(piece.box, [&](int own_tile, int64_t) {
+      other.tiles().ForEachOverlap(own.tiles().box(own_tile),
+                                   [&](int other_tile, int64_t) { add(own_tile, other_tile); });
+    });
+  }
+}
 
 class TransferLister : public RouteSink {
  public:
@@ -154,7 +168,8 @@ class ShareLister final : public TransferLister {
 
 }  // namespace
 
-void ListWholePlan(const Problem& problem, absl::FunctionRef<void(const Transfer&)> visit) {
+void Plan::ForEachTransfer(absl::FunctionRef<void(const Transfer&)> visit) const {
+  const Problem& problem = *problem_;
   TransferLister lister(problem);
   const Tiling& tiles = problem.source.tiles();
   for (int source_tile = 0; source_tile < tiles.size(); ++source_tile) {
@@ -167,13 +182,21 @@ void ListWholePlan(const Problem& problem, absl::FunctionRef<void(const Transfer
   }
 }
 
-std::vector<Transfer> ListShare(const Problem& problem, absl::Span<const std::pair<int, int>> cells,
-                                int rank, int64_t round, int64_t rounds) {
-  const Side& source = problem.source;
-  ShareLister lister(problem, rank, round, rounds);
+std::vector<Transfer> Plan::Share(int rank, int64_t round, int64_t rounds) const {
+  const Side& source = problem_->source;
+  const Side& target = problem_->target;
+  std::vector<std::pair<int, int>> cells;
+  ForEachCellOf(from_, rank, source, target,
+                [&](int own, int other) { cells.emplace_back(own, other); });
+  ForEachCellOf(to_, rank, target, source,
+                [&](int own, int other) { cells.emplace_back(other, own); });
+  if (cells.empty()) return {};
+  std::ranges::stable_sort(cells);  // A merge sort, which suits lists that are sorted in runs.
+  cells.erase(std::ranges::unique(cells).begin(), cells.end());
+  ShareLister lister(*problem_, rank, round, rounds);
   // Address space only: untouched pages cost nothing, and growing would copy every box.
-  lister.transfers.reserve(std::min<size_t>(
-      cells.size() * (source.largest_group() + problem.target.largest_group()), 1 << 17));
+  lister.transfers.reserve(
+      std::min<size_t>(cells.size() * (source.largest_group() + target.largest_group()), 1 << 17));
   const int lane = source.KeyOf(rank) >= 0 ? source.LaneOf(rank) : 0;
   for (const auto& [source_tile, target_tile] : cells) lister.List(source_tile, target_tile, lane);
   return std::move(lister.transfers);

@@ -51,10 +51,8 @@ bool Gpu::IsStarted() { return is_started; }
 Gpu& Gpu::Of(Device device) {
   const absl::StatusOr<int> count = Count();
   if (!count.ok()) throw Error(WithContext(count.status(), "can't use " + device.ToString()));
-  if (device.index < 0 || device.index >= *count) {
-    throw Error(
-        Invalid("can't use ", device.ToString(), ": this process sees ", Counted(*count, "GPU")));
-  }
+  if (device.index < 0 || device.index >= *count)
+    ThrowInvalid("can't use ", device.ToString(), ": this process sees ", Counted(*count, "GPU"));
   return installed.open(device.index);
 }
 

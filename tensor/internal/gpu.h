@@ -48,20 +48,19 @@ class Gpu {
   // See math::Batch.
   virtual void RunAll(const std::vector<math::Launch>& launches,
                       absl::Span<const Storage> storages) = 0;
-  // For 3-D tensors that aren't empty, whose rows or columns are contiguous; in `out`, the rows.
-  // Returns false, having done nothing, if cuBLASLt has no algorithm for them.
-  virtual bool Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) = 0;
 
-  struct Float8Product {
-    // One each, or undefined.
+  struct Product {
+    bool accumulates = false;
+    // The rest is for float8. One scale each, or undefined.
     Tensor inverse_scale_a = {};
     Tensor inverse_scale_b = {};
     bool fast_accumulation = false;
   };
-  // For matrices whose dims are multiples of 16, and that are contiguous along the summed one.
-  // Returns false, having done nothing, if this GPU has no such product.
-  virtual bool MultiplyFloat8(const Tensor& out, const Tensor& a, const Tensor& b,
-                              const Float8Product& options) = 0;
+  // For 3-D tensors that aren't empty, whose rows or columns are contiguous; in `out`, the rows.
+  // Float8 factors have dims that are multiples of 16, and are contiguous along the summed one.
+  // Returns false, having done nothing, if cuBLASLt has no algorithm for them.
+  virtual bool Multiply(const Tensor& out, const Tensor& a, const Tensor& b,
+                        const Product& options) = 0;
 
   // Zeros in the host's memory, as a tensor that this GPU's kernels can write. It is never freed.
   virtual Tensor AllocateMapped(int64_t i64_count) = 0;

@@ -2,8 +2,8 @@
 // layout, and the caller gives that of plain tensors.
 
 #include <algorithm>
-#include <numeric>
 
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/checkpoint/internal/formats/chunks.h"
@@ -32,9 +32,8 @@ struct Gathered {
 };
 
 absl::StatusOr<BoundLayout> AsReplicas(const LocalShapes& shapes) {
-  std::vector<int> ranks;
-  for (const auto& [rank, shape] : shapes) ranks.push_back(rank);
-  DT_ASSIGN_OR_RETURN(const Layout layout, Layout::Replicated(std::move(ranks)));
+  DT_ASSIGN_OR_RETURN(const Layout layout,
+                      Layout::Replicated(VectorOf(shapes, &LocalShapes::value_type::first)));
   DT_ASSIGN_OR_RETURN(BoundLayout bound, BoundLayout::Create(layout, shapes.begin()->second));
   DT_RETURN_IF_ERROR(CheckLocalShapes(bound, shapes));
   return bound;
@@ -51,9 +50,7 @@ class BareRanksReader {
     DT_RETURN_IF_ERROR(links_.Add(rank, store_));
     MergeMetadata(listing, contents_);
     if (first_path_.empty()) first_path_ = path;
-    std::vector<Item*> items;
-    items.reserve(listing.entries.size());
-    for (FileEntry& entry : listing.entries) items.push_back(&entry.item);
+    auto items = VectorOf(listing.entries, [](FileEntry& entry) { return &entry.item; });
     DT_RETURN_IF_ERROR(WithContext(layers.Renumber(rank, items), Quoted(path)));
     for (const FileEntry& entry : listing.entries) DT_RETURN_IF_ERROR(Gather(rank, path, entry));
     return absl::OkStatus();
@@ -135,8 +132,7 @@ class BareRanksReader {
 
   absl::Status Assemble(Item& item, const BoundLayout& layout) {
     std::map<int, Part> held = std::move(tensors_.at(item.name).parts);
-    std::vector<Part> parts;
-    for (const int rank : layout.layout().ranks()) parts.push_back(held[rank]);
+    auto parts = VectorOf(layout.layout().ranks(), [&](int rank) { return held[rank]; });
     return AssembleFromRanks(item, layout, std::move(parts), links_, store_, maps_);
   }
 
@@ -235,7 +231,7 @@ bool HoldsSavedShards(const std::string& file) {
 absl::Status ReadBareRanks(const std::vector<std::string>& files, const SourceOptions& options,
                            Contents& contents) {
   std::optional<LayoutChooser> chooser;
-  std::vector<int> ranks(files.size());
+  std::vector<int> ranks = Indices(files.size());
   std::vector<std::string> ordered = files;
   if (options.open.from) {
     DT_ASSIGN_OR_RETURN(chooser, LayoutChooser::Load(*options.open.from, "--from"));
@@ -245,14 +241,12 @@ absl::Status ReadBareRanks(const std::vector<std::string>& files, const SourceOp
     if (!chooser && ranks.size() == 1) return ReadFiles(files, "", contents);
     DT_ASSIGN_OR_RETURN(ordered, OrderRankFiles(files, ranks));
   } else {
-    std::iota(ranks.begin(), ranks.end(), 0);
     DT_ASSIGN_OR_RETURN(ordered, SortRankFiles(files));
   }
   contents.format = kBareRanksFormat;
   BareRanksReader reader(chooser ? &*chooser : nullptr, options.planned, contents);
   StageLayers layers(chooser ? &*chooser : nullptr);
-  std::vector<size_t> order(ranks.size());
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<int> order = Indices(ranks.size());
   std::ranges::stable_sort(order, {}, [&](size_t index) { return layers.StageOf(ranks[index]); });
   for (const size_t index : order)
     DT_RETURN_IF_ERROR(reader.Add(ranks[index], ordered[index], layers));

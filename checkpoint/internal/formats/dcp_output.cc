@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/checkpoint/internal/formats/output.h"
@@ -77,9 +78,8 @@ class DcpOutput final : public Output {
       }
       DT_ASSIGN_OR_RETURN(const BoundLayout bound, BoundLayout::Create(*item.layout, item.shape));
       const auto held = layout_maps.ForLayout(bound);
-      std::vector<Box> boxes;
-      boxes.reserve(held->tiles.size());
-      for (int tile = 0; tile < held->tiles.size(); ++tile) boxes.push_back(held->tiles.box(tile));
+      const auto boxes =
+          VectorOf(Indices(held->tiles.size()), [&](int tile) { return held->tiles.box(tile); });
       DT_ASSIGN_OR_RETURN(destinations_[index].map,
                           maps_.ForBoxes(item.shape, boxes, [](int) { return std::string(); }));
       for (int tile = 0; tile < held->tiles.size(); ++tile) {
@@ -153,8 +153,9 @@ class DcpOutput final : public Output {
       chunks_of_file_.emplace_back();
     }
     int64_t& end = files_[writer.file].bytes;
-    destination.extents.push_back(store_.AddExtent(
-        {writer.file, store_.AddName(items_[item].name), end + std::ssize(frame.before), length}));
+    const int64_t begin = end + std::ssize(frame.before);
+    destination.extents.push_back(
+        store_.AddExtent(writer.file, items_[item].name, {begin, begin + length}));
     framed_.push_back({end, end + bytes});
     chunks_of_file_[writer.file].emplace_back(item, part);
     end += bytes;

@@ -41,8 +41,7 @@ class DcpReader {
   absl::Status AddMetadata(const std::string& path, bool is_last) {
     path_ = path;
     DT_ASSIGN_OR_RETURN(const auto file, store_.files().Open(store_.files().Add(path)));
-    DT_ASSIGN_OR_RETURN(const std::string text,
-                        file->ReadText({0, std::min<int64_t>(file->size(), 1 << 30)}));
+    DT_ASSIGN_OR_RETURN(const std::string text, file->ReadStart(1 << 30));
     contents_.is_own = IsOwnDcpMetadata(text);
     const auto pickle = Pickle::Parse(text);
     if (!pickle.ok()) return Damaged(Quoted(path), ": ", pickle.status().message());
@@ -119,8 +118,7 @@ class DcpReader {
     const auto opened = store_.files().Open(file.index);
     if (!opened.ok()) return AsDamage(opened.status());
     file.size = (*opened)->size();
-    DT_ASSIGN_OR_RETURN(const std::string start,
-                        (*opened)->ReadText({0, std::min<int64_t>(file.size, 10)}));
+    DT_ASSIGN_OR_RETURN(const std::string start, (*opened)->ReadStart(10));
     if (start.ends_with("{\"")) {
       DT_ASSIGN_OR_RETURN(FileListing listing, ListSafetensors(file.index, store_));
       file.tensors.emplace();
@@ -200,20 +198,15 @@ class DcpReader {
       if (named != place.file->tensors->end()) found = {named->second};
     } else if (place.is_compressed) {
       contents_.has_compressed_checksums = true;
-      const int extent = AddExtent(place, item.name);
+      const int extent = store_.AddExtent(place.file->index, item.name, place.bytes);
       return Part{.extent = extent, .decoded = zstd_.ValuesOf(extent, item, box.sizes)};
     } else if (options_.will_read && !options_.will_read(item.name, box)) {
-      store_.AddExtent({});  // So that extents have the same numbers on every rank.
+      store_.AddExtent(-1, item.name, {});  // So that extents have the same numbers on every rank.
       return Part{};
     } else {
       DT_ASSIGN_OR_RETURN(found, ListTorchFile(place.file->index, place.bytes, item.name, store_));
     }
     return PartOfChunk(found, *item.type, box.sizes);
-  }
-
-  int AddExtent(const Place& place, const std::string& name) {
-    return store_.AddExtent(
-        {place.file->index, store_.AddName(name), place.bytes.begin, place.bytes.size()});
   }
 
   absl::Status AddOpaque(const std::string& name, const Places& places) {
@@ -235,12 +228,13 @@ class DcpReader {
   }
 
   absl::Status ReadOpaque(const Place& place, Entry& entry) {
+    const std::string& name = entry.item.name;
     ZstdChunks::Expanded stored{place.file->index, place.bytes};
     if (place.is_compressed) {
-      DT_ASSIGN_OR_RETURN(stored, zstd_.ExpandEntry(AddExtent(place, entry.item.name)));
+      DT_ASSIGN_OR_RETURN(stored,
+                          zstd_.ExpandEntry(store_.AddExtent(stored.file, name, stored.bytes)));
     }
     const auto [file, bytes] = stored;
-    const int name = store_.AddName(entry.item.name);
     DT_ASSIGN_OR_RETURN(const auto opened, store_.files().Open(file));
     DT_ASSIGN_OR_RETURN(const std::string start,
                         opened->ReadText({bytes.begin, std::min(bytes.begin + 4, bytes.end)}));
@@ -253,12 +247,11 @@ class DcpReader {
         const absl::StatusOr<ZipArchive::Member> member = archive.Find(member_name);
         if (absl::IsInvalidArgument(member.status())) continue;
         DT_RETURN_IF_ERROR(member.status());
-        members.push_back(
-            store_.AddExtent({file, name, member->bytes.begin, member->bytes.size(), member->crc}));
+        members.push_back(store_.AddExtent(file, name, member->bytes, member->crc));
         if (member_name.starts_with("data")) entry.crcs.push_back(member->crc);
       }
     }
-    const Part whole{store_.AddExtent({file, name, bytes.begin, bytes.size()})};
+    const Part whole{store_.AddExtent(file, name, bytes)};
     Item& item = entry.item;
     item.kind = Item::Kind::kOpaque;
     item.shape = {bytes.size()};

@@ -42,8 +42,7 @@ absl::StatusOr<FileListing> ListSafetensors(int file, ExtentStore& store) {
       continue;
     }
     entry.item.type = stored.type;
-    entry.part.extent = store.AddExtent(
-        {file, store.AddName(stored.name), stored.bytes.begin, stored.bytes.size()});
+    entry.part.extent = store.AddExtent(file, stored.name, stored.bytes);
   }
   return listing;
 }

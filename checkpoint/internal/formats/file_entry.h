@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/strings/str_cat.h"
 #include "dtensor/checkpoint/internal/formats/contents.h"
 #include "dtensor/checkpoint/internal/formats/saved_shards.h"
 #include "dtensor/checkpoint/internal/storage/stored_values.h"
@@ -40,10 +39,6 @@ Item WholeItem(FileEntry entry, const ExtentStore& store, PartMaps& maps);
 
 // A failure in a file's contents is a DataLoss, so that it can be told from a wrong argument.
 absl::Status AsDamage(const absl::Status& status);
-template <typename... Parts>
-absl::Status Damaged(const Parts&... parts) {
-  return absl::DataLossError(absl::StrCat(parts...));
-}
 
 // The path of a file that `index` names. It must stay in the index's folder, though it may be a
 // link.

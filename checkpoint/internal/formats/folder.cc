@@ -5,13 +5,9 @@
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
+#include "dtensor/checkpoint/internal/storage/file.h"
 
 namespace dtensor::checkpoint {
-
-bool IsFolder(const std::string& path) {
-  std::error_code error;
-  return std::filesystem::is_directory(path, error);
-}
 
 Folder::Folder(const std::string& path) : path_(path.empty() ? "." : path) {
   std::error_code error;

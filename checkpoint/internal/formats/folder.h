@@ -10,8 +10,6 @@ namespace dtensor::checkpoint {
 
 using Paths = std::vector<std::string>;
 
-bool IsFolder(const std::string& path);
-
 // The entries of a folder, sorted. It is empty if they can't be listed.
 class Folder {
  public:

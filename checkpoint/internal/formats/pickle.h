@@ -94,7 +94,6 @@ class Pickle {
   Value root() const { return {this, root_}; }
   size_t bytes_used() const { return bytes_used_; }
   size_t node_count() const { return nodes_.size(); }
-  size_t item_count() const { return items_.size(); }
 
  private:
   class Parser;

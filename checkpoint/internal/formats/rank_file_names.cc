@@ -122,8 +122,8 @@ absl::Status CheckCountInNames(const std::set<fs::path>& files) {
     const Numbered name(file.filename().string());
     if (name.words != first.words) continue;
     if (name.numbers[*count] != first.numbers[*count]) {
-      return absl::DataLossError(absl::StrCat(Quoted(files.begin()->string()), " and ",
-                                              Quoted(file.string()), " are not of one save"));
+      return Damaged(Quoted(files.begin()->string()), " and ", Quoted(file.string()),
+                     " are not of one save");
     }
     numbers.insert(name.NumberAt(*place));
   }
@@ -195,10 +195,8 @@ absl::StatusOr<std::vector<std::string>> OrderRankFiles(const std::vector<std::s
   for (int64_t index = 0; index < std::ssize(ranks); ++index) {
     const int64_t number = are_ranks ? ranks[index] : start + index;
     const auto found = by_number.find(number);
-    if (found == by_number.end()) {
-      return absl::DataLossError(absl::StrCat(Quoted(Numbered(files.front()).With(place, number)),
-                                              " is missing: ", counts));
-    }
+    if (found == by_number.end())
+      return Damaged(Quoted(Numbered(files.front()).With(place, number)), " is missing: ", counts);
     ordered.push_back(found->second);
   }
   return ordered;
@@ -206,15 +204,11 @@ absl::StatusOr<std::vector<std::string>> OrderRankFiles(const std::vector<std::s
 
 absl::StatusOr<std::vector<std::string>> SortRankFiles(std::vector<std::string> files) {
   for (const std::string& file : files) {
-    if (!AreOfOneSeries(files.front(), file))
+    if (Numbered(file).words != Numbered(files.front()).words)
       return FindVaryingNumber({files.front(), file}).status();
   }
   std::ranges::sort(files, [](auto& a, auto& b) { return strverscmp(a.c_str(), b.c_str()) < 0; });
   return files;
-}
-
-bool AreOfOneSeries(const std::string& a, const std::string& b) {
-  return Numbered(a).words == Numbered(b).words;
 }
 
 bool NamesARank(const std::string& name) { return Numbered(name).PlaceOfRank().has_value(); }

@@ -16,8 +16,6 @@ absl::StatusOr<std::vector<std::string>> OrderRankFiles(const std::vector<std::s
 // In the order of their numbers, of which any may differ.
 absl::StatusOr<std::vector<std::string>> SortRankFiles(std::vector<std::string> files);
 
-// Whether two paths differ only in their numbers.
-bool AreOfOneSeries(const std::string& a, const std::string& b);
 // Whether a file's or a folder's name has a rank's number, as "mp_rank_01" has.
 bool NamesARank(const std::string& name);
 

@@ -5,9 +5,11 @@
 
 #include "absl/strings/ascii.h"
 #include "dtensor/base/internal/json_reader.h"
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/base/json_writer.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
+#include "dtensor/checkpoint/internal/formats/little_endian.h"
 
 namespace dtensor::checkpoint {
 namespace {
@@ -27,16 +29,14 @@ absl::Status Truncated(int64_t size, std::string_view needed) {
 }
 
 absl::StatusOr<std::string> ReadHeaderText(const File& file) {
-  DT_ASSIGN_OR_RETURN(const std::string start,
-                      file.ReadText({0, std::min<int64_t>(file.size(), 32)}));
+  DT_ASSIGN_OR_RETURN(const std::string start, file.ReadStart(32));
   if (start.starts_with("version https://git-lfs")) {
     return Invalid("this is a Git LFS pointer, not the file itself; run git lfs pull");
   }
   if (file.size() < kLengthBytes) {
     return Truncated(file.size(), "a safetensors file starts with an 8-byte length");
   }
-  uint64_t length = 0;
-  start.copy(reinterpret_cast<char*>(&length), sizeof(length));
+  const uint64_t length = FromLittleEndian(start.substr(0, kLengthBytes));
   if (length > kLargestHeader) {
     return Invalid(
         "this is not a safetensors file: its first 8 bytes are no header length (at most ",
@@ -79,9 +79,7 @@ absl::StatusOr<Entry> ReadEntry(const std::string& name, const JsonValue& json) 
 
 absl::Status CheckEntriesTileData(const std::vector<Entry>& entries, int64_t data_start,
                                   int64_t file_size) {
-  std::vector<const Entry*> by_offset;
-  by_offset.reserve(entries.size());
-  for (const Entry& entry : entries) by_offset.push_back(&entry);
+  auto by_offset = VectorOf(entries, [](const Entry& entry) { return &entry; });
   std::ranges::sort(by_offset, {}, [](const Entry* entry) {
     return std::pair(entry->bytes.begin, entry->bytes.end);
   });
@@ -155,9 +153,7 @@ absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header) {
   }
   json.End();
 
-  std::vector<Entry*> ordered;
-  ordered.reserve(header.entries.size());
-  for (Entry& entry : header.entries) ordered.push_back(&entry);
+  auto ordered = VectorOf(header.entries, [](Entry& entry) { return &entry; });
   std::ranges::sort(ordered, {}, &Entry::name);
   for (size_t i = 0; i < ordered.size(); ++i) {
     const std::string& name = ordered[i]->name;
@@ -179,11 +175,11 @@ absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header) {
   for (Entry* entry : ordered) {
     entry->bytes = {end, end + NumElements(entry->shape) * entry->type->size()};
     end = entry->bytes.end;
-    json.Key(entry->name).BeginObject().Key("dtype").String(entry->type->safetensors);
+    json.Key(entry->name).BeginObject().Field("dtype", entry->type->safetensors);
     Shape shape = entry->shape;
     if (!shape.empty()) shape.back() *= entry->type->packed;
-    json.Key("shape").Integers(shape);
-    json.Key("data_offsets").Integers(Dims{entry->bytes.begin, end}).End();
+    json.Field("shape", shape);
+    json.Field("data_offsets", Dims{entry->bytes.begin, end}).End();
   }
   std::string text = json.End().text();
   text.append(-text.size() % 8, ' ');

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 #include <set>
 
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/checkpoint/internal/formats/output.h"
 #include "dtensor/checkpoint/internal/formats/ranks_format.h"
@@ -45,8 +45,8 @@ class SafetensorsOutput : public Output {
     for (size_t i = 0; i < held.size(); ++i) {
       const auto& entry = header.entries[i];
       files_[file].bytes += entry.bytes.size();
-      destinations_[held[i].item].extents[held[i].part] = store_.AddExtent(
-          {file, store_.AddName(entry.name), entry.bytes.begin, entry.bytes.size()});
+      destinations_[held[i].item].extents[held[i].part] =
+          store_.AddExtent(file, entry.name, entry.bytes);
     }
     return absl::OkStatus();
   }
@@ -75,8 +75,7 @@ class HfOutput final : public SafetensorsOutput {
 
   absl::Status LayOut(int64_t max_file_size) {
     // Layer 2 comes before layer 10, so that a layer's tensors are usually in one file.
-    std::vector<size_t> order(items_.size());
-    std::iota(order.begin(), order.end(), 0);
+    std::vector<int> order = Indices(items_.size());
     std::ranges::stable_sort(order, [&](size_t a, size_t b) {
       return strverscmp(items_[a].name.c_str(), items_[b].name.c_str()) < 0;
     });
@@ -117,7 +116,7 @@ class HfOutput final : public SafetensorsOutput {
     for (const Item& item : items_) total += item.bytes();
     JsonWriter json;
     json.BeginObject(JsonWriter::kLinePerItem);
-    json.Key("metadata").BeginObject().Key("total_size").Integer(total).End();
+    json.Key("metadata").BeginObject().Field("total_size", total).End();
     json.Key("weight_map").BeginObject(JsonWriter::kLinePerItem);
     for (size_t file = 0; file < groups_.size(); ++file) {
       for (const Held& held : groups_[file])
@@ -177,13 +176,13 @@ class RanksOutput final : public SafetensorsOutput {
   std::vector<Companion> MakeIndex(const Checksums& checksums) const override {
     JsonWriter json;
     json.BeginObject(JsonWriter::kLinePerItem);
-    json.Key("format").String(kRanksFormat).Key("version").Integer(kRanksVersion);
+    json.Field("format", kRanksFormat).Field("version", kRanksVersion);
     json.Key("transforms").Verbatim(contents_.transforms);
     json.Key("tensors").BeginList(JsonWriter::kLinePerItem);
     for (size_t index = 0; index < items_.size(); ++index) {
       const Item& item = items_[index];
-      json.BeginObject().Key("name").String(item.name).Key("shape").Integers(item.shape);
-      WriteLayout(*item.layout, json.Key("dtype").String(item.type->name).Key("layout"));
+      json.BeginObject().Field("name", item.name).Field("shape", item.shape);
+      WriteLayout(*item.layout, json.Field("dtype", item.type->name).Key("layout"));
       json.Key("crc32").BeginList();
       for (const int rank : item.layout->ranks()) {
         const int part = *item.layout->mesh().IndexOf(written_rank_.at(rank));

@@ -66,8 +66,7 @@ absl::StatusOr<std::vector<FileEntry>> PlaceEntries(const std::shared_ptr<const 
     Storage& storage = storages[saved.storage];
     if (storage.extent < 0) {
       DT_ASSIGN_OR_RETURN(const ZipArchive::Member member, find(saved.storage));
-      storage.extent = store.AddExtent({file, store.AddName(saved.item.name), member.bytes.begin,
-                                        member.bytes.size(), member.crc});
+      storage.extent = store.AddExtent(file, saved.item.name, member.bytes, member.crc);
     }
     DT_ASSIGN_OR_RETURN(const Range span,
                         SpanInStorage(saved, store.extent(storage.extent).length));
@@ -91,7 +90,7 @@ absl::StatusOr<std::vector<FileEntry>> PlaceEntries(const std::shared_ptr<const 
         return ToPlainValue(*state->pickle, value, state->crcs);
       };
     } else if (saved.item.values != nullptr) {
-      part.extent = store.AddExtent({file, store.AddName(saved.item.name)});
+      part.extent = store.AddExtent(file, saved.item.name, {});
       part.decoded = std::move(saved.item.values);
     } else if (saved.item.problem.ok() && saved.item.bytes() > 0) {
       DT_ASSIGN_OR_RETURN(part, WithContext(place(saved), "tensor " + Quoted(saved.item.name)));
@@ -183,8 +182,7 @@ absl::StatusOr<std::vector<FileEntry>> ListOldFormat(const File& opened, int fil
 }  // namespace
 
 absl::StatusOr<bool> IsTorchFile(const File& file) {
-  DT_ASSIGN_OR_RETURN(const std::string start,
-                      file.ReadText({0, std::min<int64_t>(file.size(), 9)}));
+  DT_ASSIGN_OR_RETURN(const std::string start, file.ReadStart(9));
   // A safetensors header's length may begin like either.
   if (start.size() == 9 && FromLittleEndian(start.substr(4, 4)) == 0 &&
       (start[8] == '{' || start[8] == ' ')) {

@@ -30,8 +30,7 @@ uint64_t Field(std::string_view bytes, size_t offset, size_t size) {
 }
 
 absl::Status Broken(std::string_view what) {
-  return absl::DataLossError(absl::StrCat("its ZIP archive is truncated or damaged: ", what,
-                                          "; download or copy it again"));
+  return Damaged("its ZIP archive is truncated or damaged: ", what, "; download or copy it again");
 }
 
 std::string_view FindExtraField(std::string_view extra, uint64_t id) {

@@ -5,14 +5,11 @@
 
 namespace dtensor::checkpoint {
 
-int ExtentStore::AddName(const std::string& name) {
+int ExtentStore::AddExtent(int file, const std::string& name, Range bytes,
+                           std::optional<uint32_t> crc) {
   const auto [known, is_new] = index_of_name_.try_emplace(name, names_.size());
   if (is_new) names_.emplace_back(known->first);
-  return known->second;
-}
-
-int ExtentStore::AddExtent(const Extent& extent) {
-  extents_.push_back(extent);
+  extents_.push_back({file, known->second, bytes.begin, bytes.size(), crc});
   return extent_count() - 1;
 }
 

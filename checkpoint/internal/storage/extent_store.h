@@ -31,9 +31,9 @@ class ExtentStore {
   FileSet& files() { return files_; }
   const FileSet& files() const { return files_; }
 
-  // These return an index.
-  int AddName(const std::string& name);
-  int AddExtent(const Extent& extent);
+  // Returns its index. `name` is that of its tensor, for messages.
+  int AddExtent(int file, const std::string& name, Range bytes,
+                std::optional<uint32_t> crc = std::nullopt);
   void SetCrc(int extent, uint32_t crc) { extents_[extent].crc = crc; }
   const Extent& extent(int index) const { return extents_[index]; }
   int extent_count() const { return static_cast<int>(extents_.size()); }

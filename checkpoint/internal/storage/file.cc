@@ -13,6 +13,7 @@
 #include <cstring>
 #include <random>
 
+#include "dtensor/base/internal/descriptor.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 
@@ -57,20 +58,9 @@ absl::Status File::CheckUnchanged(const std::string& path, const Version& versio
   struct stat about{};
   const bool exists = stat(path.c_str(), &about) == 0;
   if (exists && VersionOf(about) == version) return absl::OkStatus();
-  return absl::DataLossError(absl::StrCat(
-      Quoted(path),
-      exists && about.st_size < version[2] ? " changed, and was truncated" : " changed",
-      " while it was being read; wait until its writer has finished, or read a copy"));
-}
-
-bool CanCloneIn(const std::string& folder) {
-  const int first = open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-  const int second = open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-  const bool can = ioctl(second, FICLONE, first) == 0;
-  for (const int descriptor : {first, second}) {
-    if (descriptor >= 0) close(descriptor);
-  }
-  return can;
+  return Damaged(Quoted(path),
+                 exists && about.st_size < version[2] ? " changed, and was truncated" : " changed",
+                 " while it was being read; wait until its writer has finished, or read a copy");
 }
 
 absl::Status WriteError(const std::string& path) {
@@ -90,11 +80,14 @@ std::vector<std::filesystem::path> EntriesOf(const std::filesystem::path& folder
   return entries;
 }
 
+bool IsFolder(const std::string& path) {
+  std::error_code error;
+  return std::filesystem::is_directory(path, error);
+}
+
 void SyncFolder(const std::string& path) {
-  const int folder = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (folder < 0) return;
-  fsync(folder);
-  close(folder);
+  const Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (folder) fsync(folder.file());
 }
 
 absl::StatusOr<File> File::OpenForReading(const std::string& path) {
@@ -167,10 +160,7 @@ absl::Status File::Read(int64_t offset, int64_t bytes, void* destination) const 
     const ssize_t count =
         pread(descriptor_, static_cast<char*>(destination) + done, bytes - done, offset + done);
     if (count < 0 && errno == EINTR) continue;
-    if (count < 0) {
-      return absl::DataLossError(
-          absl::StrCat("can't read ", Quoted(path_), ": ", std::strerror(errno)));
-    }
+    if (count < 0) return Damaged("can't read ", Quoted(path_), ": ", std::strerror(errno));
     if (count == 0) {
       return absl::DataLossError(Quoted(path_) + " was truncated while it was being read");
     }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <string>
@@ -53,6 +52,10 @@ class File {
 
   absl::Status Read(int64_t offset, int64_t bytes, void* destination) const;
   absl::StatusOr<std::string> ReadText(Range bytes) const;
+  // The first `most` bytes, or all if there are fewer.
+  absl::StatusOr<std::string> ReadStart(int64_t most) const {
+    return ReadText({0, std::min(size(), most)});
+  }
   absl::Status Write(int64_t offset, int64_t bytes, const void* data) const;
   absl::Status Append(const void* data, int64_t bytes);
   // Hints, which not every file system takes: to set space aside, and to start writing bytes out.
@@ -79,8 +82,7 @@ class File {
 
 // Sorted. Empty unless it is a folder that can be listed.
 std::vector<std::filesystem::path> EntriesOf(const std::filesystem::path& folder);
-// Whether File::CloneFrom works there.
-bool CanCloneIn(const std::string& folder);
+bool IsFolder(const std::string& path);
 // From errno.
 absl::Status WriteError(const std::string& path);
 // Gives `path` the permissions and, if it may, the group of `model`, if that exists.

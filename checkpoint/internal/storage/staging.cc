@@ -1,7 +1,9 @@
 #include "dtensor/checkpoint/internal/storage/staging.h"
 
 #include <fcntl.h>
+#include <linux/fs.h>
 #include <sys/file.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <sys/syscall.h>
@@ -66,8 +68,7 @@ std::string HiddenFolderFor(const fs::path& destination) {
 }
 
 bool IsEmptyFolder(const fs::path& folder) {
-  std::error_code error;
-  return fs::is_directory(folder, error) && access(folder.c_str(), R_OK) == 0 &&
+  return IsFolder(folder) && access(folder.c_str(), R_OK) == 0 &&
          std::ranges::all_of(EntriesOf(folder), [](const fs::path& entry) {
            return entry.filename() == kHiddenSuffix || entry.filename() == "lost+found";
          });
@@ -76,10 +77,9 @@ bool IsEmptyFolder(const fs::path& folder) {
 // Such as the folder of a whole training run: it has folders, and no weights of its own.
 bool HoldsOtherThings(const fs::path& folder) {
   bool has_folders = false;
-  std::error_code error;
   for (const fs::path& entry : EntriesOf(folder)) {
     if (MatchesAny(entry.filename(), {"*.@(safetensors|distcp|bin|pt|pth)"})) return false;
-    has_folders |= fs::is_directory(entry, error);
+    has_folders |= IsFolder(entry);
   }
   return has_folders;
 }
@@ -141,7 +141,10 @@ absl::Status Staging::CheckDestination(const std::string& destination, const Opt
 }
 
 bool Staging::CanClone(const std::string& destination) {
-  return CanCloneIn(NearestExistingFolder(RealPath(destination)));
+  const fs::path folder = NearestExistingFolder(RealPath(destination));
+  const Descriptor first(open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
+  const Descriptor second(open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
+  return ioctl(second.file(), FICLONE, first.file()) == 0;
 }
 
 int64_t Staging::FreeBytes(const std::string& destination) {
@@ -185,10 +188,10 @@ absl::StatusOr<std::unique_ptr<Staging>> Staging::Begin(const std::string& desti
 }
 
 Staging::~Staging() {
-  if (lock_ < 0) return;
+  if (!lock_) return;
   const bool is_clear = Clear().ok();
   if (is_clear) unlink((folder_ + "/lock").c_str());
-  close(lock_);
+  lock_ = {};
   if (is_clear) rmdir(folder_.c_str());
 }
 
@@ -205,25 +208,22 @@ absl::Status Staging::Lock() {
     if (fs::is_symlink(folder_, error)) {
       return Invalid(Quoted(folder_), " is a link, where dtensor keeps unfinished work; remove it");
     }
-    const int lock = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
-    if (lock < 0 && errno == ENOENT) continue;
-    if (lock < 0) {
+    Descriptor lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666));
+    if (!lock && errno == ENOENT) continue;
+    if (!lock) {
       const absl::Status failure = WriteError(destination_);
       rmdir(folder_.c_str());
       return failure;
     }
     // Any other error means that the file system has no locks.
-    if (flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-      close(lock);
-      break;
-    }
+    if (flock(lock.file(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) break;
     struct stat held{};
     struct stat named{};
-    if (fstat(lock, &held) == 0 && stat(path.c_str(), &named) == 0 && held.st_ino == named.st_ino) {
-      lock_ = lock;
+    if (fstat(lock.file(), &held) == 0 && stat(path.c_str(), &named) == 0 &&
+        held.st_ino == named.st_ino) {
+      lock_ = std::move(lock);
       return absl::OkStatus();
     }
-    close(lock);
   }
   return absl::FailedPreconditionError(absl::StrCat(
       "another process is writing ", Quoted(destination_), "; wait for it, or name another place"));

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "dtensor/base/internal/descriptor.h"
 
 namespace dtensor::checkpoint {
 
@@ -39,8 +40,6 @@ class Staging {
   // Creates the destination's parents, and PathFor(destination) if that is a folder.
   static absl::StatusOr<std::unique_ptr<Staging>> Begin(const std::string& destination,
                                                         const Options& options);
-  Staging(const Staging&) = delete;
-  Staging& operator=(const Staging&) = delete;
   // Removes the hidden folder, with an unfinished result or the one that was replaced.
   ~Staging();
 
@@ -63,7 +62,7 @@ class Staging {
   const std::string destination_;
   const std::string folder_;
   const Options options_;
-  int lock_ = -1;
+  Descriptor lock_;
 };
 
 }  // namespace dtensor::checkpoint

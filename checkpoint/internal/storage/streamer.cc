@@ -1,13 +1,12 @@
 #include "dtensor/checkpoint/internal/storage/streamer.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <system_error>
 #include <thread>
 
+#include "dtensor/base/internal/thread_pool.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/checkpoint/internal/storage/strided_read.h"
 #include "dtensor/tensor/error.h"
@@ -25,15 +24,11 @@ constexpr int64_t kLeastBytesPerThread = 1 << 20;
 constexpr int kMostDefaultThreads = 8;
 
 int ChooseThreads(const StreamingOptions& options) {
-  int threads = options.threads;
-  if (cpu_set_t cores; threads <= 0 && sched_getaffinity(0, sizeof(cores), &cores) == 0) {
-    threads = std::min(CPU_COUNT(&cores), kMostDefaultThreads);
-  }
+  const int threads =
+      options.threads > 0 ? options.threads : std::min(AvailableCores(), kMostDefaultThreads);
   return std::max<int64_t>(std::min<int64_t>(threads, options.memory_budget / kLeastBytesPerThread),
                            1);
 }
-
-int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // The slabs of one stream that a run visits. They lie on a grid from the stream's first element.
 struct Batch {

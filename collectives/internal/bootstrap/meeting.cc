@@ -65,8 +65,7 @@ class StoreMeeting final : public Meeting {
     if (!absl::IsDeadlineExceeded(status))
       return WithContext(status, absl::StrCat("waiting for ", whom));
     return absl::DeadlineExceededError(absl::StrCat(
-        "rank ", rank_, " waited ", FormatSeconds(std::chrono::duration<double>(timeout_).count()),
-        " for ", whom,
+        "rank ", rank_, " waited ", FormatSeconds(timeout_), " for ", whom,
         " to join; every rank must call JoinWorld, with the same size and store, and between hosts "
         "the same secret"));
   }

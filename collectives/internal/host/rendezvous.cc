@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_join.h"
 #include "dtensor/base/internal/result_bytes.h"
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/collectives/internal/host/unix_socket.h"
@@ -37,8 +38,7 @@ Hello HelloOf(const Rendezvous& self) {
 }
 
 std::string Waited(const Rendezvous& self) {
-  return absl::StrCat("rank ", self.world_rank, " waited ",
-                      FormatSeconds(std::chrono::duration<double>(self.timeout).count()));
+  return absl::StrCat("rank ", self.world_rank, " waited ", FormatSeconds(self.timeout));
 }
 
 absl::Status DiedJoining(int rank) {
@@ -94,9 +94,7 @@ class Host {
     const Deadline deadline(self_.timeout);
     while (std::ranges::count(hellos_, false, &std::optional<Hello>::has_value) > 0) {
       if (deadline.has_passed()) return disagreement_.ok() ? Missing() : disagreement_;
-      std::vector<pollfd> watched;
-      watched.reserve(guests_.size() + 1);
-      for (const Guest& guest : guests_) watched.push_back({guest.socket.file(), POLLIN});
+      auto watched = VectorOf(guests_, [](auto& one) { return pollfd{one.socket.file(), POLLIN}; });
       watched.push_back({listener->file(), POLLIN});
       poll(watched.data(), watched.size(), deadline.poll_milliseconds());
       for (size_t i = 0; i < guests_.size(); ++i) {
@@ -139,10 +137,7 @@ class Host {
   }
 
   absl::Status Missing() const {
-    std::vector<int> missing;
-    for (int rank = 0; rank < self_.local_size; ++rank) {
-      if (!hellos_[rank]) missing.push_back(rank);
-    }
+    const auto missing = IndicesWhere(self_.local_size, [&](int rank) { return !hellos_[rank]; });
     return absl::DeadlineExceededError(
         absl::StrCat(Waited(self_), " for local rank ", absl::StrJoin(missing, ", "),
                      " to join; every rank must call JoinWorld, as the same user"));

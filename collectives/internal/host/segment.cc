@@ -28,11 +28,7 @@ absl::Status SystemError(std::string_view what) {
   return absl::ResourceExhaustedError(absl::StrCat("can't ", what, ": ", std::strerror(errno)));
 }
 
-absl::Status FailToMap(int file) {
-  absl::Status failure = SystemError("map shared memory (see ulimit -v and -f)");
-  close(file);
-  return failure;
-}
+absl::Status MappingError() { return SystemError("map shared memory (see ulimit -v and -f)"); }
 
 int64_t LimitOf(decltype(RLIMIT_AS) resource) {
   rlimit limit{};
@@ -58,9 +54,9 @@ absl::StatusOr<std::shared_ptr<Segment>> Segment::Create(int ranks, int64_t most
   if (ranks < 1 || ranks > kMaxLocalRanks) {
     return Invalid("can't run ", ranks, " ranks on one machine; use 1 to ", kMaxLocalRanks);
   }
-  const int file = memfd_create("dtensor", MFD_CLOEXEC);
-  if (file < 0) return SystemError("create shared memory");
-  fchmod(file, S_IRUSR | S_IWUSR);
+  Descriptor file(memfd_create("dtensor", MFD_CLOEXEC));
+  if (!file) return SystemError("create shared memory");
+  fchmod(file.file(), S_IRUSR | S_IWUSR);
   // Any one rank may come to hold all the memory there is, with gaps. `ulimit -v` and `-f` count
   // it.
   const int64_t room =
@@ -70,35 +66,37 @@ absl::StatusOr<std::shared_ptr<Segment>> Segment::Create(int ranks, int64_t most
   for (int64_t wanted = std::min({2 * PhysicalMemoryBytes(), room / ranks, most});
        wanted >= kHugePage; wanted /= 2) {
     const int64_t arena_bytes = wanted / kHugePage * kHugePage;
-    if (ftruncate(file, ControlBytes(ranks) + ranks * arena_bytes) != 0) continue;
+    if (ftruncate(file.file(), ControlBytes(ranks) + ranks * arena_bytes) != 0) continue;
     if (std::shared_ptr<Segment> segment = Map(file, ranks, arena_bytes)) {
       for (int rank = 0; rank < ranks; ++rank) segment->state(rank).world_rank = rank;
       return segment;
     }
   }
-  return FailToMap(file);
+  return MappingError();
 }
 
-absl::StatusOr<std::shared_ptr<Segment>> Segment::Attach(int file, int ranks) {
+absl::StatusOr<std::shared_ptr<Segment>> Segment::Attach(int received, int ranks) {
+  Descriptor file(received);
   struct stat facts{};
-  if (fstat(file, &facts) != 0) return FailToMap(file);
+  if (fstat(received, &facts) != 0) return MappingError();
   if (auto segment = Map(file, ranks, (facts.st_size - ControlBytes(ranks)) / ranks))
     return segment;
-  return FailToMap(file);
+  return MappingError();
 }
 
-std::shared_ptr<Segment> Segment::Map(int file, int ranks, int64_t arena_bytes) {
+std::shared_ptr<Segment> Segment::Map(Descriptor& file, int ranks, int64_t arena_bytes) {
   const int64_t bytes = ControlBytes(ranks) + ranks * arena_bytes;
-  void* base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, file, 0);
+  void* base =
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, file.file(), 0);
   if (base == MAP_FAILED) return nullptr;
   madvise(base, bytes, MADV_DONTDUMP);  // A core dump would fill in every page.
   return std::shared_ptr<Segment>(
-      new Segment(file, static_cast<std::byte*>(base), ranks, arena_bytes));
+      new Segment(std::move(file), static_cast<std::byte*>(base), ranks, arena_bytes));
 }
 
 // A new file reads as zeros, which is every control word's starting value.
-Segment::Segment(int file, std::byte* base, int ranks, int64_t arena_bytes)
-    : file_(file),
+Segment::Segment(Descriptor file, std::byte* base, int ranks, int64_t arena_bytes)
+    : file_(std::move(file)),
       base_(base),
       ranks_(ranks),
       arena_bytes_(arena_bytes),
@@ -109,10 +107,7 @@ Segment::Segment(int file, std::byte* base, int ranks, int64_t arena_bytes)
       inline_bytes_(InlineBytes(ranks)),
       inline_messages_(reinterpret_cast<std::byte*>(&channel(ranks, 0))) {}
 
-Segment::~Segment() {
-  munmap(base_, bytes_);
-  close(file_);
-}
+Segment::~Segment() { munmap(base_, bytes_); }
 
 int64_t Segment::ControlBytes(int ranks) {
   const auto bytes = static_cast<int64_t>(
@@ -136,7 +131,7 @@ void Segment::Discard(Range range) const {
   static const int64_t page = sysconf(_SC_PAGESIZE);
   const Range pages{(range.begin + page - 1) / page * page, range.end / page * page};
   if (!pages.empty()) {
-    fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, pages.begin, pages.size());
+    fallocate(file(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, pages.begin, pages.size());
   }
 }
 
@@ -144,7 +139,7 @@ void Segment::Join(int rank) {
   if (state(rank).presence != RankState::kAbsent) return;
   struct flock lock = LockOf(rank);
   // Without the lock, others can't tell that this rank is alive, so they must never ask.
-  state(rank).pid = fcntl(file_, F_SETLK, &lock) == 0 ? getpid() : 0;
+  state(rank).pid = fcntl(file(), F_SETLK, &lock) == 0 ? getpid() : 0;
   state(rank).presence = RankState::kJoined;
 }
 
@@ -157,7 +152,7 @@ bool Segment::HasDied(int rank) const {
   const RankState& peer = state(rank);
   if (peer.presence != RankState::kJoined || peer.pid == 0 || peer.pid == getpid()) return false;
   struct flock lock = LockOf(rank);
-  return fcntl(file_, F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK && !HasLeft(rank);
+  return fcntl(file(), F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK && !HasLeft(rank);
 }
 
 std::optional<int> Segment::FindDead() const {

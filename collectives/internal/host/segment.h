@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "dtensor/base/internal/descriptor.h"
 #include "dtensor/collectives/world.h"
 #include "dtensor/tensor/box.h"
 
@@ -94,11 +95,9 @@ class Segment {
   static absl::StatusOr<std::shared_ptr<Segment>> Create(int ranks, int64_t most_arena_bytes = 0);
   // Maps the file of another process's segment, and owns `file` even after a failure.
   static absl::StatusOr<std::shared_ptr<Segment>> Attach(int file, int ranks);
-  Segment(const Segment&) = delete;
-  Segment& operator=(const Segment&) = delete;
   ~Segment();
 
-  int file() const { return file_; }
+  int file() const { return file_.file(); }
   int size() const { return ranks_; }
   int WorldRank(int rank) const { return state(rank).world_rank; }
   // For each rank of the world, its number here, or -1.
@@ -160,13 +159,14 @@ class Segment {
     Failure records[kRecords];
   };
 
-  Segment(int file, std::byte* base, int ranks, int64_t arena_bytes);
+  Segment(Descriptor file, std::byte* base, int ranks, int64_t arena_bytes);
   static int64_t ControlBytes(int ranks);
-  static std::shared_ptr<Segment> Map(int file, int ranks, int64_t arena_bytes);
+  // Takes `file` only if it succeeds.
+  static std::shared_ptr<Segment> Map(Descriptor& file, int ranks, int64_t arena_bytes);
   void Ring(int rank) const;
   absl::Status FirstFailure() const;
 
-  const int file_;
+  const Descriptor file_;
   std::byte* const base_;
   const int ranks_;
   const int64_t arena_bytes_;

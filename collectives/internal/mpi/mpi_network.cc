@@ -32,11 +32,7 @@ class MpiNetwork final : public Network {
 
   Backend backend() const override { return Backend::kMpi; }
   bool allows_any_thread() const override { return session_->allows_any_thread(); }
-  bool is_usable() const override {
-    int is_finalized = 0;
-    MPI_Finalized(&is_finalized);
-    return is_finalized == 0;
-  }
+  bool is_usable() const override { return !IsFinalised(); }
 
   // MPI paces every large send.
   Request Send(int peer, Tag tag, const void* data, int bytes, bool /*is_paced*/) override {

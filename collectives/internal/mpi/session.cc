@@ -21,9 +21,7 @@ std::atomic<int> unfinished_sessions = 0;
 // MPI_Finalize waits for every rank. A process that has failed skips it, and so makes mpirun end
 // the job.
 void FinalizeIfWell(int exit_status, void* initialiser) {
-  int is_finalized = 0;
-  MPI_Finalized(&is_finalized);
-  if (exit_status == 0 && is_finalized == 0 && unfinished_sessions == 0 &&
+  if (exit_status == 0 && !IsFinalised() && unfinished_sessions == 0 &&
       getpid() == *static_cast<pid_t*>(initialiser)) {
     MPI_Finalize();
   }
@@ -32,12 +30,11 @@ void FinalizeIfWell(int exit_status, void* initialiser) {
 void EnsureInitialised(bool may_initialise) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
+  if (IsFinalised()) ThrowInvalid("MPI has been finalised, and can't be started again");
   int flag = 0;
-  MPI_Finalized(&flag);
-  if (flag != 0) throw Error(Invalid("MPI has been finalised, and can't be started again"));
   MPI_Initialized(&flag);
   if (flag != 0) return;
-  if (!may_initialise) throw Error(Invalid("a communicator was given, but MPI is not initialised"));
+  if (!may_initialise) ThrowInvalid("a communicator was given, but MPI is not initialised");
   Check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &flag), "starting");
   static pid_t initialiser = getpid();
   on_exit(FinalizeIfWell, &initialiser);
@@ -54,6 +51,12 @@ absl::Status StatusOf(int code, std::string_view what) {
 }
 
 void Check(int code, std::string_view what) { OrThrow(StatusOf(code, what)); }
+
+bool IsFinalised() {
+  int flag = 0;
+  MPI_Finalized(&flag);
+  return flag != 0;
+}
 
 absl::StatusOr<std::shared_ptr<Meeting>> Session::Open(std::optional<int> handle,
                                                        std::chrono::milliseconds timeout) {
@@ -76,19 +79,16 @@ Session::Session(std::chrono::milliseconds timeout) : timeout_(timeout) { ++unfi
 
 Session::~Session() {
   if (is_abandoned_) return;
-  int is_finalized = 0;
-  MPI_Finalized(&is_finalized);
-  if (communicator_ != MPI_COMM_NULL && is_finalized == 0) MPI_Comm_free(&communicator_);
+  if (communicator_ != MPI_COMM_NULL && !IsFinalised()) MPI_Comm_free(&communicator_);
   --unfinished_sessions;
 }
 
 void Session::Duplicate(MPI_Comm original) {
-  if (original == MPI_COMM_NULL || original == MPI_Comm{}) {
-    throw Error(Invalid("the MPI communicator is null; only its members join"));
-  }
+  if (original == MPI_COMM_NULL || original == MPI_Comm{})
+    ThrowInvalid("the MPI communicator is null; only its members join");
   int flag = 0;
   Check(MPI_Comm_test_inter(original, &flag), "joining");
-  if (flag != 0) throw Error(Invalid("an intercommunicator can't be a world; merge it first"));
+  if (flag != 0) ThrowInvalid("an intercommunicator can't be a world; merge it first");
   MPI_Query_thread(&flag);
   allows_any_thread_ = flag == MPI_THREAD_MULTIPLE;
   MPI_Comm_rank(original, &rank_);
@@ -135,9 +135,9 @@ void Session::Await(MPI_Request& request) const {
     Check(MPI_Test(&request, &is_done, MPI_STATUS_IGNORE), "joining");
     if (is_done != 0) return;
   } while (deadline.Nap(std::chrono::milliseconds(1)));
-  throw Error(absl::DeadlineExceededError(absl::StrCat(
-      "rank ", rank_, " waited ", FormatSeconds(std::chrono::duration<double>(timeout_).count()),
-      " for the others to join; every rank must call JoinWorld")));
+  throw Error(absl::DeadlineExceededError(
+      absl::StrCat("rank ", rank_, " waited ", FormatSeconds(timeout_),
+                   " for the others to join; every rank must call JoinWorld")));
 }
 
 }  // namespace dtensor::mpi

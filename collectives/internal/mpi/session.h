@@ -11,6 +11,7 @@ namespace dtensor::mpi {
 absl::Status StatusOf(int code, std::string_view what);
 // Throws that.
 void Check(int code, std::string_view what);
+bool IsFinalised();
 
 // One world's private copy of an MPI communicator.
 class Session final : public Meeting {

@@ -6,7 +6,6 @@
 #include <cstdlib>
 
 #include "dtensor/base/internal/deadline.h"
-#include "dtensor/base/status_util.h"
 #include "dtensor/tensor/internal/cuda/runtime.h"
 
 namespace dtensor::nccl {
@@ -21,9 +20,8 @@ constexpr std::string_view kRemedies =
 void CheckSharingIsAsBefore(bool shares_gpus) {
   static const bool first_shares = shares_gpus;
   if (shares_gpus == first_shares) return;
-  throw Error(
-      Invalid("share_gpus must be the same in every nccl world of a process, and its first ",
-              first_shares ? "had" : "didn't have", " it"));
+  ThrowInvalid("share_gpus must be the same in every nccl world of a process, and its first ",
+               first_shares ? "had" : "didn't have", " it");
 }
 
 // NCCL refuses two ranks with one host and one GPU. As different hosts they talk over sockets.
@@ -86,15 +84,12 @@ void Connection::Poison(const absl::Status& cause) const {
 
 int Connection::PickGpu() const {
   const absl::StatusOr<int> count = Gpu::Count();
-  if (!count.ok()) {
-    throw Error(
-        Invalid("nccl needs a GPU, and ", count.status().message(), "; use shm, ucx or mpi"));
-  }
+  if (!count.ok())
+    ThrowInvalid("nccl needs a GPU, and ", count.status().message(), "; use shm, ucx or mpi");
   // A launcher may show each rank only its own.
   const int ranks = membership().segment->size();
-  if (!member_.gpu && !shares_gpus_ && *count > 1 && *count < ranks) {
-    throw Error(Invalid("this host has ", ranks, " ranks and ", *count, " GPUs", kRemedies));
-  }
+  if (!member_.gpu && !shares_gpus_ && *count > 1 && *count < ranks)
+    ThrowInvalid("this host has ", ranks, " ranks and ", *count, " GPUs", kRemedies);
   const int index = member_.gpu.value_or(membership().local_rank % *count);
   Gpu::Of(Device::Cuda(index));  // Refuses one that isn't there.
   return index;
@@ -112,8 +107,7 @@ std::string Connection::AgreeOnId() {
     const int world_rank = membership().segment->WorldRank(rank);
     const auto [user, is_new] = users.emplace(notes[rank].substr(0, kBusIdBytes), world_rank);
     if (is_new) continue;
-    throw Error(
-        Invalid("rank ", user->second, " and rank ", world_rank, " have the same GPU", kRemedies));
+    ThrowInvalid("rank ", user->second, " and rank ", world_rank, " have the same GPU", kRemedies);
   }
   if (member_.meeting != nullptr) return OrThrow(member_.meeting->AllGather(id)).front();
   return notes[membership().segment->LocalRanks(membership().world_size)[0]].substr(kBusIdBytes);

@@ -1,9 +1,10 @@
 #include "dtensor/collectives/internal/nccl/program.h"
 
 #include <algorithm>
-#include <numeric>
 #include <set>
 
+#include "absl/algorithm/container.h"
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/collectives/internal/pairing.h"
 #include "dtensor/collectives/internal/rounds.h"
 
@@ -36,8 +37,7 @@ class Compiler {
   Program Compile() && {
     // By partition, so that a batch's collectives can share their launches.
     const std::vector<Collective>& collectives = exchange_.collectives;
-    std::vector<size_t> order(collectives.size());
-    std::iota(order.begin(), order.end(), 0);
+    std::vector<int> order = Indices(collectives.size());
     std::ranges::stable_sort(order, {}, [&](size_t index) { return collectives[index].partition; });
     is_replaced_.resize(order.size());
     for (const size_t index : order) is_replaced_[index] = AddCollective(collectives[index]);
@@ -159,9 +159,7 @@ class Compiler {
   static bool AreSideBySide(const std::vector<Box>& parts, DimsView shape) {
     const Dims strides = ContiguousStrides(shape);
     for (int64_t index = 0; index < std::ssize(parts); ++index) {
-      int64_t start = 0;
-      for (size_t dim = 0; dim < shape.size(); ++dim)
-        start += parts[index].offsets[dim] * strides[dim];
+      const int64_t start = absl::c_inner_product(parts[index].offsets, strides, int64_t{0});
       if (start != index * parts[0].volume() || !IsContiguous(parts[0].sizes, strides.data())) {
         return false;
       }

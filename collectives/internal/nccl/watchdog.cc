@@ -17,18 +17,8 @@ Watchdog::Watchdog(const Membership& membership, CallLog& call_log, Comms& comms
       call_log_(call_log),
       comms_(comms),
       timeout_(timeout),
-      watcher_([this] { Watch(); }),
-      retirer_([this] { RetireCalls(); }) {}
-
-Watchdog::~Watchdog() {
-  {
-    const std::lock_guard lock(mutex_);
-    is_stopping_ = true;
-  }
-  stop_.notify_all();
-  watcher_.join();
-  retirer_.join();
-}
+      watcher_(std::bind_front(&Watchdog::Watch, this)),
+      retirer_(std::bind_front(&Watchdog::RetireCalls, this)) {}
 
 void Watchdog::Begin(std::string_view description) {
   const std::lock_guard lock(mutex_);
@@ -46,12 +36,12 @@ void Watchdog::End(StreamMark ended) {
   call.is_launched = true;
 }
 
-bool Watchdog::Nap(std::unique_lock<std::mutex>& lock) {
-  return !stop_.wait_for(lock, kInterval, [this] { return is_stopping_; });
+bool Watchdog::Nap(std::unique_lock<std::mutex>& lock, const std::stop_token& stop) {
+  return !stopped_.wait_for(lock, stop, kInterval, [&] { return stop.stop_requested(); });
 }
 
-void Watchdog::RetireCalls() try {
-  for (std::unique_lock lock(mutex_); Nap(lock);) {
+void Watchdog::RetireCalls(const std::stop_token& stop) try {
+  for (std::unique_lock lock(mutex_); Nap(lock, stop);) {
     while (oldest_ != next_ && calls_[oldest_ % kMostCalls].is_launched) {
       const StreamMark& ended = calls_[oldest_ % kMostCalls].ended;
       lock.unlock();
@@ -66,12 +56,12 @@ void Watchdog::RetireCalls() try {
   membership_.segment->Poison(Explain(error.status()));
 }
 
-void Watchdog::Watch() {
+void Watchdog::Watch(const std::stop_token& stop) {
   while (!membership_.segment->is_poisoned()) {
     absl::Status cause;
     {
       std::unique_lock lock(mutex_);
-      if (!Nap(lock)) return;
+      if (!Nap(lock, stop)) return;
       cause = StatusOf(call_log_.verdict());
       if (cause.ok()) cause = Diagnose();
     }
@@ -104,7 +94,7 @@ absl::Status Watchdog::Diagnose() {
   }
   return absl::DeadlineExceededError(absl::StrCat(
       "a rank or its GPU has stalled: rank ", membership_.world_rank(), " waited ",
-      FormatSeconds(std::chrono::duration<double>(timeout_).count()), " in ", Self().call,
+      FormatSeconds(timeout_), " in ", Self().call,
       ", which every rank of this host has made; raise the timeout if it is only slow"));
 }
 

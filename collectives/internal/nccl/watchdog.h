@@ -19,7 +19,6 @@ class Watchdog {
  public:
   Watchdog(const Membership& membership, CallLog& call_log, Comms& comms,
            std::chrono::milliseconds timeout);
-  ~Watchdog();
 
   // Around each launch. The call is under way until `ended` is reached.
   void Begin(std::string_view description);
@@ -40,10 +39,10 @@ class Watchdog {
   static constexpr uint64_t kMostCalls = 128;
 
   // Returns false once it is time to stop.
-  bool Nap(std::unique_lock<std::mutex>& lock);
+  bool Nap(std::unique_lock<std::mutex>& lock, const std::stop_token& stop);
   // On two threads, since CUDA may block the one that calls it while a kernel is stuck.
-  void RetireCalls();
-  void Watch();
+  void RetireCalls(const std::stop_token& stop);
+  void Watch(const std::stop_token& stop);
   absl::Status Diagnose();
   RankInCall Self() const;
 
@@ -53,14 +52,13 @@ class Watchdog {
   const std::chrono::milliseconds timeout_;
 
   std::mutex mutex_;
-  std::condition_variable stop_;
-  bool is_stopping_ = false;
+  std::condition_variable_any stopped_;
   std::array<Call, kMostCalls> calls_ = {};
   uint64_t oldest_ = 0;
   uint64_t next_ = 0;
   Clock::time_point oldest_since_;
-  std::thread watcher_;
-  std::thread retirer_;
+  std::jthread watcher_;
+  std::jthread retirer_;
 };
 
 }  // namespace dtensor::nccl

@@ -31,8 +31,7 @@ void AddInF32(Node& leaf, const DTensor& addend) {
     wide = Tensor::Empty(total.local().shape(), DType::kF32, leaf.world->allocator());
     math::Map(wide, math::Function::kAdd, total.local(), addend.local());
   }
-  total =
-      Access::Make(*leaf.world, total.bound_layout(), MemoryForSum(total, addend, total.dtype()));
+  total = Access::Like(total, MemoryForSum(total, addend, total.dtype()));
   math::Map(total.local(), math::Function::kCopy, wide);
   leaf.is_gradient_exposed = false;
 }
@@ -45,8 +44,7 @@ void AddToLeaf(Node& leaf, DTensor gradient) {
     return AddInF32(leaf, gradient);
   if (leaf.gradient) return Accumulate(*leaf.gradient, gradient, /*is_last=*/true);
   if (!MayOverwrite(gradient.local())) {
-    gradient = Access::Make(*leaf.world, gradient.bound_layout(),
-                            gradient.local().Clone(leaf.world->allocator()));
+    gradient = Access::Like(gradient, gradient.local().Clone(leaf.world->allocator()));
   }
   leaf.gradient = std::move(gradient);
 }
@@ -56,12 +54,12 @@ void AddToLeaf(Node& leaf, DTensor gradient) {
 void Accumulate(DTensor& total, const DTensor& addend, bool is_last) {
   const Tensor sum = MemoryForSum(total, addend, is_last ? addend.dtype() : DType::kF32);
   math::Map(sum, math::Function::kAdd, total.local(), addend.local());
-  total = Access::Make(total.world(), total.bound_layout(), sum);
+  total = Access::Like(total, sum);
 }
 
 DTensor Rounded(DTensor total, DType dtype) {
   if (total.has_scale() || total.dtype() == dtype) return total;
-  return Access::Make(total.world(), total.bound_layout(), math::Cast(total.local(), dtype));
+  return Access::Like(total, math::Cast(total.local(), dtype));
 }
 
 bool HoldsSumOverRanks(const Node& leaf) {

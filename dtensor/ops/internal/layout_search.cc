@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/dtensor/ops/internal/signature.h"
 #include "dtensor/redistribute/internal/traffic.h"
@@ -58,8 +58,6 @@ class LayoutSearch {
         signature_(rule, inputs),
         mesh_(MeshOf(inputs)),
         roles_(mesh_.ndim()) {
-    mesh_order_.resize(mesh_.ndim());
-    std::iota(mesh_order_.begin(), mesh_order_.end(), 0);
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (const MeshSpec* spec = SpecOf(i)) AddOnce(orders_, spec->order);
     }
@@ -264,7 +262,7 @@ class LayoutSearch {
   const absl::Span<const DTensor> inputs_;
   const Signature signature_;
   const DeviceMesh mesh_;
-  std::vector<int> mesh_order_;
+  const std::vector<int> mesh_order_ = Indices(mesh_.ndim());
   std::vector<std::vector<int>> orders_;
   // By axis.
   std::vector<std::vector<AxisRole>> options_;

@@ -14,14 +14,10 @@ double RoundingNoise(DType dtype) {
 }
 
 // Compares each rank's values with those of the first along `axes`.
-bool ReplicasAreClose(const DTensor& x, uint32_t axes) {
+bool ReplicasAreClose(const DTensor& x) {
   World& world = x.world();
   const DeviceMesh& mesh = x.layout().mesh();
-  std::vector<std::string> names;
-  for (int axis = 0; axis < mesh.ndim(); ++axis) {
-    if ((axes >> axis & 1) != 0) names.push_back(mesh.names()[axis]);
-  }
-  const std::vector<int> group = OrThrow(mesh.Group(names, world.rank()));
+  const std::vector<int> group = mesh.GroupAlong(x.layout().AxesOf<Replicate>(), world.rank());
   const Tensor own = x.local().To(world.device()), first = own.Clone(world.allocator());
   OrThrow(Broadcast(world, group, first, group[0]));
   const Tensor difference = Tensor::Empty(own.shape(), DType::kF32, world.allocator());
@@ -55,10 +51,8 @@ bool RepeatsShards(const BoundLayout& bound) {
 
 uint32_t ReplicatedAxes(const Layout& layout) {
   uint32_t axes = 0;
-  for (int axis = 0; layout.mesh_spec() != nullptr && axis < layout.mesh().ndim(); ++axis) {
-    if (layout.mesh().shape()[axis] > 1 &&
-        std::holds_alternative<Replicate>(layout.mesh_spec()->placements[axis]))
-      axes |= uint32_t{1} << axis;
+  for (const int axis : layout.AxesOf<Replicate>()) {
+    if (layout.mesh().shape()[axis] > 1) axes |= uint32_t{1} << axis;
   }
   return axes;
 }
@@ -83,14 +77,13 @@ bool ReplicasAgree(const DTensor& x) {
   // Checksums settle the usual case, with a few bytes.
   if (CheckReplicas(x).ok()) return true;
   OrThrow(x.world().status());
-  return !repeats && ReplicasAreClose(x, axes);
+  return !repeats && ReplicasAreClose(x);
 }
 
 void FailDifferentWork(std::string_view evidence) {
-  throw Error(InOperation(Invalid(
-      evidence,
-      "; where ranks do different work with a replica, give Partial as its gradient's "
-      "placement, as in ToLocal(x, {Partial{}}), and where they do the same, give Replicate")));
+  Fail(evidence,
+       "; where ranks do different work with a replica, give Partial as its gradient's "
+       "placement, as in ToLocal(x, {Partial{}}), and where they do the same, give Replicate");
 }
 
 }  // namespace dtensor::ops

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "absl/functional/function_ref.h"
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/dtensor/internal/cause.h"
 #include "dtensor/dtensor/internal/graph.h"
@@ -75,20 +76,15 @@ DTensor NewLike(World& world, const BoundLayout& layout, DType dtype) {
 }
 
 // Without its scale, and where the kernels run.
-DTensor OnDevice(const DTensor& x) {
-  return Access::Make(x.world(), x.bound_layout(), x.local().To(x.world().device()));
-}
+DTensor OnDevice(const DTensor& x) { return Access::Like(x, x.local().To(x.world().device())); }
 
 // The axes along which ranks hold different elements of one block.
-std::vector<std::string> AxesInsideBlocks(const Layout& payload, const Layout& scale) {
-  std::vector<std::string> names;
-  for (int axis = 0; axis < payload.mesh().ndim(); ++axis) {
+std::vector<int> AxesInsideBlocks(const Layout& payload, const Layout& scale) {
+  return IndicesWhere(payload.mesh().ndim(), [&](int axis) {
     const bool is_cut = payload.mesh_spec() == nullptr ||
                         std::holds_alternative<Shard>(payload.mesh_spec()->placements[axis]);
-    if (is_cut && scale.mesh_spec()->placements[axis] == Placement(Replicate{}))
-      names.push_back(payload.mesh().names()[axis]);
-  }
-  return names;
+    return is_cut && scale.mesh_spec()->placements[axis] == Placement(Replicate{});
+  });
 }
 
 }  // namespace
@@ -114,8 +110,7 @@ DTensor DynamicScale(const DTensor& x, DimsView block, DType dtype, bool power_o
   Tensor amax = LocalAmax(x, block);
   if (const auto axes = AxesInsideBlocks(x.layout(), layout.layout());
       !axes.empty() && mesh.Contains(world.rank())) {
-    amax =
-        OrThrow(AllReduce(world, OrThrow(mesh.Group(axes, world.rank())), amax, Reduction::kMax));
+    amax = OrThrow(AllReduce(world, mesh.GroupAlong(axes, world.rank()), amax, Reduction::kMax));
   }
   return Access::Make(world, layout, math::ScaleOfAmax(amax, dtype, power_of_two));
 }
@@ -133,8 +128,8 @@ DTensor Quantized(const DTensor& x, const DTensor& scale, DimsView block, DType 
 
 DTensor Dequantized(const DTensor& x, DType dtype) {
   const DTensor payload = OnDevice(x);
-  const DTensor inverse = Access::Make(x.world(), x.scale().bound_layout(),
-                                       math::Reciprocal(x.scale().local().To(x.world().device())));
+  const DTensor inverse =
+      Access::Like(x.scale(), math::Reciprocal(x.scale().local().To(x.world().device())));
   DTensor values = NewLike(x.world(), x.bound_layout(), dtype);
   ForEachRegion(payload, Access::ScaleOf(x).block, [&](const Region& region) {
     math::Dequantize(region.Of(values), region.Of(payload), region.ScalesOf(inverse));
@@ -142,8 +137,7 @@ DTensor Dequantized(const DTensor& x, DType dtype) {
   autograd::Record(
       {&x, 1}, {&values, 1},
       [original = x.original_dtype()](absl::Span<const DTensor> gradients) -> autograd::Gradients {
-        return {Access::Make(gradients[0].world(), gradients[0].bound_layout(),
-                             math::Cast(gradients[0].local(), original))};
+        return {Access::Like(gradients[0], math::Cast(gradients[0].local(), original))};
       });
   return values;
 }
@@ -169,7 +163,7 @@ DTensor WithScaleOf(const DTensor& payload, const DTensor& like) {
 
 void ExpectOneScale(const DTensor& x) {
   if (!x.has_scale() || Access::ScaleOf(x).is_per_tensor()) return;
-  throw Error(InOperation(Invalid(kNeedsOneScale)));
+  Fail(kNeedsOneScale);
 }
 
 void ExpectEqualScales(const DTensor& local, const std::vector<int>& ranks) {
@@ -181,9 +175,8 @@ void ExpectEqualScales(const DTensor& local, const std::vector<int>& ranks) {
       OrThrow(AllGather(world, ranks, local.scale().local().View({1}))).ToVector<float>();
   for (size_t i = 1; i < scales.size(); ++i) {
     if (scales[i] == scales[0] || (std::isnan(scales[i]) && std::isnan(scales[0]))) continue;
-    throw Error(InOperation(Invalid("rank ", ranks[0], " has the scale ", scales[0], " and rank ",
-                                    ranks[i], " has ", scales[i],
-                                    "; cast with ToFloat8(group, x), which gives them one")));
+    Fail("rank ", ranks[0], " has the scale ", scales[0], " and rank ", ranks[i], " has ",
+         scales[i], "; cast with ToFloat8(group, x), which gives them one");
   }
 }
 

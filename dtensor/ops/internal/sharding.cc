@@ -84,11 +84,8 @@ ChosenLayouts Declared(const ShardingRule& rule, absl::Span<const Layout> output
 
 // Axes of size 1 don't count.
 std::vector<int> AxesWithAddends(const Layout& layout) {
-  std::vector<int> axes;
-  for (int axis = 0; layout.mesh_spec() != nullptr && axis < layout.mesh().ndim(); ++axis) {
-    const bool is_partial = std::holds_alternative<Partial>(layout.mesh_spec()->placements[axis]);
-    if (is_partial && layout.mesh().shape()[axis] > 1) axes.push_back(axis);
-  }
+  std::vector<int> axes = layout.AxesOf<Partial>();
+  std::erase_if(axes, [&](int axis) { return layout.mesh().shape()[axis] == 1; });
   return axes;
 }
 

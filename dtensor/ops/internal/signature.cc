@@ -8,7 +8,6 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 
 namespace dtensor::ops {
@@ -54,14 +53,14 @@ class SignatureReader {
   }
 
   [[noreturn]] void FailRule(std::string_view why) const {
-    throw Error(Invalid("the rule ", Quoted(rule_.dims), " ", why));
+    ThrowInvalid("the rule ", Quoted(rule_.dims), " ", why);
   }
 
   [[noreturn]] void FailShapes(std::string_view why) const {
     const auto shape = [](std::string* out, const DTensor& x) {
       absl::StrAppend(out, "[", ShapeToString(x.shape()), "]");
     };
-    throw Error(Invalid("the shapes ", absl::StrJoin(tensors_, ", ", shape), " ", why));
+    ThrowInvalid("the shapes ", absl::StrJoin(tensors_, ", ", shape), " ", why);
   }
 
   void CheckCounts(int64_t inputs, int64_t outputs) const {

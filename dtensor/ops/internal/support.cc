@@ -23,9 +23,7 @@ void ExpectSameDType(const DTensor& a, const DTensor& b) {
 }
 
 int DimOf(const DTensor& x, int64_t dim) {
-  const absl::StatusOr<int> resolved = ResolveDim(dim, x.shape());
-  OrThrow(InOperation(resolved.status()));
-  return *resolved;
+  return OrThrow(InOperation(ResolveDim(dim, x.shape())));
 }
 
 DTensor Reduced(const DTensor& x) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "dtensor/base/status_util.h"
 #include "dtensor/dtensor/internal/cause.h"
 #include "dtensor/dtensor/ops/operator.h"
 #include "dtensor/dtensor/ops/ops.h"
@@ -8,11 +7,6 @@
 
 // What the library's operators share. Errors name the operator of the OperationScope.
 namespace dtensor::ops {
-
-template <typename... Parts>
-[[noreturn]] void Fail(const Parts&... parts) {
-  throw Error(InOperation(Invalid(parts...)));
-}
 
 // Refuses f64 and float8, which have no arithmetic here.
 void ExpectArithmetic(const DTensor& x);

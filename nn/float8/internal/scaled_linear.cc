@@ -1,7 +1,6 @@
 #include "dtensor/nn/float8/internal/scaled_linear.h"
 
-#include <numeric>
-
+#include "dtensor/base/internal/vectors.h"
 #include "dtensor/collectives/internal/shared_error.h"
 #include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/dtensor/ops/internal/scaling.h"
@@ -114,12 +113,10 @@ struct LinearGradients {
     DTensor gradient = of_outputs[0];
     if (bias_dtype) {
       const DTensor wide = Cast(gradient, DType::kF32);
-      std::vector<int> leading(gradient.shape().size() - 1);
-      std::iota(leading.begin(), leading.end(), 0);
+      const std::vector<int> leading = Indices(gradient.shape().size() - 1);
       const DTensor sum = leading.empty() ? wide : Sum(wide, leading);
       // Cast would reduce a Partial now.
-      gradients[2] =
-          Access::Make(sum.world(), sum.bound_layout(), math::Cast(sum.local(), *bias_dtype));
+      gradients[2] = Access::Like(sum, math::Cast(sum.local(), *bias_dtype));
     }
     if (!weight && !x) return gradients;
     if (has_one_gradient_cast) gradient = to_input.First(gradient);

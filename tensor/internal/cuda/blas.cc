@@ -78,7 +78,7 @@ uint32_t AlignmentOf(const Tensor& x) {
 // dtypes or alignments.
 class MatmulPlan {
  public:
-  MatmulPlan(const Tensor& out, const Tensor& a, const Tensor& b, const Gpu::Float8Product* float8)
+  MatmulPlan(const Tensor& out, const Tensor& a, const Tensor& b, const Gpu::Product& options)
       : handle_(HandleOf(out.device())),
         product_(MakeObject(DT_BLAS(MatmulDescDestroy), DT_BLAS(MatmulDescCreate),
                             CUBLAS_COMPUTE_32F, CUDA_R_32F)),
@@ -90,21 +90,21 @@ class MatmulPlan {
     };
     Set(CUBLASLT_MATMUL_DESC_TRANSA, operation(b));
     Set(CUBLASLT_MATMUL_DESC_TRANSB, operation(a));
-    if (float8 != nullptr)
-      Set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(float8->fast_accumulation));
-    SetScales(float8);
+    if (SizeOf(a.dtype()) == 1)
+      Set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(options.fast_accumulation));
+    SetScales(options);
     Choose(out, a, b);
   }
 
   // Returns false if cuBLASLt has no algorithm for it.
-  bool Enqueue(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates,
-               const Gpu::Float8Product* float8, CudaStream stream) {
+  bool Enqueue(const Tensor& out, const Tensor& a, const Tensor& b, const Gpu::Product& options,
+               CudaStream stream) {
     if (found_ == 0) return false;
-    SetScales(float8);
+    SetScales(options);
     Storage workspace;
     if (const auto bytes = static_cast<int64_t>(chosen_.workspaceSize); bytes > 0)
       workspace = OrThrow(AllocatorOf(out.device()).Allocate(bytes));
-    const float one = 1, kept = accumulates ? 1 : 0;
+    const float one = 1, kept = options.accumulates ? 1 : 0;
     CheckBlas(DT_BLAS(Matmul)(handle_, product_.get(), &one, b.bytes(), first_.get(), a.bytes(),
                               second_.get(), &kept, out.bytes(), result_.get(), out.bytes(),
                               result_.get(), &chosen_.algo, workspace ? workspace.data() : nullptr,
@@ -118,10 +118,10 @@ class MatmulPlan {
     SetAttribute(DT_BLAS(MatmulDescSetAttribute), product_, attribute, value);
   }
 
-  void SetScales(const Gpu::Float8Product* float8) {
-    if (float8 == nullptr || !float8->inverse_scale_a.defined()) return;
-    Set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, float8->inverse_scale_b.bytes());
-    Set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, float8->inverse_scale_a.bytes());
+  void SetScales(const Gpu::Product& options) {
+    if (!options.inverse_scale_a.defined()) return;
+    Set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, options.inverse_scale_b.bytes());
+    Set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, options.inverse_scale_a.bytes());
   }
 
   void Choose(const Tensor& out, const Tensor& a, const Tensor& b) {
@@ -152,15 +152,17 @@ class MatmulPlan {
   int found_ = 0;
 };
 
-bool Enqueue(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates,
-             const Gpu::Float8Product* float8, CudaStream stream) {
+}  // namespace
+
+bool MultiplyWithBlas(const Tensor& out, const Tensor& a, const Tensor& b,
+                      const Gpu::Product& options, CudaStream stream) {
+  if (a.dtype() == DType::kE5M2 && b.dtype() == DType::kE5M2) return false;
   // Sequences of every length would make it grow without end.
   constexpr size_t kMostPlans = 4096;
   using Key = std::array<int64_t, 3 + 3 * 8>;
   // A plan holds its call's scales, so threads can't share one.
   thread_local std::map<Key, MatmulPlan> plans;
-  Key key = {out.device().index, float8 != nullptr && float8->fast_accumulation,
-             float8 != nullptr && float8->inverse_scale_a.defined()};
+  Key key = {out.device().index, options.fast_accumulation, options.inverse_scale_a.defined()};
   auto next = key.begin() + 3;
   for (const Tensor* x : {&out, &a, &b}) {
     next = std::ranges::copy(x->strides(), std::ranges::copy(x->shape(), next).out).out;
@@ -168,25 +170,8 @@ bool Enqueue(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulat
     *next++ = AlignmentOf(*x);
   }
   if (plans.size() == kMostPlans && !plans.contains(key)) plans.clear();
-  return plans.try_emplace(key, out, a, b, float8)
-      .first->second.Enqueue(out, a, b, accumulates, float8, stream);
-}
-
-}  // namespace
-
-bool MultiplyWithBlas(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates,
-                      CudaStream stream) {
-  return Enqueue(out, a, b, accumulates, nullptr, stream);
-}
-
-bool MultiplyFloat8WithBlas(const Tensor& out, const Tensor& a, const Tensor& b,
-                            const Gpu::Float8Product& options, CudaStream stream) {
-  if (a.dtype() == DType::kE5M2 && b.dtype() == DType::kE5M2) return false;
-  const auto alone = [](const Tensor& x) {
-    return x.WithStrides({1, x.size(0), x.size(1)},
-                         {x.num_elements(), x.strides()[0], x.strides()[1]});
-  };
-  return Enqueue(alone(out), alone(a), alone(b), /*accumulates=*/false, &options, stream);
+  return plans.try_emplace(key, out, a, b, options)
+      .first->second.Enqueue(out, a, b, options, stream);
 }
 
 }  // namespace dtensor::cuda

@@ -141,19 +141,11 @@ void CudaGpu::RunAll(const std::vector<math::Launch>& launches,
   for (const Storage& storage : storages) NoteUse(storage, stream);
 }
 
-bool CudaGpu::Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) {
+bool CudaGpu::Multiply(const Tensor& out, const Tensor& a, const Tensor& b,
+                       const Product& options) {
   const DeviceScope scope(device_.index);
   CudaStream stream = CurrentStream(device_);
-  if (!MultiplyWithBlas(out, a, b, accumulates, stream)) return false;
-  for (const Tensor* tensor : {&out, &a, &b}) NoteUse(tensor->storage(), stream);
-  return true;
-}
-
-bool CudaGpu::MultiplyFloat8(const Tensor& out, const Tensor& a, const Tensor& b,
-                             const Float8Product& options) {
-  const DeviceScope scope(device_.index);
-  CudaStream stream = CurrentStream(device_);
-  if (!MultiplyFloat8WithBlas(out, a, b, options, stream)) return false;
+  if (!MultiplyWithBlas(out, a, b, options, stream)) return false;
   for (const Tensor* tensor : {&out, &a, &b, &options.inverse_scale_a, &options.inverse_scale_b}) {
     if (tensor->defined()) NoteUse(tensor->storage(), stream);
   }

@@ -26,9 +26,8 @@ class CudaGpu final : public Gpu {
   void Run(const math::Launch& launch, absl::Span<const Tensor* const> tensors) override;
   void RunAll(const std::vector<math::Launch>& launches,
               absl::Span<const Storage> storages) override;
-  bool Multiply(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) override;
-  bool MultiplyFloat8(const Tensor& out, const Tensor& a, const Tensor& b,
-                      const Float8Product& options) override;
+  bool Multiply(const Tensor& out, const Tensor& a, const Tensor& b,
+                const Product& options) override;
   Tensor AllocateMapped(int64_t i64_count) override;
   void SetGuard(const void* owner, std::function<absl::Status()> guard) override;
   absl::Status CheckGuard(const void* owner) override;

@@ -11,9 +11,7 @@ constexpr int64_t kFloat8Alignment = 16;
 // One float8 instruction sums this many terms, so fewer gain nothing for the precision they lose.
 constexpr int64_t kTensorCoreTerms = 32;
 
-int64_t Padded(int64_t size) {
-  return (size + kFloat8Alignment - 1) / kFloat8Alignment * kFloat8Alignment;
-}
+int64_t Padded(int64_t size) { return CeilDiv(size, kFloat8Alignment) * kFloat8Alignment; }
 
 // Row-major and aligned, with zeros beyond its end.
 Tensor PaddedRows(const Tensor& x) {
@@ -37,12 +35,17 @@ Tensor Widened(const Tensor& x) {
 
 // Undefined if this GPU has no such product. It may be `out`.
 Tensor ProductOnGpu(const Tensor& out, DType dtype, const Tensor& a, const Tensor& b,
-                    const Gpu::Float8Product& options) {
+                    const Gpu::Product& options) {
   const Tensor left = PaddedRows(a), right = PaddedRows(b.Transpose(0, 1));
   const Shape shape = {left.size(0), right.size(0)};
   const bool fits = out.shape() == shape && out.dtype() == dtype;
   const Tensor product = fits ? out : Tensor::Empty(shape, dtype, out.allocator());
-  if (!Gpu::Of(out.device()).MultiplyFloat8(product, left, right.Transpose(0, 1), options))
+  const auto alone = [](const Tensor& x) {
+    return x.WithStrides({1, x.size(0), x.size(1)},
+                         {x.num_elements(), x.strides()[0], x.strides()[1]});
+  };
+  if (!Gpu::Of(out.device())
+           .Multiply(alone(product), alone(left), alone(right.Transpose(0, 1)), options))
     return {};
   return product.Slice(Box::Whole(out.shape()));
 }
@@ -85,7 +88,7 @@ void ScaledMatMul(const Tensor& out, const ScaledMatrix& a, const ScaledMatrix& 
     const bool is_direct =
         a.scale.num_elements() == 1 && b.scale.num_elements() == 1 && !bias.defined();
     sums = is_direct ? ProductOnGpu(out, out.dtype(), a.payload, b.payload,
-                                    {of_rows, of_columns, fast_accumulation})
+                                    {/*accumulates=*/false, of_rows, of_columns, fast_accumulation})
                      : ProductOnGpu(out, DType::kF32, a.payload, b.payload,
                                     {.fast_accumulation = fast_accumulation});
     if (is_direct && sums.defined())

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "dtensor/base/status_util.h"
 #include "dtensor/tensor/internal/gpu.h"
 #include "dtensor/tensor/internal/math/cpu_kernels.h"
 #include "dtensor/tensor/internal/math/threads.h"
@@ -37,8 +36,8 @@ Launcher::Launcher(Kernel kernel, DimsView shape) : shape_(shape.begin(), shape.
 
 Operand& Launcher::AddTensor(const Tensor& tensor, int first_dim) {
   if (!tensors_.empty() && tensor.device() != tensors_[0]->device()) {
-    throw Error(Invalid("one operand is on ", tensors_[0]->device().ToString(), " and another on ",
-                        tensor.device().ToString()));
+    ThrowInvalid("one operand is on ", tensors_[0]->device().ToString(), " and another on ",
+                 tensor.device().ToString());
   }
   tensors_.push_back(&tensor);
   Dims& strides = strides_[launch_.operand_count];
@@ -47,8 +46,8 @@ Operand& Launcher::AddTensor(const Tensor& tensor, int first_dim) {
   for (int dim = first_dim; dim < tensor.ndim(); ++dim) {
     if (tensor.shape()[dim] == 1) continue;
     if (dim + added < 0 || tensor.shape()[dim] != shape_[dim + added]) {
-      throw Error(Invalid("can't broadcast shape ", ShapeToString(tensor.shape()), " to ",
-                          ShapeToString(shape_)));
+      ThrowInvalid("can't broadcast shape ", ShapeToString(tensor.shape()), " to ",
+                   ShapeToString(shape_));
     }
     strides[dim + added] = tensor.strides()[dim] * SizeOf(tensor.dtype());
   }
@@ -178,18 +177,10 @@ void Launcher::Start() {
     if (batch_ == nullptr) return Gpu::Of(device).Run(launch_, tensors_);
     return batch_->Add(launch_, tensors_);
   }
-  ThreadPool* pool = ThreadScope::Current();
-  int64_t parts = 1;
-  if (pool != nullptr) {
-    const int64_t depth = launch_.kernel == Kernel::kFoldStack ? launch_.operands[1].depth : 1;
-    const int64_t work = launch_.tasks / launch_.tasks_per_row * launch_.length * depth;
-    parts = std::min<int64_t>({pool->size(), launch_.tasks, work / kElementsWorthAThread});
-  }
-  if (parts <= 1) return RunOnCpu(launch_, 0, launch_.tasks);
-  pool->ParallelFor(parts, [&](int64_t part) {
-    const Range tasks = EvenPart(launch_.tasks, parts, part);
-    RunOnCpu(launch_, tasks.begin, tasks.end);
-  });
+  const int64_t depth = launch_.kernel == Kernel::kFoldStack ? launch_.operands[1].depth : 1;
+  const int64_t work = launch_.tasks / launch_.tasks_per_row * launch_.length * depth;
+  ThreadScope::Share(launch_.tasks, std::min(launch_.tasks, work / kElementsWorthAThread),
+                     [&](Range tasks) { RunOnCpu(launch_, tasks.begin, tasks.end); });
 }
 
 }  // namespace dtensor::math

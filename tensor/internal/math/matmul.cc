@@ -47,7 +47,7 @@ void MultiplyOnGpu(const Tensor& out, const Tensor& a, const Tensor& b, bool acc
     const int64_t end = std::min(begin + kMostMatrices, out.size(0));
     const Tensor result = out.Slice(0, begin, end);
     const Tensor left = a.Slice(0, begin, end), right = b.Slice(0, begin, end);
-    if (!Gpu::Of(out.device()).Multiply(result, left, right, accumulates))
+    if (!Gpu::Of(out.device()).Multiply(result, left, right, {accumulates}))
       MultiplyByTerms(result, left, right, accumulates);
   }
 }

@@ -8,7 +8,6 @@
 #include <memory>
 #include <oneapi/dnnl/dnnl_threadpool_iface.hpp>
 
-#include "dtensor/base/status_util.h"
 #include "dtensor/tensor/internal/math/threads.h"
 
 namespace dtensor::math {

@@ -13,26 +13,14 @@ Fold OfTotals(Fold fold) { return fold == Fold::kSumOfSquares ? Fold::kSum : fol
 
 // Folds the next-to-last dim of `x`, which is 1 in `out`.
 void FoldOnce(const Tensor& out, Fold fold, const Tensor& x, double divisor) {
-  if (IsFloating(out.dtype()) && x.size(-1) > 1) {
-    const Tensor rows = out.Transpose(0, -2);
-    const Tensor stack = x.Transpose(0, -2);
-    Launcher(Kernel::kFoldStack, rows.shape())
-        .Add(rows)
-        .AddStack(stack)
-        .With(fold)
-        .WithReals({divisor})
-        .Run();
-    return;
-  }
-  const Tensor totals = out.Transpose(-1, -2);
-  const Tensor rows = x.Transpose(-1, -2);
+  const bool is_stack = IsFloating(out.dtype()) && x.size(-1) > 1;
+  const int along = is_stack ? 0 : -1;
+  const Tensor totals = out.Transpose(along, -2), rows = x.Transpose(along, -2);
   if (IsFloating(out.dtype())) {
-    Launcher(Kernel::kFoldRow, rows.shape())
-        .Add({totals, rows})
-        .With(fold)
-        .WithReals({divisor})
-        .Run();
-    return;
+    Launcher launcher(is_stack ? Kernel::kFoldStack : Kernel::kFoldRow,
+                      (is_stack ? totals : rows).shape());
+    launcher.Add(totals).With(fold).WithReals({divisor});
+    return (is_stack ? launcher.AddStack(rows) : launcher.Add(rows)).Run();
   }
   const auto [function, reduction] = fold == Fold::kSum ? std::pair(Function::kAdd, Reduction::kSum)
                                      : fold == Fold::kMax

@@ -41,18 +41,8 @@ bool MultiplyIfThin(const Tensor& out, const Tensor& a, const Tensor& b, const T
       columns,
       accumulates};
   const int64_t all_columns = (out.ndim() == 3 ? out.shape()[0] : 1) * columns;
-  ThreadPool* pool = ThreadScope::Current();
-  const int64_t parts =
-      pool == nullptr ? 1
-                      : std::min<int64_t>(pool->size(), all_columns * depth / kWeightsWorthAThread);
-  if (parts <= 1) {
-    RunOnCpu(product, 0, all_columns);
-  } else {
-    pool->ParallelFor(parts, [&](int64_t part) {
-      const Range own = EvenPart(all_columns, parts, part);
-      RunOnCpu(product, own.begin, own.end);
-    });
-  }
+  ThreadScope::Share(all_columns, all_columns * depth / kWeightsWorthAThread,
+                     [&](Range own) { RunOnCpu(product, own.begin, own.end); });
   return true;
 }
 
