@@ -33,34 +33,29 @@ def measure_growth(rounds: int) -> list[Row]:
     return rows
 
 
-def measure_reshard(rounds: int) -> list[Row]:
-    """One row per contender, with its time over that of cp in the same round."""
-    script: Command = [
-        ROOT / "dev",
-        "peers",
-        "python",
-        "bench/reshard_bench.py",
-        BUILT / "cli/dtensor",
-    ]
+def beside_cp(command: Command) -> list[Row]:
+    """One row per contender, with its time over that of cp in the same round, if that ran."""
     runs: dict[tuple[str, str], list[Row]] = defaultdict(list)
-    for row in run([*script, str(rounds)]):
+    for row in run(command):
         runs[row["group"], row["name"]].append(row)
     rows = []
     for (group, name), own in runs.items():
-        ratios = [
-            a["seconds"] / b["seconds"] for a, b in zip(own, runs[group, "cp -r"], strict=True)
-        ]
-        rows.append(
-            {
-                "group": group,
-                "name": name,
-                "seconds": statistics.median(row["seconds"] for row in own),
-                "ratio": statistics.median(ratios),
-                "spread": [min(ratios), max(ratios)],
-                "peak_mib": max(row["peak_mib"] for row in own),
-            }
-        )
+        row = {"group": group, "name": name}
+        row["seconds"] = statistics.median(each["seconds"] for each in own)
+        if copies := runs.get((group, "cp -r")):
+            ratios = [a["seconds"] / b["seconds"] for a, b in zip(own, copies, strict=True)]
+            row |= {"ratio": statistics.median(ratios), "spread": [min(ratios), max(ratios)]}
+        rows.append(row | {"peak_mib": max(each["peak_mib"] for each in own)})
     return rows
+
+
+def measure_reshard(rounds: int) -> list[Row]:
+    script = [ROOT / "dev", "peers", "python", "bench/reshard_bench.py"]
+    return beside_cp([*map(str, script), BUILT / "cli/dtensor", str(rounds)])
+
+
+def measure_conversions(rounds: int) -> list[Row]:
+    return beside_cp(with_wheel("conversions", str(BUILT / "cli/dtensor"), str(rounds)))
 
 
 def measure_many_tensors(_: int) -> list[Row]:
@@ -108,5 +103,6 @@ SURVEYS: dict[str, Callable[[int], list[Row]]] = {
     "sync-plan": lambda _: run([BUILT / "bench/sync_plan_bench"]),
     "sync-memory": lambda _: run(with_wheel("wheel_sync", "memory")),
     "reshard": measure_reshard,
+    "conversions": measure_conversions,
     "many-tensors": measure_many_tensors,
 }

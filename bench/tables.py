@@ -117,7 +117,7 @@ def of_reshard(rows: list[Row]) -> str:
                 row["group"],
                 row["name"],
                 f"{row['seconds']:.2f}",
-                ratio(row),
+                ratio(row) if "ratio" in row else "",
                 f"{row['peak_mib']:,.0f}",
             ]
             for row in rows
@@ -157,6 +157,7 @@ SURVEY_TABLES = {
     "planner": of_planner,
     "memory": of_memory,
     "reshard": of_reshard,
+    "conversions": of_reshard,
     "many-tensors": of_many_tensors,
 }
 

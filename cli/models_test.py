@@ -165,7 +165,7 @@ class LayoutPresetTest(ModelTest):
         arrays, config = llama()
         write_model(arrays, config)
         for layout, phrase in [
-            ("ep=2:llama", "axis 'ep'"),
+            ("sp=2:llama", "axis 'sp'"),
             ("tp=2:fsdp", "axis 'tp'"),
             ("tp=2:gpt2", "model type 'llama'"),
             ("tp=2:lama", "fsdp, gpt2, llama"),
@@ -461,7 +461,7 @@ class TransformTest(ModelTest):
             ([{"rename": "{p}.x", "to": "x"}], "two tensors have the name 'x'"),
             ([{"rename": "{p}.x", "to": "{q}"}], "{q}"),
             ([{"rename": "{p.x", "to": "x"}], "braces"),
-            ([{"renam": "a", "to": "b"}], "no transform has the key"),
+            ([{"renam": "a", "to": "b"}], "unknown step 'renam'"),
             ([{"pad": "a.x", "multiples": 2}], "did you mean 'multiple'"),
             ([{"pad": "a.x", "multiple": 0}], "multiple is 0"),
             ([{"pad": "a.x", "multiple": 2**62}], "overflow"),

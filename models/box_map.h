@@ -21,11 +21,19 @@ class BoxMap {
   static constexpr int kZeros = -1;
 
   struct Part {
+    // The part of `box` that comes from `inner`, which lies in `from`.
+    Box BoxOf(const Box& inner) const;
+    // Of the source's dims, in a result that has these strides.
+    Dims StridesIn(DimsView result) const;
+
     // Of the result.
     Box box;
     int source;
-    // Of the source. It has the same sizes, but lacks the first dims of a stack, which are 1.
+    // Of the source.
     Box from;
+    // For each dim of the source, that of the result which it runs along, or -1. Sizes are equal
+    // along such a pair, and 1 along every other dim.
+    Dims dims;
     // The dtypes that its elements are cast to on their way, in order.
     std::vector<DType> casts = {};
   };
@@ -43,6 +51,10 @@ class BoxMap {
   static BoxMap Join(std::vector<Stretch> stretches, int dim);
   // Source i at index i of a new first dim.
   static BoxMap Stack();
+  // One index of the first dim of source 0, without that dim.
+  static BoxMap Index(int64_t index);
+  // Source 0 with two dims swapped.
+  static BoxMap Transpose(int dim_a, int dim_b);
   // Source 0 with each head's rows reordered: from rotary pairs (0,1), (2,3)... to halves 0,2...
   // 1,3..., or back. `head_dim` is even.
   static BoxMap Rope(int64_t head_dim, bool to_halves);

@@ -30,7 +30,15 @@ Dense Transposed(const Dense& dense) {
 
 // Changes `dense` by one random step, on whole rows or columns, and returns the step as JSON.
 std::string ApplyRandomStep(Dense& dense, Generator& random) {
-  const int kind = random.Below(5);
+  const int kind = random.Below(7);
+  if (kind > 4) {
+    dense = Transposed(dense);
+    // The second way moves the dim through a stack's.
+    return kind == 5 ? R"([{"transpose": "w"}])"
+                     : R"([{"unstack": "w", "into": "w.{#}"}, {"stack": "w.{#}", "into": "w0"},
+                           {"stack": "w{#}", "into": "v"}, {"transpose": "v", "dims": [1, 2]},
+                           {"unstack": "v", "into": "v{#}"}, {"rename": "v0", "to": "w"}])";
+  }
   const int dim = kind < 3 ? random.Below(2) : 0;
   if (dim == 1) dense = Transposed(dense);
   const int length = static_cast<int>(dense.size());
@@ -66,7 +74,11 @@ Dense Follow(const BoxMap& map, const Box& box) {
     EXPECT_FALSE(part.box.empty());
     for (int64_t i = 0; i < part.box.volume(); ++i) {
       const Dims to = part.box.IndexAt(i);
-      const Dims from = part.from.IndexAt(i);
+      Dims from = part.from.offsets;
+      for (size_t dim = 0; dim < from.size(); ++dim) {
+        if (const int64_t along = part.dims[dim]; along >= 0)
+          from[dim] += to[along] - part.box.offsets[along];
+      }
       dense.at(to[0] - box.offsets[0]).at(to[1] - box.offsets[1]) +=
           part.source == BoxMap::kZeros ? "0"
                                         : absl::StrCat(part.source, ":", from[0], ",", from[1]);

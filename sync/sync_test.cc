@@ -1,3 +1,5 @@
+#include <filesystem>
+#include <fstream>
 #include <future>
 #include <random>
 #include <thread>
@@ -225,6 +227,12 @@ Wholes ThroughFiles(const Wholes& wholes, const std::vector<std::string>& transf
 }
 
 TEST(Sync, ChainsOfTransformsGiveTheBitsThatFilesGet) {
+  const std::string adapter = TempPath("adapter");
+  std::filesystem::create_directories(adapter);
+  std::ofstream(adapter + "/adapter_config.json") << R"({"peft_type": "LORA", "lora_alpha": 3})";
+  ASSERT_OK(WriteSafetensors(adapter + "/adapter_model.safetensors",
+                             {{"e.2.lora_A.weight", Tensor::Iota({2, 10}, DType::kF32)},
+                              {"e.2.lora_B.weight", Tensor::Iota({12, 2}, DType::kBF16)}}));
   const std::vector<std::string> chains[] = {
       {R"([{"rope": "e.*", "head_dim": 4, "to": "halves"}, {"stack": "e.{#}.weight", "into": "e.weight"},
            {"pad": "e.weight", "dim": 2, "multiple": 8}, {"fuse": ["q", "k"], "into": "qk"}, {"cast": "*", "to": "f16"}])"},
@@ -235,8 +243,15 @@ TEST(Sync, ChainsOfTransformsGiveTheBitsThatFilesGet) {
       {R"([{"quantize": "*", "to": "e5m2", "block": [4, 3]}, {"stack": "e.{#}.weight", "into": "e.weight"},
            {"fuse": ["q", "k"], "into": "qk"}, {"rope": "qk", "head_dim": 2, "to": "pairs"}, {"pad": "qk", "multiple": 8}])"},
       {R"([{"quantize": "*.weight", "to": "e4m3", "block": [8, 4]}, {"cast": "*.weight", "to": "bf16"},
-           {"quantize": "e.1.weight", "to": "e4m3", "block": [1, 128]}])"}};
-  for (int seed = 0; seed < 50; seed += kSweepStride) {
+           {"quantize": "e.1.weight", "to": "e4m3", "block": [1, 128]}])"},
+      {R"([{"stack": "e.{#}.weight", "into": "e.weight"}, {"transpose": "e.weight", "dims": [0, 2]},
+           {"unstack": "e.weight", "into": "f.{#}.weight"}, {"transpose": "q"}, {"cast": "f.*", "to": "f32"}])"},
+      {R"([{"transpose": "q"}, {"quantize": "q", "to": "e4m3", "block": [2, 5]}, {"stack": "e.{#}.weight", "into": "e.weight"},
+           {"quantize": "e.weight", "to": "e4m3", "block": "row"}, {"unstack": "e.weight", "into": "f.{#}.weight"},
+           {"quantize": "k", "to": "e4m3", "block": "tensor"}, {"transpose": "q"}])"},
+      {R"([{"merge": ")" + adapter +
+       R"("}, {"quantize": "e.2.weight", "to": "e4m3", "block": "tensor"}])"}};
+  for (int seed = 0; seed < 56; seed += kSweepStride) {
     SCOPED_TRACE(seed);
     Generator random(seed);
     std::vector<TensorDescription> tensors = {{"q", {12, 9}, DType::kF32},
@@ -248,7 +263,8 @@ TEST(Sync, ChainsOfTransformsGiveTheBitsThatFilesGet) {
     std::vector<Wholes> expected;
     expected.reserve(versions.size());
     for (const Wholes& version : versions) expected.push_back(ThroughFiles(version, chain));
-    ExpectSynced(random, kNetworks[seed % std::size(kNetworks)], versions, expected, chain);
+    ExpectSynced(random, kNetworks[seed / std::size(chains) % std::size(kNetworks)], versions,
+                 expected, chain);
     if (seed % 3 == 0) ExpectSynced(random, false, versions, expected, chain, Gpus::kOwn);
   }
 }

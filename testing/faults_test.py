@@ -70,6 +70,10 @@ class FaultsTest(unittest.TestCase):
                         slowest = max(slowest, error["time"] - strike["time"])
                 if fault == "kill" and ends_job:
                     slowest = max(slowest, time.monotonic() - strike["time"])
+                # mpirun doesn't wait for the ranks that it has killed.
+                patience = time.monotonic() + (5 if ends_job else 0)
+                while any(is_running(e["pid"]) for e in events) and time.monotonic() < patience:
+                    time.sleep(0.01)
                 self.assertEqual([e["pid"] for e in events if is_running(e["pid"])], [])
                 self.assertEqual(leftovers(), [])
         if IS_TIMED:

@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
-# Installs the wheel outside the checkout, beside PyTorch, and runs python/tests on it.
+# Installs the wheel outside the checkout, beside PyTorch, and runs python/tests or python/conformance.
 set -euo pipefail
 
 root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 python=("$root/dev" peers python)
 if [[ ${1:-} == --python ]]; then python=("$2") && shift 2; fi
+tests=$root/python/tests
+if [[ ${1:-} == --conformance ]]; then tests=$root/python/conformance && shift; fi
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
@@ -16,4 +18,4 @@ DTENSOR_WHEEL=$(echo "$work"/*.whl)
 cd "$work"
 export DTENSOR_WHEEL
 PATH=$work/site/bin:/usr/bin:/bin PYTHONPATH=$work/site:$root \
-  "$interpreter" -B "$root/testing/run_unittest.py" "$root/python/tests" "$@"
+  "$interpreter" -B "$root/testing/run_unittest.py" "$tests" "$@"

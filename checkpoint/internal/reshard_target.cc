@@ -179,9 +179,9 @@ absl::Status TakeCompanions(const ReshardSource& source, const std::string& dest
   }
   const auto optimiser = std::ranges::find_if(companions.files, IsOptimiserFile, &Companion::name);
   if (contents.is_reordered && optimiser != companions.files.end()) {
-    return Invalid(
-        "the optimiser's state in ", Quoted(optimiser->name),
-        " can't follow a rope step; name the weights' file or index, to leave it behind");
+    return Invalid("the optimiser's state in ", Quoted(optimiser->name),
+                   " can't follow a rope or a transpose step; name the weights' file or index, to "
+                   "leave it behind");
   }
   contents.weights_name = WeightsNameFor(contents, companions);
   target.companions = std::move(companions.files);
@@ -224,7 +224,7 @@ absl::StatusOr<ReshardTarget> ReshardTarget::Decide(const ReshardSource& source,
     if (!destination.ends_with(suffix)) continue;
     return Invalid("dtensor doesn't write torch.save files; name a folder, or a .safetensors file");
   }
-  DT_ASSIGN_OR_RETURN(const CheckpointFormat format, ChooseFormat(options, is_file));
+  DT_ASSIGN_OR_RETURN(CheckpointFormat format, ChooseFormat(options, is_file));
   std::optional<LayoutChooser> chooser;
   if (options.to) {
     DT_ASSIGN_OR_RETURN(chooser, LayoutChooser::Load(*options.to, "--to"));
@@ -240,17 +240,24 @@ absl::StatusOr<ReshardTarget> ReshardTarget::Decide(const ReshardSource& source,
   // A plan's layouts are of the tensors after its transforms, so with any they don't describe the
   // files.
   const bool plan_describes_files = plan && plan->transforms.empty();
+  // Plans of format version 1 know nothing of the state in a trainer's other files.
+  const auto names_state = [](const std::string& text) {
+    return absl::StrContains(text, "optimizer");
+  };
+  const SourceOptions how{
+      .open = options.source,
+      .planned = plan_describes_files ? &planned : nullptr,
+      .leaves_training_files = plan && std::ranges::none_of(plan->names, names_state) &&
+                               std::ranges::none_of(plan->transforms, names_state)};
   const auto* path = std::get_if<std::string>(&source);
-  DT_ASSIGN_OR_RETURN(
-      Contents contents,
-      path != nullptr
-          ? OpenContents(*path, {options.source, plan_describes_files ? &planned : nullptr})
-          : std::get<Contents>(source));
+  DT_ASSIGN_OR_RETURN(Contents contents,
+                      path != nullptr ? OpenContents(*path, how) : std::get<Contents>(source));
   DT_RETURN_IF_ERROR(CheckLayoutWasNeeded(options.source, contents));
   DT_RETURN_IF_ERROR(contents.incomplete);
   DT_RETURN_IF_ERROR(plan ? ApplyPlannedSteps(plan->transforms, contents)
                           : ApplyTransforms(options.transforms, contents));
   DT_RETURN_IF_ERROR(contents.unstorable);
+  if (contents.is_for_megatron && !options.format && !is_file) format = CheckpointFormat::kDcp;
   DT_RETURN_IF_ERROR(KeepWhatCanBeHeld(format, contents));
 
   ItemLayouts layouts;

@@ -17,6 +17,8 @@ enum class AxisRole : uint8_t {
   kFullySharded,
   // Gives each stage some of the layers.
   kPipeline,
+  // Gives each rank some of a layer's experts.
+  kExpert,
   // These two cut the batch or the sequence, and replicate the parameters.
   kData,
   kContext,
@@ -24,7 +26,8 @@ enum class AxisRole : uint8_t {
 
 inline constexpr std::pair<std::string_view, AxisRole> kAxisNames[] = {
     {"tp", AxisRole::kTensor}, {"fsdp", AxisRole::kFullySharded}, {"pp", AxisRole::kPipeline},
-    {"dp", AxisRole::kData},   {"replica", AxisRole::kData},      {"cp", AxisRole::kContext}};
+    {"dp", AxisRole::kData},   {"replica", AxisRole::kData},      {"cp", AxisRole::kContext},
+    {"ep", AxisRole::kExpert}};
 
 // In any letter case. Empty for any other name.
 inline std::optional<AxisRole> RoleOfAxis(std::string_view name) {

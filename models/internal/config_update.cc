@@ -82,8 +82,29 @@ class ConfigUpdate {
     SetJsonMember(text_, {"quantization_config", key}, JsonWriter().Strings(modules).text());
   }
 
-  // As DeepSeek-V3's config says it, which transformers, vLLM and SGLang read.
-  void SetBlocks(const Quantised& last) {
+  // As DeepSeek-V3's config says it, or for rows and tensors as compressed-tensors does.
+  // transformers, vLLM and SGLang read both.
+  absl::Status SetQuantiser(const Quantised& last) {
+    std::set<std::string> strategies;
+    for (const Item& scales : items_) {
+      const Item* weight = scales.blocks.size() > 1 ? WeightOf(scales, items_) : nullptr;
+      if (weight == nullptr) continue;
+      const auto is_whole = [&](int from_end) {
+        return scales.blocks.rbegin()[from_end] >= weight->shape.rbegin()[from_end];
+      };
+      const bool is_usual = is_whole(0) && weight->type->dtype == DType::kE4M3;
+      strategies.insert(scales.name.ends_with(kScaleSuffixes[0]) ? "block"
+                        : is_usual && scales.shape.size() > 1 && scales.blocks.rbegin()[1] == 1
+                            ? "channel"
+                        : is_usual && is_whole(1) ? "tensor"
+                                                  : "");
+    }
+    if (strategies.size() != 1 || strategies.contains("")) {
+      return Invalid(
+          "no config describes the result: it can give blocks, or e4m3 by row, or e4m3 by "
+          "tensor, alike for all weights; quantise them alike in the last step, or give "
+          "--config none");
+    }
     std::vector<std::string> others;
     for (const Item* item : weights_) {
       if (item->shape.size() > 1 && !IsScaled(*item))
@@ -92,11 +113,26 @@ class ConfigUpdate {
     if (config_.IsTrue("tie_word_embeddings") && FindItem(items_, "lm_head.weight") == nullptr)
       others.emplace_back("lm_head");
     JsonWriter json;
-    json.BeginObject().Key("quant_method").String("fp8").Key("fmt").String(ToString(last.to));
-    json.Key("activation_scheme").String("dynamic");
-    json.Key("weight_block_size").Integers(DimsView(last.blocks).last(2));
-    json.Key("modules_to_not_convert").Strings(others);
+    if (strategies.contains("block")) {
+      json.BeginObject().Key("quant_method").String("fp8").Key("fmt").String(ToString(last.to));
+      json.Key("activation_scheme").String("dynamic");
+      json.Key("weight_block_size").Integers(DimsView(last.blocks).last(2));
+      json.Key("modules_to_not_convert").Strings(others);
+    } else {
+      json.BeginObject().Key("quant_method").String("compressed-tensors");
+      json.Key("format").String("float-quantized").Key("quantization_status").String("compressed");
+      json.Key("config_groups").BeginObject().Key("group_0").BeginObject();
+      json.Key("targets").Strings({"Linear"});
+      for (const bool are_weights : {true, false}) {
+        json.Key(are_weights ? "weights" : "input_activations").BeginObject();
+        json.Key("num_bits").Integer(8).Key("type").String("float").Key("symmetric").Bool(true);
+        json.Key("strategy").String(are_weights ? *strategies.begin() : "token");
+        json.Key("dynamic").Bool(!are_weights).End();
+      }
+      json.End().End().Key("ignore").Strings(others);
+    }
     SetJsonMember(text_, {"quantization_config"}, json.End().text());
+    return absl::OkStatus();
   }
 
   void SetSizes() {
@@ -244,12 +280,12 @@ absl::Status EditConfig(const CastLog& casts, Model& model) {
   ConfigUpdate update(model);
   update.SetDType(casts.targets);
   update.SetQuantisation(casts.dequantised);
-  if (HasNewScales(model)) update.SetBlocks(model.quantised.back());
+  if (HasNewScales(model)) model.stale_config = update.SetQuantiser(model.quantised.back());
   DT_ASSIGN_OR_RETURN(ModelConfig updated, ModelConfig::Parse(update.text(), path));
   if (is_resized) {
     update.SetSizes();
     DT_ASSIGN_OR_RETURN(ModelConfig resized, ModelConfig::Parse(update.text(), path));
-    model.stale_config = update.CheckSizes(resized);
+    model.stale_config.Update(update.CheckSizes(resized));
     if (model.stale_config.ok()) updated = std::move(resized);
   }
   if (updated.text() != model.config->text()) model.made_files[model.config_name] = updated.text();

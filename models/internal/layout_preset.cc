@@ -39,9 +39,14 @@ std::vector<JsonValue> OneOrMore(const JsonValue& json) {
 }
 
 absl::StatusOr<LayoutPreset::TpCut> ReadCut(const JsonValue& json) {
-  DT_RETURN_IF_ERROR(json.CheckKeys({"shard", "parts"}));
+  DT_RETURN_IF_ERROR(json.CheckKeys({"shard", "parts", "head_dim", "length", "unit"}));
   LayoutPreset::TpCut cut{};
   DT_ASSIGN_OR_RETURN(cut.dim, json["shard"].AsInt());
+  for (const auto& [key, size] : {std::pair{"head_dim", &cut.head_dim}, {"length", &cut.length}}) {
+    if (!json.Find(key)) continue;
+    DT_ASSIGN_OR_RETURN(*size, Size::Read(json[key]));
+  }
+  DT_ASSIGN_OR_RETURN(cut.unit, json.Find("unit") ? json["unit"].AsInteger() : 1);
   if (!json.Find("parts")) return cut;
   for (const JsonValue& item : OneOrMore(json["parts"])) {
     DT_ASSIGN_OR_RETURN(const int part, ReadWord(item, kParts));
@@ -52,9 +57,22 @@ absl::StatusOr<LayoutPreset::TpCut> ReadCut(const JsonValue& json) {
   return json["parts"].Fail("equal parts can't be mixed with heads");
 }
 
+absl::StatusOr<std::vector<std::string>> ReadWords(const JsonValue& json, std::string_view key) {
+  return json.Find(key) ? json[key].AsListOf(&JsonValue::AsString) : std::vector<std::string>();
+}
+
+absl::StatusOr<bool> ReadFlag(const JsonValue& json, std::string_view key, bool usual) {
+  return json.Find(key) ? json[key].AsBool() : usual;
+}
+
 absl::StatusOr<Rule> ReadRule(const JsonValue& json) {
-  DT_RETURN_IF_ERROR(json.CheckKeys({"match", "shape", "tp", "fsdp", "pp"}));
+  DT_RETURN_IF_ERROR(
+      json.CheckKeys({"match", "for", "vectors", "shape", "tp", "fsdp", "ep", "pp"}));
   Rule rule;
+  DT_ASSIGN_OR_RETURN(rule.model_types, ReadWords(json, "for"));
+  DT_ASSIGN_OR_RETURN(rule.is_for_vectors, ReadFlag(json, "vectors", false));
+  DT_ASSIGN_OR_RETURN(rule.fsdp, ReadFlag(json, "fsdp", true));
+  DT_ASSIGN_OR_RETURN(rule.ep, ReadFlag(json, "ep", false));
   for (const JsonValue& item : OneOrMore(json["match"])) {
     DT_ASSIGN_OR_RETURN(const std::string text, item.AsString());
     for (const char* prefix : {"", "*."}) {
@@ -75,9 +93,6 @@ absl::StatusOr<Rule> ReadRule(const JsonValue& json) {
       DT_ASSIGN_OR_RETURN(rule.tp.emplace_back(), ReadCut(item));
     }
   }
-  if (const auto fsdp = json.Find("fsdp")) {
-    DT_ASSIGN_OR_RETURN(rule.fsdp, fsdp->AsBool());
-  }
   if (const auto pp = json.Find("pp")) {
     DT_ASSIGN_OR_RETURN(const int stage, ReadWord(*pp, kStages));
     rule.stage = static_cast<LayoutPreset::Stage>(stage);
@@ -89,9 +104,7 @@ absl::StatusOr<LayoutPreset::Need> ReadNeed(const JsonValue& json) {
   DT_RETURN_IF_ERROR(json.CheckKeys({"any", "if"}));
   LayoutPreset::Need need;
   DT_ASSIGN_OR_RETURN(need.names, json["any"].AsListOf(&JsonValue::AsString));
-  if (const auto conditions = json.Find("if")) {
-    DT_ASSIGN_OR_RETURN(need.conditions, conditions->AsListOf(&JsonValue::AsString));
-  }
+  DT_ASSIGN_OR_RETURN(need.conditions, ReadWords(json, "if"));
   return need;
 }
 
@@ -119,12 +132,12 @@ absl::Status Rule::CheckShape(DimsView found, const ModelConfig* config,
 absl::StatusOr<LayoutPreset> LayoutPreset::Parse(std::string name, std::string_view text) {
   DT_ASSIGN_OR_RETURN(const JsonValue json, JsonValue::Parse(text));
   DT_RETURN_IF_ERROR(json.CheckVersion(1));
-  DT_RETURN_IF_ERROR(
-      json.CheckKeys({"version", "about", "model_types", "axes", "layer", "tensors", "needs"}));
+  DT_RETURN_IF_ERROR(json.CheckKeys({"version", "about", "model_types", "axes", "layer",
+                                     "inputs_first", "towers", "tensors", "needs", "defaults"}));
   LayoutPreset preset{.name = std::move(name), .axes = {std::begin(kAxes), std::end(kAxes)}};
-  if (const auto types = json.Find("model_types")) {
-    DT_ASSIGN_OR_RETURN(preset.model_types, types->AsListOf(&JsonValue::AsString));
-  }
+  DT_ASSIGN_OR_RETURN(preset.model_types, ReadWords(json, "model_types"));
+  DT_ASSIGN_OR_RETURN(preset.towers, ReadWords(json, "towers"));
+  DT_ASSIGN_OR_RETURN(preset.has_inputs_first, ReadFlag(json, "inputs_first", false));
   if (const auto axes = json.Find("axes")) {
     preset.axes.clear();
     for (const JsonValue& item : OneOrMore(*axes)) {
@@ -151,7 +164,8 @@ const std::vector<LayoutPreset>& LayoutPreset::OfModels() {
   static const std::vector<LayoutPreset> presets = [] {
     std::vector<LayoutPreset> parsed;
     for (const Preset& known : AllPresets()) {
-      if (known.is_layout()) parsed.push_back(*Parse(std::string(known.name), known.text));
+      if (known.is_layout() && known.name != "auto")
+        parsed.push_back(*Parse(std::string(known.name), known.text));
     }
     std::erase_if(parsed, [](const LayoutPreset& one) { return one.model_types.empty(); });
     return parsed;
@@ -172,6 +186,7 @@ std::optional<LayoutPreset::Layer> LayoutPreset::LayerOf(std::string_view tensor
   if (layer.empty()) return std::nullopt;
   std::string_view previous;
   for (const std::string_view word : absl::StrSplit(tensor, '.')) {
+    if (std::ranges::count(towers, word) > 0) break;
     if (uint32_t number = 0; previous == layer && absl::SimpleAtoi(word, &number)) {
       const size_t begin = word.data() - tensor.data();
       return Layer{number, begin, begin + word.size()};
@@ -181,11 +196,20 @@ std::optional<LayoutPreset::Layer> LayoutPreset::LayerOf(std::string_view tensor
   return std::nullopt;
 }
 
-std::optional<LayoutPreset::Match> LayoutPreset::Find(std::string_view tensor) const {
+std::optional<LayoutPreset::Match> LayoutPreset::Find(std::string_view tensor,
+                                                      std::string_view model_type) const {
+  static const Rule kOfTowers{.stage = Stage::kFirst};
   std::optional<int64_t> number;
   if (const std::optional<Layer> found = LayerOf(tensor)) number = found->number;
+  if (!number && !towers.empty()) {
+    for (const std::string_view word : absl::StrSplit(tensor, '.')) {
+      if (std::ranges::count(towers, word) > 0) return Match{&kOfTowers, number};
+    }
+  }
   for (const Rule& rule : rules) {
     if (!layer.empty() && (rule.stage == Stage::kLayer) != number.has_value()) continue;
+    if (!rule.model_types.empty() && std::ranges::count(rule.model_types, model_type) == 0)
+      continue;
     for (const NamePattern& pattern : rule.match) {
       if (pattern.Matches(tensor)) return Match{&rule, number};
     }

@@ -23,6 +23,12 @@ struct LayoutPreset {
   struct TpCut {
     int dim;
     std::vector<Part> parts;
+    // Of the heads among the parts, if it is not the usual one.
+    std::optional<Size> head_dim = std::nullopt;
+    // The cut is only for a dim of this length.
+    std::optional<Size> length = std::nullopt;
+    // So many neighbours stay together.
+    int64_t unit = 1;
   };
 
   struct Rule {
@@ -33,9 +39,15 @@ struct LayoutPreset {
 
     std::vector<NamePattern> match;
     std::optional<std::vector<Size>> shape;
-    // The first is written, and files may have any. Replicated if there is none.
+    // Any, if empty.
+    std::vector<std::string> model_types;
+    // It is for tensors of one dim or none, which no other rule matches.
+    bool is_for_vectors = false;
+    // The first that fits is written, and files may have any. Replicated if there is none.
     std::vector<TpCut> tp;
     bool fsdp = true;
+    // Whether dim 0 numbers experts.
+    bool ep = false;
     Stage stage = Stage::kLayer;
   };
 
@@ -59,12 +71,13 @@ struct LayoutPreset {
   };
 
   static absl::StatusOr<LayoutPreset> Parse(std::string name, std::string_view text);
-  // The built-in one that knows the config's model, or null. `config` may be null.
+  // The built-in one that knows the shapes of the config's model, or null. `config` may be null.
   static const LayoutPreset* For(const ModelConfig* config);
-  // The built-in ones that know models.
+  // The built-in ones that know the shapes of models.
   static const std::vector<LayoutPreset>& OfModels();
 
-  std::optional<Match> Find(std::string_view tensor) const;
+  std::optional<Match> Find(std::string_view tensor, std::string_view model_type = "") const;
+  // A tower's layers are not the model's.
   std::optional<Layer> LayerOf(std::string_view tensor) const;
 
   std::string name;
@@ -73,6 +86,10 @@ struct LayoutPreset {
   std::vector<std::string> axes;
   // The word before a layer's number in a name.
   std::string layer;
+  // Whether its matrices are [in, out].
+  bool has_inputs_first = false;
+  // The words that begin the names of a vision or audio tower's tensors.
+  std::vector<std::string> towers;
   std::vector<Rule> rules;
   std::vector<Need> needs;
 };

@@ -28,6 +28,13 @@ void Item::Rename(std::string new_name) {
   name = std::move(new_name);
 }
 
+bool Model::Is(std::string_view word) const {
+  if (const auto found = settings.find(word); found != settings.end() && found->second != 0)
+    return true;
+  const ModelConfig* own = usable_config();
+  return own != nullptr && (own->IsTrue(word) || std::ranges::count(own->model_types(), word) > 0);
+}
+
 const Item* FindItem(const std::vector<Item>& items, std::string_view name) {
   const auto found = std::ranges::lower_bound(
       items, name, {}, [](const Item& item) { return std::string_view(item.name); });

@@ -77,8 +77,16 @@ struct Model {
     return config && !ignores_config ? &*config : nullptr;
   }
 
+  // Whether `word` is its model type, a key of its config that is true, or a trainer's setting that
+  // is.
+  bool Is(std::string_view word) const;
+
   // Sorted by name.
   std::vector<Item> items;
+  // The integers and booleans that Megatron was started with.
+  std::map<std::string, int64_t, std::less<>> settings;
+  // Opens the weights in a LoRA adapter's folder. Null where there are no files.
+  absl::StatusOr<std::shared_ptr<const Model>> (*open_adapter)(const std::string& path) = nullptr;
   // How many sources the items' maps began with. Each of `quantised` is two more: its float8
   // values, and then its scales.
   int sources = 0;
@@ -87,6 +95,8 @@ struct Model {
   std::map<std::string, std::string> made_files;
   // Files that the transforms have made untrue, and that no loader of the result needs.
   std::vector<std::string> outdated_files;
+  // Whether a step has made it one of Megatron's, which must be a DCP.
+  bool is_for_megatron = false;
   // What the steps took without matching it. State that went with its parameter has its new name
   // here, and scales that were applied have none.
   std::multimap<std::string, std::string> followed;

@@ -4,10 +4,14 @@
 #include <filesystem>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
+#include "dtensor/models/presets.h"
 
 namespace dtensor::models {
 namespace {
@@ -20,6 +24,7 @@ constexpr std::pair<std::string_view, std::string_view> kMeanings[] = {
     {"heads", "num_attention_heads"},
     {"heads", "n_head"},
     {"heads", "n_heads"},
+    {"heads", "num_heads"},
     {"kv_heads", "num_key_value_heads"},
     {"kv_heads", "n_kv_heads"},
     {"kv_heads", "heads"},
@@ -32,7 +37,71 @@ constexpr std::pair<std::string_view, std::string_view> kMeanings[] = {
     {"ffn", "n_inner"},
     {"ffn", "4 * n_embd"},
     {"vocab", "vocab_size"},
+    {"query_head_dim", "qk_nope_head_dim + qk_rope_head_dim"},
+    {"query_head_dim", "head_dim"},
+    {"value_head_dim", "v_head_dim"},
+    {"value_head_dim", "head_dim"},
+    {"experts", "num_experts"},
+    {"experts", "n_routed_experts"},
+    {"experts", "num_local_experts"},
+    {"experts", "moe_num_experts"},
+    {"expert_ffn", "moe_intermediate_size"},
+    {"expert_ffn", "expert_ffn_hidden_size"},
+    {"expert_ffn", "ffn"},
 };
+
+// These keep a gate beside each query head.
+bool HasGatedQueries(const ModelConfig& config) {
+  return std::ranges::any_of(config.model_types(), [](const std::string& type) {
+    return type == "qwen3_next" || type.starts_with("qwen3_5");
+  });
+}
+
+std::optional<int64_t> CountIn(const JsonValue& json, std::string_view key) {
+  const std::optional<JsonValue> found = json.Find(key);
+  const int64_t count = found ? found->AsInteger().value_or(0) : 0;
+  return count > 0 ? std::optional(count) : std::nullopt;
+}
+
+std::optional<JsonValue> ItemOf(const JsonValue& json, std::string_view key, int64_t index) {
+  const std::optional<JsonValue> found = json.Find(key);
+  const std::vector<JsonValue> items =
+      found && found->is_list() ? *found->AsList() : std::vector<JsonValue>();
+  return index < std::ssize(items) ? std::optional(items[index]) : std::nullopt;
+}
+
+// Laguna lists each layer's heads, and Gemma 4 has other heads where it attends to all tokens.
+std::optional<int64_t> CountInLayer(const JsonValue& json, std::string_view key, int64_t layer) {
+  if (key == "num_attention_heads") {
+    const std::optional<JsonValue> own = ItemOf(json, "num_attention_heads_per_layer", layer);
+    return own && own->AsInteger().value_or(0) > 0 ? std::optional(*own->AsInteger())
+                                                   : std::nullopt;
+  }
+  const std::optional<int64_t> global =
+      key == "head_dim" ? CountIn(json, "global_head_dim")
+      : key == "num_key_value_heads" && json["attention_k_eq_v"].AsBool().value_or(false)
+          ? CountIn(json, "num_global_key_value_heads")
+          : std::nullopt;
+  const std::optional<JsonValue> type = global ? ItemOf(json, "layer_types", layer) : std::nullopt;
+  return type && type->AsString().value_or("") == "full_attention" ? global : std::nullopt;
+}
+
+// A section leaves out what equals the default of its class.
+std::optional<int64_t> DefaultOf(std::string_view model_type, std::string_view key) {
+  static const JsonValue defaults = (*JsonValue::Parse(FindPreset("auto")->text))["defaults"];
+  const std::optional<JsonValue> of_type = defaults.Find(model_type);
+  return of_type ? CountIn(*of_type, key) : std::nullopt;
+}
+
+std::optional<JsonValue> SectionOf(const JsonValue& json, std::initializer_list<const char*> keys) {
+  for (const JsonValue& outer : {json, json["thinker_config"]}) {
+    for (const char* key : keys) {
+      if (std::optional<JsonValue> found = outer.Find(key); found && found->is_object())
+        return found;
+    }
+  }
+  return std::nullopt;
+}
 
 // save_pretrained keeps any key that it was given.
 bool IsIgnored(const ModelConfig& config, std::string_view key) {
@@ -152,38 +221,86 @@ absl::StatusOr<ModelConfig> ModelConfig::Parse(std::string text, std::string pat
   }
   DT_RETURN_IF_ERROR(
       WithContext(json.ok() ? json->AsObject().status() : json.status(), Quoted(path)));
-  return ModelConfig(std::move(text), *std::move(json), std::move(path));
+  File file{std::move(text), *std::move(json), std::move(path)};
+  file.text_section = SectionOf(file.json, {"text_config", "llm_config"});
+  for (const JsonValue& part : {file.text_section.value_or(file.json), file.json}) {
+    const std::string type = part["model_type"].AsString().value_or("");
+    if (!type.empty() && std::ranges::count(file.model_types, type) == 0)
+      file.model_types.push_back(type);
+  }
+  return ModelConfig(std::make_shared<const File>(std::move(file)));
 }
 
-std::string ModelConfig::model_type() const { return json_["model_type"].AsString().value_or(""); }
+ModelConfig ModelConfig::For(std::string_view tensor) const {
+  ModelConfig config(file_);
+  if (IsOfATower(tensor)) {
+    const bool hears = absl::StrContains(tensor, "audio") || absl::StrContains(tensor, "speech");
+    config.section_ = SectionOf(json(), {hears ? "audio_config" : "vision_config"});
+    config.is_of_tower_ = config.section_.has_value();
+  }
+  if (!config.section_ && !json().Find("num_attention_heads"))
+    config.section_ = file_->text_section;
+  if (const auto layer = FindLayer(tensor)) config.layer_ = layer->second;
+  return config;
+}
 
-bool ModelConfig::is_params() const { return model_type().empty() && json_.Find("n_heads"); }
+std::string ModelConfig::model_type() const { return json()["model_type"].AsString().value_or(""); }
+
+bool ModelConfig::is_params() const { return model_type().empty() && json().Find("n_heads"); }
+
+std::optional<int64_t> ModelConfig::ValueOf(std::string_view key) const {
+  const JsonValue& own = section_ ? *section_ : json();
+  std::optional<int64_t> value = layer_ ? CountInLayer(own, key, *layer_) : std::nullopt;
+  if (!value) value = CountIn(own, key);
+  if (value || !section_ || is_of_tower_) return value;
+  if (!own.Find(key) && !model_types().empty()) value = DefaultOf(model_types().front(), key);
+  return value ? value : CountIn(json(), key);
+}
 
 std::optional<int64_t> ModelConfig::Find(std::string_view name) const {
-  if (const auto value = json_[name].AsInteger(); value.ok() && *value > 0) return *value;
+  if (const std::optional<int64_t> value = ValueOf(name)) return value;
+  const bool is_gated = name == "query_head_dim" && !is_of_tower_ && HasGatedQueries(*this);
   for (const auto& [known, meaning] : kMeanings) {
     if (known != name || IsIgnored(*this, meaning)) continue;
-    if (const auto value = Evaluator(meaning, this, true).Whole(); value.ok()) return *value;
+    const auto value = Evaluator(is_gated ? "2 * head_dim" : meaning, this, true).Whole();
+    if (value.ok()) return *value;
   }
   return std::nullopt;
 }
 
 std::optional<std::string> ModelConfig::KeyOf(std::string_view name) const {
-  if (json_.Find(name)) return std::string(name);
+  if (json().Find(name)) return std::string(name);
   for (const auto& [known, meaning] : kMeanings) {
-    if (known == name && json_.Find(meaning) && !IsIgnored(*this, meaning))
+    if (known == name && json().Find(meaning) && !IsIgnored(*this, meaning))
       return std::string(meaning);
   }
-  if (name == "ffn" && json_.Find("n_embd")) return "n_inner";
+  if (name == "ffn" && json().Find("n_embd")) return "n_inner";
   return std::nullopt;
 }
 
 std::optional<int64_t> ModelConfig::ScaleBlock(int dim_from_end) const {
   const auto sizes =
-      json_["quantization_config"]["weight_block_size"].AsListOf(&JsonValue::AsInteger);
+      json()["quantization_config"]["weight_block_size"].AsListOf(&JsonValue::AsInteger);
   if (!sizes.ok() || dim_from_end >= std::ssize(*sizes)) return std::nullopt;
   const int64_t size = sizes->rbegin()[dim_from_end];
   return size > 0 ? std::optional(size) : std::nullopt;
+}
+
+bool IsOfATower(std::string_view name) {
+  return std::ranges::any_of(std::array{"vision", "visual", "audio", "speech", "projector"},
+                             [&](const char* word) { return absl::StrContains(name, word); });
+}
+
+std::optional<std::pair<std::string_view, int64_t>> FindLayer(std::string_view name) {
+  std::string_view before;
+  for (const std::string_view word : absl::StrSplit(name, '.')) {
+    const bool is_list = before == "layers" || before == "layer" || before == "h" ||
+                         before == "blocks" || before == "block";
+    if (int number = 0; is_list && absl::SimpleAtoi(word, &number) && number >= 0)
+      return std::pair(name.substr(0, word.data() - name.data()), int64_t{number});
+    before = word;
+  }
+  return std::nullopt;
 }
 
 absl::StatusOr<Size> Size::Read(const JsonValue& json) {

@@ -11,8 +11,6 @@
 #include "dtensor/models/internal/layout_preset.h"
 #include "dtensor/models/internal/leaders.h"
 #include "dtensor/models/internal/reshaping.h"
-#include "dtensor/models/internal/shape_check.h"
-#include "dtensor/models/internal/stage_layers.h"
 
 namespace dtensor::models {
 namespace {

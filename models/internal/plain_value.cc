@@ -9,6 +9,17 @@
 
 namespace dtensor::models {
 
+const PlainValue* PlainValue::Find(std::string_view key) const {
+  for (size_t at = 0; at + 1 < items.size(); at += 2) {
+    if (items[at].kind == Kind::kString && items[at].text == key) return &items[at + 1];
+  }
+  return nullptr;
+}
+
+bool PlainValue::CanBeWritten() const {
+  return kind != Kind::kObject && std::ranges::all_of(items, &PlainValue::CanBeWritten);
+}
+
 std::string PlainValue::ToString() const {
   constexpr size_t kLongest = 100;
   switch (kind) {

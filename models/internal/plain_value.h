@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace dtensor::models {
@@ -19,10 +20,14 @@ struct PlainValue {
     kList,
     // Its items are keys and values in turn.
     kDict,
-    // Anything else. It can be compared, by a hash, but not written.
+    // Anything else. It can be compared, by a hash, but not written. A torch.Size has its sizes as
+    // items, and a Namespace its attributes, as a dict would.
     kObject,
   };
 
+  // A dict's value for this key, or null.
+  const PlainValue* Find(std::string_view key) const;
+  bool CanBeWritten() const;
   // Cut short, for messages.
   std::string ToString() const;
   // Gives what is inside dicts dotted names, as DCP does, so that two formats' entries line up.

@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "dtensor/models/internal/layout_preset.h"
 #include "dtensor/models/internal/model.h"
+#include "dtensor/models/internal/tp_cuts.h"
 #include "dtensor/placement/layout.h"
 
 namespace dtensor::models {
@@ -28,7 +29,7 @@ class PresetLayouts {
     std::optional<int> held_by = std::nullopt;
   };
 
-  // All three must outlive it, and `config` may be null. Only the items' names are used.
+  // All four must outlive it, and `config` may be null. The items' shapes may be one rank's.
   static absl::StatusOr<PresetLayouts> Create(const LayoutPreset& preset, const DeviceMesh& mesh,
                                               const ModelConfig* config,
                                               const std::vector<Item>& items,
@@ -40,27 +41,42 @@ class PresetLayouts {
   absl::Status CheckShape(std::string_view name, DimsView shape) const;
 
  private:
-  PresetLayouts(const LayoutPreset& preset, const DeviceMesh& mesh, const ModelConfig* config)
-      : preset_(&preset), mesh_(&mesh), config_(config) {}
+  // The rule of a tensor, or of the parameter that it is the state of.
+  struct Found {
+    LayoutPreset::Match match;
+    WeightPart part;
+  };
+  // The pipeline stages that hold a tensor, and its one place along ep. Empty for all.
+  using Holders = std::pair<std::vector<int64_t>, std::vector<int64_t>>;
 
-  // The rule of the tensor, or of the parameter that it is the state of.
-  std::optional<LayoutPreset::Match> Find(std::string_view name) const;
+  PresetLayouts(const LayoutPreset& preset, const DeviceMesh& mesh, const ModelConfig* config,
+                const std::vector<Item>& items)
+      : preset_(&preset), mesh_(&mesh), config_(config), items_(&items) {}
+
+  absl::Status ChooseModelType();
+  absl::Status Survey(std::vector<std::string>& warnings);
+  std::optional<Found> Find(std::string_view name) const;
   int64_t SizeOfAxis(std::string_view name) const;
-  absl::StatusOr<Shard> CutFor(const LayoutPreset::TpCut& cut, const Tensor& tensor) const;
-  absl::StatusOr<Shard> CutHeads(const LayoutPreset::TpCut& cut) const;
-  absl::StatusOr<std::vector<DeviceMesh>> MeshesOf(const LayoutPreset::Match& match,
-                                                   std::optional<int> held_by) const;
-  DeviceMesh StageMesh(const std::vector<int64_t>& stages) const;
-  absl::StatusOr<Layout> Assemble(const DeviceMesh& mesh, const Placement& tp,
-                                  const Placement& fsdp) const;
+  absl::StatusOr<std::vector<Placement>> CutsOf(const Found& found, const Tensor& tensor) const;
+  absl::StatusOr<std::vector<std::vector<int64_t>>> StagesOf(const LayoutPreset::Match& match,
+                                                             const Tensor& tensor) const;
+  const DeviceMesh& MeshOf(const Holders& holders) const;
+  static absl::StatusOr<Layout> Assemble(const DeviceMesh& mesh, const Placement& tp,
+                                         const Placement& fsdp, const Placement& ep);
 
   const LayoutPreset* preset_;
   const DeviceMesh* mesh_;
   const ModelConfig* config_;
+  const std::vector<Item>* items_;
+  std::string model_type_;
   int64_t layers_ = 0;
+  // After the others, for predicting further tokens.
+  int64_t extra_layers_ = 0;
+  // Of those that have a tensor each.
+  int64_t experts_ = 0;
   bool has_head_ = false;
-  bool has_fused_heads_ = false;
-  mutable std::map<std::vector<int64_t>, DeviceMesh> stage_meshes_;
+  TpCuts cuts_{1, false};
+  mutable std::map<Holders, DeviceMesh> meshes_;
 };
 
 }  // namespace dtensor::models

@@ -3,112 +3,171 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <deque>
+#include <mutex>
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/models/internal/casting.h"
 #include "dtensor/models/internal/views.h"
 #include "dtensor/tensor/internal/cpu/convert.h"
+#include "dtensor/tensor/internal/cpu/float_rows.h"
 
 namespace dtensor::models {
 namespace {
 
-// A fixed count lets the compiler vectorise a loop.
-constexpr int64_t kLanes = 32;
-
 float LargestOf(DType float8) { return float8 == DType::kE4M3 ? 448 : 57344; }
+
+// A weight's scales, as far as they are known, so that its elements are read only once for them.
+struct KnownScales {
+  static constexpr int64_t kMost = 128 << 10;
+
+  // Only those of the last few weights are kept.
+  static void Keep(std::shared_ptr<KnownScales> scales) {
+    constexpr size_t kMostWeights = 16;
+    static std::mutex mutex;
+    static std::deque<std::shared_ptr<KnownScales>> recent;
+    const std::scoped_lock lock(mutex);
+    recent.push_back(std::move(scales));
+    if (recent.size() > kMostWeights) recent.pop_front();
+  }
+
+  int64_t version;
+  // 0 where it is not known.
+  std::vector<float> scales;
+  std::mutex mutex = {};
+};
+
+View FloatsIn(float* values, const Box& box) {
+  return View::Packed(reinterpret_cast<std::byte*>(values), box, sizeof(float));
+}
 
 // Reads a weight in f32, and finds its scales.
 class BlockReader {
  public:
-  explicit BlockReader(Quantised about) : about_(std::move(about)) {}
+  explicit BlockReader(Quantised about)
+      : about_(std::move(about)), all_(BlocksOf(Box::Whole(about_.weight.shape), about_.blocks)) {}
 
   const Quantised& about() const { return about_; }
 
   absl::Status ReadWide(const Box& box, float* values, const Reading& reading) const {
-    return about_.weight.values->Read(
-        box, View::Packed(reinterpret_cast<std::byte*>(values), box, sizeof(float)), reading);
+    return about_.weight.values->Read(box, FloatsIn(values, box), reading);
+  }
+
+  // `values` are the elements of exactly these blocks, or null.
+  absl::StatusOr<std::vector<float>> ScalesOf(const Box& wanted, const float* values,
+                                              const Reading& reading) const {
+    std::vector<float> scales(wanted.volume());
+    const std::shared_ptr<KnownScales> known = Known(reading.version);
+    if (values != nullptr) {
+      RaiseAmax(values, ElementsOf(wanted, about_.blocks, about_.weight.shape), about_.blocks,
+                scales.data());
+      DT_ASSIGN_OR_RETURN(scales, ScalesFor(std::move(scales), about_));
+    }
+    if (known == nullptr) return values != nullptr ? scales : ReadScales(wanted, reading);
+    const std::scoped_lock lock(known->mutex);
+    const View place = FloatsIn(known->scales.data(), all_).Part(wanted, all_);
+    if (values == nullptr) {
+      FloatsIn(scales.data(), wanted).CopyFrom(place, wanted.sizes);
+      if (std::ranges::count(scales, 0) == 0) return scales;
+      DT_ASSIGN_OR_RETURN(scales, ReadScales(wanted, reading));
+    }
+    place.CopyFrom(FloatsIn(scales.data(), wanted), wanted.sizes);
+    return scales;
+  }
+
+ private:
+  std::shared_ptr<KnownScales> Known(int64_t version) const {
+    if (all_.volume() > KnownScales::kMost) return nullptr;
+    const std::scoped_lock lock(mutex_);
+    std::shared_ptr<KnownScales> known = known_.lock();
+    if (known != nullptr && known->version == version) return known;
+    known_ = known = std::make_shared<KnownScales>(version, std::vector<float>(all_.volume()));
+    KnownScales::Keep(known);
+    return known;
   }
 
   // A slab at a time, since one block may be larger than the memory allowed.
   absl::StatusOr<std::vector<float>> ReadScales(const Box& wanted, Reading reading) const {
-    constexpr int64_t kSlab = 16 << 10;
+    constexpr int64_t kSlab = 64 << 10;
     reading.counts = false;
     std::vector<float> amax(wanted.volume()), part;
-    const View all = View::Packed(reinterpret_cast<std::byte*>(amax.data()), wanted, sizeof(float));
+    const View all = FloatsIn(amax.data(), wanted);
     const Box elements = ElementsOf(wanted, about_.blocks, about_.weight.shape);
     const Workspace::Buffer buffer(reading.workspace, kSlab * sizeof(float));
     auto* values = reinterpret_cast<float*>(buffer.data());
     absl::Status status;
     for (int64_t at = 0; at < elements.volume() && status.ok(); at += kSlab) {
-      ForEachBoxOfRange(
-          elements, {at, std::min(at + kSlab, elements.volume())}, [&](const Box& box) {
-            status.Update(ReadWide(box, values, reading));
-            const Box met = BlocksOf(box, about_.blocks);
-            part.resize(met.volume());
-            const View packed =
-                View::Packed(reinterpret_cast<std::byte*>(part.data()), met, sizeof(float));
-            packed.CopyFrom(all.Part(met, wanted), met.sizes);
-            RaiseAmax(values, box, about_.blocks, part.data());
-            all.Part(met, wanted).CopyFrom(packed, met.sizes);
-          });
+      ForEachBoxOfRange(elements, {at, std::min(at + kSlab, elements.volume())},
+                        [&](const Box& box) {
+                          status.Update(ReadWide(box, values, reading));
+                          const Box met = BlocksOf(box, about_.blocks);
+                          part.resize(met.volume());
+                          const View packed = FloatsIn(part.data(), met);
+                          packed.CopyFrom(all.Part(met, wanted), met.sizes);
+                          RaiseAmax(values, box, about_.blocks, part.data());
+                          all.Part(met, wanted).CopyFrom(packed, met.sizes);
+                        });
     }
     DT_RETURN_IF_ERROR(status);
     return ScalesFor(std::move(amax), about_);
   }
 
- private:
   const Quantised about_;
+  const Box all_;
+  mutable std::mutex mutex_;
+  mutable std::weak_ptr<KnownScales> known_;
 };
 
 class Float8Values final : public DerivedValues {
  public:
-  Float8Values(const Quantised& about, std::optional<int> number) : reader_(about) {
-    AddSource(about.weight.values, sizeof(float) + 1, about.blocks.front());
+  Float8Values(std::shared_ptr<const BlockReader> reader, std::optional<int> number)
+      : reader_(std::move(reader)) {
+    constexpr int64_t kMostRows = 256;
+    const auto& [weight, dtype, blocks] = reader_->about();
+    AddSource(weight.values, sizeof(float) + 1, blocks.front() <= kMostRows ? blocks.front() : 1);
     if (number) SetNumber(*number);
   }
 
   absl::Status Read(const Box& box, const View& to, const Reading& reading) const override {
-    const auto& [weight, dtype, blocks] = reader_.about();
+    const auto& [weight, dtype, blocks] = reader_->about();
     const Workspace::Buffer wide(reading.workspace, box.volume() * int64_t{sizeof(float)});
     auto* values = reinterpret_cast<float*>(wide.data());
-    DT_RETURN_IF_ERROR(reader_.ReadWide(box, values, reading));
+    DT_RETURN_IF_ERROR(reader_->ReadWide(box, values, reading));
     const Box met = BlocksOf(box, blocks);
-    std::vector<float> scales(met.volume());
-    if (ElementsOf(met, blocks, weight.shape) == box) {
-      RaiseAmax(values, box, blocks, scales.data());
-      DT_ASSIGN_OR_RETURN(scales, ScalesFor(std::move(scales), reader_.about()));
-    } else {
-      DT_ASSIGN_OR_RETURN(scales, reader_.ReadScales(met, reading));
-    }
+    const bool has_whole_blocks = ElementsOf(met, blocks, weight.shape) == box;
+    DT_ASSIGN_OR_RETURN(const std::vector<float> scales,
+                        reader_->ScalesOf(met, has_whole_blocks ? values : nullptr, reading));
     ScaleToFit(values, box, blocks, scales.data(), dtype);
-    const Workspace::Buffer narrow(reading.workspace, box.volume());
-    cpu::Convert(box.volume(), dtype, narrow.data(), DType::kF32, wide.data());
-    to.CopyFrom(View::Packed(narrow.data(), box, 1), box.sizes);
+    const bool is_packed = IsContiguous(box.sizes, to.strides.data());
+    const Workspace::Buffer narrow(reading.workspace, is_packed ? 0 : box.volume());
+    cpu::Convert(box.volume(), dtype, is_packed ? to.data : narrow.data(), DType::kF32,
+                 wide.data());
+    if (!is_packed) to.CopyFrom(View::Packed(narrow.data(), box, 1), box.sizes);
     return absl::OkStatus();
   }
 
  private:
-  const BlockReader reader_;
+  const std::shared_ptr<const BlockReader> reader_;
 };
 
 class InverseScales final : public DerivedValues {
  public:
-  InverseScales(const Quantised& about, std::optional<int> number) : reader_(about) {
-    AddSource(about.weight.values, 0);
+  InverseScales(std::shared_ptr<const BlockReader> reader, std::optional<int> number)
+      : reader_(std::move(reader)) {
+    AddSource(reader_->about().weight.values, 0);
     if (number) SetNumber(*number + 1);
   }
 
   absl::Status Read(const Box& box, const View& to, const Reading& reading) const override {
-    DT_ASSIGN_OR_RETURN(std::vector<float> scales, reader_.ReadScales(box, reading));
+    DT_ASSIGN_OR_RETURN(std::vector<float> scales, reader_->ScalesOf(box, nullptr, reading));
     for (float& scale : scales) scale = 1 / scale;
-    to.CopyFrom(View::Packed(reinterpret_cast<std::byte*>(scales.data()), box, sizeof(float)),
-                box.sizes);
+    to.CopyFrom(FloatsIn(scales.data(), box), box.sizes);
     return absl::OkStatus();
   }
 
  private:
-  const BlockReader reader_;
+  const std::shared_ptr<const BlockReader> reader_;
 };
 
 }  // namespace
@@ -128,21 +187,38 @@ absl::StatusOr<Family> Quantise(const Item& weight, DType to, const std::vector<
   DT_ASSIGN_OR_RETURN(Item wide, Cast(weight, DType::kF32));
   std::optional<int> number;
   if (IsMappedFromSources(wide, model)) number = model.sources + 2 * std::ssize(model.quantised);
-  const Quantised& about = model.quantised.emplace_back(std::move(wide), to, blocks);
+  const auto reader = std::make_shared<const BlockReader>(
+      model.quantised.emplace_back(std::move(wide), to, blocks));
 
   Family family = {weight, weight};
   family[0].type = &StoredType::Of(to);
-  family[0].values = std::make_shared<Float8Values>(about, number);
+  family[0].values = std::make_shared<Float8Values>(reader, number);
   Item& scales = family[1];
   scales.Rename(absl::StrCat(weight.name, kScaleSuffixes[0]));
   scales.type = &StoredType::Of(DType::kF32);
   scales.shape = *ShapeOfScales(weight.shape, blocks, blocks.size());
-  scales.values = std::make_shared<InverseScales>(about, number);
+  scales.values = std::make_shared<InverseScales>(reader, number);
   scales.blocks = std::move(blocks);
   scales.layout.reset();
   scales.stored_as = nullptr;
   scales.resized.reset();
   scales.chunks = 1;
+  return family;
+}
+
+absl::StatusOr<Family> QuantiseWhole(const Item& weight, DType to, bool by_row, Model& model) {
+  const auto length = [&](size_t from_end) {
+    return weight.shape.size() < 2 ? 1 : std::max<int64_t>(weight.shape.rbegin()[from_end], 1);
+  };
+  DT_ASSIGN_OR_RETURN(Family family,
+                      Quantise(weight, to, {by_row ? 1 : length(1), length(0)}, model));
+  // The name and the shapes are those of compressed-tensors.
+  Item& scales = family[1];
+  scales.Rename(absl::StrCat(weight.name, kScaleSuffixes[1]));
+  if (!by_row && scales.shape == Shape{1, 1}) {
+    scales.shape = {1};
+    scales.values = IndexedView(scales.values, 0);
+  }
   return family;
 }
 
@@ -155,18 +231,9 @@ bool IsMappedFromSources(const Item& item, const Model& model) {
   return highest < model.sources;
 }
 
-// Magnitudes order as their bits do, with NaN above all.
 void RaiseAmax(const float* values, const Box& box, const Blocks& blocks, float* amax) {
   ForEachRunInBlock(box, blocks, [&](Range run, int64_t block) {
-    int32_t most = std::bit_cast<int32_t>(amax[block]);
-    const auto raise = [&](int64_t at) {
-      most = std::max(most, std::bit_cast<int32_t>(values[at]) & INT32_MAX);
-    };
-    for (; run.size() >= kLanes; run.begin += kLanes) {
-      for (int64_t lane = 0; lane < kLanes; ++lane) raise(run.begin + lane);
-    }
-    for (; !run.empty(); ++run.begin) raise(run.begin);
-    amax[block] = std::bit_cast<float>(most);
+    amax[block] = cpu::LargestMagnitude(values + run.begin, run.size(), amax[block]);
   });
 }
 
@@ -186,13 +253,7 @@ void ScaleToFit(float* values, const Box& box, const Blocks& blocks, const float
                 DType to) {
   const float largest = LargestOf(to);
   ForEachRunInBlock(box, blocks, [&](Range run, int64_t block) {
-    const auto fit = [values, largest, scale = scales[block]](int64_t at) {
-      values[at] = std::min(std::max(values[at] * scale, -largest), largest);
-    };
-    for (; run.size() >= kLanes; run.begin += kLanes) {
-      for (int64_t lane = 0; lane < kLanes; ++lane) fit(run.begin + lane);
-    }
-    for (; !run.empty(); ++run.begin) fit(run.begin);
+    cpu::ScaleAndClamp(values + run.begin, run.size(), scales[block], largest);
   });
 }
 

@@ -16,6 +16,9 @@ namespace dtensor::models {
 absl::StatusOr<Family> Quantise(const Item& weight, DType to, const std::vector<int64_t>& block,
                                 Model& model);
 
+// The same with a "_scale" for each row, or for each whole matrix.
+absl::StatusOr<Family> QuantiseWhole(const Item& weight, DType to, bool by_row, Model& model);
+
 // Whether it has a map, in which no source is one of `model.quantised`.
 bool IsMappedFromSources(const Item& item, const Model& model);
 

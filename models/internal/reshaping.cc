@@ -243,6 +243,63 @@ absl::StatusOr<Family> Stack(const std::vector<Family>& parts, const std::string
   return stacked;
 }
 
+absl::StatusOr<std::vector<Family>> Unstack(const Family& whole,
+                                            const std::vector<std::string>& names) {
+  std::vector<Family> parts(names.size());
+  for (size_t member = 0; member < whole.size(); ++member) {
+    const Item& item = whole[member];
+    DT_RETURN_IF_ERROR(item.problem);
+    // Such as one scale for all, or an optimiser's count of steps.
+    const bool is_shared =
+        item.shape.empty() || (item.name.ends_with(".step") && item.shape == Shape{1});
+    if (!is_shared && item.shape[0] != 1 && item.shape[0] != std::ssize(names)) {
+      return Invalid(Quoted(item.name), " is ", item.Describe(), ", which doesn't make ",
+                     names.size(), " parts");
+    }
+    if (item.shape.size() == 1) DT_RETURN_IF_ERROR(DimOf({item}, 0).status());
+    for (int64_t index = 0; index < std::ssize(names); ++index) {
+      Item& part = parts[index].emplace_back(item);
+      part.Rename(names[index] + SuffixOf(whole, member));
+      if (is_shared) continue;
+      part.shape.erase(part.shape.begin());
+      if (!part.blocks.empty()) part.blocks.erase(part.blocks.begin());
+      if (part.resized && part.resized->first-- == 0) part.resized.reset();
+      part.values = IndexedView(item.values, item.shape[0] == 1 ? 0 : index);
+      part.layout.reset();
+      part.stored_as = nullptr;
+    }
+  }
+  return parts;
+}
+
+absl::StatusOr<Family> Transpose(Family family, int dim_a, int dim_b, const ModelConfig* config) {
+  const Shape before = family.front().shape;
+  if (before.empty()) return family;
+  DT_ASSIGN_OR_RETURN(dim_a, DimOf(family, dim_a));
+  DT_ASSIGN_OR_RETURN(dim_b, DimOf(family, dim_b));
+  for (Item& item : family) {
+    DT_RETURN_IF_ERROR(item.problem);
+    const bool is_scales = &item != &family.front();
+    std::optional<Blocks> blocks = FindBlocks(before, item, config);
+    if (!item.blocks.empty()) std::swap(item.blocks[dim_a], item.blocks[dim_b]);
+    if (is_scales && NumElements(item.shape) == 1) continue;
+    if (std::max(dim_a, dim_b) < std::ssize(item.shape)) {
+      std::swap(item.shape[dim_a], item.shape[dim_b]);
+      item.values = TransposedView(item.values, dim_a, dim_b);
+      item.layout.reset();
+      if (auto& resized = item.resized;
+          resized && (resized->first == dim_a || resized->first == dim_b))
+        resized->first = dim_a + dim_b - resized->first;
+      if (!is_scales) continue;
+      if (blocks) std::swap((*blocks)[dim_a], (*blocks)[dim_b]);
+      if (blocks && blocks == FindBlocks(family.front().shape, item, config)) continue;
+    }
+    return Invalid("the scales ", Quoted(item.name),
+                   " would be misread afterwards; apply them with a cast in an earlier step");
+  }
+  return family;
+}
+
 absl::StatusOr<std::vector<Family>> Unfuse(const Family& whole,
                                            const std::vector<std::string>& names, int dim,
                                            std::vector<int64_t> sizes, int64_t groups,

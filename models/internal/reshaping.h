@@ -26,6 +26,10 @@ absl::StatusOr<Family> Fuse(const std::vector<Family>& parts, const std::string&
                             int64_t groups, const ModelConfig* config);
 // Along a new first dim.
 absl::StatusOr<Family> Stack(const std::vector<Family>& parts, const std::string& name);
+// One for each index of the first dim.
+absl::StatusOr<std::vector<Family>> Unstack(const Family& whole,
+                                            const std::vector<std::string>& names);
+absl::StatusOr<Family> Transpose(Family family, int dim_a, int dim_b, const ModelConfig* config);
 // Without `sizes`, into equal parts.
 absl::StatusOr<std::vector<Family>> Unfuse(const Family& whole,
                                            const std::vector<std::string>& names, int dim,

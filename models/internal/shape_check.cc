@@ -19,7 +19,7 @@ bool HasTheModelsShape(const Item& item) {
          !SoundsLikeOptimiserState(item.name) && !IsOfATower(item.name);
 }
 
-absl::Status CheckAgainstConfig(const LayoutPreset& preset, Model& model, bool& has_checked,
+absl::Status CheckAgainstPreset(const LayoutPreset& preset, Model& model, bool& has_checked,
                                 absl::Status& shortfall) {
   const ModelConfig* config = model.usable_config();
   const bool is_quantised = config->json().Find("quantization_config").has_value();
@@ -134,16 +134,11 @@ absl::Status CheckWithoutConfig(const Model& model) {
 
 }  // namespace
 
-bool IsOfATower(std::string_view name) {
-  return std::ranges::any_of(std::array{"vision", "visual", "audio", "speech", "projector"},
-                             [&](const char* word) { return absl::StrContains(name, word); });
-}
-
 absl::Status CheckShapes(Model& model, absl::Status& shortfall) {
   const ModelConfig* config = model.usable_config();
   bool has_checked = false;
   if (const LayoutPreset* preset = LayoutPreset::For(config)) {
-    DT_RETURN_IF_ERROR(CheckAgainstConfig(*preset, model, has_checked, shortfall));
+    DT_RETURN_IF_ERROR(CheckAgainstPreset(*preset, model, has_checked, shortfall));
   }
   if (!has_checked && !model.ignores_config && !model.is_own &&
       (config == nullptr || model.shapes_are_inferred)) {

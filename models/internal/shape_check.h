@@ -5,9 +5,6 @@
 
 namespace dtensor::models {
 
-// A vision or audio tower uses the text model's names, with sizes of its own.
-bool IsOfATower(std::string_view name);
-
 // Compares the shapes with those that the config gives, or without one with each other. It fails
 // for a tensor that is merged wrongly, or that contradicts a config which the caller named. Any
 // other sign that this is only a part of the model goes into `shortfall`.

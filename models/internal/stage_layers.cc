@@ -3,23 +3,9 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
 #include "dtensor/base/status_util.h"
 
 namespace dtensor::models {
-
-std::optional<std::pair<std::string_view, int64_t>> FindLayer(std::string_view name) {
-  std::string_view before;
-  for (const std::string_view word : absl::StrSplit(name, '.')) {
-    const bool is_list = before == "layers" || before == "layer" || before == "h" ||
-                         before == "blocks" || before == "block";
-    if (int number = 0; is_list && absl::SimpleAtoi(word, &number))
-      return std::pair(name.substr(0, word.data() - name.data()), int64_t{number});
-    before = word;
-  }
-  return std::nullopt;
-}
 
 StageLayers::StageLayers(const LayoutChooser* chooser) : chooser_(chooser) {
   if (chooser == nullptr || chooser->preset() == nullptr) return;

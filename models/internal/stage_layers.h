@@ -12,9 +12,6 @@
 
 namespace dtensor::models {
 
-// The list that a tensor's layer is in, as "model.layers.", and its number, by the usual names.
-std::optional<std::pair<std::string_view, int64_t>> FindLayer(std::string_view name);
-
 // Gives the layers of pipeline stages that each count from 0 their numbers in the whole model.
 class StageLayers {
  public:

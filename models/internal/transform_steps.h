@@ -23,7 +23,10 @@ struct TransformStep {
     kTrim,
     kRope,
     kStack,
+    kUnstack,
+    kTranspose,
     kQuantize,
+    kMerge,
     kExpect,
     kRefuse,
     kConfig,
@@ -31,14 +34,17 @@ struct TransformStep {
 
   // "fuse".
   std::string_view op_name() const;
-  // With these numbers in place of `sizes` and `groups`.
-  std::string ToJson(const std::vector<int64_t>& numbers, int64_t group_count = 1) const;
+  // With these numbers in place of `sizes` and `groups`, and with `captures` for one tensor alone.
+  std::string ToJson(const std::vector<int64_t>& numbers, int64_t group_count = 1,
+                     const NamePattern::Captures* captures = nullptr) const;
 
   Op op;
   std::vector<NamePattern> from = {};
   std::vector<NamePattern> to = {};
   int dim = 0;
-  // The sizes of unfuse, the block of quantize, or the one multiple, size or head_dim.
+  // Of transpose, with `dim`.
+  int other_dim = 1;
+  // The sizes of fuse or unfuse, the block of quantize, or the one multiple, size or head_dim.
   std::vector<Size> sizes = {};
   // Of fuse and unfuse.
   std::optional<Size> groups = std::nullopt;
@@ -46,6 +52,13 @@ struct TransformStep {
   bool to_halves = false;
   // It may match nothing.
   bool optional = false;
+  // The folder of merge, the kind of config, or "row" or "tensor" in place of a block.
+  std::string word = {};
+  std::vector<NamePattern> except = {};
+  // See Model::Is. It runs if any of the first holds, or there are none, and none of the second.
+  std::vector<std::string> only_if = {}, unless = {};
+  // Of fuse and unfuse: what has no partners, or other sizes, is left as it is.
+  bool skips_misfits = false;
 };
 
 struct Transform {
@@ -55,6 +68,8 @@ struct Transform {
   // Empty unless it is one of ours.
   std::string preset;
   std::vector<TransformStep> steps;
+  // Those that it is right for. Any, if empty.
+  std::vector<std::string> model_types;
 };
 
 }  // namespace dtensor::models

@@ -50,6 +50,8 @@ struct Reading {
   bool counts = true;
   // Otherwise only the first replica is read.
   bool compares_replicas = true;
+  // Of values that change, as a publisher's do. What was kept of another version is of no use.
+  int64_t version = 0;
 };
 
 // A tensor's values, read on demand: from files, or through a transform of other values.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -20,6 +21,7 @@ class DerivedValues : public Values {
  protected:
   // `source` is null for zeros, and where tensors are only listed.
   void AddSource(const SharedValues& source, int64_t scratch_bytes, int64_t row_unit = 1);
+  void AskForLargeSlabs(int64_t runs) { hints_.runs = std::max(hints_.runs, runs); }
   // Says that it is `step` of `sources`.
   void SetMap(const BoxMap& step, absl::Span<const SharedValues> sources);
   // Says that maps refer to it by this number.
@@ -40,6 +42,8 @@ struct Stretch {
 SharedValues JoinedView(const std::vector<Stretch>& stretches, int dim);
 
 SharedValues StackedView(std::vector<SharedValues> sources);
+SharedValues IndexedView(SharedValues source, int64_t index);
+SharedValues TransposedView(SharedValues source, int dim_a, int dim_b);
 
 // See BoxMap::Rope.
 SharedValues RopeView(SharedValues source, int64_t head_dim, bool to_halves);

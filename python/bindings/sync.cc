@@ -90,7 +90,7 @@ OpenSide<Subscriber> MakeSubscriber(const std::shared_ptr<SharedWorld>& world,
 std::vector<int64_t> PullWithStats(const OpenSide<Subscriber>& self, double seconds) {
   return self.Use([&](Subscriber& side) -> absl::StatusOr<std::vector<int64_t>> {
     DT_ASSIGN_OR_RETURN(const int64_t step, side.Pull(FromSeconds(seconds)));
-    const auto [copied, received, relayed] = side.stats();
+    const auto [copied, received, relayed, through_nccl] = side.stats();
     return std::vector{step, copied, received, relayed};
   });
 }

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "dtensor/base/status_util.h"
+#include "dtensor/checkpoint/internal/formats/readers.h"
 #include "dtensor/models/internal/transforms.h"
 
 namespace dtensor::sync {
@@ -47,7 +48,8 @@ class TiedOrigins {
     origin.List(item.shape).Text(item.type->name);
     map->ForEachPart(Box::Whole(item.shape), [&](const BoxMap::Part& part) {
       origin.Int(holders_.contains(part.source) ? holders_.at(part.source) : part.source);
-      origin.List(part.box.offsets).List(part.box.sizes).List(part.from.offsets).List(part.casts);
+      origin.List(part.box.offsets).List(part.box.sizes).List(part.from.offsets);
+      origin.List(part.dims).List(part.casts);
     });
     return origin.Take();
   }
@@ -69,6 +71,7 @@ Catalog::Catalog(Manifest manifest, const std::optional<std::string>& config)
     model_.config_name = model_.config->is_params() ? "params.json" : "config.json";
     model_.made_files[model_.config_name] = model_.config->text();
   }
+  model_.open_adapter = checkpoint::OpenAdapter;
   models::PartMaps maps;
   model_.sources = static_cast<int>(manifest_.tensors.size());
   model_.items.reserve(model_.sources);

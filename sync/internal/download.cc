@@ -169,7 +169,8 @@ absl::StatusOr<std::string> Download::MakeReply(const Chunk& chunk) const {
       models::Workspace workspace(0);
       const View to =
           View::Packed(reply.Int(-1).Space(move.read.ResultBytes()), box, SizeOf(move.read.dtype));
-      DT_RETURN_IF_ERROR(targets_[move.to.target].item.values->Read(box, to, {workspace}));
+      DT_RETURN_IF_ERROR(targets_[move.to.target].item.values->Read(
+          box, to, {.workspace = workspace, .version = version_.sequence}));
       continue;
     }
     const std::vector<float> scales = ScalesOf(move, &Scales::now);

@@ -72,7 +72,7 @@ class LinkPlanner {
       Place place = to.Of(part.box, box);
       if (part.source == BoxMap::kZeros)
         return Emit({.rank = Move::kZeros, .read = Sized(part.box, item.type->dtype), .to = place});
-      place.strides.erase(place.strides.begin(), place.strides.end() - part.from.ndim());
+      place.strides = part.StridesIn(place.strides);
       if (part.source >= model_.sources) return AddQuantised(part, place, item.type->dtype);
       catalog_.ForEachRead(
           part.source, part.from, is_near_, rank_, [&](int rank, const Box& read_box, Read read) {
@@ -129,18 +129,18 @@ class LinkPlanner {
                        absl::FunctionRef<void(int rank, const Box&, Read)> visit) const {
     weight.weight.values->map()->ForEachPart(wanted, [&](const BoxMap::Part& part) {
       if (part.source == BoxMap::kZeros) return visit(Move::kZeros, part.box, {});
-      const int stacked = part.box.ndim() - part.from.ndim();
-      catalog_.ForEachRead(
-          part.source, part.from, is_near_, rank_, [&](int rank, const Box& from, Read read) {
-            read.sizes.insert(read.sizes.begin(), stacked, 1);
-            read.strides.insert(read.strides.begin(), stacked, 0);
-            Box box{part.box.offsets, read.sizes};
-            for (int dim = 0; dim < from.ndim(); ++dim)
-              box.offsets[stacked + dim] += from.offsets[dim] - part.from.offsets[dim];
-            read.casts = part.casts;
-            read.quantising = {box.offsets, weight.blocks};
-            visit(rank, box, std::move(read));
-          });
+      catalog_.ForEachRead(part.source, part.from, is_near_, rank_,
+                           [&](int rank, const Box& from, Read read) {
+                             const Box box = part.BoxOf(from);
+                             const Dims strides = std::exchange(read.strides, Dims(box.ndim(), 0));
+                             for (int dim = 0; dim < from.ndim(); ++dim) {
+                               if (part.dims[dim] >= 0) read.strides[part.dims[dim]] = strides[dim];
+                             }
+                             read.sizes = box.sizes;
+                             read.casts = part.casts;
+                             read.quantising = {box.offsets, weight.blocks};
+                             visit(rank, box, std::move(read));
+                           });
     });
   }
 

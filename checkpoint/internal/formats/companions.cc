@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
+#include <ranges>
 #include <set>
 
 #include "dtensor/base/status_util.h"
@@ -105,6 +106,19 @@ class FolderWalk {
     return absl::OkStatus();
   }
 
+  // What is at the root already stays, and other copies of the weights are left out.
+  void MoveToRoot(const std::string& folder) {
+    for (auto& [name, file] : std::exchange(files, {})) {
+      if (name.starts_with(folder + "/")) {
+        file.name.erase(0, folder.size() + 1);
+        if (IsWeightsFile(file.name) || !files.try_emplace(file.name, file).second)
+          left_out.push_back(name);
+      } else if (name != folder) {
+        files[name] = file;
+      }
+    }
+  }
+
   std::map<std::string, Companion> files;
   std::vector<std::string> left_out;
 
@@ -138,10 +152,12 @@ std::string FolderOfSource(const std::string& source) {
 
 absl::StatusOr<Companions> Companions::Of(const std::string& source, const Contents& contents) {
   FolderWalk walk(contents);
-  if (IsFolder(source)) {
-    DT_RETURN_IF_ERROR(walk.AddFolder(source, ""));
-  } else {
-    for (const fs::path& entry : EntriesOf(FolderOfSource(source))) {
+  for (const std::string& folder : contents.folders | std::views::reverse) {
+    if (&folder == &contents.folders.front() && IsFolder(source)) {
+      DT_RETURN_IF_ERROR(walk.AddFolder(folder, ""));
+      continue;
+    }
+    for (const fs::path& entry : EntriesOf(folder)) {
       const std::string name = entry.filename();
       if (IsConfigOrTokenizerFile(name) ||
           MatchesAny(name, {"*_config.json", "tokenizer*", "*.model", "*.tiktoken", "vocab.*",
@@ -154,6 +170,7 @@ absl::StatusOr<Companions> Companions::Of(const std::string& source, const Conte
     if (walk.files.erase(name) > 0) walk.left_out.push_back(name);
   }
   for (const auto& [name, text] : contents.made_files) walk.files[name] = {name, "", text};
+  if (!contents.root_files.empty()) walk.MoveToRoot(contents.root_files);
   Companions companions{.left_out = std::move(walk.left_out)};
   for (auto& [name, file] : walk.files) companions.files.push_back(std::move(file));
   return companions;

@@ -24,6 +24,10 @@ struct Companion {
 // A checkpoint: a model, and what only its files have.
 struct Contents : Model {
   std::string format;
+  // That of its files, and then the trainer's folders around it.
+  std::vector<std::string> folders;
+  // A folder in it whose files belong beside the weights.
+  std::string root_files;
   // What the values read from.
   std::shared_ptr<ExtentStore> store = std::make_shared<ExtentStore>(FileSet::Mode::kRead);
   // Of safetensors files, without what describes the format.

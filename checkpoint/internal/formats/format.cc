@@ -7,20 +7,50 @@
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
+#include "dtensor/checkpoint/internal/formats/companions.h"
 #include "dtensor/checkpoint/internal/formats/rank_file_names.h"
+#include "dtensor/checkpoint/internal/formats/step_folders.h"
 
 namespace dtensor::checkpoint {
 namespace {
 
 // The first that a folder has is taken.
-constexpr const Format* kFormats[] = {&kRanksWithManifest, &kDistributedCheckpoint,
-                                      &kShardedSafetensors, &kHuggingFace, &kLooseFiles};
+constexpr const Format* kFormats[] = {&kRanksWithManifest,
+                                      &kDistributedCheckpoint,
+                                      &kShardedSafetensors,
+                                      &kHuggingFace,
+                                      &kZero,
+                                      &kMegatronRanks,
+                                      &kVerl,
+                                      &kLooseFiles};
 
-absl::StatusOr<Paths> FindInFolder(const Folder& folder, bool has_layout) {
+const Format* FormatOfFile(const std::filesystem::path& first) {
+  // The last takes any name.
+  return *std::find_if(std::begin(kFormats), std::end(kFormats) - 1, [&](const Format* one) {
+    return one->first_file != nullptr && MatchesAny(first.filename(), {one->first_file});
+  });
+}
+
+absl::StatusOr<FoundFiles> FindInFolder(const Folder& folder, bool has_layout, int depth) {
+  constexpr int kDeepest = 3;
   DT_RETURN_IF_ERROR(folder.status());
   for (const Format* format : kFormats) {
-    absl::StatusOr<Paths> found = format->find_in(folder, has_layout);
-    if (!found.ok() || !found->empty()) return found;
+    DT_ASSIGN_OR_RETURN(Paths paths, format->find_in(folder, has_layout));
+    // A trainer's folder has other files that might be taken for weights, such as its random state.
+    if (format == &kLooseFiles && depth < kDeepest) {
+      DT_ASSIGN_OR_RETURN(const std::string step, FindStepFolder(folder, !paths.empty()));
+      if (!step.empty()) {
+        DT_ASSIGN_OR_RETURN(FoundFiles found, FindInFolder(Folder(step), has_layout, depth + 1));
+        found.folders.push_back(folder.path());
+        return found;
+      }
+    }
+    if (paths.empty()) continue;
+    if (format->first_file != nullptr) format = FormatOfFile(paths[0]);
+    FoundFiles found{format, std::move(paths), false, {folder.path()}};
+    if (std::string run = depth == 0 ? FindRunFolder(folder.path()) : ""; !run.empty())
+      found.folders.push_back(std::move(run));
+    return found;
   }
   Paths others = folder.folders();
   std::erase_if(others,
@@ -51,15 +81,9 @@ absl::StatusOr<Paths> FindByName(const std::string& path) {
 }  // namespace
 
 absl::StatusOr<FoundFiles> FoundFiles::At(const std::string& path, bool has_layout) {
-  const bool is_folder = IsFolder(path);
-  DT_ASSIGN_OR_RETURN(Paths paths,
-                      is_folder ? FindInFolder(Folder(path), has_layout) : FindByName(path));
-  const std::string name = std::filesystem::path(paths[0]).filename();
-  // The last takes any name.
-  const auto* const format =
-      std::find_if(std::begin(kFormats), std::end(kFormats) - 1,
-                   [&](const Format* one) { return MatchesAny(name, {one->first_file}); });
-  return FoundFiles{*format, std::move(paths), !is_folder};
+  if (IsFolder(path)) return FindInFolder(Folder(path), has_layout, 0);
+  DT_ASSIGN_OR_RETURN(const Paths paths, FindByName(path));
+  return FoundFiles{FormatOfFile(paths[0]), paths, true, {FolderOfSource(path)}};
 }
 
 }  // namespace dtensor::checkpoint

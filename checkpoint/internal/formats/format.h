@@ -20,13 +20,15 @@ struct FoundFiles {
   Paths paths;
   // Whether the user named them, and not their folder.
   bool are_named;
+  // The folder of the files, and then the trainer's folders around it.
+  Paths folders = {};
 };
 
 // One kind of checkpoint. Its reader's file defines it, and the table in format.cc lists it.
 struct Format {
   // Empty if the folder has none of this kind.
   absl::StatusOr<Paths> (*find_in)(const Folder& folder, bool has_layout);
-  // The pattern for the name of the first file, however it was found.
+  // The pattern for the name of the first file, however it was found. Null if only `find_in` tells.
   const char* first_file;
   // Reads what describes the tensors into `contents`, whose config is loaded already. Damage is a
   // DataLoss.
@@ -39,6 +41,9 @@ extern const Format kRanksWithManifest;
 extern const Format kDistributedCheckpoint;
 extern const Format kShardedSafetensors;
 extern const Format kHuggingFace;
+extern const Format kZero;
+extern const Format kMegatronRanks;
+extern const Format kVerl;
 // Whatever no other format takes: files of whole tensors, or one for each rank.
 extern const Format kLooseFiles;
 

@@ -82,6 +82,16 @@ bool AreNamedAsAWholeModel(const Paths& paths) {
 
 absl::Status ReadLooseFiles(const FoundFiles& found, const SourceOptions& given,
                             Contents& contents) {
+  for (const std::string& file : found.paths) {
+    if (given.open.partial ||
+        !MatchesAny(std::filesystem::path(file).filename(), {"*zero_pp_rank_*"}))
+      continue;
+    contents.incomplete =
+        Damaged(Quoted(file),
+                " is one rank's part of a DeepSpeed ZeRO checkpoint, and the weights are "
+                "missing from it; name the folder with every rank's '*optim_states.pt' (--partial "
+                "takes it as it is)");
+  }
   if (AreNamedAsAWholeModel(found.paths) || (found.are_named && found.paths.size() == 1))
     return ReadFiles(found.paths, "", contents);
   const bool has_shards = found.paths.size() > 1 && HoldsSavedShards(found.paths[0]);

@@ -9,6 +9,7 @@
 #include "dtensor/checkpoint/internal/formats/companions.h"
 #include "dtensor/checkpoint/internal/formats/file_entry.h"
 #include "dtensor/checkpoint/internal/formats/format.h"
+#include "dtensor/checkpoint/internal/formats/megatron_reader.h"
 #include "dtensor/checkpoint/internal/formats/output.h"
 #include "dtensor/checkpoint/internal/formats/readers.h"
 #include "dtensor/checkpoint/internal/storage/model_files.h"
@@ -18,8 +19,7 @@
 namespace dtensor::checkpoint {
 namespace {
 
-absl::Status LoadConfig(const std::string& folder, const std::optional<std::string>& given,
-                        Contents& contents) {
+absl::Status LoadConfig(const std::optional<std::string>& given, Contents& contents) {
   contents.ignores_config = given == "none";
   if (given && !contents.ignores_config) {
     DT_ASSIGN_OR_RETURN(contents.config, WithContext(ModelConfig::Load(*given), "--config"));
@@ -28,9 +28,11 @@ absl::Status LoadConfig(const std::string& folder, const std::optional<std::stri
     contents.made_files[contents.config_name] = contents.config->text();
     return absl::OkStatus();
   }
-  contents.config_name = ModelConfig::NameIn(folder);
-  if (contents.config_name.empty()) return absl::OkStatus();
-  const std::string path = std::filesystem::path(folder) / contents.config_name;
+  const auto folder = std::ranges::find_if(
+      contents.folders, [](auto& one) { return !ModelConfig::NameIn(one).empty(); });
+  if (folder == contents.folders.end()) return absl::OkStatus();
+  contents.config_name = ModelConfig::NameIn(*folder);
+  const std::string path = std::filesystem::path(*folder) / contents.config_name;
   // It is among the store's files so that a change to it is noticed.
   contents.store->files().Open(contents.store->files().Add(path)).IgnoreError();
   // The weights are good without it.
@@ -61,7 +63,7 @@ absl::Status CheckWhatTrainersSay(const FoundFiles& found, const Contents& conte
       return Damaged(
           "the values of tensor ", Quoted(item.name),
           " are missing: it is empty, as DeepSpeed ZeRO-3 leaves the weights that it has "
-          "cut; merge them with DeepSpeed's zero_to_fp32.py first");
+          "cut; name the folder of its step, which has every rank's '*optim_states.pt'");
     }
   }
   return absl::OkStatus();
@@ -111,7 +113,9 @@ absl::StatusOr<Contents> OpenContents(const std::string& path, const SourceOptio
       found.are_named && found.format == &kLooseFiles && found.paths.size() == 1;
   Contents contents;
   contents.store->takes_first_replica = options.open.first_replica;
-  DT_RETURN_IF_ERROR(LoadConfig(FolderOfSource(path), options.open.config, contents));
+  contents.folders = found.folders;
+  contents.open_adapter = OpenAdapter;
+  DT_RETURN_IF_ERROR(LoadConfig(options.open.config, contents));
   const Format& format = *found.format;
   absl::Status names = format.check_names != nullptr ? format.check_names(found.paths, has_layout)
                                                      : absl::OkStatus();
@@ -122,12 +126,22 @@ absl::StatusOr<Contents> OpenContents(const std::string& path, const SourceOptio
 
   if (!found.are_named && contents.format == "safetensors") contents.format = "hf";
   DT_RETURN_IF_ERROR(AsDamage(SortItems(contents.items)));
-  if (!found.are_named) WarnOfUnreadWeights(path, contents);
+  if (!found.are_named) WarnOfUnreadWeights(found.folders.front(), contents);
+  ReadMegatronSettings(found.folders.front(), contents);
   names.Update(CheckWhatTrainersSay(found, contents));
   DT_RETURN_IF_ERROR(JudgeWholeness(
       names, !is_one_named_file || !contents.config || IsHeldToConfig(found.paths[0]), options.open,
       contents));
   return contents;
+}
+
+absl::StatusOr<std::shared_ptr<const Model>> OpenAdapter(const std::string& folder) {
+  DT_ASSIGN_OR_RETURN(Contents contents, OpenContents(folder, {{.config = "none"}}));
+  DT_RETURN_IF_ERROR(contents.incomplete);
+  Checksums checksums(*contents.store);
+  for (int extent = 0; extent < contents.store->extent_count(); ++extent) checksums.Include(extent);
+  DT_RETURN_IF_ERROR(checksums.Check());
+  return std::make_shared<const Contents>(std::move(contents));
 }
 
 }  // namespace dtensor::checkpoint

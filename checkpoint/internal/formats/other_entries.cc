@@ -39,8 +39,13 @@ class PlainValueMaker {
       case Pickle::Kind::kDict:
         if (!IsSet(value)) break;
         [[fallthrough]];
-      default:
-        return AsObject(value);
+      default: {
+        PlainValue object = AsObject(value);
+        if (value.name() == "Size") object.items = Make(value.arguments()[0], depth + 1).items;
+        if (value.name().ends_with("Namespace"))
+          object.items = Make(value.state(), depth + 1).items;
+        return object;
+      }
     }
     PlainValue container{value.kind() == Pickle::Kind::kDict   ? Plain::kDict
                          : value.maker() == opcode::kEmptyList ? Plain::kList

@@ -217,14 +217,6 @@ absl::Status CheckNamesShowNoMore(const std::vector<std::string>& files, bool ha
   std::set<fs::path> read;
   std::set<fs::path> folders;
   for (const std::string& file : files) {
-    if (absl::StrContains(fs::path(file).filename().string(), "zero_pp_rank_")) {
-      return absl::DataLossError(
-          Quoted(file) +
-          " is one rank's part of a DeepSpeed ZeRO checkpoint, and the "
-          "weights are missing from it; "
-          "merge them with DeepSpeed's zero_to_fp32.py first, or for stages 1 and 2 name the "
-          "'mp_rank_*_model_states.pt'");
-    }
     read.insert(file);
     // A folder with a config is a model's, whose name may give a LoRA's rank.
     const fs::path folder = fs::absolute(file).lexically_normal().parent_path();

@@ -25,10 +25,15 @@ struct SourceOptions {
   WillRead will_read = nullptr;
   // With `will_read`, whether the entries that are not tensors will be read too.
   bool will_read_others = false;
+  // A trainer's files of its other state are then only copied.
+  bool leaves_training_files = false;
 };
 
 // Finds out what is at `path`, and reads it.
 absl::StatusOr<Contents> OpenContents(const std::string& path, const SourceOptions& options);
+
+// For Model::open_adapter. It checks the files' checksums at once.
+absl::StatusOr<std::shared_ptr<const Model>> OpenAdapter(const std::string& folder);
 
 // safetensors or torch.save files of whole tensors, or PyTorch's sharded safetensors. With an
 // index, `files` is empty.

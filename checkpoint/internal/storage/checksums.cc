@@ -58,8 +58,17 @@ absl::Status Checksums::Check() const {
   for (const auto& [index, sum] : sums_) {
     const Extent& extent = store_.extent(index);
     if (!sum.is_own || !extent.crc) continue;
-    DT_ASSIGN_OR_RETURN(const uint32_t crc,
-                        sum.counted == extent.length ? CrcOf(index) : ReadAgain(index));
+    const auto padding = store_.padding.find(index);
+    std::vector<Range> unread =
+        padding != store_.padding.end() ? padding->second : std::vector<Range>();
+    int64_t counted = sum.counted;
+    for (const Range& bytes : unread) counted += bytes.size();
+    if (counted != extent.length) unread = {{0, extent.length}};
+    uint32_t crc = counted == extent.length ? CrcOf(index) : CrcOfZeros(extent.length);
+    for (const Range& bytes : unread) {
+      DT_ASSIGN_OR_RETURN(const uint32_t share, ReadShare(index, bytes));
+      crc ^= share;
+    }
     if (crc == *extent.crc) continue;
     return absl::DataLossError(absl::StrFormat(
         "%s is damaged in %s: its CRC-32 checksum is %08x, and should be %08x; copy the file again",
@@ -68,16 +77,15 @@ absl::Status Checksums::Check() const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<uint32_t> Checksums::ReadAgain(int extent) const {
-  const int64_t length = store_.extent(extent).length;
-  std::string buffer(std::min<int64_t>(length, 1 << 20), '\0');
-  uint32_t crc = CrcOfZeros(length);
-  for (int64_t done = 0; done < length; done += std::ssize(buffer)) {
-    const int64_t bytes = std::min<int64_t>(std::ssize(buffer), length - done);
-    DT_RETURN_IF_ERROR(store_.Read(extent, done, bytes, buffer.data()));
-    crc ^= CrcShare(buffer.data(), bytes, length - done - bytes);
+absl::StatusOr<uint32_t> Checksums::ReadShare(int extent, Range range) const {
+  std::string buffer(std::min<int64_t>(range.size(), 1 << 20), '\0');
+  uint32_t share = 0;
+  for (int64_t at = range.begin; at < range.end; at += std::ssize(buffer)) {
+    const int64_t bytes = std::min<int64_t>(std::ssize(buffer), range.end - at);
+    DT_RETURN_IF_ERROR(store_.Read(extent, at, bytes, buffer.data()));
+    share ^= CrcShare(buffer.data(), bytes, store_.extent(extent).length - at - bytes);
   }
-  return crc;
+  return share;
 }
 
 }  // namespace dtensor::checkpoint

@@ -40,7 +40,7 @@ class Checksums {
     bool is_own = false;
   };
 
-  absl::StatusOr<uint32_t> ReadAgain(int extent) const;
+  absl::StatusOr<uint32_t> ReadShare(int extent, Range range) const;
 
   const ExtentStore& store_;
   std::mutex mutex_;

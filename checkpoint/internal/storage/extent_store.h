@@ -52,6 +52,8 @@ class ExtentStore {
 
   // Otherwise replicas are compared.
   bool takes_first_replica = false;
+  // The bytes of an extent that belong to no tensor.
+  std::map<int, std::vector<Range>> padding;
 
  private:
   FileSet files_;
