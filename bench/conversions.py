@@ -28,13 +28,14 @@ SIZES: dict[str, Any] = {
 def save_zero() -> None:
     import torch
     import transformers
+    from transformers.initialization import no_init_weights
 
     from testing import trainers
     from testing.torch_ranks import on_ranks
 
     def body(_: int) -> None:
         config = transformers.LlamaConfig(**SIZES, num_hidden_layers=9)
-        with transformers.initialization.no_init_weights():
+        with no_init_weights():
             model = transformers.LlamaForCausalLM(config).to(torch.bfloat16)
         # With no state, so that cp copies just what is converted.
         optimizer = torch.optim.SGD(model.parameters())
@@ -66,11 +67,12 @@ def save_experts() -> None:
     import torch
     import transformers
     from safetensors.torch import load_file, save_file
+    from transformers.initialization import no_init_weights
 
     config = transformers.Qwen3MoeConfig(
         **SIZES, num_hidden_layers=6, num_experts=32, moe_intermediate_size=768
     )
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     noise = torch.randn(1 << 16)
     for each in model.parameters():

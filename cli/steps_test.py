@@ -55,6 +55,13 @@ class ReshapingTest(StepTest):
                 self.transformed(steps, "--memory", rng.choice([16, 1 << 20])), expected
             )
 
+    def test_large_transposes_of_every_width(self):
+        for dtype in ("U8", "BF16", "F32", "I64"):
+            array = counting([37, 2, 70], dtype=dtype)
+            self.write({"w": array})
+            result = self.transformed([{"transpose": "w", "dims": [0, 2]}])
+            self.assertEqual(result["w"], transposed(array, 0, 2))
+
     def test_scales_follow(self):
         weight, scales = counting([2, 4, 6], dtype="F8_E4M3"), counting([2, 2, 3])
         self.write({"w": weight, "w_scale_inv": scales})
@@ -125,16 +132,16 @@ class MergeTest(StepTest):
         Path("lora/adapter_config.json").write_text(json.dumps(config))
 
     def test_it_adds_the_scaled_product(self):
-        base = self.write(numbered({"a.fc.weight": [3, 150], "a.other.weight": [2]}))
-        self.write_adapter({"a.fc.lora_A": [2, 150], "a.fc.lora_B": [3, 2]})
+        base = self.write(numbered({"a.fc.weight": [9, 150], "a.other.weight": [2]}))
+        self.write_adapter({"a.fc.lora_A": [2, 150], "a.fc.lora_B": [9, 2]})
         expected = [
             150 * row + column + sum((2 * row + k) * (150 * k + column) for k in range(2)) / 2
-            for row in range(3)
+            for row in range(9)
             for column in range(150)
         ]
         for memory in (100, 1 << 20):
             result = self.transformed([{"merge": "lora"}], "--memory", memory)
-            self.assertEqual(result, base | {"a.fc.weight": Array([3, 150], expected)})
+            self.assertEqual(result, base | {"a.fc.weight": Array([9, 150], expected)})
 
     def test_what_is_no_plain_sum_is_refused(self):
         self.write(numbered({"a.fc.weight": [3, 4]}))

@@ -32,7 +32,8 @@ OutputJob::OutputJob(Workers workers, std::unique_ptr<Output> output,
       checksums_(output_->store()) {}
 
 int64_t OutputJob::BytesNeeded() const {
-  int64_t bytes = 0;
+  int64_t& bytes = bytes_needed_;
+  if (bytes > 0) return bytes;
   for (const Output::DataFile& file : output_->files()) bytes += file.same_as < 0 ? file.bytes : 0;
   for (const Companion& companion : companions_) bytes += SizeOf(companion);
   for (const Companion& index : output_->MakeIndex(checksums_)) bytes += SizeOf(index);

@@ -51,6 +51,8 @@ class OutputJob {
   const std::vector<Companion> companions_;
   const bool sync_;
   Checksums checksums_;
+  // Kept, since finding it makes the whole index.
+  mutable int64_t bytes_needed_ = 0;
   // On rank 0.
   std::unique_ptr<Staging> staging_;
 };

@@ -198,6 +198,7 @@ class Scaled final : public DerivedValues {
 }  // namespace
 
 int64_t FindMisfit(DType from, DType to, const std::byte* data, int64_t count) {
+  if (IsFloating(from) && to <= DType::kF32 && to < from) return count;
   static const auto& checks = *[] {
     auto* all = new std::vector<RangeCheck>;
     for (const DType first : kAllDTypes) {

@@ -159,7 +159,7 @@ class LayoutChooser::Choice {
       if (NumElements(shape) == 1)
         return BoundLayout::Create(ReplicatedLike(leader.layout()), shape);
       const std::optional<Blocks> blocks = FindBlocks(leader.shape(), items_[index], config_);
-      if (blocks && may_be_smaller) return LayoutOfScales(leader, *blocks, shape);
+      if (blocks && may_be_smaller) return KnownLayoutOfScales(leader, *blocks, shape);
       return Invalid("their shape, ", ShapeToString(shape), ", fits no blocks of its ",
                      ShapeToString(leader.shape()));
     }
@@ -173,6 +173,17 @@ class LayoutChooser::Choice {
     }
     return Invalid("their shapes in the files fit no blocks of its ", ShapeToString(leader.shape()),
                    "; give them a rule of their own");
+  }
+
+  absl::StatusOr<BoundLayout> KnownLayoutOfScales(const BoundLayout& weight, const Blocks& blocks,
+                                                  const Shape& shape) const {
+    const std::tuple key(weight.hash(), blocks, shape);
+    if (const auto known = of_scales_.find(key);
+        known != of_scales_.end() && known->second.first == weight)
+      return known->second.second;
+    DT_ASSIGN_OR_RETURN(BoundLayout layout, LayoutOfScales(weight, blocks, shape));
+    of_scales_.emplace(key, std::pair(weight, layout));
+    return layout;
   }
 
   absl::StatusOr<BoundLayout> Bind(size_t index, const Layout& layout) const {
@@ -267,6 +278,9 @@ class LayoutChooser::Choice {
   std::vector<std::string>& warnings_;
   std::optional<PresetLayouts> preset_;
   ItemLayouts layouts_;
+  // Of a weight, and of its scales.
+  mutable std::map<std::tuple<uint64_t, Blocks, Shape>, std::pair<BoundLayout, BoundLayout>>
+      of_scales_;
   std::vector<std::string> lacking_a_dim_;
 };
 

@@ -50,7 +50,7 @@ class Merged final : public DerivedValues {
   }
 
   absl::Status Read(const Box& box, const View& to, const Reading& reading) const override {
-    constexpr int64_t kMostFactors = 32 << 10;
+    constexpr int64_t kMostFactors = 64 << 10;
     const bool is_packed = IsContiguous(box.sizes, to.strides.data());
     const Workspace::Buffer copy(reading.workspace,
                                  is_packed ? 0 : box.volume() * int64_t{sizeof(float)});
@@ -66,10 +66,8 @@ class Merged final : public DerivedValues {
       const int64_t width = std::min(band, columns - at);
       DT_ASSIGN_OR_RETURN(const std::vector<float> right,
                           Factors(*right_, {{0, box.offsets[1] + at}, {rank_, width}}, reading));
-      for (int64_t row = 0; row < rows; ++row) {
-        cpu::AddProduct(reinterpret_cast<float*>(sums.data) + row * columns + at, width,
-                        &left[row * rank_], right.data(), rank_);
-      }
+      cpu::AddProduct(reinterpret_cast<float*>(sums.data) + at, columns, left.data(), right.data(),
+                      rows, rank_, width);
     }
     if (!is_packed) to.CopyFrom(sums, box.sizes);
     return absl::OkStatus();

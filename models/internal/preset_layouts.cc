@@ -173,9 +173,15 @@ absl::StatusOr<std::vector<Layout>> PresetLayouts::LayoutsOf(const Tensor& tenso
   std::vector<Layout> layouts;
   for (const std::vector<int64_t>& holders : stages) {
     for (const Placement& placement : tp) {
-      DT_ASSIGN_OR_RETURN(Layout layout,
-                          Assemble(MeshOf({holders, expert_rank}), placement, fsdp, ep));
-      layouts.push_back(std::move(layout));
+      const DeviceMesh& mesh = MeshOf({holders, expert_rank});
+      auto& known = layouts_[&mesh];
+      const Placements placements = {placement, fsdp, ep};
+      auto same = std::ranges::find_if(known, [&](auto& one) { return one.first == placements; });
+      if (same == known.end()) {
+        DT_ASSIGN_OR_RETURN(Layout layout, Assemble(mesh, placement, fsdp, ep));
+        same = known.emplace(same, placements, std::move(layout));
+      }
+      layouts.push_back(same->second);
     }
   }
   return layouts;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -77,6 +78,9 @@ class PresetLayouts {
   bool has_head_ = false;
   TpCuts cuts_{1, false};
   mutable std::map<Holders, DeviceMesh> meshes_;
+  // A model has many tensors and few layouts.
+  using Placements = std::array<Placement, 3>;
+  mutable std::map<const DeviceMesh*, std::vector<std::pair<Placements, Layout>>> layouts_;
 };
 
 }  // namespace dtensor::models

@@ -145,6 +145,8 @@ class RanksOutput final : public SafetensorsOutput {
       const Item& item = items_[index];
       DT_ASSIGN_OR_RETURN(const BoundLayout bound, BoundLayout::Create(*item.layout, item.shape));
       destinations_[index] = {maps_.ForLayout(bound), std::vector(item.layout->ranks().size(), -1)};
+      for (int part = 0; const int rank : item.layout->ranks())
+        held_by_rank_[rank].push_back({index, part++});
       const PartMap* map = destinations_[index].map.get();
       if (!seen.insert(map).second) continue;
       std::map<Dims, size_t> shares;
@@ -203,15 +205,9 @@ class RanksOutput final : public SafetensorsOutput {
     return signature;
   }
 
-  std::vector<Held> HeldBy(int file) const override {
-    std::vector<Held> held;
-    for (size_t index = 0; index < items_.size(); ++index) {
-      if (const auto part = items_[index].layout->mesh().IndexOf(files_[file].rank))
-        held.push_back({index, *part});
-    }
-    return held;
-  }
+  std::vector<Held> HeldBy(int file) const override { return held_by_rank_.at(files_[file].rank); }
 
+  std::map<int, std::vector<Held>> held_by_rank_;
   // The rank whose file each rank's is, or is a duplicate of.
   std::map<int, int> written_rank_;
 };

@@ -40,30 +40,41 @@ void ScaleAndClampImpl(float* values, int64_t count, float scale, float limit) {
   for (; count > 0; --count, ++values) *values = std::clamp(*values * scale, -limit, limit);
 }
 
-void AddProductImpl(float* row, int64_t count, const float* factors, const float* rows,
-                    int64_t depth) {
-  constexpr int64_t kVectors = 4;
+template <int64_t kRows>
+void AddRows(float* sums, int64_t stride, const float* left, const float* right, int64_t depth,
+             int64_t columns) {
   int64_t at = 0;
-  for (; HWY_NATIVE_FMA && at + kVectors * kLanes <= count; at += kVectors * kLanes) {
-    hn::Vec<decltype(kFloats)> sums[kVectors];
-    for (auto& sum : sums) sum = hn::Zero(kFloats);
+  for (; HWY_NATIVE_FMA && at + kLanes <= columns; at += kLanes) {
+    hn::Vec<decltype(kFloats)> products[kRows];
+    for (auto& product : products) product = hn::Zero(kFloats);
     for (int64_t k = 0; k < depth; ++k) {
-      const auto factor = hn::Set(kFloats, factors[k]);
-      HWY_UNROLL(4)
-      for (int64_t i = 0; i < kVectors; ++i)
-        sums[i] =
-            hn::MulAdd(factor, hn::LoadU(kFloats, rows + k * count + at + i * kLanes), sums[i]);
+      const auto shared = hn::LoadU(kFloats, right + k * columns + at);
+      HWY_UNROLL(8)
+      for (int64_t row = 0; row < kRows; ++row)
+        products[row] = hn::MulAdd(hn::Set(kFloats, left[row * depth + k]), shared, products[row]);
     }
-    HWY_UNROLL(4)
-    for (int64_t i = 0; i < kVectors; ++i) {
-      float* const place = row + at + i * kLanes;
-      hn::StoreU(hn::Add(hn::LoadU(kFloats, place), sums[i]), kFloats, place);
+    HWY_UNROLL(8)
+    for (int64_t row = 0; row < kRows; ++row) {
+      float* const place = sums + row * stride + at;
+      hn::StoreU(hn::Add(hn::LoadU(kFloats, place), products[row]), kFloats, place);
     }
   }
-  for (; at < count; ++at) {
-    float sum = 0;
-    for (int64_t k = 0; k < depth; ++k) sum = std::fma(factors[k], rows[k * count + at], sum);
-    row[at] += sum;
+  for (; at < columns; ++at) {
+    for (int64_t row = 0; row < kRows; ++row) {
+      float product = 0;
+      for (int64_t k = 0; k < depth; ++k)
+        product = std::fma(left[row * depth + k], right[k * columns + at], product);
+      sums[row * stride + at] += product;
+    }
+  }
+}
+
+void AddProductImpl(float* sums, int64_t stride, const float* left, const float* right,
+                    int64_t rows, int64_t depth, int64_t columns) {
+  for (int64_t row = 0, count = 0; row < rows; row += count) {
+    count = rows - row >= 8 ? 8 : 1;
+    (count == 8 ? AddRows<8> : AddRows<1>)(sums + row * stride, stride, left + row * depth, right,
+                                           depth, columns);
   }
 }
 
@@ -86,8 +97,9 @@ void ScaleAndClamp(float* values, int64_t count, float scale, float limit) {
   HWY_DYNAMIC_DISPATCH(ScaleAndClampImpl)(values, count, scale, limit);
 }
 
-void AddProduct(float* row, int64_t count, const float* factors, const float* rows, int64_t depth) {
-  HWY_DYNAMIC_DISPATCH(AddProductImpl)(row, count, factors, rows, depth);
+void AddProduct(float* sums, int64_t stride, const float* left, const float* right, int64_t rows,
+                int64_t depth, int64_t columns) {
+  HWY_DYNAMIC_DISPATCH(AddProductImpl)(sums, stride, left, right, rows, depth, columns);
 }
 
 }  // namespace dtensor::cpu

@@ -9,7 +9,8 @@ namespace dtensor::cpu {
 float LargestMagnitude(const float* values, int64_t count, float least);
 // Multiplies, and keeps the products within `limit` of 0.
 void ScaleAndClamp(float* values, int64_t count, float scale, float limit);
-// Adds to `row` the product of `factors` and `rows`, a row-major matrix of `depth` by `count`.
-void AddProduct(float* row, int64_t count, const float* factors, const float* rows, int64_t depth);
+// Adds the product of two row-major matrices to `sums`, whose rows lie `stride` apart.
+void AddProduct(float* sums, int64_t stride, const float* left, const float* right, int64_t rows,
+                int64_t depth, int64_t columns);
 
 }  // namespace dtensor::cpu

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "dtensor/tensor/internal/cpu/row_kernels.h"
+#include "dtensor/tensor/internal/cpu/transpose.h"
 
 namespace dtensor::cpu {
 
@@ -165,6 +166,7 @@ void StridedLoop::RunPart(Range range) const {
 
 void CopyStrided(DType dtype, DimsView sizes, std::byte* to, DimsView to_strides,
                  const std::byte* from, DimsView from_strides) {
+  if (CopyTransposed(dtype, sizes, to, to_strides, from, from_strides)) return;
   StridedLoop loop;
   loop.Reset(dtype, sizes, {});
   loop.AddOperand(to, to_strides.data());
