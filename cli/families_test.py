@@ -90,6 +90,8 @@ class PartsTest(FamilyTest):
         self.refuses(words, "mixer.weight", "no rule")
         self.write({LAYER + "self_attn.q_proj.weight": [12, 6]})
         self.refuses(words, "q_proj.weight", "length of 12", "gives them 8")
+        self.write({LAYER + "mlp.up_proj.weight" + end: [36, 1] for end in ("", ".absmax")})
+        self.refuses(words, "bitsandbytes")
         self.write({"w": [2]}, model_type="mamba")
         self.refuses(words, "model type 'mamba'")
         Path("hf/config.json").unlink()
@@ -98,6 +100,14 @@ class PartsTest(FamilyTest):
     def test_it_picks_llama_for_a_llama(self):
         write_model(*llama(layers=2))
         self.assertEqual(self.cut("tp=2,pp=2:auto"), self.cut("tp=2,pp=2:llama"))
+
+    def test_a_reward_models_head_and_a_packed_weights_shape_stay_whole(self):
+        arrays, config = llama(layers=2)
+        del arrays["lm_head.weight"]
+        added = numbered({"score.weight": [1, 6], "model.layers.1.mlp.up_proj.weight_shape": [2]})
+        write_model(arrays | added, config)
+        last = self.cut("tp=2,pp=2:auto")[3]
+        self.assertEqual({name: last[name] for name in added}, added)
 
     def test_an_adapter_is_cut_as_its_weights_are(self):
         shapes = {"qkv_proj.lora_A": [2, 6], "qkv_proj.lora_B": [16, 2]}

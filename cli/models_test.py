@@ -173,7 +173,7 @@ class LayoutPresetTest(ModelTest):
             self.refuses(["reshard", "hf", "out", "--to", layout], phrase)
         command = ["reshard", "hf", "out", "--to", "tp=2:llama"]
         self.refuses([*command, "--config", "none"], "heads", "--config")
-        for name in ["model.layers.0.mamba.norm.weight", MLP + "up_proj.weight.absmax", "alpha"]:
+        for name in ["model.layers.0.mamba.norm.weight", MLP + "up_proj.weight.other", "alpha"]:
             write_model(arrays | {name: counting([6])}, config)
             self.refuses(command, name, "no rule")
         write_model(arrays, config | {"num_key_value_heads": 4})

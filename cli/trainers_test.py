@@ -72,6 +72,10 @@ class ZeroTest(TrainerTest):
         shutil.rmtree("run/global_step1")
         self.assertEqual(self.converted("run"), load(SAVED / "zero3.safetensors"))
 
+    def test_an_export_beside_latest_is_read_with_a_warning(self):
+        shutil.copyfile(SAVED / "zero1.safetensors", self.copy("zero3") / "model.safetensors")
+        self.assertIn("run/global_step1", self.dtensor("reshard", "run", "out").stderr)
+
 
 class MegatronTest(TrainerTest):
     def test_both_kinds_become_the_model(self):
@@ -82,9 +86,14 @@ class MegatronTest(TrainerTest):
     def test_the_model_becomes_what_megatron_saves(self):
         self.dtensor("reshard", HF, "ours", "--transform", "hf-to-megatron")
         trims = [{"trim": name, "size": 11} for name in ("embedding.*", "output_layer.*")]
-        self.assertEqual(
-            self.converted("ours"), self.converted(SAVED / "megatron_dist", "--transform", trims)
-        )
+        expected = self.converted(SAVED / "megatron_dist", "--transform", trims)
+        for_engine = expected["decoder.layers.mlp.linear_fc1.layer_norm_weight"]
+        expected["decoder.layers.pre_mlp_layernorm.weight"] = for_engine
+        self.assertEqual(self.converted("ours"), expected)
+        self.assertEqual(self.converted("ours", *TO_HF), load(HF / "model.safetensors"))
+        self.dtensor("reshard", HF, "summed", "--to", "tp=2:auto")
+        self.dtensor("reshard", "summed", "again", "--transform", "hf-to-megatron")
+        self.assertEqual(self.converted("again"), expected)
         ours, theirs = (
             set(json.loads(self.dtensor("inspect", each, "--json").stdout)["other_entries"])
             for each in ("ours", SAVED / "megatron_dist")
@@ -106,6 +115,8 @@ class MegatronTest(TrainerTest):
             # These heads have as many rows in all.
             ({"num_attention_heads": 12, "num_key_value_heads": 2}, "num_attention_heads 8"),
             ({"num_hidden_layers": 3}, "num_layers 2"),
+            ({"tie_word_embeddings": True}, "ties the head"),
+            ({"model_type": "mixtral"}, "q_norm"),
             ({"model_type": "gemma"}, "model type 'gemma'"),
         ]:
             Path("wrong.json").write_text(json.dumps(config | change))
@@ -114,12 +125,20 @@ class MegatronTest(TrainerTest):
 
 class VerlTest(TrainerTest):
     def test_the_model_its_files_and_its_state(self):
-        self.copy("verl")
+        loader = self.copy("verl") / "global_step_1/data.pt"
+        shutil.copyfile(GOLDEN / "trainer_files/protocol_2.pt", loader)
         result = self.converted("run")
         for rank in range(2):
             own = result.pop(f"optimizer.extra_state.rank_{rank}.rng.cpu")
             self.assertEqual(own.values, [rank] * 3)
         self.assertEqual(result, load(SAVED / "verl.safetensors"))
+        self.assertEqual(self.files(), ["config.json", "model.safetensors"])
+
+    def test_with_megatron_as_its_trainer(self):
+        shutil.copytree(SAVED / "megatron_dist", "run/global_step_5/actor/dist_ckpt")
+        Path("run/global_step_5/actor/huggingface").mkdir()
+        shutil.copyfile(HF / "config.json", "run/global_step_5/actor/huggingface/config.json")
+        self.assertEqual(self.converted("run", *TO_HF[:2]), load(HF / "model.safetensors"))
         self.assertEqual(self.files(), ["config.json", "model.safetensors"])
 
     def test_the_model_opens_without_a_whole_optimiser(self):

@@ -87,10 +87,12 @@ LEFT_OUT = {
     "vision-encoder-decoder",
     "voxtral_realtime_text",
 }
+# Much used, and cut as Llama is, though transformers cuts neither one's attention.
+WITHOUT_A_PLAN = {"gpt_oss", "qwen3_vl_text"}
 
 
 def has_plan(config: Any) -> bool:
-    return bool(config.base_model_tp_plan) or config.model_type == "gpt_oss"
+    return bool(config.base_model_tp_plan) or config.model_type in WITHOUT_A_PLAN
 
 
 def model_types() -> list[str]:

@@ -76,7 +76,8 @@ SHARED = {
     r"self_attn(\.\{#\})?\.(q_b_proj|kv_b_proj|q_proj)": 0,
     r"self_attn(\.\{#\})?\.o_proj": 1,
 }
-GPT_OSS = {"self_attn.k_proj": 0, "self_attn.v_proj": 0}
+AS_LLAMA = {"self_attn.k_proj": 0, "self_attn.v_proj": 0}
+AS_LLAMA |= {"mlp.gate_proj": 0, "mlp.up_proj": 0, "mlp.down_proj": 1}
 
 # Tensors that no model of default sizes shows: what the fuse and unfuse presets make, what only
 # some configs have, and the layers that predict further tokens.
@@ -127,8 +128,8 @@ def rule_for(ending: str, style: str | None, text_type: str) -> Rule:
     dim = 0 if "colwise" in (style or "") else 1 if "rowwise" in (style or "") else None
     if dim is None:
         dim = next((dim for key, dim in SHARED.items() if re.search(key + "$", module)), None)
-    if text_type == "gpt_oss":  # Its plan is for experts alone.
-        dim = GPT_OSS.get(module, dim)
+    if text_type in families.WITHOUT_A_PLAN:
+        dim = AS_LLAMA.get(module, dim)
     if dim is None or leaf != "weight":
         return WHOLE
     own = module.rpartition(".")[2]

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "dtensor/base/json_writer.h"
 #include "dtensor/base/status_util.h"
@@ -24,6 +25,19 @@ bool HasARowForEachToken(std::string_view name) {
       [dotted = absl::StrCat(".", name)](const char* word) {
         return absl::StrContains(dotted, word);
       });
+}
+
+// As an expression for compressed-tensors. A model with towers wraps its parts in other modules in
+// memory than on disk.
+std::string UnderAnyWrappers(std::string_view module) {
+  std::vector<std::string_view> words = absl::StrSplit(module, '.');
+  std::erase_if(words, [](std::string_view word) { return word.ends_with("model"); });
+  constexpr std::string_view kWrappers = R"((\w*model\.)*)";
+  std::string expression = "re:";
+  for (size_t at = 0; at < words.size(); ++at)
+    absl::StrAppend(&expression, at < 2 ? kWrappers : "", words[at],
+                    at + 1 < words.size() ? "\\." : "$");
+  return expression;
 }
 
 class ConfigUpdate {
@@ -110,7 +124,8 @@ class ConfigUpdate {
       if (item->shape.size() > 1 && !IsScaled(*item))
         others.emplace_back(absl::StripSuffix(item->name, ".weight"));
     }
-    if (config_.IsTrue("tie_word_embeddings") && FindItem(items_, "lm_head.weight") == nullptr)
+    // Many configs tie the head without saying so.
+    if (!HasWeight("lm_head.") && (config_.IsTrue("tie_word_embeddings") || HasWeight("embed")))
       others.emplace_back("lm_head");
     JsonWriter json;
     if (strategies.contains("block")) {
@@ -128,6 +143,10 @@ class ConfigUpdate {
         json.Key("num_bits").Integer(8).Key("type").String("float").Key("symmetric").Bool(true);
         json.Key("strategy").String(are_weights ? *strategies.begin() : "token");
         json.Key("dynamic").Bool(!are_weights).End();
+      }
+      if (HasWeight("language_model.") || std::ranges::any_of(others, IsOfATower)) {
+        for (const std::string& module : std::vector(others))
+          others.push_back(UnderAnyWrappers(module));
       }
       json.End().End().Key("ignore").Strings(others);
     }
@@ -175,6 +194,11 @@ class ConfigUpdate {
   }
 
  private:
+  bool HasWeight(std::string_view word) const {
+    return std::ranges::any_of(
+        weights_, [&](const Item* item) { return absl::StrContains(item->name, word); });
+  }
+
   bool IsScaled(const Item& item) const {
     return item.type->size() == 1 && FamilyOf(item, items_).size() > 1;
   }
@@ -281,6 +305,14 @@ absl::Status EditConfig(const CastLog& casts, Model& model) {
   update.SetDType(casts.targets);
   update.SetQuantisation(casts.dequantised);
   if (HasNewScales(model)) model.stale_config = update.SetQuantiser(model.quantised.back());
+  if (std::ranges::any_of(model.items, [](const Item& item) {
+        return !item.blocks.empty() && item.name.ends_with("_scale") &&
+               absl::StrContains(item.name, ".experts.");
+      })) {
+    model.warnings.emplace_back(
+        "transformers loads float8 experts only by block; by row or tensor they are for inference "
+        "servers");
+  }
   DT_ASSIGN_OR_RETURN(ModelConfig updated, ModelConfig::Parse(update.text(), path));
   if (is_resized) {
     update.SetSizes();

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "dtensor/base/status_util.h"
@@ -14,28 +15,51 @@
 namespace dtensor::models {
 namespace {
 
+// Each of Megatron's settings that says what the same weights compute, with the config's value.
+std::vector<std::pair<std::string, std::optional<double>>> SettingsOf(const Model& model,
+                                                                      const ModelConfig& config) {
+  const auto number = [](const JsonValue& json) {
+    return json.AsNumber().ok() ? std::optional(*json.AsNumber()) : std::nullopt;
+  };
+  const auto count = [&](const char* name, bool applies = true) -> std::optional<double> {
+    return applies ? config.Find(name) : std::nullopt;
+  };
+  const JsonValue& json = config.json();
+  const std::optional<double> theta = number(json["rope_theta"]);
+  return {{"apply_layernorm_1p", 0},
+          {"layernorm_zero_centered_gamma", 0},
+          {"attention_output_gate", 0},
+          {"squared_relu", 0},
+          {"swiglu", 1},
+          {"rotary_percent", 1},
+          {"rotary_base", theta ? theta : number(json["rope_parameters"]["rope_theta"])},
+          {"norm_epsilon", number(json["rms_norm_eps"])},
+          {"layernorm_epsilon", number(json["rms_norm_eps"])},
+          {"num_attention_heads", count("heads")},
+          {"num_layers", count("layers")},
+          {"num_experts", count("experts")},
+          {"moe_router_topk", count("num_experts_per_tok", model.Is("num_experts"))},
+          {"num_query_groups", count("kv_heads", model.Is("group_query_attention"))}};
+}
+
 absl::Status CheckSettings(const Model& model, const ModelConfig& config) {
-  // These change what the same weights compute.
-  for (const char* setting :
-       {"apply_layernorm_1p", "layernorm_zero_centered_gamma", "attention_output_gate"}) {
-    if (model.Is(setting))
-      return Invalid("it was trained with ", setting, ", which the model of ",
-                     Quoted(config.path()), " lacks");
-  }
-  for (const auto& [setting, name] : {std::pair{"num_attention_heads", "heads"},
-                                      {"num_layers", "layers"},
-                                      {"num_experts", "experts"},
-                                      {"num_query_groups", "kv_heads"}}) {
-    const auto found = model.settings.find(setting);
-    if (found == model.settings.end() ||
-        found->second == config.Find(name).value_or(found->second) ||
-        (found->first == "num_query_groups" && !model.Is("group_query_attention")))
-      continue;
-    return Invalid("it was trained with ", setting, " ", found->second, ", but ",
-                   Quoted(config.path()), " gives ", *config.Find(name),
+  const auto refusal = [&](const auto& setting, double expected) {
+    return Invalid("it was trained with ", setting.first, " ",
+                   absl::StrFormat("%.10g", setting.second), ", but the model of ",
+                   Quoted(config.path()), " has ", absl::StrFormat("%.10g", expected),
                    "; give the model's own config");
+  };
+  for (const auto& [name, expected] : SettingsOf(model, config)) {
+    const auto found = model.settings.find(name);
+    if (expected && found != model.settings.end() &&
+        static_cast<float>(found->second) != static_cast<float>(*expected))
+      return refusal(*found, *expected);
   }
-  return absl::OkStatus();
+  // Only padding may be trimmed.
+  const auto tokens = model.settings.find("vocab_size");
+  const std::optional<double> kept = config.Find("vocab");
+  return tokens != model.settings.end() && kept && tokens->second > *kept ? refusal(*tokens, *kept)
+                                                                          : absl::OkStatus();
 }
 
 // What Megatron calls a ShardedObject: a list with its one value.
@@ -60,6 +84,11 @@ absl::Status CheckAgainstConfig(Model& model) {
 
 absl::Status AddMegatronEntries(Model& model) {
   model.is_for_megatron = true;
+  // With experts, its own layers and Transformer Engine's look for this norm under different names.
+  const Item* norm = FindItem(model.items, "decoder.layers.mlp.linear_fc1.layer_norm_weight");
+  if (norm != nullptr && model.Is("decoder.layers.mlp.router.weight")) {
+    model.items.emplace_back(Item(*norm)).Rename("decoder.layers.pre_mlp_layernorm.weight");
+  }
   model.made_files["metadata.json"] =
       R"({"sharded_backend": "torch_dist", "sharded_backend_version": 1})";
   const auto text = [](const char* word) { return PlainValue{PlainValue::Kind::kString, 0, word}; };

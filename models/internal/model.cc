@@ -31,6 +31,7 @@ void Item::Rename(std::string new_name) {
 bool Model::Is(std::string_view word) const {
   if (const auto found = settings.find(word); found != settings.end() && found->second != 0)
     return true;
+  if (FindItem(items, word) != nullptr) return true;
   const ModelConfig* own = usable_config();
   return own != nullptr && (own->IsTrue(word) || std::ranges::count(own->model_types(), word) > 0);
 }

@@ -77,14 +77,14 @@ struct Model {
     return config && !ignores_config ? &*config : nullptr;
   }
 
-  // Whether `word` is its model type, a key of its config that is true, or a trainer's setting that
-  // is.
+  // Whether `word` is its model type, a key of its config that is true, a trainer's setting that
+  // is, or an item's name.
   bool Is(std::string_view word) const;
 
   // Sorted by name.
   std::vector<Item> items;
-  // The integers and booleans that Megatron was started with.
-  std::map<std::string, int64_t, std::less<>> settings;
+  // The numbers and booleans that Megatron was started with.
+  std::map<std::string, double, std::less<>> settings;
   // Opens the weights in a LoRA adapter's folder. Null where there are no files.
   absl::StatusOr<std::shared_ptr<const Model>> (*open_adapter)(const std::string& path) = nullptr;
   // How many sources the items' maps began with. Each of `quantised` is two more: its float8

@@ -68,6 +68,11 @@ absl::Status PresetLayouts::ChooseModelType() {
 absl::Status PresetLayouts::Survey(std::vector<std::string>& warnings) {
   bool has_fused_heads = false, has_stacked_experts = false;
   for (const Item& item : *items_) {
+    if (item.name.ends_with(".weight.absmax") && SizeOfAxis("tp") > 1) {
+      return Invalid(Quoted(item.name),
+                     " is of a 4-bit weight of bitsandbytes, which is stored flat and can't be cut "
+                     "by tp; cut the model before it is quantised");
+    }
     const std::optional<Found> found = item.is_tensor() ? Find(item.name) : std::nullopt;
     if (!found) continue;
     const auto& [rule, layer] = found->match;

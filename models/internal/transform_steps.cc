@@ -54,6 +54,7 @@ std::vector<std::string_view> KeysOf(const Syntax& syntax) {
                                         syntax.has_dim ? "dim" : ""};
   std::erase(keys, "");
   if (syntax.size_key == "sizes") keys.insert(keys.end(), {"groups", "skips_misfits"});
+  if (syntax.name == "expect" || syntax.name == "refuse") keys.emplace_back("why");
   if (syntax.name == "transpose") keys.emplace_back("dims");
   keys.insert(keys.end(), {"optional", "except", "if", "unless"});
   return keys;
@@ -140,6 +141,9 @@ absl::Status ReadOptions(const JsonValue& json, TransformStep& step) {
   }
   if (const auto groups = json.Find("groups")) {
     DT_ASSIGN_OR_RETURN(step.groups, Size::Read(*groups));
+  }
+  if (const auto why = json.Find("why")) {
+    DT_ASSIGN_OR_RETURN(step.word, why->AsString());
   }
   if (const auto except = json.Find("except")) {
     DT_ASSIGN_OR_RETURN(step.except, ReadPatterns(*except, except->is_list()));

@@ -52,7 +52,8 @@ struct TransformStep {
   bool to_halves = false;
   // It may match nothing.
   bool optional = false;
-  // The folder of merge, the kind of config, or "row" or "tensor" in place of a block.
+  // The folder of merge, the kind of config, the reason of a refusal, or "row" or "tensor" in place
+  // of a block.
   std::string word = {};
   std::vector<NamePattern> except = {};
   // See Model::Is. It runs if any of the first holds, or there are none, and none of the second.

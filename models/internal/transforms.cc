@@ -24,6 +24,8 @@ absl::Status CheckNames(const TransformStep& step, const Model& model) {
       strays.push_back(item.name);
   }
   if (strays.empty()) return absl::OkStatus();
+  if (!step.word.empty())
+    return Invalid("it refuses ", ListNames(strays), ": ", Escaped(step.word));
   return Invalid("it doesn't know ", ListNames(strays),
                  "; rename or drop those in a transform before it, or edit a copy of the preset");
 }

@@ -127,7 +127,8 @@ class Families(unittest.TestCase):
                 return None
             return {name: each.numpy().copy() for name, each in loaded.state_dict().items()}
 
-        theirs = on_ranks(2, load, "gloo")
+        has_no_plan = model_type in ("qwen3_vl", "qwen3_vl_text")
+        theirs = [None, None] if has_no_plan else on_ranks(2, load, "gloo")
         whole = load_file(memory / "model.safetensors")
         differing = set()
         for name, tensor in whole.items():

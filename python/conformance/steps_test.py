@@ -1,6 +1,7 @@
 """Holds merge to PEFT, and quantize to torchao and to what transformers loads."""
 
 import copy
+import json
 import tempfile
 import unittest
 from pathlib import Path
@@ -119,6 +120,25 @@ class Steps(unittest.TestCase):
             torch.testing.assert_close(
                 loaded(TOKENS).logits.float(), model(TOKENS).logits.float(), atol=0.03, rtol=0
             )
+
+    def test_transformers_finds_the_scales_of_just_the_quantised_modules(self):
+        towers = ["gemma3", "idefics3", "internvl", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl"]
+        for model_type in ["gemma2", *towers]:
+            with self.subTest(model_type):
+                model, base = families.build(model_type).eval(), self.folder / model_type
+                model.save_pretrained(base)
+                if model_type == "gemma2":  # As it is published.
+                    config = json.loads((base / "config.json").read_text())
+                    del config["tie_word_embeddings"]
+                    (base / "config.json").write_text(json.dumps(config))
+                step = {"quantize": "*.self_attn.*_proj.weight", "to": "e4m3", "block": "row"}
+                loaded, info = type(model).from_pretrained(
+                    self.convert(base, step), output_loading_info=True
+                )
+                self.assertFalse(info["missing_keys"] or info["unexpected_keys"], info)
+                torch.testing.assert_close(
+                    loaded(TOKENS).logits, model(TOKENS).logits, atol=0.03, rtol=0
+                )
 
 
 def dequantising():

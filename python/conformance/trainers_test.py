@@ -1,5 +1,6 @@
 """Converts checkpoints that the real DeepSpeed and Megatron-Core write, and gives them ours."""
 
+import contextlib
 import tempfile
 import unittest
 import warnings
@@ -183,6 +184,12 @@ class Megatron(Converting):
 
             def body(_, config=model.config, mesh=mesh, ours=ours, run=run):
                 model = trainers.megatron_model(config, **mesh)
+                if "moe" in config.model_type:
+                    # As Transformer Engine's layers name the norm before the experts.
+                    names = model.decoder.layers[0].submodules_config.sharded_state_dict_keys_map
+                    local = names.pop("pre_mlp_layernorm.")
+                    trainers.megatron_load(model, ours)
+                    names["pre_mlp_layernorm."] = local
                 trainers.megatron_load(model, ours)
                 trainers.megatron_save(model, run / "dist")
                 trainers.megatron_save_ranks(model, run / "ranks")
@@ -202,3 +209,21 @@ class Megatron(Converting):
                     back = load_file(result / "model.safetensors")
                     self.assertEqual(back.keys(), original.keys())
                     self.assertTrue(all(back[name].equal(original[name]) for name in back))
+
+    def test_settings_that_are_not_the_configs_are_refused(self):
+        config = new_model().config
+        config.save_pretrained(self.folder / "config")
+        run = self.folder / "run"
+        on_ranks(
+            1, lambda _: trainers.megatron_save_ranks(trainers.megatron_model(config), run), "gloo"
+        )
+        (file,) = run.rglob("*.pt")
+        state = torch.load(file, weights_only=False)
+        right = {"rotary_base": 10000, "norm_epsilon": 1e-6, "swiglu": True, "vocab_size": 64}
+        wrong = {"rotary_base": 10**6, "norm_epsilon": 1e-5, "swiglu": False, "vocab_size": 70}
+        for key in [*wrong, None]:
+            vars(state["args"]).update(right | ({key: wrong[key]} if key else {}))
+            torch.save(state, file)
+            refusal = self.assertRaisesRegex(dtensor.InvalidInputError, f"trained with {key}")
+            with refusal if key else contextlib.nullcontext():
+                self.convert(run, "megatron-to-hf", config=self.folder / "config")

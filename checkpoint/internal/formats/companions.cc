@@ -11,6 +11,7 @@
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/checkpoint/internal/formats/folder.h"
+#include "dtensor/checkpoint/internal/formats/step_folders.h"
 #include "dtensor/checkpoint/internal/storage/model_files.h"
 #include "dtensor/checkpoint/internal/storage/staging.h"
 
@@ -199,6 +200,11 @@ void WarnOfUnreadWeights(const std::string& folder, Contents& contents) {
   if (!unread.empty()) {
     contents.warnings.push_back("these are not part of the checkpoint, and are not read: " +
                                 ListNames(unread));
+  }
+  if (const std::string step = LatestStepIn(Folder(folder)); !step.empty()) {
+    contents.warnings.push_back(
+        absl::StrCat("the weights beside 'latest' are read, and not the trainer's own in ",
+                     Quoted(step), "; name that folder to read those"));
   }
 }
 

@@ -38,7 +38,7 @@ absl::StatusOr<FoundFiles> FindInFolder(const Folder& folder, bool has_layout, i
     DT_ASSIGN_OR_RETURN(Paths paths, format->find_in(folder, has_layout));
     // A trainer's folder has other files that might be taken for weights, such as its random state.
     if (format == &kLooseFiles && depth < kDeepest) {
-      DT_ASSIGN_OR_RETURN(const std::string step, FindStepFolder(folder, !paths.empty()));
+      DT_ASSIGN_OR_RETURN(const std::string step, FindStepFolder(folder, paths));
       if (!step.empty()) {
         DT_ASSIGN_OR_RETURN(FoundFiles found, FindInFolder(Folder(step), has_layout, depth + 1));
         found.folders.push_back(folder.path());

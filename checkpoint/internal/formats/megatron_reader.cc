@@ -1,6 +1,8 @@
 #include "dtensor/checkpoint/internal/formats/megatron_reader.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <filesystem>
 #include <set>
 
@@ -31,7 +33,13 @@ void TakeSettings(const Item& entry, Contents& contents) {
     const PlainValue& value = arguments.items[at + 1];
     if (value.kind == PlainValue::Kind::kBool || value.kind == PlainValue::Kind::kInteger)
       contents.settings.emplace(arguments.items[at].text, value.bits);
+    if (value.kind == PlainValue::Kind::kFloat && std::isfinite(std::bit_cast<double>(value.bits)))
+      contents.settings.emplace(arguments.items[at].text, std::bit_cast<double>(value.bits));
   }
+  // So that a step can tell a tied model from one whose settings are unknown.
+  if (const auto untied = contents.settings.find("untie_embeddings_and_output_weights");
+      untied != contents.settings.end())
+    contents.settings.emplace("share_embeddings_and_output_weights", untied->second == 0);
 }
 
 struct RankFile {
@@ -132,7 +140,7 @@ class MegatronReader {
   int Setting(const char* name) const {
     const auto found = contents_.settings.find(name);
     return found != contents_.settings.end()
-               ? static_cast<int>(std::clamp<int64_t>(found->second, 0, kMaxRanks))
+               ? static_cast<int>(std::clamp<double>(found->second, 0, kMaxRanks))
                : 0;
   }
 

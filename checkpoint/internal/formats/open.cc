@@ -128,6 +128,8 @@ absl::StatusOr<Contents> OpenContents(const std::string& path, const SourceOptio
   DT_RETURN_IF_ERROR(AsDamage(SortItems(contents.items)));
   if (!found.are_named) WarnOfUnreadWeights(found.folders.front(), contents);
   ReadMegatronSettings(found.folders.front(), contents);
+  // So verl names Megatron's checkpoint.
+  if (found.folders.front().ends_with("/dist_ckpt")) contents.root_files = "huggingface";
   names.Update(CheckWhatTrainersSay(found, contents));
   DT_RETURN_IF_ERROR(JudgeWholeness(
       names, !is_one_named_file || !contents.config || IsHeldToConfig(found.paths[0]), options.open,

@@ -1,5 +1,6 @@
 #include "dtensor/checkpoint/internal/formats/step_folders.h"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "absl/strings/ascii.h"
@@ -35,7 +36,10 @@ absl::StatusOr<std::string> Follow(const std::string& pointer) {
 
 }  // namespace
 
-absl::StatusOr<std::string> FindStepFolder(const Folder& folder, bool has_loose_weights) {
+absl::StatusOr<std::string> FindStepFolder(const Folder& folder, const Paths& loose_files) {
+  // verl leaves its data loader's state beside its models' folders.
+  const bool has_loose_weights = std::ranges::any_of(
+      loose_files, [](const std::filesystem::path& file) { return file.filename() != "data.pt"; });
   if (const Paths pointers = folder.Find({kPointers}); !pointers.empty()) {
     absl::StatusOr<std::string> step = Follow(pointers.front());
     if (step.ok() || !has_loose_weights) return step;
@@ -43,12 +47,17 @@ absl::StatusOr<std::string> FindStepFolder(const Folder& folder, bool has_loose_
   Paths steps = has_loose_weights ? Paths() : folder.folders();
   // verl keeps each of its models in a folder within the step's.
   std::erase_if(steps, [](const std::filesystem::path& inner) {
-    return !MatchesAny(inner.filename(), {kSteps, "actor", "critic"});
+    return !MatchesAny(inner.filename(), {kSteps, "actor", "critic", "dist_ckpt"});
   });
   if (steps.size() <= 1) return steps.empty() ? "" : steps.front();
   return Invalid(Quoted(folder.path()),
                  " has several checkpoints, and no 'latest' file; name one, like ",
                  Quoted(steps.front().ends_with("actor") ? steps.front() : steps.back()));
+}
+
+std::string LatestStepIn(const Folder& folder) {
+  const Paths pointers = folder.Find({kPointers});
+  return pointers.empty() ? "" : Follow(pointers.front()).value_or("");
 }
 
 std::string FindRunFolder(const std::string& folder) {

@@ -32,6 +32,7 @@ PhaseRunner::PhaseRunner(const Membership& membership, Allocator& arena,
       pipe_bytes_(std::clamp(options.pipe_bytes, kSmallestRing, kLargestRing)),
       all_rings_bytes_(std::min(8 * pipe_bytes_, options.memory_budget / 4)),
       inline_bytes_(std::min(segment_.inline_bytes(), pipe_bytes_)),
+      is_crowded_(membership.cores.ranks > membership.cores.cores),
       waiter_(membership, other_hosts),
       private_reader_(membership, options.reads_private_memory),
       loops_(options.compute_threads > 0
@@ -115,7 +116,8 @@ absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& te
 
 bool PhaseRunner::DescribeSends(const PhaseSchedule::Peer& peer, int64_t*& descriptor,
                                 Channel::Terms& terms) {
-  bool any_private = false, may_offer = peer.sends_are_long;
+  // Two streamed copies beat the kernel's one, if both ends run at once.
+  bool any_private = false, may_offer = peer.sends_are_long && !StreamsRings();
   for (const Exchange::Region* region : peer.sends) {
     const RegionView view(*tensors_, *region);
     const bool in_place = segment_.Contains(view.data);
@@ -147,7 +149,7 @@ const int64_t* PhaseRunner::PackInline(const PhaseSchedule::Peer& peer, uint32_t
   int64_t* descriptor = descriptors;
   packed += InWholeLines(peer.descriptor_words * kWordBytes);
   for (const Exchange::Region* region : peer.sends) {
-    SetUpPacking(*region, RegionView(*tensors_, *region));
+    SetUpPacking(*region, RegionView(*tensors_, *region), /*stream=*/false);
     side_loop_.MovePacked(0, 0, packed);
     side_loop_.Run({0, region->box.volume()});
     StoreIfChanged(*descriptor++, segment_.OffsetOf(packed));
@@ -160,8 +162,9 @@ const int64_t* PhaseRunner::PackInline(const PhaseSchedule::Peer& peer, uint32_t
   return descriptors;
 }
 
-void PhaseRunner::SetUpPacking(const Exchange::Region& region, const RegionView& view) {
-  side_loop_.Reset((*tensors_)[region.slot].dtype(), region.box.sizes, {});
+void PhaseRunner::SetUpPacking(const Exchange::Region& region, const RegionView& view,
+                               bool stream) {
+  side_loop_.Reset((*tensors_)[region.slot].dtype(), region.box.sizes, {.stream = stream});
   side_loop_.AddPackedOperand();
   AddOperand(view, side_loop_);
   side_loop_.Prepare();
@@ -191,7 +194,7 @@ bool PhaseRunner::FillRing(Outflow& outflow) {
     const int64_t count =
         std::min(left, outflow.ring.Writable(From(outflow.place).consumed) / SizeOf(dtype));
     if (count == 0) return false;
-    SetUpPacking(region, view);
+    SetUpPacking(region, view, StreamsRings());
     side_loop_.MovePacked(0, outflow.elements_done, outflow.ring.address());
     side_loop_.Run({outflow.elements_done, outflow.elements_done + count});
     outflow.ring.Advance(count * SizeOf(dtype), count == left);

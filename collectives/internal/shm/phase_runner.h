@@ -70,7 +70,10 @@ class PhaseRunner {
   bool FitsInline(const PhaseSchedule::Peer& peer) const;
   // Returns its descriptors.
   const int64_t* PackInline(const PhaseSchedule::Peer& peer, uint32_t phase);
-  void SetUpPacking(const Exchange::Region& region, const RegionView& view);
+  void SetUpPacking(const Exchange::Region& region, const RegionView& view, bool stream);
+  // Between cores that share no cache, a line that passes through memory is several times quicker
+  // than one that is taken from the other core's cache and back.
+  bool StreamsRings() const { return stream_ && !is_crowded_; }
   bool AcceptsDirect(const PhaseSchedule::Peer& peer) const;
   // Each of these returns whether it got anything done.
   bool FillRing(Outflow& outflow);
@@ -103,6 +106,7 @@ class PhaseRunner {
   const int64_t pipe_bytes_;
   const int64_t all_rings_bytes_;
   const int64_t inline_bytes_;
+  const bool is_crowded_;
   Waiter waiter_;
   PrivateReader private_reader_;
   LoopRunner loops_;
