@@ -130,6 +130,7 @@ SUITES = {
         [
             Comparison("an FSDP2 step", "gloo", case_target=1.2),
             Comparison("a tensor-parallel token", "gloo", case_target=2),
+            Comparison("a tensor-parallel token", "gloo", ours="no communication"),
             Comparison(
                 "a tensor-parallel token", "gloo", case_target=2, ours="dtensor, accelerated"
             ),

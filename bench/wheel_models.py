@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import shutil
 import sys
@@ -23,6 +24,8 @@ from bench.torch_ranks import on_ranks, report_slowest
 
 # Each rank's own bytes, as they lie in its memory.
 PLAINLY = "plain files"
+# PyTorch's backend for tests, whose collectives do nothing.
+SILENTLY = "no communication"
 
 
 def llama() -> Any:
@@ -85,7 +88,8 @@ def measure_token(model: Any, contender: str) -> None:
             next_token,
             lambda _, last: logits.append(last.max().item()),
         )
-    report_slowest("a tensor-parallel token", "Llama", times, logits[-1], contender)
+    check = None if contender == SILENTLY else logits[-1]
+    report_slowest("a tensor-parallel token", "Llama", times, check, contender)
 
 
 def measure_checkpoints(folder: Path) -> None:
@@ -167,6 +171,8 @@ def main() -> None:
                     contextlib.nullcontext() if contender == backend else dtensor.torch.accelerate()
                 ):
                     on_ranks(2, functools.partial(measure, model, contender), backend)
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    on_ranks(2, functools.partial(measure_token, model, SILENTLY), "fake")
 
 
 if __name__ == "__main__":

@@ -40,6 +40,19 @@ class Move(NamedTuple):
             return self._replace(dtype=INTEGERS_BY_SIZE[self.dtype.itemsize])
         raise InvalidInputError(f"that Partial is not defined for {self.dtype}")
 
+    def before_all_reduce(self) -> MeshLayout | None:
+        """The target with the source's one Partial, if that is neither of them."""
+        source, target = self.source, self.target
+        axes = [at for at, each in enumerate(source.placements) if str(each).startswith("P")]
+        if len(axes) != 1 or source[:2] != target[:2] or target.is_partial():
+            return None
+        placements = list(target.placements)
+        if placements[axes[0]] != "R":
+            return None
+        placements[axes[0]] = source.placements[axes[0]]
+        is_new = tuple(placements) != source.placements
+        return target._replace(placements=tuple(placements)) if is_new else None
+
 
 def _carried(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.dtype == dtype:
@@ -104,6 +117,13 @@ class Batch:
         )
         self.backend = backend_of(self._group(), device)
         self._messages: MessagePlan | None = None
+        # A slice and then a native all-reduce is quicker than the same bytes as messages.
+        self._steps: tuple[Batch, Batch] | None = None
+        middle = moves[0].before_all_reduce() if len(moves) == 1 else None
+        if middle is not None and self.backend != NAME and self._carried[0] == moves[0]:
+            first = Batch([moves[0]._replace(target=middle)], mesh, device, memory)
+            if first.is_local and not self.is_local:
+                self._steps = first, Batch([moves[0]._replace(source=middle)], mesh, device, memory)
 
     def _local_shape(
         self, layout: _native.Layout, side: MeshLayout, move: Move
@@ -170,8 +190,14 @@ class Batch:
             self._run_in_engine(inputs, outputs)
         else:
             with torch.no_grad():
-                self.messages().run(inputs, outputs)
+                self._run_as_messages(inputs, outputs)
         return results
+
+    def _run_as_messages(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if self._steps is None or self._steps[1].messages().collective is None:
+            return self.messages().run(inputs, outputs)
+        self._steps[0].messages().run(inputs, outputs)
+        self._steps[1].messages().run(outputs, outputs)
 
     def _run_in_engine(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         # A world of its own, so that the order of the groups' other calls doesn't matter.
