@@ -40,6 +40,8 @@ class KnownNames {
     bool is_in_model;
   };
 
+  explicit KnownNames(size_t items) { known_.reserve(2 * items); }
+
   void Add(const Item& item, size_t index) {
     for (const std::string_view name :
          {std::string_view(item.name), WithoutWrapper(item.name), InnerName(item)})
@@ -48,6 +50,7 @@ class KnownNames {
     const auto [outer, is_new] =
         known_.try_emplace(WithoutWrapper(item.name), Known{index, false, true});
     if (outer->second.is_inner) outer->second = {index, false, true};
+    if (InnerName(item) == outer->first && outer->second.is_in_model) return;
     if (SoundsLikeOptimiserState(item.name)) return;
     // A moving average of the weights has the same inner names.
     const Known inner{index, true, absl::StrContains("." + item.name, ".model")};
@@ -120,7 +123,7 @@ bool IsColumnStatistic(std::string_view name) {
 }
 
 std::vector<std::pair<size_t, std::optional<size_t>>> LeadersFirst(const std::vector<Item>& items) {
-  KnownNames known;
+  KnownNames known(items.size());
   std::vector<std::pair<size_t, std::optional<size_t>>> pairs;
   for (const size_t index : ShortestFirst(items)) {
     const Item& item = items[index];
@@ -137,7 +140,7 @@ std::vector<std::pair<size_t, std::optional<size_t>>> LeadersFirst(const std::ve
 }
 
 OptimiserState::OptimiserState(const std::vector<Item>& items) {
-  KnownNames known;
+  KnownNames known(items.size());
   for (const size_t index : ShortestFirst(items)) {
     const Item& item = items[index];
     if (WeightOf(item, items) != nullptr) continue;

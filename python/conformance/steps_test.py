@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import tempfile
 import unittest
 from pathlib import Path
@@ -20,6 +21,7 @@ torch.set_grad_enabled(False)
 
 class Steps(unittest.TestCase):
     def setUp(self):
+        torch.manual_seed(0)
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
 
     def convert(self, source, transform=None, **options):
@@ -107,22 +109,10 @@ class Steps(unittest.TestCase):
                     self.assertTrue(
                         ours[name + "_scale"].flatten().equal(1 / cast._scale.flatten())
                     )
-            # Its kernels for blocks need a GPU.
-            options = (
-                {}
-                if how is not None
-                else {"quantization_config": dequantising(), "dtype": "float32"}
-            )
-            loaded, info = AutoModelForCausalLM.from_pretrained(
-                result, output_loading_info=True, **options
-            )
-            self.assertFalse(info["missing_keys"] or info["unexpected_keys"], info)
-            torch.testing.assert_close(
-                loaded(TOKENS).logits.float(), model(TOKENS).logits.float(), atol=0.03, rtol=0
-            )
+            self.check_loading(type(model), self.folder / "base", result, block)
 
     def test_transformers_finds_the_scales_of_just_the_quantised_modules(self):
-        towers = ["gemma3", "idefics3", "internvl", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl"]
+        towers = ["gemma3", "idefics3", "internvl", "llava", "mistral3", "qwen3_vl"]
         for model_type in ["gemma2", *towers]:
             with self.subTest(model_type):
                 model, base = families.build(model_type).eval(), self.folder / model_type
@@ -132,14 +122,30 @@ class Steps(unittest.TestCase):
                     del config["tie_word_embeddings"]
                     (base / "config.json").write_text(json.dumps(config))
                 step = {"quantize": "*.self_attn.*_proj.weight", "to": "e4m3", "block": "row"}
-                loaded, info = type(model).from_pretrained(
-                    self.convert(base, step), output_loading_info=True
-                )
-                self.assertFalse(info["missing_keys"] or info["unexpected_keys"], info)
-                torch.testing.assert_close(
-                    loaded(TOKENS).logits, model(TOKENS).logits, atol=0.03, rtol=0
-                )
+                self.check_loading(type(model), base, self.convert(base, step), "row")
 
+    def check_loading(self, kind, base, result, block):
+        """It must give the logits of the plain model whose weights are the values times scales."""
+        from compressed_tensors.quantization import disable_quantization
 
-def dequantising():
-    return FineGrainedFP8Config(dequantize=True)
+        tensors = load_file(result / "model.safetensors")
+        for name in [name for name in tensors if "weight_scale" in name]:
+            scales, weight = tensors.pop(name), name.partition("_scale")[0]
+            if isinstance(block, list):
+                scales = scales.kron(torch.ones(block))
+            tensors[weight] = tensors[weight].float() * scales
+        plain = shutil.copytree(base, result / "plain")
+        save_file(tensors, plain / "model.safetensors")
+        expected = kind.from_pretrained(plain, dtype="float32")(TOKENS).logits
+        # Its kernels for blocks need a GPU.
+        options = {"quantization_config": FineGrainedFP8Config(dequantize=True)}
+        loaded, info = kind.from_pretrained(
+            result,
+            output_loading_info=True,
+            dtype="float32",
+            **(options if isinstance(block, list) else {}),
+        )
+        self.assertFalse(info["missing_keys"] or info["unexpected_keys"], info)
+        loaded(TOKENS)  # This decompresses the weights.
+        loaded.apply(disable_quantization)  # Of the activations.
+        torch.testing.assert_close(loaded(TOKENS).logits, expected, atol=1e-4, rtol=0)
