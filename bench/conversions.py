@@ -1,6 +1,6 @@
 """Times dtensor reshard on trainers' checkpoints of 2 GiB, beside cp and DeepSpeed's own script.
 
-Usage, with the wheel installed: conversions DTENSOR ROUNDS. It needs 20 GiB in the temporary folder.
+Usage, with the wheel installed: conversions DTENSOR ROUNDS. It needs 20 GiB in $TMPDIR.
 """
 
 import json
@@ -186,7 +186,8 @@ def main() -> None:
         from testing import trainers
 
         trainers.install()
-        return globals()[sys.argv[1]]()
+        globals()[sys.argv[1]]()
+        return
     dtensor, rounds = os.path.abspath(sys.argv[1]), int(sys.argv[2])
     os.environ["PYTHONPATH"] += os.pathsep + os.getcwd()
     with tempfile.TemporaryDirectory() as folder:

@@ -121,10 +121,7 @@ def config_of(model_type: str) -> Any:
     kind = configuration_auto.CONFIG_MAPPING[model_type]
     default = kind()
     text = default.get_text_config()
-    if text is default:
-        arguments = shrunk(default, TEXT)
-    else:
-        arguments = {}
+    arguments = shrunk(default, TEXT) if text is default else {}
     for key, part in vars(default).items():
         if part is text:
             arguments[key] = shrunk(part, TEXT) | {"model_type": part.model_type}

@@ -5,6 +5,7 @@ Usage: run_unittest.py PATH [CASE...]
 
 import importlib.util
 import os
+import signal
 import sys
 import unittest
 from pathlib import Path
@@ -42,6 +43,8 @@ def load(path: Path) -> ModuleType:
 
 
 def main() -> int:
+    # A job in the background starts with it ignored, and the tests of Ctrl-C would wait for ever.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     given = Path(sys.argv[1])
     files = sorted(given.glob("*_test.py")) if given.is_dir() else [given]
     loader = unittest.TestLoader()

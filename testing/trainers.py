@@ -43,7 +43,7 @@ def deepspeed_engine(model: Any, optimizer: Any, stage: int, **zero: Any) -> Any
     )
     import deepspeed
 
-    config = {
+    config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0,
         "zero_allow_untested_optimizer": True,
@@ -83,7 +83,7 @@ def import_megatron() -> None:
     random._CUDA_RNG_STATE_TRACKER, random._CUDA_RNG_STATE_TRACKER_INITIALIZED = tracker, True
 
 
-class CausalAttention(torch.nn.Module):
+class CausalAttention(torch.nn.Module):  # type: ignore[misc]
     """Megatron's own, without Transformer Engine, can't take latent attention's head sizes."""
 
     def __init__(self, *_: Any, softmax_scale: float, **__: Any) -> None:

@@ -201,11 +201,11 @@ def derive() -> tuple[dict[str, Any], dict[str, list[str]]]:
     shared: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
     for ending, rules in sorted(users.items()):
         counts = Counter({rule: len(own) for rule, own in sorted(rules.items())})
-        for rule, own in rules.items():
-            is_usual = rule == counts.most_common(1)[0][0]
-            names = shared[rule, () if is_usual else tuple(sorted(own))]
+        for as_json, own in rules.items():
+            is_usual = as_json == counts.most_common(1)[0][0]
+            names = shared[as_json, () if is_usual else tuple(sorted(own))]
             names.append(ending)
-            if '"shard": 0' in rule and ending.endswith(".weight"):
+            if '"shard": 0' in as_json and ending.endswith(".weight"):
                 names.append(ending.removesuffix("weight") + "bias")
     derived = [
         {"match": names} | ({"for": list(own)} if own else {}) | json.loads(rule)

@@ -75,7 +75,7 @@ absl::Status GpuDownload::Join() {
   }));
   DT_ASSIGN_OR_RETURN(const auto replies, job_.Gather(reply));
   const int first = static_cast<int>(context_.connection.is_near().size());
-  const absl::Status status = job_.Together([&] {
+  absl::Status status = job_.Together([&] {
     Decoder from(replies.front());
     number_ = from.Int();
     nccl_ = GpuLink::driver.open(gpu_, from.Text(), first + job_.rank(), first + job_.size(),

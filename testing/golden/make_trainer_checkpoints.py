@@ -63,7 +63,9 @@ def save_zero(stage: int, ranks: int, dtype: torch.dtype, **zero: Any) -> None:
         if rank == 0:
             model.config.save_pretrained(f"zero{stage}")
             save_file(held, f"zero{stage}.safetensors")
-            os.remove(f"zero{stage}/zero_to_fp32.py")
+            # DeepSpeed leaves copies of its own scripts there.
+            for script in Path(f"zero{stage}").glob("*.py"):
+                script.unlink()
 
     on_ranks(ranks, body, "gloo")
 

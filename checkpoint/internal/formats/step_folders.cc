@@ -25,7 +25,7 @@ absl::StatusOr<std::string> Follow(const std::string& pointer) {
   if (int64_t step = 0; absl::SimpleAtoi(name, &step))
     names = {absl::StrFormat("iter_%07d", step), absl::StrCat("global_step_", step), name};
   for (const std::string& one : names) {
-    const std::string path = std::filesystem::path(pointer).parent_path() / one;
+    std::string path = std::filesystem::path(pointer).parent_path() / one;
     if (!one.empty() && one.find('/') == std::string::npos && !one.starts_with('.') &&
         IsFolder(path))
       return path;

@@ -109,7 +109,7 @@ class ZeroReader {
     if (counts.items.empty()) counts.items = {counts};
     if (std::ranges::count(counts.items, counts.items.front()) != std::ssize(counts.items) ||
         file.Find("ds_zero_partition_groups") != nullptr ||
-        model_.Plain("num_experts").items.size() > 0)
+        !model_.Plain("num_experts").items.empty())
       return Invalid(Quoted(path),
                      " is of DeepSpeed's expert parallelism, which dtensor can't merge; use its "
                      "ds_to_universal");
