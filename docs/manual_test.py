@@ -43,9 +43,13 @@ class Manual(CommandTest):
         Path("docs").mkdir()
         Path("bazel-bin").symlink_to(ROOT)
         shutil.copytree(
-            ROOT / "examples", "examples", ignore=shutil.ignore_patterns("join", "train")
+            ROOT / "examples",
+            "examples",
+            ignore=shutil.ignore_patterns("join", "train", "finetune"),
         )
         shutil.copy(ROOT / "README.md", ".")
+        shutil.copytree(ROOT / "testing/golden/causal_lms/qwen3", "Qwen3-0.6B")
+        Path("tokens.txt").write_text("1 2 3 4 5\n6 7 8\n")
         lines = [
             line for page in PAGES for text in blocks(page, "sh") for line in text.splitlines()
         ]

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "docs/snippets.inc"
+#include "dtensor/examples/causal_lm.h"
 #include "dtensor/examples/llama.h"
 #include "dtensor/testing/layouts.h"
 #include "dtensor/testing/tensors.h"
@@ -18,6 +19,8 @@ DeviceMesh MeshOf(std::string_view text) { return OrThrow(DeviceMesh::Parse(text
 DTensor Ones(World& world, DimsView shape, std::string_view layout, DType dtype = DType::kF32) {
   return OrThrow(DTensor::Full(world, shape, 1, dtype, L(layout)));
 }
+
+const std::filesystem::path kRoot = std::filesystem::current_path();
 
 class Manual : public ::testing::Test {
   void SetUp() override { std::filesystem::current_path(TempPath("")); }
@@ -122,6 +125,24 @@ TEST_F(Manual, Operators) {
     Backward(Sum(dots));
     EXPECT_EQ(ValuesOf(dots), Floats(2, 6));
     EXPECT_EQ(ValuesOf(*weights.grad()), Floats(6, 2));
+  });
+}
+
+TEST_F(Manual, LargeModels) {
+  OnceOnRanks(8, [](World& world) {
+    const std::string folder = kRoot / "testing/golden/causal_lms/qwen3_moe";
+    const DeviceMesh mesh = MeshOf("pp=2,ep=2,tp=2");
+    const DTensor tokens = Ones(world, {8, 3}, "pp=2,ep=2,tp=2:R,S(0),R", DType::kI64);
+    const nn::Values batch({tokens}, {{"targets", tokens}});
+    const int64_t targets = 24;
+    SNIPPET_LARGE_MODELS_1
+    EXPECT_GT(Item(loss), 0);
+  });
+  OnceOnRanks(4, [](World& world) {
+    const DeviceMesh mesh = MeshOf("ep=2,tp=2");
+    const DTensor x = Ones(world, {2, 3, 64}, "ep=2,tp=2:S(0),R");
+    SNIPPET_LARGE_MODELS_2
+    EXPECT_EQ(layer.experts().down().grad()->local().shape(), (Shape{4, 64, 64}));
   });
 }
 

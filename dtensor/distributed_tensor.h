@@ -24,7 +24,7 @@ struct Node;
 #pragma GCC visibility push(default)
 
 // Internal. A call that passes no gradient, though its input required one.
-enum class Gap : uint8_t { kNone, kFullTensor, kConcatUnevenRows };
+enum class Gap : uint8_t { kNone, kFullTensor, kConcatUnevenRows, kPipeline };
 // Internal. The output of the operator that made a tensor.
 struct Edge {
   bool is_empty() const { return node == nullptr && gap == Gap::kNone; }

@@ -42,7 +42,11 @@ Embedding::Embedding(World& world, int64_t vocabulary, int64_t width, Initialize
     : Module(world), weight_(AddParameter("weight", {vocabulary, width}, std::move(initializer))) {}
 
 Values Embedding::Forward(const Values& inputs) {
-  return dtensor::Embedding(inputs[0], weight_->Use());
+  const DTensor rows = dtensor::Embedding(inputs[0], weight_->Use());
+  if (!padding_id_ || !rows.requires_grad()) return rows;
+  Shape shape = inputs[0].shape();
+  shape.push_back(1);
+  return Where(Reshape(Equal(inputs[0], *padding_id_), shape), rows.Detach(), rows);
 }
 
 LayerNorm::LayerNorm(World& world, int64_t width, double epsilon, bool bias)
@@ -91,19 +95,31 @@ SelfAttention::SelfAttention(World& world, int64_t width, const SelfAttentionOpt
   keys_ = Add<Linear>("k_proj", width, key_heads * head_dim, in_units(1, head_dim));
   values_ = Add<Linear>("v_proj", width, key_heads * head_dim, in_units(1, head_dim));
   output_ = Add<Linear>("o_proj", heads * head_dim, width, in_units(group, 1));
+  if (!options.head_norm_epsilon) return;
+  query_norm_ = Add<RmsNorm>("q_norm", head_dim, *options.head_norm_epsilon);
+  key_norm_ = Add<RmsNorm>("k_norm", head_dim, *options.head_norm_epsilon);
 }
 
 Values SelfAttention::Forward(const Values& inputs) {
-  const auto rotated = [&](const DTensor& x) {
-    return options_.rotary ? Rotary(x, *options_.rotary) : x;
+  std::optional<RotaryOptions> rotary = options_.rotary;
+  AttentionOptions attention = options_.attention;
+  const auto take = [&](std::string_view name, std::optional<DTensor>& option) {
+    if (std::optional<DTensor> given = inputs.Find(name)) option = std::move(given);
   };
-  const DTensor queries = rotated(SplitHeads(queries_(inputs[0]), options_.head_dim));
-  const DTensor keys = rotated(SplitHeads(keys_(inputs[0]), options_.head_dim));
+  if (rotary) take("positions", rotary->positions);
+  take("padding_mask", attention.padding_mask);
+  take("sequence_lengths", attention.sequence_lengths);
+  const auto heads_of = [&](const Member<Linear>& layer, const Member<RmsNorm>& norm) {
+    DTensor x = SplitHeads(layer(inputs[0]), options_.head_dim);
+    if (norm) x = norm(x);
+    return rotary ? Rotary(x, *rotary) : x;
+  };
+  const DTensor queries = heads_of(queries_, query_norm_), keys = heads_of(keys_, key_norm_);
   const DTensor values = SplitHeads(values_(inputs[0]), options_.head_dim);
   // A local tensor has no heads on a rank that got none.
   const bool has_heads = queries.shape().end()[-3] > 0;
-  return output_(JoinHeads(has_heads ? Attention(queries, keys, values, options_.attention)
-                                     : queries + keys + values));
+  return output_(
+      JoinHeads(has_heads ? Attention(queries, keys, values, attention) : queries + keys + values));
 }
 
 Mlp::Mlp(World& world, int64_t width, int64_t hidden_width, const MlpOptions& options)

@@ -57,12 +57,15 @@ class Embedding : public Module {
   Embedding(World& world, int64_t vocabulary, int64_t width, Initializer initializer = Normal(1));
 
   Parameter& weight() const { return *weight_; }
+  // Looking this id up gives its row no gradient. A negative one counts from the end.
+  void SetPaddingId(int64_t id) { padding_id_ = id < 0 ? id + weight_->shape()[0] : id; }
 
  protected:
   Values Forward(const Values& inputs) override;
 
  private:
   Member<Parameter> weight_;
+  std::optional<int64_t> padding_id_;
 };
 
 // These two normalise the last dim, and multiply it by "weight".
@@ -113,10 +116,13 @@ struct SelfAttentionOptions {
   std::optional<RotaryOptions> rotary = RotaryOptions();
   AttentionOptions attention = {};
   Initializer initializer = nullptr;
+  // If set, the RmsNorms q_norm and k_norm take each head, as in Qwen 3.
+  std::optional<double> head_norm_epsilon = std::nullopt;
 };
 
 // Of [..., position, width], with the Linear layers q_proj, k_proj, v_proj and o_proj. Styles keep
-// each key head with its query heads.
+// each key head with its query heads. The named inputs "positions", "padding_mask" and
+// "sequence_lengths", if given, go to Rotary and Attention.
 class SelfAttention : public Module {
  public:
   SelfAttention(World& world, int64_t width, const SelfAttentionOptions& options);
@@ -130,6 +136,8 @@ class SelfAttention : public Module {
   Member<Linear> keys_;
   Member<Linear> values_;
   Member<Linear> output_;
+  Member<RmsNorm> query_norm_;
+  Member<RmsNorm> key_norm_;
 };
 
 struct MlpOptions {

@@ -8,8 +8,12 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "dtensor/base/name_pattern.h"
 #include "dtensor/base/text.h"
+#include "dtensor/dtensor/ops/activation_checkpoint.h"
 #include "dtensor/dtensor/ops/internal/support.h"
+#include "dtensor/nn/internal/flat_values.h"
 #include "dtensor/nn/internal/gather_order.h"
 
 namespace dtensor::nn {
@@ -34,14 +38,42 @@ const DTensor& Values::operator[](std::string_view name) const {
   return found->second;
 }
 
+std::optional<DTensor> Values::Find(std::string_view name) const {
+  const auto found = named.find(name);
+  return found != named.end() ? std::optional(found->second) : std::nullopt;
+}
+
 Values Module::Call(Values inputs) {
+  if (checkpointed_ != nullptr) return CallInCheckpoint(inputs);
+  return CallWith(std::move(inputs), [this](const Values& given) { return Forward(given); });
+}
+
+Values Module::CallInCheckpoint(const Values& inputs) {
+  const auto output_names = std::make_shared<std::vector<std::string>>();
+  const auto call = [weak = std::weak_ptr(checkpointed_), names = NamesOf(inputs),
+                     output_names](const std::vector<DTensor>& tensors) {
+    if (weak.expired())
+      ThrowInvalid("Backward needs a checkpointed module that has been destroyed");
+    Module& module = **weak.lock();
+    const Values outputs = module.CallWith(
+        Unflattened(tensors, names), [&](const Values& given) { return module.Forward(given); });
+    *output_names = NamesOf(outputs);
+    return Flattened(outputs);
+  };
+  const std::vector<DTensor> outputs = ActivationCheckpoint(call, Flattened(inputs));
+  return Unflattened(outputs, *output_names);
+}
+
+Values Module::CallWith(Values inputs, absl::FunctionRef<Values(const Values&)> forward,
+                        bool runs_output_hooks) {
   const ScopedValue inside(Cause::Current().module, name_);
   const GatherOrder::Pass pass(gather_order_);
   const absl::Cleanup clean_up = [this] {
     for (const auto& cleanup : cleanups_) cleanup();
   };
   for (const Hook& hook : input_hooks_) hook(inputs);
-  Values outputs = Forward(inputs);
+  Values outputs = forward(inputs);
+  if (!runs_output_hooks) return outputs;
   for (const Hook& hook : output_hooks_) hook(outputs);
   return outputs;
 }
@@ -63,6 +95,25 @@ std::vector<std::pair<std::string, Module*>> Module::Modules() {
   return modules;
 }
 
+std::vector<std::pair<std::string, Module*>> Module::ModulesMatching(std::string_view pattern) {
+  const auto all = Modules();
+  auto matches = all;
+  const NamePattern glob = NamePattern::GlobOfParts(std::string(pattern));
+  std::erase_if(matches, [&](const auto& module) { return !glob.Matches(module.first); });
+  if (!matches.empty()) return matches;
+  std::vector<std::string> names;
+  for (const auto& [path, module] : absl::MakeSpan(all).subspan(1, 8)) names.push_back(path);
+  ThrowInvalid("the pattern ", Quoted(pattern),
+               " matches no module; * stays within one part of a name, and ** doesn't. Modules: ",
+               absl::StrJoin(names, ", "), all.size() > 9 ? ", ..." : "");
+}
+
+void Module::CheckpointActivations(std::string_view pattern) {
+  for (const auto& [name, module] : ModulesMatching(pattern)) {
+    if (module->checkpointed_ == nullptr) module->checkpointed_ = std::make_shared<Module*>(module);
+  }
+}
+
 Module& Module::FindModule(std::string_view name) {
   for (const auto& [path, module] : Modules()) {
     if (path == name) return *module;
@@ -74,6 +125,7 @@ void Module::Replace(std::string_view name, std::shared_ptr<Module> child) {
   Module& old = FindModule(name);
   child->name_ = old.name_;
   child->is_training_ = old.is_training_;
+  if (old.checkpointed_ != nullptr) child->CheckpointActivations("");
   child->input_hooks_ = old.input_hooks_;
   child->output_hooks_ = old.output_hooks_;
   child->cleanups_ = old.cleanups_;

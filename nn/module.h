@@ -4,11 +4,13 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "dtensor/checkpoint/state_dict.h"
 #include "dtensor/nn/parameter.h"
 
@@ -26,6 +28,7 @@ struct Values {
   // These throw if there is no such tensor.
   const DTensor& operator[](int index) const;
   const DTensor& operator[](std::string_view name) const;
+  std::optional<DTensor> Find(std::string_view name) const;
 
   std::vector<DTensor> positional;
   std::map<std::string, DTensor, std::less<>> named;
@@ -63,7 +66,7 @@ class Module {
   virtual ~Module() = default;
 
   // Runs the input hooks, Forward, and the output hooks.
-  Values Call(Values inputs);
+  virtual Values Call(Values inputs);
   // The same, for its first output.
   DTensor operator()(Values inputs) { return Call(std::move(inputs))[0]; }
   void AddInputHook(Hook hook) { input_hooks_.push_back(std::move(hook)); }
@@ -100,6 +103,11 @@ class Module {
   // without initialising them first.
   void Load(const std::string& path, const LoadOptions& options = {});
 
+  // Runs each module that `pattern` names, as a ParallelPlan's does, in an ActivationCheckpoint.
+  void CheckpointActivations(std::string_view pattern);
+  // Internal. Those that a pattern names, of which there must be one.
+  std::vector<std::pair<std::string, Module*>> ModulesMatching(std::string_view pattern);
+
   // These apply to everything inside it.
   void SetDType(DType dtype);
   void SetTraining(bool is_training);
@@ -120,9 +128,13 @@ class Module {
   Member<Parameter> AddParameter(std::string name, Parameter& shared);
 
  private:
+  friend class Sequential;
   template <typename T>
   using Slots = std::list<std::pair<std::string, std::shared_ptr<T>>>;
 
+  Values CallWith(Values inputs, absl::FunctionRef<Values(const Values&)> forward,
+                  bool runs_output_hooks = true);
+  Values CallInCheckpoint(const Values& inputs);
   const std::shared_ptr<Module>& Adopt(std::string name, std::shared_ptr<Module> child);
   void CheckNewName(const std::string& name) const;
   std::shared_ptr<Parameter>& SlotOf(std::string_view name);
@@ -130,6 +142,8 @@ class Module {
   World& world_;
   std::string name_;
   bool is_training_ = true;
+  // Set if its calls are checkpointed. A graph may outlive the module.
+  std::shared_ptr<Module*> checkpointed_;
   Slots<Module> children_;
   Slots<Parameter> parameters_;
   std::vector<Hook> input_hooks_;

@@ -192,9 +192,7 @@ TEST(Parallelize, RefusesABadPlanAndChangesNothing) {
         "'inner.norm': ColwiseParallel is for a Linear or an Embedding, and this is a LayerNorm"));
     EXPECT_TRUE(refuses("tp=2", {{"*", nn::ColwiseParallel()}},
                         "'table.weight': one style places it as S(1) and another as S(0)"));
-    EXPECT_TRUE(refuses("x=1,y=2", {}, "axis 'x' is not tp, fsdp, dp or replica"));
-    // Presets replicate along cp, so it can't be the tensor axis here.
-    EXPECT_TRUE(refuses("CP=2", {}, "axis 'CP' is not tp"));
+    EXPECT_TRUE(refuses("x=1,y=2", {}, "axis 'x' is not tp, fsdp, ep, cp, pp, dp or replica"));
     EXPECT_TRUE(refuses("tp=4", {}, "the world has only 2 ranks"));
     // What exists already is spread from the first rank.
     model.FindParameter("head.bias").value().local().Fill(world.rank() + 5);

@@ -1,6 +1,7 @@
 #include "dtensor/nn/optimizers.h"
 
 #include <cmath>
+#include <numbers>
 #include <set>
 
 #include "dtensor/base/text.h"
@@ -8,14 +9,10 @@
 #include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/dtensor/ops/internal/rank_threads.h"
 #include "dtensor/dtensor/ops/internal/support.h"
+#include "dtensor/nn/internal/option_checks.h"
 
 namespace dtensor::nn {
 namespace {
-
-void ExpectInRange(std::string_view name, double value, double limit = INFINITY) {
-  if (value >= 0 && value < limit) return;
-  ThrowInvalid(name, " is ", value, "; it must be at least 0, and less than ", limit);
-}
 
 // Null on a rank outside the parameter's mesh, and before the parameter has state.
 double* LearningRateIn(const StateDict& state) {
@@ -115,7 +112,8 @@ void Optimizer::Step() {
                   {},
                   ++*entry.state.at("step").local().data<int64_t>(),
                   *LearningRateIn(entry.state),
-                  batch};
+                  batch,
+                  entry.named.parameter->value()};
     for (const std::string& name : moment_names_)
       update.moments.push_back(entry.state.at(name).local());
     if (has_master && !takes_over_changes()) math::TakeOverChanges(update.master, weight);
@@ -123,6 +121,7 @@ void Optimizer::Step() {
     weight.MarkWritten();
   }
   batch.Run();
+  FinishStep();
 }
 
 void Optimizer::ZeroGrad() {
@@ -180,6 +179,26 @@ void AdamW::Apply(const Update& update) {
                   rate / (1 - std::pow(beta1, step)), 1 / std::sqrt(1 - std::pow(beta2, step)),
                   options_.epsilon})
       .RunIn(update.batch);
+}
+
+double LearningRateSchedule::operator()(int64_t step) const {
+  ExpectInRange("peak", peak);
+  ExpectInRange("final_rate", final_rate);
+  const int64_t decaying = decay_steps.value_or(total_steps - warmup_steps);
+  const bool fits =
+      total_steps == 0 ? !decay_steps : decaying >= 0 && decaying <= total_steps - warmup_steps;
+  if (step < 0 || warmup_steps < 0 || total_steps < 0 || !fits) {
+    ThrowInvalid("a schedule of ", total_steps, " steps, with ", warmup_steps, " of warm-up",
+                 decay_steps ? absl::StrCat(" and ", decaying, " of decay") : "", ", has no step ",
+                 step);
+  }
+  if (step < warmup_steps)
+    return peak * static_cast<double>(step) / static_cast<double>(warmup_steps);
+  if (total_steps == 0 || step < total_steps - decaying) return peak;
+  if (step >= total_steps) return final_rate;
+  const double left = static_cast<double>(total_steps - step) / static_cast<double>(decaying);
+  return std::lerp(final_rate, peak,
+                   decay == Decay::kLinear ? left : (1 - std::cos(std::numbers::pi * left)) / 2);
 }
 
 }  // namespace dtensor::nn

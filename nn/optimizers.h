@@ -18,9 +18,9 @@ class Batch;
 // The arithmetic is PyTorch's. Methods throw Error.
 namespace dtensor::nn {
 
-// Each rank updates its own shards, with no communication. State is f32, in its parameter's layout.
-// A 16-bit parameter has an f32 master copy, so that small steps aren't rounded away. The master
-// takes over whatever else is written to the parameter.
+// Each rank updates its own shards, and only Muon communicates. State is f32, in its parameter's
+// layout. A 16-bit parameter has an f32 master copy, so that small steps aren't rounded away. The
+// master takes over whatever else is written to the parameter.
 class Optimizer {
  public:
   Optimizer(const Optimizer&) = delete;
@@ -52,12 +52,16 @@ class Optimizer {
     double learning_rate;
     // Internal. It runs once every parameter has been applied.
     math::Batch& batch;
+    // Internal.
+    const DTensor& parameter;
   };
 
   Optimizer(const std::vector<NamedParameter>& parameters, std::vector<std::string> moment_names,
             double learning_rate = 0);
   // Writes the master and the weight.
   virtual void Apply(const Update& update) = 0;
+  // For what Apply has put off until it has seen every parameter.
+  virtual void FinishStep() {}
   // Whether Apply itself brings the master up to date with the weight, which saves a pass.
   virtual bool takes_over_changes() const { return false; }
 
@@ -111,6 +115,24 @@ class AdamW final : public Optimizer {
   bool takes_over_changes() const override { return true; }
 
   const AdamWOptions options_;
+};
+
+// A rate for each step, for SetLearningRate. It rises from 0 through the warm-up, stays at its
+// peak, and decays, as transformers' schedules do.
+struct LearningRateSchedule {
+  enum class Decay : uint8_t { kCosine, kLinear };
+
+  // Steps count from 0. Throws Error.
+  double operator()(int64_t step) const;
+
+  double peak;
+  int64_t warmup_steps = 0;
+  // Where the decay ends. With 0, there is none.
+  int64_t total_steps = 0;
+  Decay decay = Decay::kCosine;
+  double final_rate = 0;
+  // By default, all that follow the warm-up.
+  std::optional<int64_t> decay_steps = std::nullopt;
 };
 
 struct ClipOptions {

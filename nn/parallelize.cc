@@ -2,45 +2,15 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_join.h"
-#include "dtensor/base/name_pattern.h"
 #include "dtensor/base/text.h"
 #include "dtensor/dtensor/ops/internal/support.h"
 #include "dtensor/dtensor/ops/local.h"
-#include "dtensor/mesh/internal/axis_role.h"
+#include "dtensor/nn/internal/axis_roles.h"
+#include "dtensor/nn/internal/stages.h"
 #include "dtensor/redistribute/internal/redistribution.h"
 
 namespace dtensor::nn {
 namespace {
-
-struct AxisRoles {
-  AxisRoles(const DeviceMesh& mesh, const ParallelOptions& options) {
-    if (!options.tensor_axis.empty()) tensor = OrThrow(mesh.FindAxis(options.tensor_axis));
-    for (const std::string& name : options.fully_sharded_axes)
-      fully_sharded.push_back(OrThrow(mesh.FindAxis(name)));
-    if (tensor && std::ranges::count(fully_sharded, *tensor) > 0) {
-      ThrowInvalid("axis ", Quoted(options.tensor_axis),
-                   " can't be the tensor axis and fully sharded too");
-    }
-    if (tensor || !fully_sharded.empty()) return;
-    for (int axis = 0; axis < mesh.ndim(); ++axis) {
-      const std::optional<AxisRole> role = RoleOfAxis(mesh.names()[axis]);
-      if (role == AxisRole::kData) continue;
-      if (role == AxisRole::kFullySharded) {
-        fully_sharded.push_back(axis);
-      } else if (role == AxisRole::kTensor || (!role && mesh.ndim() == 1)) {
-        tensor = axis;
-      } else {
-        ThrowInvalid("axis ", Quoted(mesh.names()[axis]),
-                     " is not tp, fsdp, dp or replica; rename it, or say what the axes do "
-                     "in ParallelOptions");
-      }
-    }
-  }
-
-  std::optional<int> tensor;
-  std::vector<int> fully_sharded;
-};
 
 std::string NameOf(std::string_view path) {
   return path.empty() ? "the module itself" : Quoted(path);
@@ -48,63 +18,99 @@ std::string NameOf(std::string_view path) {
 
 using Effects = std::vector<std::pair<Module*, StyleEffects>>;
 
-Effects EffectsOf(Module& root, const ParallelPlan& plan, const TensorAxis& axis) {
-  const auto modules = root.Modules();
+Effects EffectsOf(Module& root, const ParallelPlan& plan, const AxisRoles& roles,
+                  const Stages& stages) {
   Effects effects;
   for (const auto& [pattern, style] : plan) {
-    const size_t before = effects.size();
-    const NamePattern glob = NamePattern::GlobOfParts(pattern);
-    for (const auto& [path, module] : modules) {
-      if (!glob.Matches(path)) continue;
+    for (const auto& [path, module] : root.ModulesMatching(pattern)) {
       try {
-        effects.emplace_back(module, style(*module, axis));
+        effects.emplace_back(module, style(*module, roles.On(stages.MeshOf(*module))));
       } catch (const Error& error) {
         throw Error(WithContext(error.status(), NameOf(path)));
       }
     }
-    if (effects.size() > before) continue;
-    std::vector<std::string> names;
-    for (const auto& [path, module] : absl::MakeSpan(modules).subspan(1, 8)) names.push_back(path);
-    ThrowInvalid("the pattern ", Quoted(pattern),
-                 " matches no module; * stays within one part of a name, and ** doesn't. Modules: ",
-                 absl::StrJoin(names, ", "), modules.size() > 9 ? ", ..." : "");
   }
   return effects;
 }
 
-Placement PlacementOf(const Parameter& parameter,
-                      const std::multimap<const Parameter*, Placement>& asked) {
-  const auto [first, end] = asked.equal_range(&parameter);
-  for (auto other = first; other != end; ++other) {
-    if (other->second == first->second) continue;
-    ThrowInvalid("one style places it as ", ToString(first->second), " and another as ",
-                 ToString(other->second));
+using Asked = std::multimap<const Parameter*, std::pair<int, Placement>>;
+
+Asked PlacementsAskedFor(const Effects& effects, const DeviceMesh& mesh, const AxisRoles& roles) {
+  // With no tensor axis, styles must still agree.
+  const int tensor = roles.tensor.value_or(mesh.ndim());
+  Asked asked;
+  bool has_experts = false;
+  for (const auto& [styled, effect] : effects) {
+    for (const auto& [parameter, placement] : effect.placements)
+      asked.insert({parameter, {tensor, placement}});
+    for (const auto& [parameter, axis, placement] : effect.placements_by_axis) {
+      if (axis < 0 || axis >= mesh.ndim() || axis == roles.pipeline ||
+          std::ranges::count(roles.fully_sharded, axis) > 0)
+        ThrowInvalid("a style can't place a parameter on axis ", axis, " of ", mesh.ToString());
+      asked.insert({parameter, {axis, placement}});
+      has_experts |= axis == roles.expert;
+    }
   }
-  return first == end ? Replicate{} : first->second;
+  if (roles.expert && mesh.shape()[*roles.expert] > 1 && !has_experts) {
+    ThrowInvalid("axis ", Quoted(mesh.names()[*roles.expert]),
+                 " has no experts to cut; add ExpertParallel to the plan, or call it dp");
+  }
+  return asked;
+}
+
+std::vector<Placement> PlacementsOf(const Parameter& parameter, const Asked& asked, int axes) {
+  std::map<int, Placement> chosen;
+  for (auto [entry, end] = asked.equal_range(&parameter); entry != end; ++entry) {
+    const Placement& first = chosen.insert(entry->second).first->second;
+    if (first == entry->second.second) continue;
+    ThrowInvalid("one style places it as ", ToString(first), " and another as ",
+                 ToString(entry->second.second));
+  }
+  std::vector<Placement> placements;
+  placements.reserve(axes);
+  for (int axis = 0; axis < axes; ++axis)
+    placements.push_back(chosen.try_emplace(axis, Replicate{}).first->second);
+  return placements;
 }
 
 // As it is stored, and as it is used.
-std::pair<Layout, Layout> LayoutsOf(const Parameter& parameter, const Placement& placement,
+std::pair<Layout, Layout> LayoutsOf(const Parameter& parameter,
+                                    const std::vector<Placement>& placements,
                                     const DeviceMesh& mesh, const AxisRoles& roles) {
-  std::vector<Placement> placements(mesh.ndim(), Replicate{});
-  if (roles.tensor) placements[*roles.tensor] = placement;
   const Layout used = OrThrow(Layout::Create(mesh, placements));
   OrThrow(BoundLayout::Create(used, parameter.shape()).status());
   if (roles.fully_sharded.empty() || parameter.shape().empty()) return {used, used};
   MeshSpec stored = *used.mesh_spec();
   for (const int axis : roles.fully_sharded) stored.placements[axis] = Shard{0};
-  if (const auto* shard = std::get_if<Shard>(&placement);
-      shard != nullptr && OrThrow(ResolveDim(shard->dim, parameter.shape())) == 0) {
-    std::ranges::stable_partition(stored.order, [&](int axis) { return axis == roles.tensor; });
-  }
+  std::ranges::stable_partition(stored.order, [&](int axis) {
+    const auto* shard = std::get_if<Shard>(&placements[axis]);
+    return shard != nullptr && OrThrow(ResolveDim(shard->dim, parameter.shape())) == 0;
+  });
   return {OrThrow(Layout::Create(std::move(stored))), used};
+}
+
+Module::Hook CuttingTheSequence(const DeviceMesh& mesh, int axis, int dim) {
+  return [=](Values& inputs) {
+    const OperationScope scope("context parallel");
+    const MeshSpec* spec = inputs[0].layout().mesh_spec();
+    if (spec == nullptr || spec->mesh != mesh) {
+      ops::Fail("the input is on ", inputs[0].layout().ToString(), "; give it a layout on ",
+                mesh.ToString(), ", such as BatchLayout");
+    }
+    MeshSpec cut = *spec;
+    cut.placements[axis] = Shard{ops::DimOf(inputs[0], dim), SplitRule::kZigzag};
+    inputs.positional[0] =
+        OrThrow(InOperation(inputs[0].Redistribute(OrThrow(Layout::Create(std::move(cut))))));
+  };
 }
 
 }  // namespace
 
 std::vector<Placement> TensorAxis::OfBatch(const DTensor& x) const {
-  return std::vector<Placement>(mesh_.ndim(),
-                                x.shape().empty() ? Placement(Replicate{}) : Shard{0});
+  std::vector<Placement> placements(mesh_.ndim(),
+                                    x.shape().empty() ? Placement(Replicate{}) : Shard{0});
+  if (context_axis_) placements[*context_axis_] = Replicate{};
+  return placements;
 }
 
 DTensor TensorAxis::Wrap(const DTensor& x, const Placement& placement,
@@ -141,6 +147,12 @@ Layout TensorAxis::LayoutFor(const DTensor& x, Placement placement) const {
   if (auto* shard = std::get_if<Shard>(&placement)) shard->dim = ops::DimOf(x, shard->dim);
   if (!axis_ || start.mesh_spec()->placements[*axis_] == placement) return start;
   MeshSpec spec = *start.mesh_spec();
+  // A sequence is cut among the context axis first, so that this move stays within each part.
+  const Shard* shard = std::get_if<Shard>(&placement);
+  const Shard* part =
+      context_axis_ ? std::get_if<Shard>(&spec.placements[*context_axis_]) : nullptr;
+  if (shard != nullptr && part != nullptr && shard->dim == part->dim)
+    std::ranges::stable_partition(spec.order, [&](int axis) { return axis != axis_; });
   spec.placements[*axis_] = std::move(placement);
   return OrThrow(Layout::Create(std::move(spec)));
 }
@@ -154,10 +166,10 @@ void Parallelize(Module& module, const DeviceMesh& mesh, const ParallelPlan& pla
                  const ParallelOptions& options) try {
   OrThrow(CheckRanksInWorld(BatchLayout(mesh, options), module.world()));
   const AxisRoles roles(mesh, options);
-  Effects effects = EffectsOf(module, plan, TensorAxis(mesh, roles.tensor));
-  std::multimap<const Parameter*, Placement> asked;
-  for (const auto& [styled, effect] : effects)
-    asked.insert(effect.placements.begin(), effect.placements.end());
+  const auto stages =
+      std::make_shared<const Stages>(module, mesh, roles.pipeline, options.stage_starts);
+  Effects effects = EffectsOf(module, plan, roles, *stages);
+  const Asked asked = PlacementsAskedFor(effects, mesh, roles);
 
   const std::vector<NamedParameter> parameters = module.Parameters();
   std::vector<std::pair<Layout, Layout>> layouts;
@@ -165,17 +177,26 @@ void Parallelize(Module& module, const DeviceMesh& mesh, const ParallelPlan& pla
     try {
       if (parameter->layout())
         ThrowInvalid("it has a layout already; give one call the whole mesh and plan");
-      layouts.push_back(LayoutsOf(*parameter, PlacementOf(*parameter, asked), mesh, roles));
+      layouts.push_back(LayoutsOf(*parameter, PlacementsOf(*parameter, asked, mesh.ndim()),
+                                  stages->MeshOf(*parameter), roles));
     } catch (const Error& error) {
       throw Error(WithContext(error.status(), Quoted(name)));
     }
   }
   Parameter::PrepareForMesh(parameters, mesh);
   for (size_t i = 0; i < parameters.size(); ++i) {
-    parameters[i].parameter->SetLayout(layouts[i].first, layouts[i].second,
-                                       options.reshard_after_forward);
+    Parameter& parameter = *parameters[i].parameter;
+    const auto& [stored, used] = layouts[i];
+    parameter.SetLayout(stored, used, options.reshard_after_forward);
+    if (stages->SharesWithOthers(parameter))
+      parameter.SetStageLayout(OnMesh(stored, stages->own_mesh()),
+                               OnMesh(used, stages->own_mesh()));
   }
   module.GatherAhead();
+  if (stages->count() > 1) static_cast<Sequential&>(module).SetStages(stages);
+  if (roles.context && mesh.shape()[*roles.context] > 1)
+    module.AddInputHook(
+        CuttingTheSequence(stages->own_mesh(), *roles.context, options.sequence_dim));
   for (auto& [styled, effect] : effects) {
     if (effect.on_inputs) styled->AddInputHook(std::move(effect.on_inputs));
     if (effect.on_outputs) styled->AddOutputHook(std::move(effect.on_outputs));
@@ -186,8 +207,10 @@ void Parallelize(Module& module, const DeviceMesh& mesh, const ParallelPlan& pla
 
 Layout BatchLayout(const DeviceMesh& mesh, const ParallelOptions& options) {
   std::vector<Placement> placements(mesh.ndim(), Shard{0});
-  if (const std::optional<int> axis = AxisRoles(mesh, options).tensor)
-    placements[*axis] = Replicate{};
+  const AxisRoles roles(mesh, options);
+  for (const std::optional<int> axis : {roles.tensor, roles.context, roles.pipeline}) {
+    if (axis) placements[*axis] = Replicate{};
+  }
   return OrThrow(Layout::Create(mesh, placements));
 }
 

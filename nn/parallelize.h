@@ -16,10 +16,18 @@ namespace dtensor::nn {
 // on them, and a local one is taken to be cut along dim 0. With no such axis, a style cuts nothing.
 class TensorAxis {
  public:
-  TensorAxis(DeviceMesh mesh, std::optional<int> axis) : mesh_(std::move(mesh)), axis_(axis) {}
+  TensorAxis(DeviceMesh mesh, std::optional<int> axis,
+             std::optional<int> expert_axis = std::nullopt,
+             std::optional<int> context_axis = std::nullopt)
+      : mesh_(std::move(mesh)),
+        axis_(axis),
+        expert_axis_(expert_axis),
+        context_axis_(context_axis) {}
 
+  // In a pipeline, that of the module's stage.
   const DeviceMesh& mesh() const { return mesh_; }
   std::optional<int> axis() const { return axis_; }
+  std::optional<int> expert_axis() const { return expert_axis_; }
   int64_t size() const { return axis_ ? mesh_.shape()[*axis_] : 1; }
 
   // Gives a local tensor `placement`, and returns any other as it is. The ranks exchange their
@@ -37,6 +45,15 @@ class TensorAxis {
 
   DeviceMesh mesh_;
   std::optional<int> axis_;
+  std::optional<int> expert_axis_;
+  std::optional<int> context_axis_;
+};
+
+struct AxisPlacement {
+  Parameter* parameter;
+  // Any but the fully sharded ones and the pipeline's.
+  int axis;
+  Placement placement;
 };
 
 // What a style asks for. Nothing changes until every style of the plan has succeeded.
@@ -45,6 +62,8 @@ struct StyleEffects {
   std::vector<std::pair<Parameter*, Placement>> placements;
   Module::Hook on_inputs;
   Module::Hook on_outputs;
+  // For a style that addresses several axes.
+  std::vector<AxisPlacement> placements_by_axis = {};
 };
 
 // styles.h has the usual ones. A style throws Error if it doesn't suit the module.
@@ -54,9 +73,10 @@ using Style = std::function<StyleEffects(Module& module, const TensorAxis& axis)
 // one part, ** matches any number of parts, and "" is the module itself.
 using ParallelPlan = std::vector<std::pair<std::string, Style>>;
 
-// By default the names of the mesh's axes decide: "tp", or the only axis if its name has no
-// AxisRole, is the tensor axis; "fsdp" is fully sharded; "dp" and "replica" replicate; and others
-// are refused. If either option is given, the axes that neither names replicate.
+// By default the names of the mesh's axes decide: "tp", or the only axis if it has none of these
+// names, is the tensor axis; "fsdp" is fully sharded; "ep", "cp" and "pp" are the last three below;
+// "dp" and "replica" replicate; and others are refused. If any axis is named here, those that
+// aren't replicate.
 struct ParallelOptions {
   std::string tensor_axis = {};
   // They cut dim 0 of what the tensor axis leaves. A parameter is gathered when it is used, and its
@@ -64,6 +84,15 @@ struct ParallelOptions {
   std::vector<std::string> fully_sharded_axes = {};
   // Frees a gathered parameter after the forward pass, and gathers it again for Backward.
   bool reshard_after_forward = true;
+  // ExpertParallel cuts the experts over it. For all else it is data parallel.
+  std::string expert_axis = {};
+  // It cuts `sequence_dim` of the module's first input, in a zigzag.
+  std::string context_axis = {};
+  int sequence_dim = 1;
+  // It gives each stage a run of a Sequential's layers. Those whose names end in a number are
+  // shared evenly, unless `stage_starts` names the first layer of each stage after the first.
+  std::string pipeline_axis = {};
+  std::vector<std::string> stage_starts = {};
 };
 
 // Collective. Gives every parameter of `module` its layout on `mesh`, with the values that the
@@ -72,7 +101,7 @@ struct ParallelOptions {
 void Parallelize(Module& module, const DeviceMesh& mesh, const ParallelPlan& plan,
                  const ParallelOptions& options = {});
 
-// Dim 0 cut over the data-parallel axes, and replicated over the tensor axis.
+// Dim 0 cut over the data-parallel axes, and replicated over the tensor, context and pipeline axes.
 Layout BatchLayout(const DeviceMesh& mesh, const ParallelOptions& options = {});
 
 }  // namespace dtensor::nn

@@ -7,6 +7,7 @@
 #include "dtensor/base/text.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/dtensor/internal/graph.h"
+#include "dtensor/dtensor/ops/internal/held_gradients.h"
 #include "dtensor/dtensor/ops/internal/replicas.h"
 #include "dtensor/dtensor/ops/internal/support.h"
 #include "dtensor/nn/internal/gather_order.h"
@@ -65,13 +66,23 @@ DTensor Parameter::Allocate() const {
   return DTensor::Local(world_, Tensor::Empty(shape_, dtype_, world_.allocator()));
 }
 
+DTensor Parameter::AsLeaf(const DTensor& tensor) const {
+  if (!is_trainable_) return tensor.Detach();
+  DTensor leaf = tensor.Detach().RequireGrad();
+  autograd::Access::EdgeOf(leaf).node->name = label_;
+  return leaf;
+}
+
 void Parameter::Adopt(const DTensor& tensor) {
-  value_ = is_trainable_ ? tensor.Detach().RequireGrad() : tensor.Detach();
-  if (is_trainable_) autograd::Access::EdgeOf(*value_).node->name = label_;
+  value_ = AsLeaf(tensor);
+  on_stage_.reset();
+  kept_whole_.reset();
 }
 
 const DTensor& Parameter::value() {
   if (!value_) {
+    // It happens once, so it is no part of an activation checkpoint.
+    const ScopedValue<autograd::Tape*> no_tape(autograd::Tape::Current(), nullptr);
     const DTensor tensor = Allocate();
     RandomStream stream = stream_;
     initializer_(tensor, stream);
@@ -80,28 +91,56 @@ const DTensor& Parameter::value() {
   return *value_;
 }
 
-DTensor Parameter::UseAs(const SharedStandIn& stand_in) {
-  const auto stored = [&] { return stand_in != nullptr ? (*stand_in)(value()) : value(); };
-  if (!used_layout_) return stored();
-  const Layout to = *used_layout_;
+const DTensor& Parameter::OnStage() {
+  const DTensor& whole = value();
+  if (!stage_layout_) return whole;
+  if (!on_stage_)
+    on_stage_ = AsLeaf(OrThrow(DTensor::FromLocal(world_, whole.local(), *stage_layout_, shape_)));
+  return *on_stage_;
+}
+
+struct Parameter::KeptWhole {
+  DTensor whole;
+  uint32_t version;
+};
+
+// The shards, and what they make.
+std::pair<DTensor, DTensor> Parameter::Gather(const SharedStandIn& stand_in) {
   const OperationScope scope("gathering a parameter");
+  const uint32_t version = OnStage().local().storage().version();
+  const std::shared_ptr<const KeptWhole> kept = stand_in == nullptr ? kept_whole_.lock() : nullptr;
+  if (kept != nullptr && kept->version == version) return {OnStage().Detach(), kept->whole};
   std::optional<GatherOrder::Gathered> gathered;
   if (gather_order_ != nullptr) gathered = gather_order_->Take(*this, stand_in);
   if (!gathered) {
-    const DTensor shards = stored().Detach();
+    const DTensor shards = (stand_in != nullptr ? (*stand_in)(OnStage()) : OnStage()).Detach();
     const ScopedValue subject(Cause::Current().subject, label_);
-    gathered = {shards, OrThrow(shards.Redistribute(to))};
+    gathered = {shards, OrThrow(shards.Redistribute(used_layout_.value()))};
   }
+  auto* accumulation = autograd::HeldGradients::Current();
+  if (accumulation != nullptr && !regathers_ && stand_in == nullptr) {
+    const auto whole = std::make_shared<const KeptWhole>(gathered->whole, version);
+    kept_whole_ = whole;
+    accumulation->Keep(whole);
+  }
+  return {std::move(gathered->shards), std::move(gathered->whole)};
+}
+
+DTensor Parameter::UseAs(const SharedStandIn& stand_in) {
+  autograd::Tape* tape = autograd::Tape::Current();
+  if (tape != nullptr) tape->AddRead(OnStage());
+  if (!used_layout_) return stand_in != nullptr ? (*stand_in)(OnStage()) : OnStage();
+  auto [shards, whole] = Gather(stand_in);
   // Only now is it known whether gradients are being recorded.
-  autograd::ShareGradient(value(), gathered->whole);
-  if (regathers_)
-    autograd::Access::ShardsOf(gathered->whole) =
-        std::make_shared<const DTensor>(std::move(gathered->shards));
-  return std::move(gathered->whole);
+  autograd::ShareGradient(OnStage(), whole);
+  if (regathers_ && (tape == nullptr || !tape->is_recomputing()))
+    autograd::Access::ShardsOf(whole) = std::make_shared<const DTensor>(std::move(shards));
+  return std::move(whole);
 }
 
 void Parameter::ZeroGrad() {
   if (value_ && is_trainable_) value_->SetGrad(std::nullopt);
+  if (on_stage_ && is_trainable_) on_stage_->SetGrad(std::nullopt);
 }
 
 void Parameter::SetDType(DType dtype) {
@@ -134,6 +173,12 @@ void Parameter::SetLayout(const Layout& stored, const std::optional<Layout>& use
   used_layout_ = used == stored ? std::nullopt : used;
   regathers_ = regathers;
   gather_order_ = nullptr;
+  stage_layout_.reset();
+}
+
+void Parameter::SetStageLayout(const Layout& stored, const Layout& used) {
+  stage_layout_ = stored;
+  used_layout_ = used == stored ? std::nullopt : std::optional(used);
 }
 
 void Parameter::PrepareForMesh(const std::vector<NamedParameter>& parameters,

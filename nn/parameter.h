@@ -43,6 +43,9 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 
   // As it is stored.
   const DTensor& value();
+  // Internal. The same on this rank's pipeline stage. If several stages share the parameter, it is
+  // a leaf of its own, so that each can run alone.
+  const DTensor& OnStage();
   // As a module computes with it. Collective for a fully sharded one, which is gathered.
   DTensor Use() { return UseAs(nullptr); }
   // Internal. The same for a tensor that stands in for value(), such as its cast, and has its
@@ -62,6 +65,8 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // gathered again by Backward.
   void SetLayout(const Layout& stored, const std::optional<Layout>& used = std::nullopt,
                  bool regathers = true);
+  // Internal. For one that several stages share: its layouts on this rank's, as in SetLayout.
+  void SetStageLayout(const Layout& stored, const Layout& used);
   // Internal. Collective, for the mesh's ranks, before these get layouts on it. They take their
   // names for errors, and those that don't exist yet take the random streams of its first rank.
   static void PrepareForMesh(const std::vector<NamedParameter>& parameters, const DeviceMesh& mesh);
@@ -79,7 +84,12 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   friend class GatherOrder;
   friend class Module;
 
+  // A gathered value that serves all the passes of AccumulateGradients.
+  struct KeptWhole;
+
   DTensor Allocate() const;
+  DTensor AsLeaf(const DTensor& tensor) const;
+  std::pair<DTensor, DTensor> Gather(const SharedStandIn& stand_in);
   void Adopt(const DTensor& tensor);
 
   World& world_;
@@ -95,6 +105,9 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   std::optional<Layout> used_layout_;
   bool regathers_ = true;
   std::optional<DTensor> value_;
+  std::optional<Layout> stage_layout_;
+  std::optional<DTensor> on_stage_;
+  std::weak_ptr<const KeptWhole> kept_whole_;
   std::shared_ptr<GatherOrder> gather_order_;
 };
 

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "absl/strings/match.h"
+#include "dtensor/base/internal/s3/objects.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/placement/internal/layout_json.h"
@@ -63,7 +64,7 @@ absl::StatusOr<LayoutRules> LayoutRules::Parse(std::string_view text) {
 }
 
 absl::StatusOr<LayoutRules> LayoutRules::Load(const std::string& text_or_path) {
-  const bool exists = access(text_or_path.c_str(), F_OK) == 0;
+  const bool exists = s3::IsUrl(text_or_path) || access(text_or_path.c_str(), F_OK) == 0;
   const bool looks_like_path =
       !LooksLikeJson(text_or_path) &&
       (absl::EndsWithIgnoreCase(text_or_path, ".json") || absl::StrContains(text_or_path, '/'));

@@ -156,7 +156,7 @@ TEST(Layout, RefusesBadTextWithTheCauseAndTheFix) {
            {OneShard(2, R"("unit": [1, 2])"), "one per section"},
            {OneShard(2, R"("unit": 1.5)"), "whole number"},
            {OneShard(2, R"("unit": 18446744073709551615)"), "overflows"},
-           {OneShard(2, R"("split": "odd")"), "use chunk, even or nonempty"},
+           {OneShard(2, R"("split": "odd")"), "use chunk, even, nonempty or zigzag"},
            {R"({"chunk": {"dim": 0, "ranks": []}})", "empty"},
            {R"({"chunk": {"ranks": [0]}})", "chunk.dim: this key is missing"},
            {R"({"mesh": "a=2", "flat": {"ranks": [0]}})", "keep only one"},

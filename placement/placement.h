@@ -18,6 +18,9 @@ enum class SplitRule : uint8_t {
   kChunk,     // Ceil-sized chunks, as PyTorch. 9 over 4: 3,3,3,0.
   kEven,      // Sizes differ by at most one, larger first. 10 over 4: 3,3,2,2.
   kNonEmpty,  // As kChunk unless the last would be empty; then floor-sized. 9 over 4: 2,2,2,3.
+  // Twice as many even parts as ranks. Each rank takes one from the front and its mirror image,
+  // which balances causal attention. 8 over 2: 0:2 with 6:8, and 2:6.
+  kZigzag,
 };
 
 // The ranks along a mesh axis each hold a part of tensor dim `dim`, which may count from the end.

@@ -1,4 +1,4 @@
-"""Checks the checkpoint commands and the GPT-2 example against PyTorch and transformers.
+"""Checks the checkpoint commands and the examples against PyTorch and transformers.
 
 Run it with ./dev conformance. It downloads two small models, about 800 MB.
 """
@@ -23,6 +23,7 @@ from testing.checkpoint_files import GOLDEN, CommandTest
 
 MODELS = {"gpt2": "openai-community/gpt2", "llama": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 GPT2 = str(Path("bazel-bin/examples/gpt2").absolute())
+FINETUNE = str(Path("bazel-bin/examples/finetune").absolute())
 TUTORIAL = Path("docs/tutorial_checkpoints.md").absolute()
 TOKENS = torch.tensor([[5, 17, 3, 42, 8, 61, 29]])
 torch.set_grad_enabled(False)
@@ -54,7 +55,7 @@ def load_ranks(folder, prefix):
 
 def load_model(folder):
     model, info = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        folder, dtype=torch.float32, output_loading_info=True, experts_implementation="eager"
     )
     assert not info["missing_keys"], info
     return model.eval()
@@ -213,6 +214,36 @@ class ConformanceTest(CommandTest):
             error = (load_file("out.safetensors")["logits"] - expected).abs().max().item()
             print(f"tp={ranks}: logits within {error:.1e}", file=sys.stderr)
             self.assertLess(error, 1e-3)
+
+    def check_fine_tuning(self, folder, lines, meshes):
+        """The example's logits beside those of transformers, for the folder and for its export."""
+        Path("tokens.txt").write_text("\n".join(map(str, lines)))
+        sizes = ["--batch", str(len(lines)), "--length", str(max(map(len, lines)))]
+        for number, (ranks, mesh) in enumerate(meshes):
+            source = f"tuned{number}" if number % 2 else folder
+            words = ["--steps", "2", "--microbatches", "2", "--export", source]
+            words = [*(words if number % 2 else ["--steps", "0"]), "--mesh", mesh, *sizes]
+            command = [FINETUNE, str(folder), "tokens.txt", *words, "--logits", "out.safetensors"]
+            ran = jobs.run([*jobs.launch(ranks), *command])
+            self.assertEqual(ran.returncode, 0, ran.stderr)
+            model = load_model(source)
+            error = max(
+                (logits[: len(ids) - 1] - model(torch.tensor([ids[:-1]])).logits[0]).abs().max()
+                for ids, logits in zip(lines, load_file("out.safetensors")["logits"], strict=True)
+            )
+            print(f"{mesh}: logits within {error:.1e}", file=sys.stderr)
+            self.assertLess(error, 1e-3)
+
+    def test_fine_tuning_smollm2_has_the_logits_of_transformers(self):
+        folder = download("llama")
+        texts = ["A device mesh and placements say who holds what.", "Fewest bytes", "One, two, 3"]
+        lines = AutoTokenizer.from_pretrained(folder)(texts).input_ids
+        self.check_fine_tuning(folder, lines, [(1, "tp=1"), (4, "pp=2,cp=2"), (6, "fsdp=2,tp=3")])
+
+    def test_fine_tuning_experts_has_the_logits_of_transformers(self):
+        lines = [[5, 17, 3, 2, 8, 1, 9], [4, 4, 0], [18, 7, 11, 6]]
+        meshes = [(1, "tp=1"), (8, "pp=2,ep=2,tp=2")]
+        self.check_fine_tuning(GOLDEN / "causal_lms/qwen3_moe", lines, meshes)
 
     def test_a_gpt2_block_from_rank_files(self):
         states = load_model(download("gpt2"))(TOKENS, output_hidden_states=True).hidden_states

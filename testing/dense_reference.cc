@@ -42,6 +42,14 @@ Indices CutIndices(const Indices& held, const Shard& shard, int64_t ranks, int64
       units.back().push_back(*next++);
     }
     const int64_t count = std::ssize(units);
+    if (shard.split == SplitRule::kZigzag) {
+      const Indices counts = Deal(count, 2 * ranks, SplitRule::kEven);
+      for (int64_t part = 0, first = 0; part < 2 * ranks; first += counts[part++]) {
+        for (int64_t i = 0; std::min(part, 2 * ranks - 1 - part) == index && i < counts[part]; ++i)
+          kept.insert(kept.end(), units[first + i].begin(), units[first + i].end());
+      }
+      continue;
+    }
     const bool repeats = !shard.repeat.empty() && shard.repeat[section % shard.repeat.size()] &&
                          count > 0 && count < ranks && ranks % count == 0;
     const Indices counts = shard.sizes.empty() ? Deal(count, ranks, shard.split) : shard.sizes;

@@ -130,13 +130,13 @@ Shard Generator::RandomShard(int dim, int64_t length, int64_t ranks) {
   Shard shard{dim};
   if (OneIn(2)) return shard;
   if (OneIn(5)) return {.dim = dim, .sizes = RandomSizes(length, ranks)};
-  shard.split = static_cast<SplitRule>(Below(3));
+  shard.split = static_cast<SplitRule>(Below(4));
   if (OneIn(2)) shard.sections = RandomSizes(length, 1 + Below(3));
   const auto count = [&] {
     return OneIn(2) ? size_t{1} : std::max<size_t>(shard.sections.size(), 1);
   };
   if (OneIn(2)) shard.unit.resize(count());
-  if (OneIn(2)) shard.repeat.resize(count());
+  if (shard.split != SplitRule::kZigzag && OneIn(2)) shard.repeat.resize(count());
   for (int64_t& unit : shard.unit) unit = 1 + Below(4);
   for (auto&& repeat : shard.repeat) repeat = !OneIn(4);
   return shard;

@@ -40,6 +40,8 @@ DTensor DTensor::RequireGrad() const {
 
 std::optional<DTensor> DTensor::grad() const {
   if (!requires_grad()) return std::nullopt;
+  if (edge_.node->is_held_back)
+    ThrowInvalid("this gradient is not whole until AccumulateGradients has returned");
   edge_.node->is_gradient_exposed = true;
   return edge_.node->gradient;
 }
@@ -47,6 +49,8 @@ std::optional<DTensor> DTensor::grad() const {
 void DTensor::SetGrad(const std::optional<DTensor>& gradient) const {
   if (!requires_grad() || !edge_.node->is_leaf())
     ThrowInvalid("only a tensor made by RequireGrad keeps a gradient");
+  if (edge_.node->is_held_back)
+    ThrowInvalid("this gradient is still being summed; clear it outside AccumulateGradients");
   const autograd::Node::Slot& slot = edge_.node->outputs[0];
   if (gradient && (gradient->bound_ != slot.layout || gradient->dtype() != slot.dtype)) {
     ThrowInvalid("the gradient must be ", TypeToString(slot.dtype, shape()), " on ",
@@ -76,7 +80,12 @@ Node::~Node() {
   }
 }
 
-bool IsRecording() { return is_recording; }
+Tape*& Tape::Current() {
+  static thread_local Tape* tape = nullptr;
+  return tape;
+}
+
+bool& IsRecording() { return is_recording; }
 
 bool IsRecorded(absl::Span<const DTensor> inputs) {
   return std::ranges::any_of(inputs, &DTensor::requires_grad) && is_recording;
@@ -104,7 +113,12 @@ Node* Record(absl::Span<const DTensor> inputs, absl::Span<DTensor> outputs,
     Edge& edge = Access::EdgeOf(outputs[i]);
     if (IsFloating(outputs[i].dtype())) edge = {node, i, edge.gap};
   }
-  return node.use_count() > 1 ? node.get() : nullptr;
+  if (node.use_count() == 1) return nullptr;
+  if (Tape* tape = Tape::Current()) {
+    tape->AddNode(node);
+    for (const DTensor& input : inputs) tape->AddRead(input);
+  }
+  return node.get();
 }
 
 void PassOnGaps(absl::Span<const DTensor> inputs, absl::Span<DTensor> outputs) {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
 #include "dtensor/dtensor/internal/float8_scale.h"
 
 // The record that Backward walks. A gradient is a DTensor of its tensor's global shape and true
@@ -89,10 +90,30 @@ struct Node {
   bool is_gradient_exposed = false;
   // Whether SumSharedGradients has summed the total over ranks.
   bool is_summed_by_hand = false;
+  // Whether AccumulateGradients holds a part of the total back, and whether it may.
+  bool is_held_back = false;
+  bool may_be_held_back = true;
+};
+
+// Hears of what this thread records and draws, for activation checkpointing.
+class Tape {
+ public:
+  // Null if there is none.
+  static Tape*& Current();
+
+  virtual void AddNode(const std::shared_ptr<Node>& node) = 0;
+  virtual void AddRead(const DTensor& tensor) = 0;
+  // The key of a random draw: `draw()`, or the one that this draw had the first time.
+  virtual uint64_t Key(absl::FunctionRef<uint64_t()> draw) = 0;
+  // Whether Backward is about to use what is being recorded.
+  virtual bool is_recomputing() const = 0;
+
+ protected:
+  ~Tape() = default;
 };
 
 // Whether this thread is outside every NoGradScope.
-bool IsRecording();
+bool& IsRecording();
 // Whether an operator on `inputs` must be recorded.
 bool IsRecorded(absl::Span<const DTensor> inputs);
 

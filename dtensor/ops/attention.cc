@@ -1,183 +1,199 @@
+#include "dtensor/tensor/internal/math/attention.h"
+
 #include <algorithm>
 #include <cmath>
 
+#include "dtensor/dtensor/ops/internal/key_ring.h"
+#include "dtensor/dtensor/ops/internal/sharding.h"
 #include "dtensor/dtensor/ops/internal/support.h"
-#include "dtensor/tensor/internal/math/threads.h"
 
 namespace dtensor {
 namespace ops {
 namespace {
 
-// Takes the queries a block at a time, so memory is linear in the length, and the keys that no
-// query of a block sees are skipped. The heads of a group are rows of one matrix. Backward computes
-// the weights again.
+struct AttentionSettings {
+  bool is_causal;
+  double scale;
+  int64_t window;
+  // Their numbers among the inputs, or 0.
+  int padding_mask = 0;
+  int sequence_lengths = 0;
+};
+
+// Every mask but the padding comes down to one run of keys for each query.
 class LocalAttention {
  public:
-  LocalAttention(const LocalCall& call, bool is_causal, double scale)
-      : allocator_(call.world().allocator()),
-        is_causal_(is_causal),
-        scale_(scale),
-        first_position_(call.global_shape(1).end()[-2] - call.global_shape(0).end()[-2] +
-                        call.Offset(0, -2)),
-        batch_(NumElements(DimsView(call.input_shape(0)).first(call.input_shape(0).size() - 3))),
-        key_heads_(call.input(1).size(-3)),
-        group_(call.global_shape(0).end()[-3] / call.global_shape(1).end()[-3]),
-        queries_(ByGroup(call.input(0))),
-        keys_(AsMatrices(call.input(1))),
-        values_(AsMatrices(call.input(2))) {}
+  LocalAttention(const LocalCall& call, const AttentionSettings& settings)
+      : call_(call),
+        settings_(settings),
+        allocator_(call.world().allocator()),
+        batch_shape_(call.input_shape(0).begin(), call.input_shape(0).end() - 3),
+        key_count_(call.global_shape(1).end()[-2]),
+        queries_(AsHeads(call.input(0))),
+        ring_(call, AsHeads(call.input(1)), AsHeads(call.input(2))),
+        seen_(SeenKeys()),
+        key_bias_(KeyBias()) {}
 
-  Tensor Forward(DimsView shape) const {
-    Tensor out = PositionsFirst(shape);
-    for (const Block& block : Blocks()) {
-      const Tensor weights = Weights(Rows(queries_, block), block);
-      Store(out, block, Product(weights, Seen(values_, block), out.dtype()));
-    }
-    return out;
+  void Forward(LocalForward& call) const {
+    const DType dtype = queries_.dtype();
+    const Tensor out = PositionsFirst(call.output_shape(), ring_.is_alone() ? dtype : DType::kF32);
+    const Tensor log_sums =
+        Tensor::Empty(DimsView(queries_.shape()).first(3), DType::kF32, allocator_);
+    bool continues = false;
+    ring_.Run([&](const KeyRing::Part& part) {
+      math::Attend(InputsFor(part), AsHeads(out), log_sums, std::exchange(continues, true));
+    });
+    const Tensor result = Narrowed(out);
+    call.SetOutput(0, result);
+    call.Save(result);
+    call.Save(log_sums);
   }
 
   void Backward(LocalBackward& call) const {
-    const DType dtype = queries_.dtype();
-    const Tensor gradients = ByGroup(call.output_gradient());
-    const Tensor of_queries = PositionsFirst(call.input_shape(0));
-    const Tensor of_keys = Tensor::Zeros(keys_.shape(), DType::kF32, allocator_);
-    const Tensor of_values = Tensor::Zeros(values_.shape(), DType::kF32, allocator_);
-    for (const Block& block : Blocks()) {
-      const Tensor queries = Rows(queries_, block), gradient = Rows(gradients, block);
-      const Tensor weights = Weights(queries, block);
-      math::MatMul(Seen(of_values, block), weights.Transpose(1, 2), gradient,
-                   {.accumulates = true});
-      const Tensor of_weights =
-          Product(gradient, Seen(values_, block).Transpose(1, 2), DType::kF32);
-      const Tensor& of_scores = weights;
-      math::Launcher(math::Kernel::kSoftmaxGradient, weights.shape())
-          .Add({of_scores, weights, of_weights})
-          .WithReals({scale_})
-          .Run();
-      math::MatMul(Seen(of_keys, block), of_scores.Transpose(1, 2), queries, {.accumulates = true});
-      Store(of_queries, block, Product(of_scores, Seen(keys_, block), dtype));
-    }
-    call.SetGradient(0, of_queries);
-    call.SetGradient(1, math::Cast(of_keys, dtype).View(call.input_shape(1)));
-    call.SetGradient(2, math::Cast(of_values, dtype).View(call.input_shape(2)));
+    const Tensor gradient = AsHeads(call.output_gradient());
+    math::AttentionGradients gradients{gradient, call.saved(1),
+                                       RowProducts(gradient, AsHeads(call.saved(0)))};
+    const Tensor of_queries = PositionsFirst(call.input_shape(0), DType::kF32);
+    of_queries.Fill(0);
+    gradients.of_queries = AsHeads(of_queries);
+    const Tensor of_keys = Tensor::Zeros(call.input_shape(1), DType::kF32, allocator_);
+    const Tensor of_values = Tensor::Zeros(call.input_shape(2), DType::kF32, allocator_);
+    ring_.Run(
+        [&](const KeyRing::Part& part) {
+          gradients.of_keys = part.of_keys;
+          gradients.of_values = part.of_values;
+          math::AttendBackward(InputsFor(part), gradients);
+        },
+        AsHeads(of_keys), AsHeads(of_values));
+    call.SetGradient(0, Narrowed(of_queries));
+    call.SetGradient(1, math::Cast(of_keys, queries_.dtype()));
+    call.SetGradient(2, math::Cast(of_values, queries_.dtype()));
   }
 
  private:
-  // Either whole batches, or some key heads of one.
-  struct Block {
-    Range batches;
-    Range key_heads;
-    Range positions;
-  };
-
-  // On a CPU, a block's scores fit a core's cache, so they never go to memory.
-  std::vector<Block> Blocks() const {
-    constexpr int64_t kScoresPerThread = 1 << 17;
-    const bool is_cpu = allocator_.device().is_cpu();
-    const ThreadPool* pool = math::ThreadScope::Current();
-    const int64_t length = queries_.size(3), positions = is_cpu ? 128 : 1024;
-    const int64_t scores =
-        std::max<int64_t>(group_ * std::min(length, positions) * keys_.size(1), 1);
-    const int64_t heads = is_cpu ? std::max<int64_t>(kScoresPerThread / scores, 1) *
-                                       (pool != nullptr ? pool->size() : 1)
-                                 : batch_ * key_heads_;
-    std::vector<Block> blocks;
-    if (batch_ * key_heads_ == 0) return blocks;
-    for (const Range batches : Parts(batch_, std::max<int64_t>(heads / key_heads_, 1))) {
-      for (const Range key_heads : Parts(key_heads_, heads)) {
-        for (const Range part : Parts(length, positions))
-          blocks.push_back({batches, key_heads, part});
-      }
-    }
-    return blocks;
+  Tensor AsHeads(const Tensor& x) const {
+    return x.ViewOrCopy({NumElements(batch_shape_), x.size(-3), x.size(-2), x.size(-1)});
   }
 
-  static absl::InlinedVector<Range, 1> Parts(int64_t length, int64_t most) {
-    absl::InlinedVector<Range, 1> parts;
-    for (int64_t at = 0; at < length; at += most)
-      parts.push_back({at, std::min(at + most, length)});
-    return parts;
-  }
-
-  // As [batch, key head, head of the group, position, width].
-  Tensor ByGroup(const Tensor& x) const {
-    return x.ViewOrCopy({batch_, key_heads_, group_, x.size(-2), x.size(-1)});
-  }
-
-  // A cache is read where it lies, and interleaved heads are copied apart once.
-  Tensor AsMatrices(const Tensor& x) const {
-    const Tensor matrices = x.ViewOrCopy({batch_ * key_heads_, x.size(-2), x.size(-1)});
-    return matrices.strides()[0] < matrices.strides()[1] ? matrices.Contiguous() : matrices;
-  }
-
-  static Tensor PartOf(const Tensor& by_group, const Block& block) {
-    const auto& [batches, key_heads, positions] = block;
-    return by_group.Slice(
-        {{batches.begin, key_heads.begin, 0, positions.begin, 0},
-         {batches.size(), key_heads.size(), by_group.size(2), positions.size(), by_group.size(4)}});
-  }
-
-  Tensor Rows(const Tensor& by_group, const Block& block) const {
-    return PartOf(by_group, block)
-        .ViewOrCopy({block.batches.size() * block.key_heads.size(), group_ * block.positions.size(),
-                     by_group.size(4)});
-  }
-
-  Tensor Seen(const Tensor& matrices, const Block& block) const {
-    return matrices.Slice({{block.batches.begin * key_heads_ + block.key_heads.begin, 0, 0},
-                           {block.batches.size() * block.key_heads.size(),
-                            is_causal_ ? first_position_ + block.positions.end : matrices.size(1),
-                            matrices.size(2)}});
+  // A mask or the lengths, with a row for each of the batch.
+  Tensor ForEachOfBatch(const Tensor& x) const {
+    Shape shape = batch_shape_;
+    shape.push_back(x.size(-1));
+    return x.Expand(shape).ViewOrCopy({NumElements(batch_shape_), x.size(-1)});
   }
 
   // Models join the heads of a position next, which is then free.
-  Tensor PositionsFirst(DimsView shape) const {
+  Tensor PositionsFirst(DimsView shape, DType dtype) const {
     Shape stored(shape.begin(), shape.end());
     std::swap(stored.end()[-3], stored.end()[-2]);
-    return Tensor::Empty(stored, queries_.dtype(), allocator_).Transpose(-3, -2);
+    return Tensor::Empty(stored, dtype, allocator_).Transpose(-3, -2);
+  }
+  Tensor Narrowed(const Tensor& positions_first) const {
+    return math::Cast(positions_first.Transpose(-3, -2), queries_.dtype()).Transpose(-3, -2);
   }
 
-  void Store(const Tensor& out, const Block& block, const Tensor& rows) const {
-    const Tensor part =
-        PartOf(out.View({batch_, key_heads_, group_, out.size(-2), out.size(-1)}), block);
-    part.CopyFrom(rows.View(part.shape()));
+  Tensor RowProducts(const Tensor& a, const Tensor& b) const {
+    const Tensor terms = Tensor::Empty(a.shape(), DType::kF32, allocator_);
+    math::Map(terms, math::Function::kMul, a, b);
+    const Tensor sums =
+        Tensor::Empty({a.size(0), a.size(1), a.size(2), 1}, DType::kF32, allocator_);
+    math::Reduce(sums, math::Fold::kSum, terms);
+    return sums.View(DimsView(a.shape()).first(3));
   }
 
-  Tensor Product(const Tensor& a, const Tensor& b, DType dtype) const {
-    Tensor out = Tensor::Empty({a.size(0), a.size(1), b.size(2)}, dtype, allocator_);
-    math::MatMul(out, a, b);
-    return out;
+  // For each of the batch, or once for all: 0, and where each sequence ends.
+  std::vector<std::vector<int64_t>> SequenceEdges() const {
+    if (settings_.sequence_lengths == 0) return {{0, key_count_}};
+    const Tensor rows = ForEachOfBatch(call_.input(settings_.sequence_lengths));
+    const std::vector<int64_t> lengths = rows.ToVector<int64_t>();
+    std::vector<std::vector<int64_t>> edges(rows.size(0), {0});
+    for (int64_t i = 0; i < std::ssize(lengths); ++i) {
+      std::vector<int64_t>& row = edges[i / rows.size(1)];
+      if (lengths[i] < 0 || lengths[i] > key_count_ - row.back()) {
+        ThrowInvalid("a sequence of length ", lengths[i], " doesn't fit after position ",
+                     row.back(), " in a row of ", key_count_);
+      }
+      row.push_back(row.back() + lengths[i]);
+    }
+    for (std::vector<int64_t>& row : edges) row.push_back(key_count_);
+    return edges;
   }
 
-  Tensor Weights(const Tensor& queries, const Block& block) const {
-    const Tensor scores = Product(queries, Seen(keys_, block).Transpose(1, 2), DType::kF32);
-    Tensor weights = queries.dtype() == DType::kF32
-                         ? scores
-                         : Tensor::Empty(scores.shape(), queries.dtype(), allocator_);
-    const Shape shape = {scores.size(0) * group_, block.positions.size(), scores.size(2)};
-    const Tensor rows = scores.View(shape);
-    math::Launcher(math::Kernel::kSoftmax, shape)
-        .Add({weights.View(shape), rows, rows})
-        .AddCounter(is_causal_ ? first_position_ + block.positions.begin + 1 : shape[2],
-                    {0, is_causal_ ? 1 : 0, 0})
-        .WithReals({scale_})
-        .Run();
-    return weights;
+  // In global positions.
+  std::vector<Range> SeenKeys() const {
+    const int64_t first_position = key_count_ - call_.global_shape(0).end()[-2];
+    const int64_t window =
+        settings_.window > 0 ? std::min(settings_.window, key_count_) : key_count_;
+    const bool sees_all =
+        !settings_.is_causal && settings_.window == 0 && settings_.sequence_lengths == 0;
+    const std::vector<Range> runs = call_.Runs(0, -2);
+    std::vector<Range> seen;
+    for (const std::vector<int64_t>& edges : SequenceEdges()) {
+      for (const Range& run : runs) {
+        for (int64_t at = first_position + run.begin; at < first_position + run.end; ++at) {
+          const auto end = std::ranges::upper_bound(edges, at);
+          seen.push_back(sees_all ? Range{0, key_count_}
+                                  : Range{std::max(end[-1], at - window + 1),
+                                          std::min(*end, at + (settings_.is_causal ? 1 : window))});
+        }
+      }
+    }
+    return seen;
   }
 
+  Tensor KeyBias() const {
+    if (settings_.padding_mask == 0) return {};
+    const Tensor mask = ForEachOfBatch(call_.input(settings_.padding_mask));
+    Tensor bias = Tensor::Empty(mask.shape(), DType::kF32, allocator_);
+    math::Map(bias, math::Function::kWhere, mask, 0, -INFINITY);
+    return bias;
+  }
+
+  math::AttentionInputs InputsFor(const KeyRing::Part& part) const {
+    math::AttentionInputs inputs{queries_, part.keys, part.values,
+                                 seen_,    key_bias_, settings_.scale};
+    if (ring_.is_alone()) return inputs;
+    const auto keys_before = [&](int64_t position) {
+      int64_t count = 0;
+      for (const Range& run : part.positions)
+        count += std::clamp<int64_t>(position - run.begin, 0, run.size());
+      return count;
+    };
+    for (Range& seen : inputs.seen) seen = {keys_before(seen.begin), keys_before(seen.end)};
+    if (!key_bias_.defined()) return inputs;
+    inputs.key_bias =
+        Tensor::Empty({key_bias_.size(0), part.keys.size(2)}, DType::kF32, allocator_);
+    for (const Range& run : part.positions) {
+      inputs.key_bias.Slice(1, keys_before(run.begin), keys_before(run.end))
+          .CopyFrom(key_bias_.Slice(1, run.begin, run.end));
+    }
+    return inputs;
+  }
+
+  const LocalCall& call_;
+  const AttentionSettings settings_;
   Allocator& allocator_;
-  const bool is_causal_;
-  const double scale_;
-  // Of this rank's first query, among the keys.
-  const int64_t first_position_;
-  const int64_t batch_;
-  const int64_t key_heads_;
-  const int64_t group_;
+  const Shape batch_shape_;
+  const int64_t key_count_;
   const Tensor queries_;
-  const Tensor keys_;
-  const Tensor values_;
+  const KeyRing ring_;
+  const std::vector<Range> seen_;
+  const Tensor key_bias_;
 };
 
-void CheckAttentionShapes(DimsView queries, DimsView keys, DimsView values, bool is_causal) {
+// A mask or lengths: integers, whose other dims broadcast to the batch.
+void CheckPerRow(std::string_view what, const DTensor& x, DimsView queries) {
+  if (IsFloating(x.dtype())) Fail(what, " must be integers, not ", ToString(x.dtype()));
+  const DimsView batch = queries.first(queries.size() - 3), shape = x.shape();
+  const auto broadcasts = [](int64_t size, int64_t to) { return size == to || size == 1; };
+  if (!shape.empty() && shape.size() <= batch.size() + 1 &&
+      std::equal(shape.rbegin() + 1, shape.rend(), batch.rbegin(), broadcasts))
+    return;
+  Fail(what, ", of shape ", ShapeToString(shape), ", must have a row for each of the batch of ",
+       ShapeToString(queries));
+}
+
+void CheckAttentionShapes(DimsView queries, DimsView keys, DimsView values, bool has_positions) {
   const size_t ndim = queries.size();
   if (ndim < 3 || keys.size() != ndim || values.size() != ndim ||
       queries.first(ndim - 3) != keys.first(ndim - 3) ||
@@ -190,10 +206,11 @@ void CheckAttentionShapes(DimsView queries, DimsView keys, DimsView values, bool
     Fail(queries[ndim - 3], " query heads can't be shared evenly among ", keys[ndim - 3],
          " key heads");
   }
-  if (is_causal && queries[ndim - 2] > keys[ndim - 2]) {
+  if (has_positions && queries[ndim - 2] > keys[ndim - 2]) {
     Fail("there are ", queries[ndim - 2], " queries and only ", keys[ndim - 2],
          " keys, so some would see none");
   }
+  if (keys[ndim - 2] > INT32_MAX) Fail("there are more than ", INT32_MAX, " keys");
 }
 
 }  // namespace
@@ -205,31 +222,47 @@ DTensor Attention(const DTensor& queries, const DTensor& keys, const DTensor& va
   ops::ExpectFloat(queries);
   ops::ExpectSameDType(queries, keys);
   ops::ExpectSameDType(queries, values);
-  const bool is_causal = options.causal;
-  ops::CheckAttentionShapes(queries.shape(), keys.shape(), values.shape(), is_causal);
-  const double scale =
-      options.scale.value_or(1 / std::sqrt(std::max<double>(queries.shape().back(), 1)));
-  if (!(scale > 0)) ops::Fail("the scale is ", scale, "; give a positive one");
+  ops::CheckAttentionShapes(queries.shape(), keys.shape(), values.shape(),
+                            options.causal || options.window != 0 || options.sequence_lengths);
+  ops::AttentionSettings settings{
+      options.causal,
+      options.scale.value_or(1 / std::sqrt(std::max<double>(queries.shape().back(), 1))),
+      options.window};
+  if (!(settings.scale > 0)) ops::Fail("the scale is ", settings.scale, "; give a positive one");
+  if (options.window < 0) ops::Fail("the window is ", options.window, "; give 0 or more");
+
+  const int position_dim = ops::DimOf(keys, -2);
+  const int64_t key_count = keys.shape()[position_dim];
+  const bool is_ring = queries.shape()[position_dim] == key_count &&
+                       !ops::AxesThatCut(keys.layout(), {position_dim}).empty();
+  std::string dims = is_ring ? "...htd,...htd,...hte" : "...htd,...hsd,...hse";
+  absl::InlinedVector<DTensor, 3> inputs = {queries, keys, values};
+  const auto add = [&](std::string_view what, const DTensor& x) {
+    ops::CheckPerRow(what, x, queries.shape());
+    dims += ",..._";
+    inputs.push_back(x);
+    return static_cast<int>(inputs.size()) - 1;
+  };
+  if (options.padding_mask) {
+    settings.padding_mask = add("the padding mask", *options.padding_mask);
+    if (const int64_t length = options.padding_mask->shape().back(); length != key_count)
+      ops::Fail("the padding mask has ", length, " positions for ", key_count, " keys");
+  }
+  if (options.sequence_lengths)
+    settings.sequence_lengths = add("the sequences' lengths", *options.sequence_lengths);
   Shape shape = queries.shape();
   shape.back() = values.shape().back();
-  return Apply({.name = "Attention",
-                .rule = {.dims = "...htd,...hsd,...hse->...hte",
-                         .whole = "sde",
-                         .contiguous = "t",
-                         .grouped = "h",
-                         .shapes = {shape}},
-                .forward =
-                    [=](LocalForward& call) {
-                      call.SetOutput(
-                          0,
-                          ops::LocalAttention(call, is_causal, scale).Forward(call.output_shape()));
-                      for (int input = 0; input < 3; ++input) call.KeepInput(input);
-                    },
-                .backward =
-                    [=](LocalBackward& call) {
-                      ops::LocalAttention(call, is_causal, scale).Backward(call);
-                    }},
-               {queries, keys, values});
+  return Apply(
+      {.name = "Attention",
+       .rule = {.dims = dims + "->...hte", .whole = "sde", .grouped = "h", .shapes = {shape}},
+       .forward =
+           [&](LocalForward& call) {
+             ops::LocalAttention(call, settings).Forward(call);
+             for (int input = 0; input < std::ssize(inputs); ++input) call.KeepInput(input);
+           },
+       .backward =
+           [=](LocalBackward& call) { ops::LocalAttention(call, settings).Backward(call); }},
+      inputs);
 }
 
 }  // namespace dtensor

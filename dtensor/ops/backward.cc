@@ -8,6 +8,7 @@
 #include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/dtensor/internal/prefetcher.h"
 #include "dtensor/dtensor/ops/internal/gradient_sums.h"
+#include "dtensor/dtensor/ops/internal/held_gradients.h"
 #include "dtensor/dtensor/ops/internal/rank_threads.h"
 #include "dtensor/dtensor/ops/operator.h"
 
@@ -35,10 +36,11 @@ void ExpectNotReplaced(const Edge& edge, uint64_t used_at) {
 
 class Walk {
  public:
-  void Run(const Edge& root, DTensor gradient) {
-    ExpectNotReplaced(root, UINT64_MAX);
-    Discover(root.node.get());
-    Deliver(root, std::move(gradient), *root.node);
+  using Roots = absl::InlinedVector<std::pair<Edge, DTensor>, 1>;
+
+  void Run(Roots roots) {
+    Discover(roots);
+    for (auto& [root, gradient] : roots) Deliver(root, std::move(gradient), *root.node);
     for (Node* node : order_) Process(*node);
     for (auto& [from, to, postponed] : postponed_) CatchUp(postponed);
     leaves_.Finish();
@@ -69,9 +71,13 @@ class Walk {
     Prefetcher prefetcher;
   };
 
-  void Discover(Node* root) {
-    inboxes_[root].expected = 1;
-    for (std::vector<Node*> unseen = {root}; !unseen.empty();) {
+  void Discover(const Roots& roots) {
+    std::vector<Node*> unseen;
+    for (const auto& [root, gradient] : roots) {
+      ExpectNotReplaced(root, UINT64_MAX);
+      if (inboxes_[root.node.get()].expected++ == 0) unseen.push_back(root.node.get());
+    }
+    while (!unseen.empty()) {
       Node* node = unseen.back();
       unseen.pop_back();
       if (node->is_leaf()) continue;
@@ -111,8 +117,11 @@ class Walk {
       }
     }
     if (--inbox.expected > 0 || !edge.node->is_leaf()) return;
-    for (Addend& addend : std::exchange(inbox.addends, {}))
-      leaves_.Add(*edge.node, std::move(addend.gradient), BackwardOf(*addend.source));
+    HeldGradients* held = HeldGradients::Current();
+    for (Addend& addend : std::exchange(inbox.addends, {})) {
+      if (held == nullptr || !held->Hold(edge.node, addend.gradient))
+        leaves_.Add(*edge.node, std::move(addend.gradient), BackwardOf(*addend.source));
+    }
   }
 
   void Process(Node& node) {
@@ -222,6 +231,11 @@ class Walk {
 };
 
 const Edge& RootOf(const DTensor& output) {
+  if (Access::EdgeOf(output).gap == Gap::kPipeline) {
+    ThrowInvalid(
+        "Backward: this tensor comes from a plain call of a model with a pp axis, which keeps no "
+        "graph; train it with nn::ForwardBackward");
+  }
   if (const Gap gap = Access::EdgeOf(output).gap; gap != Gap::kNone) {
     const bool is_full_tensor = gap == Gap::kFullTensor;
     ThrowInvalid("Backward: this tensor was computed from ",
@@ -251,18 +265,39 @@ void Backward(const DTensor& loss) {
 }
 
 void Backward(const DTensor& output, const DTensor& gradient) {
-  const autograd::Edge& root = autograd::RootOf(output);
-  if (gradient.shape() != output.shape() || gradient.dtype() != output.original_dtype() ||
-      gradient.is_local() != output.is_local()) {
-    ThrowInvalid("Backward: the gradient must be ",
-                 output.is_local() ? "a local " : "a distributed ",
-                 TypeToString(output.original_dtype(), output.shape()), ", as the output is");
+  Backward({&output, 1}, {&gradient, 1});
+}
+
+void Backward(absl::Span<const DTensor> outputs, absl::Span<const DTensor> gradients) {
+  if (outputs.size() != gradients.size())
+    ThrowInvalid("Backward: there are ", gradients.size(), " gradients for ", outputs.size(),
+                 " outputs");
+  if (outputs.empty()) return;
+  World& world = outputs[0].world();
+  autograd::Walk::Roots roots;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const DTensor &output = outputs[i], &gradient = gradients[i];
+    const autograd::Edge& root = autograd::RootOf(output);
+    if (gradient.shape() != output.shape() || gradient.dtype() != output.original_dtype() ||
+        gradient.is_local() != output.is_local()) {
+      ThrowInvalid("Backward: the gradient must be ",
+                   output.is_local() ? "a local " : "a distributed ",
+                   TypeToString(output.original_dtype(), output.shape()), ", as the output is");
+    }
+    roots.emplace_back(root, autograd::Access::Like(gradient, gradient.local().To(world.device())));
   }
-  World& world = output.world();
   const NoGradScope no_grad;
+  const ScopedValue<autograd::Tape*> no_tape(autograd::Tape::Current(), nullptr);
   const StrictScope lenient(StrictScope::Allow::kEverything);
   const ops::RankThreads threads(world);
-  autograd::Walk().Run(root, autograd::Access::Like(gradient, gradient.local().To(world.device())));
+  autograd::Walk().Run(std::move(roots));
+}
+
+void AccumulateGradients(absl::FunctionRef<void()> passes) {
+  if (autograd::HeldGradients::Current() != nullptr) return passes();
+  autograd::HeldGradients held;
+  passes();
+  held.Finish();
 }
 
 }  // namespace dtensor

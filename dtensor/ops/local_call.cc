@@ -20,6 +20,11 @@ int64_t LocalCall::Offset(int input, int dim) const {
   return sharding_.inputs.at(input).offsets[OrThrow(ResolveDim(dim, global_shape(input)))];
 }
 
+std::vector<Range> LocalCall::Runs(int input, int dim, int rank) const {
+  return ops::RunsOf(sharding_.inputs.at(input).layout,
+                     OrThrow(ResolveDim(dim, global_shape(input))), rank);
+}
+
 std::vector<int> LocalCall::Group(int input, absl::Span<const int> dims) const {
   std::vector<int> resolved;
   for (const int dim : dims) resolved.push_back(OrThrow(ResolveDim(dim, global_shape(input))));

@@ -84,6 +84,12 @@ MeshGroup::LocalStep MeshGroup::Splitting(int dim, const Sizes& sizes) const {
           [=, end = begin + sizes[index_]](const Tensor& x) { return x.Slice(dim, begin, end); }};
 }
 
+MeshGroup::LocalStep MeshGroup::Swapping(const Sizes& sent, const Sizes& received) const {
+  return {LocalStep::kJoins, [=, *this](const Tensor& x) {
+            return OrThrow(dtensor::AllToAllSingle(*world_, ranks_, x, sent, received));
+          }};
+}
+
 MeshGroup::LocalStep MeshGroup::Summing() const {
   return {LocalStep::kComputes,
           [*this](const Tensor& x) { return OrThrow(dtensor::AllReduce(*world_, ranks_, x)); }};
@@ -153,6 +159,26 @@ DTensor MeshGroup::AllReduceGradient(const DTensor& x) const {
 DTensor MeshGroup::AllReduce(const DTensor& x) const {
   const OperationScope scope("AllReduce");
   return Run(x, Summing(), Unchanged());
+}
+
+MeshGroup::Sizes MeshGroup::ReceivedSizes(const Sizes& sent) const {
+  const OperationScope scope("ReceivedSizes");
+  return Swapping({}, {}).run(Tensor::FromVector({std::ssize(sent)}, sent)).ToVector<int64_t>();
+}
+
+DTensor MeshGroup::AllToAllSingle(const DTensor& x, const Sizes& sent,
+                                  const Sizes& received) const {
+  const OperationScope scope("AllToAllSingle");
+  LocalDim(x, 0);
+  // The sizes are this rank's own, so the others can't know of a mistake.
+  if (std::ssize(sent) != size()) {
+    throw Error(
+        FailTogether(*world_, ranks_,
+                     InOperation(Invalid("there are ", sent.size(), " sizes for a group of ",
+                                         size(), "; give one per member"))));
+  }
+  const Sizes arriving = received.empty() ? ReceivedSizes(sent) : received;
+  return Run(x, Swapping(sent, arriving), Swapping(arriving, sent));
 }
 
 void MeshGroup::ReduceInPlace(DTensor& x, Reduction reduction, int gradient_factor) const {

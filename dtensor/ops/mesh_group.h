@@ -50,6 +50,13 @@ class MeshGroup {
   // The sum. The gradient passes unchanged.
   DTensor AllReduce(const DTensor& x) const;
 
+  // Sends member i the next `sent[i]` rows, and joins the `received[i]` rows that come from member
+  // i. Without `received`, it calls ReceivedSizes first. The gradient goes back the same way.
+  DTensor AllToAllSingle(const DTensor& x, const Sizes& sent, const Sizes& received = {}) const;
+  // Sends each member an equal share of `sent`, and joins what they send. With one size for each,
+  // that gives the sizes that this rank will receive.
+  Sizes ReceivedSizes(const Sizes& sent) const;
+
   // These two overwrite `x`, which must be contiguous and not a leaf. The mean's gradient passes
   // unchanged. The sum is for a loss that is averaged over ranks later, and its gradient is
   // multiplied by size(), so Backward refuses a later use of another copy of `x`.
@@ -84,6 +91,7 @@ class MeshGroup {
   LocalStep Gathering(int dim, const Sizes& sizes) const;
   LocalStep Scattering(int dim, const Sizes& sizes) const;
   LocalStep Splitting(int dim, const Sizes& sizes) const;
+  LocalStep Swapping(const Sizes& sent, const Sizes& received) const;
   LocalStep Summing() const;
 
   World* world_;

@@ -109,8 +109,7 @@ DTensor Softmax(const DTensor& x, int dim) {
     const Tensor scratch =
         out.dtype() == DType::kF32 ? out : Tensor::Empty(out.shape(), DType::kF32, out.allocator());
     math::Launcher(math::Kernel::kSoftmax, out.shape())
-        .Add({out, scratch, call.input(0).Transpose(dim, -1), out.size(-1)})
-        .WithReals({1})
+        .Add({out, scratch, call.input(0).Transpose(dim, -1)})
         .Run();
     call.Save(out);
   };
@@ -118,7 +117,6 @@ DTensor Softmax(const DTensor& x, int dim) {
     math::Launcher(math::Kernel::kSoftmaxGradient, call.saved(0).shape())
         .Add({call.NewGradient(0).Transpose(dim, -1), call.saved(0),
               call.output_gradient().Transpose(dim, -1)})
-        .WithReals({1})
         .Run();
   };
   const std::string letters = ops::Letters(static_cast<int>(x.shape().size()));

@@ -30,6 +30,10 @@ class LocalCall {
   const Shape& global_shape(int input) const;
   // The global index of the local tensor's first element.
   int64_t Offset(int input, int dim) const;
+  // The runs of global indices that the local tensor has along a dim, in rising order. The second
+  // form is for another rank of the mesh.
+  std::vector<Range> Runs(int input, int dim) const { return Runs(input, dim, world_.rank()); }
+  std::vector<Range> Runs(int input, int dim, int rank) const;
   // The ranks that hold the parts of these dims, this one included.
   std::vector<int> Group(int input, absl::Span<const int> dims) const;
   bool needs_gradient(int input) const { return slots_[input].needs_gradient; }

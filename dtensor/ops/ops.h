@@ -109,6 +109,23 @@ DTensor ArgMax(const DTensor& x, int dim, bool keep_dims = false);
 // The vector norm. `p` is positive, and may be infinity.
 DTensor Norm(const DTensor& x, double p = 2, const DimList& dims = {}, bool keep_dims = false);
 
+struct Sorted {
+  DTensor values;
+  // i64.
+  DTensor indices;
+};
+// Equal elements keep their order, and NaN is the largest. A dim that is cut is gathered.
+Sorted Sort(const DTensor& x, int dim = -1, bool descending = false);
+// The first `k` of that order. Over a dim that is cut, each rank sends only its own first `k`.
+Sorted TopK(const DTensor& x, int64_t k, int dim = -1, bool largest = true);
+
+// Along `dim`, the elements of `x` that `indices` name. The two have the same other dims. With that
+// dim of `x` cut, the result is Partial.
+DTensor Gather(const DTensor& x, int dim, const DTensor& indices);
+// The reverse: `x`, plus each of `addends` where its index says, in their order. Those two have one
+// shape.
+DTensor ScatterAdd(const DTensor& x, int dim, const DTensor& indices, const DTensor& addends);
+
 // One size may be -1.
 DTensor Reshape(const DTensor& x, DimsView shape);
 DTensor Transpose(const DTensor& x, int dim_a, int dim_b);
@@ -146,6 +163,9 @@ struct RotaryOptions {
   bool interleaved = false;
   // Radians per position for each pair, in place of theta's.
   std::vector<float> frequencies = {};
+  // Integers, in place of 0, 1, 2 and so on: [position], or [..., position] for an `x` with heads,
+  // which share them. `first_position` is added.
+  std::optional<DTensor> positions = std::nullopt;
 };
 // `x` is [..., position, head_dim].
 DTensor Rotary(const DTensor& x, const RotaryOptions& options = {});
@@ -155,8 +175,17 @@ struct AttentionOptions {
   bool causal = true;
   // Positive. By default, 1 / sqrt(head_dim).
   std::optional<double> scale = std::nullopt;
+  // Unless 0, a query sees only the keys that are less than this far from it.
+  int64_t window = 0;
+  // [..., key], bool or integers: 0 for a key that no query sees.
+  std::optional<DTensor> padding_mask = std::nullopt;
+  // [..., sequence], integers: the lengths of the sequences that are packed in each row, which
+  // don't see each other. A length may be 0, and what is left of a row is one more sequence.
+  std::optional<DTensor> sequence_lengths = std::nullopt;
 };
 // Each is [..., head, position, head_dim]. Neighbouring query heads share a key and value head.
+// A query that sees no key gives zeros. If as many keys as queries are cut by position, they pass
+// around a ring in parts, and are never gathered.
 DTensor Attention(const DTensor& queries, const DTensor& keys, const DTensor& values,
                   const AttentionOptions& options = {});
 

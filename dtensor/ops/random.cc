@@ -12,12 +12,15 @@
 #include "dtensor/dtensor/ops/internal/support.h"
 
 namespace dtensor {
-namespace {
 
-uint64_t NextKey(World& world, RandomStream* stream) {
+uint64_t ops::NextKey(World& world, RandomStream* stream) {
   if (stream == nullptr) stream = &DefaultRandomStream(world);
-  return Hasher().Add(stream->seed).Add(stream->draws++).value();
+  const auto draw = [&] { return Hasher().Add(stream->seed).Add(stream->draws++).value(); };
+  autograd::Tape* tape = autograd::Tape::Current();
+  return tape != nullptr ? tape->Key(draw) : draw();
 }
+
+namespace {
 
 // Streams that have come apart stay so. Comparing them at a layout's first draw, its second, its
 // fourth and so on therefore finds it, and costs a long run nothing.
@@ -44,7 +47,7 @@ void CompareKeys(World& world, const BoundLayout& bound, uint64_t key) {
 
 // With a stream of its own, a rank may fill at a time of its own, as it does a new parameter.
 uint64_t KeyToFill(const DTensor& tensor, RandomStream* stream) {
-  const uint64_t key = NextKey(tensor.world(), stream);
+  const uint64_t key = ops::NextKey(tensor.world(), stream);
   if (stream == nullptr) CompareKeys(tensor.world(), tensor.bound_layout(), key);
   return key;
 }
@@ -109,7 +112,7 @@ DTensor Dropout(const DTensor& x, double probability, RandomStream* stream) {
   World& world = x.world();
   const ops::RankThreads threads(world);
   const BoundLayout layout = autograd::WithoutPartials(x.bound_layout());
-  const uint64_t key = NextKey(world, stream);
+  const uint64_t key = ops::NextKey(world, stream);
   CompareKeys(world, layout, key);
   const Tensor values = DrawUniform(world, layout, key);
   const Tensor is_kept = Tensor::Empty(values.shape(), DType::kBool, world.allocator());

@@ -18,6 +18,8 @@ using Tensors = std::vector<DTensor>;
 using CaseFunction = Tensors (*)(const Tensors& x);
 using Loss = CrossEntropyOptions::Result;
 
+Tensors BothOf(const Sorted& sorted) { return {sorted.values, sorted.indices}; }
+
 #define CASE(name, ...) {#name, [](const Tensors& x) { return Tensors{__VA_ARGS__}; }}
 
 // As in testing/golden/make_model_fixtures.py.
@@ -108,6 +110,24 @@ const std::map<std::string, CaseFunction> kCases = {
     CASE(long_cross_entropy, CrossEntropy(x[0], x[1])),
     CASE(long_embedding, Embedding(x[0], x[1])),
     CASE(long_attention, Attention(x[0], x[1], x[2])),
+    CASE(attention_masked,
+         Attention(x[0], x[1], x[2], {.padding_mask = x[3], .sequence_lengths = x[4]})),
+    CASE(
+        attention_window,
+        Attention(x[0], x[1], x[2], {.window = 2, .padding_mask = x[3], .sequence_lengths = x[4]})),
+    CASE(attention_both_ways,
+         Attention(x[0], x[1], x[2],
+                   {.causal = false, .window = 3, .padding_mask = x[3], .sequence_lengths = x[4]})),
+    CASE(rotary_positions, Rotary(x[0], {.positions = x[1]})),
+    CASE(gather, Gather(x[0], 0, x[1])),
+    CASE(gather_integers, Gather(x[0], 1, x[1])),
+    CASE(gather_bools, Gather(x[0], -1, x[1])),
+    CASE(scatter_add, ScatterAdd(x[0], 1, x[1], x[2])),
+    CASE(scatter_add_integers, ScatterAdd(x[0], 0, x[1], x[2])),
+    CASE(sort, BothOf(Sort(x[0], 0))),
+    CASE(sort_integers, BothOf(Sort(x[0], -1, true))),
+    CASE(top_k, BothOf(TopK(x[0], 3))),
+    CASE(top_k_smallest, BothOf(TopK(x[0], 2, 0, false))),
 };
 
 // Null if there is none.

@@ -74,7 +74,12 @@ void CrossEntropyBackward(LocalBackward& call) {
   const Tensor gradient =
       Tensor::Empty(call.saved(0).shape(), DType::kF32, call.world().allocator());
   math::Map(gradient, Function::kWhere, call.saved(2), AsColumn(call.output_gradient()), 0);
-  const Tensor rows = AsRows(call.NewGradient(0));
+  // The logits may be a model's largest tensor, so their gradient takes their place if it can.
+  const Tensor& logits = call.input(0);
+  const bool is_free = logits.storage().is_unique() && logits.is_contiguous() &&
+                       &logits.allocator() == &call.world().allocator();
+  if (is_free) call.SetGradient(0, logits);
+  const Tensor rows = AsRows(is_free ? logits : call.NewGradient(0));
   Launcher(Kernel::kCrossEntropyGradient, rows.shape())
       .Add({rows, AsRows(call.input(0)), AsColumn(call.input(1)), call.saved(0), call.saved(1),
             gradient})
@@ -106,7 +111,7 @@ DTensor Embedding(const DTensor& ids, const DTensor& table) {
   const OperationScope scope("Embedding");
   ops::ExpectIds(ids);
   ops::ExpectFloat(table);
-  if (table.shape().size() == 2) ops::CheckIds(ids, table, table.shape()[0]);
+  if (table.shape().size() == 2) ops::CheckIds(ids, table, ops::IdKind::kToken, table.shape()[0]);
   return Apply({.name = "Embedding",
                 .rule = {.dims = "...,vd->...d", .contiguous = "v", .linear_in = {{1}}},
                 .dtypes = {table.dtype()},
@@ -124,7 +129,7 @@ DTensor CrossEntropy(const DTensor& logits, const DTensor& targets,
     ops::Fail("logits of shape ", ShapeToString(logits.shape()),
               " need a target for each row, not shape ", ShapeToString(targets.shape()));
   }
-  ops::CheckIds(targets, logits, logits.shape().back(), options.ignore_index);
+  ops::CheckIds(targets, logits, ops::IdKind::kToken, logits.shape().back(), options.ignore_index);
   DTensor losses = Apply(
       {.name = "CrossEntropy",
        .rule = {.dims = "...v,...->...", .contiguous = "v", .reduces_itself = true},

@@ -7,6 +7,8 @@
 #include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/dtensor/ops/internal/scaling.h"
 #include "dtensor/dtensor/ops/internal/support.h"
+#include "dtensor/nn/experts.h"
+#include "dtensor/nn/float8/internal/scaled_experts.h"
 #include "dtensor/nn/float8/internal/scaled_linear.h"
 #include "dtensor/tensor/internal/math/float8.h"
 
@@ -52,7 +54,7 @@ bool Float8Linear::casts_stored_weight() const {
 DTensor Float8Linear::TakeWeightScale() {
   std::optional<KnownScale> known = std::exchange(known_scale_, std::nullopt);
 
-  const DTensor& stored = weight().value();
+  const DTensor& stored = weight().OnStage();
   const Storage& storage = stored.local().storage();
   // Other ranks may not see the change, so this one can't go and find a new scale with them.
   if (known && (known->storage.block() != storage.block() || known->version != storage.version())) {
@@ -110,17 +112,17 @@ void Float8Weights::FindScales(World& world) const {
   std::map<std::vector<int>, std::vector<Float8Linear*>> by_ranks;
   for (Float8Linear* layer : all) {
     if (!HasOneWeightCast(layer->config_)) continue;
-    const Layout& layout = layer->weight().value().layout();
+    const Layout& layout = layer->weight().OnStage().layout();
     if (layout.mesh().Contains(world.rank())) by_ranks[layout.ranks()].push_back(layer);
   }
   for (const auto& [ranks, layers] : by_ranks) {
     const Tensor amaxes = Tensor::Empty({std::ssize(layers)}, DType::kF32, world.allocator());
     const auto amax_of = [&](int64_t i) { return amaxes.Slice(0, i, i + 1).View({}); };
     for (int64_t i = 0; i < std::ssize(layers); ++i)
-      amax_of(i).CopyFrom(ops::LocalAmax(layers[i]->weight().value(), {}));
+      amax_of(i).CopyFrom(ops::LocalAmax(layers[i]->weight().OnStage(), {}));
     OrThrow(AllReduceInPlace(world, ranks, amaxes, Reduction::kMax));
     for (int64_t i = 0; i < std::ssize(layers); ++i) {
-      const DTensor& weight = layers[i]->weight().value();
+      const DTensor& weight = layers[i]->weight().OnStage();
       const Float8Config& config = layers[i]->config_;
       const Tensor scale =
           math::ScaleOfAmax(amax_of(i), config.output.second_dtype, config.power_of_two_scales);
@@ -145,6 +147,14 @@ int ConvertToFloat8(Module& module, const Float8Config& config,
     if (typeid(*inner) == typeid(Linear) && (!filter || filter(name, static_cast<Linear&>(*inner))))
       names.push_back(name);
   }
+  int experts = 0;
+  for (const auto& [name, inner] : module.Modules()) {
+    auto* layer = dynamic_cast<Experts*>(inner);
+    if (layer == nullptr || !config.converts_experts) continue;
+    layer->SetMultiply(
+        [config](const ExpertProducts& products) { MultiplyScaled(products, config); });
+    ++experts;
+  }
   Float8Weights weights;
   for (const std::string& name : names) {
     auto layer =
@@ -154,7 +164,7 @@ int ConvertToFloat8(Module& module, const Float8Config& config,
   }
   module.AddInputHook([weights, &world = module.world()](Values&) { weights.FindScales(world); });
   module.AddCleanup([weights] { weights.ForgetScales(); });
-  return static_cast<int>(names.size());
+  return static_cast<int>(names.size()) + experts;
 }
 
 void PrecomputeFloat8Scales(Module& module) {

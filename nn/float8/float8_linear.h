@@ -40,6 +40,8 @@ struct Float8Config {
   bool power_of_two_scales = false;
   // Casts a fully sharded weight before it is gathered. It needs one scale for the weight.
   bool gather_weight_as_float8 = false;
+  // Whether ConvertToFloat8 takes Experts too. Each expert then has scales of its own.
+  bool converts_experts = true;
 };
 
 // A Linear whose matmuls are in float8. Its parameters, its output and all gradients stay in high
@@ -76,7 +78,8 @@ class Float8Linear final : public Linear {
 };
 
 // Replaces each Linear inside `module`, for which `filter` holds, by a Float8Linear with the same
-// parameters, and returns how many. Subclasses of Linear stay. Call it before Parallelize.
+// parameters, and returns how many layers it has converted, Experts among them. Subclasses of
+// Linear stay. Call it before Parallelize.
 int ConvertToFloat8(
     Module& module, const Float8Config& config = {},
     const std::function<bool(const std::string& name, const Linear& linear)>& filter = nullptr);

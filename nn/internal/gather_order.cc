@@ -40,7 +40,7 @@ std::optional<GatherOrder::Gathered> GatherOrder::Take(Parameter& parameter,
     DTensor whole = prefetcher_->Next(world, [this](size_t upcoming) { return Prepare(upcoming); });
     Started started = std::move(started_.front());
     started_.pop_front();
-    const Storage& storage = parameter.value().local().storage();
+    const Storage& storage = parameter.OnStage().local().storage();
     if (storage.block() == started.storage.block() && storage.version() == started.version)
       return Gathered{std::move(started.shards), std::move(whole)};
   } catch (...) {
@@ -50,7 +50,7 @@ std::optional<GatherOrder::Gathered> GatherOrder::Take(Parameter& parameter,
   StopPrefetching();
   // The other ranks may not see the change, so this one can't go and gather it again with them.
   throw Error(FailTogether(
-      world, parameter.value().layout().ranks(),
+      world, parameter.OnStage().layout().ranks(),
       InOperation(
           Invalid("it has been written to since its gather began, earlier in this forward pass; "
                   "write to it between passes, or set WorldOptions::overlap_bytes to 0"))));
@@ -65,7 +65,7 @@ std::optional<Prefetcher::Gather> GatherOrder::Prepare(size_t position) {
       use.has_stand_in != (stand_in != nullptr))
     return std::nullopt;
   const Layout to = *parameter->used_layout_;
-  const DTensor& value = parameter->value();
+  const DTensor& value = parameter->OnStage();
   const DTensor shards = (stand_in != nullptr ? (*stand_in)(value) : value).Detach();
   started_.push_back({shards, value.local().storage(), value.local().storage().version()});
   return Prefetcher::Gather{shards, to, parameter->label_};

@@ -26,7 +26,7 @@ struct Section {
     if (RepeatsOver(parts)) {
       part.begin = index / (parts / units);
       part.end = part.begin + 1;
-    } else if (split == SplitRule::kEven) {
+    } else if (split == SplitRule::kEven || split == SplitRule::kZigzag) {
       part = EvenPart(units, parts, index);
     } else if (split == SplitRule::kNonEmpty && ChunkPart(units, parts, parts - 1).empty()) {
       part = {index * (units / parts), index + 1 == parts ? units : (index + 1) * (units / parts)};
@@ -105,6 +105,8 @@ absl::Status Cut::CheckOptions() const {
     return Invalid("a size or section is negative; use 0 or more");
   }
   if (below(shard->unit, 1)) return Invalid("a unit is less than 1; use 1 or more");
+  if (shard->split == SplitRule::kZigzag && !shard->repeat.empty())
+    return Invalid("split zigzag can't be combined with repeat; keep one or the other");
   if (!shard->sizes.empty()) {
     if (*shard != Shard{.dim = shard->dim, .sizes = shard->sizes}) {
       return Invalid(
@@ -156,8 +158,16 @@ Segments Cut::Apply(const Segments& held, int64_t index) const {
   int64_t start = 0;
   for (size_t number = 0; number < SectionCount(*shard); ++number) {
     const Section section(*shard, number, length);
-    const Range part = section.Part(shard->split, parts, index);
-    walk.Append({start + part.begin, start + part.end}, kept);
+    const auto keep = [&](int64_t count, int64_t which) {
+      const Range part = section.Part(shard->split, count, which);
+      walk.Append({start + part.begin, start + part.end}, kept);
+    };
+    if (shard->split == SplitRule::kZigzag) {
+      keep(2 * parts, index);
+      keep(2 * parts, 2 * parts - 1 - index);
+    } else {
+      keep(parts, index);
+    }
     start += section.length;
   }
   return kept;

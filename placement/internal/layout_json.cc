@@ -10,7 +10,7 @@ namespace dtensor {
 namespace {
 
 // In the order of SplitRule.
-constexpr std::string_view kSplitNames[] = {"chunk", "even", "nonempty"};
+constexpr std::string_view kSplitNames[] = {"chunk", "even", "nonempty", "zigzag"};
 
 template <typename T>
 absl::StatusOr<std::vector<T>> ReadNonEmptyList(const JsonValue& json,
@@ -37,7 +37,7 @@ absl::StatusOr<SplitRule> ReadSplit(const JsonValue& json) {
   for (size_t split = 0; split < std::size(kSplitNames); ++split) {
     if (absl::EqualsIgnoreCase(name, kSplitNames[split])) return static_cast<SplitRule>(split);
   }
-  return json.Fail("unknown split " + Quoted(name) + "; use chunk, even or nonempty");
+  return json.Fail("unknown split " + Quoted(name) + "; use chunk, even, nonempty or zigzag");
 }
 
 absl::StatusOr<Shard> ReadShard(const JsonValue& json) {

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 FOLDER = Path(__file__).resolve().parent
 Case = tuple[Callable[..., Any], list[torch.Tensor]]
@@ -150,17 +151,79 @@ def other_cases() -> dict[str, Case]:
     }
 
 
+def masked_attention(*inputs: torch.Tensor, window: int = 0, causal: bool = True) -> torch.Tensor:
+    q, k, v, padding, lengths = inputs
+    places = torch.arange(k.shape[-2])
+    sequences = (places[:, None] >= lengths.cumsum(-1)[..., None, :]).sum(-1)
+    distances = places[-q.shape[-2] :, None] - places
+    visible = sequences[..., -q.shape[-2] :, None] == sequences[..., None, :]
+    visible = visible & padding.bool()[..., None, :] & (distances.abs() < (window or len(places)))
+    visible = visible & (distances >= 0) if causal else visible
+    return F.scaled_dot_product_attention(q, k, v, visible.unsqueeze(-3), enable_gqa=True)
+
+
+def rotary_at(x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    angles = positions[..., None] * 10000 ** -(torch.arange(0, 6, 2).double() / 6)
+    angles = torch.cat([angles, angles], -1)
+    return apply_rotary_pos_emb(x, x, angles.cos(), angles.sin())[0]  # type: ignore[no-any-return,unused-ignore]
+
+
+def stable_top(x: torch.Tensor, k: int, dim: int, largest: bool) -> tuple[torch.Tensor, ...]:
+    return tuple(
+        part.narrow(dim, 0, k) for part in x.sort(dim=dim, descending=largest, stable=True)
+    )
+
+
+def batch_cases() -> dict[str, Case]:
+    padding = torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1, 1, 1, 0, 1, 0, 0]])
+    lengths = torch.tensor([[3, 0, 4], [1, 2, 2]])
+
+    def heads(queries: int = 7) -> list[torch.Tensor]:
+        return [real(2, 4, queries, 3), real(2, 2, 7, 3), real(2, 2, 7, 2)]
+
+    return {
+        "attention_masked": (masked_attention, [*heads(), padding, lengths]),
+        "attention_window": (
+            lambda *x: masked_attention(*x, window=2),
+            [*heads(3), padding[1].bool(), lengths[:1]],
+        ),
+        "attention_both_ways": (
+            lambda *x: masked_attention(*x, window=3, causal=False),
+            [*heads(), padding.bool(), lengths[0]],
+        ),
+        "rotary_positions": (rotary_at, [real(2, 3, 5, 6), ids(9, 2, 5)]),
+        "gather": (lambda x, i: x.gather(0, i), [real(5, 3), ids(5, 7, 3)]),
+        "gather_integers": (lambda x, i: x.gather(1, i), [ids(99, 2, 5, 3), ids(5, 2, 2, 3)]),
+        "gather_bools": (lambda x, i: x.gather(1, i), [real(3, 5) > 0, ids(5, 3, 4)]),
+        "scatter_add": (
+            lambda x, i, y: x.scatter_add(1, i, y),
+            [real(3, 4), ids(4, 3, 7), real(3, 7)],
+        ),
+        "scatter_add_integers": (
+            lambda x, i, y: x.scatter_add(0, i, y),
+            [ids(9, 5), ids(5, 40), ids(9, 40)],
+        ),
+        "sort": (lambda x: stable_top(x, 7, 0, False), [coarse(7, 3)]),
+        "sort_integers": (lambda x: stable_top(x, 37, 1, True), [ids(9, 2, 37) - 4]),
+        "top_k": (lambda x: stable_top(x, 3, 1, True), [coarse(3, 11)]),
+        "top_k_smallest": (
+            lambda x: tuple(x.topk(2, 0, largest=False)),
+            [torch.randperm(18).view(6, 3) / 4],
+        ),
+    }
+
+
 def operator_fixtures() -> dict[str, torch.Tensor]:
     """For each case, in f64: its inputs, its outputs, and the gradients of both."""
     tensors: dict[str, torch.Tensor] = {}
-    for name, (function, inputs) in (elementwise_cases() | other_cases()).items():
+    for name, (function, inputs) in (elementwise_cases() | other_cases() | batch_cases()).items():
         results = function(*[x.requires_grad_(x.is_floating_point()) for x in inputs])
         outputs = results if isinstance(results, tuple) else [results]
         gradients = {
             i: real(*y.shape).to(y.dtype) for i, y in enumerate(outputs) if y.requires_grad
         }
         if gradients:
-            torch.autograd.backward(outputs, list(gradients.values()))
+            torch.autograd.backward([outputs[i] for i in gradients], list(gradients.values()))
         for kind, values in {
             "input": enumerate(inputs),
             "output": enumerate(outputs),

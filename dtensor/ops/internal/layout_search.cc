@@ -27,7 +27,8 @@ struct AxisRole {
 // How a dim's shard cuts its label. Ranks that repeat a unit would count it twice in a sum.
 Shard InLabelElements(Shard shard, int64_t multiple, bool must_be_contiguous) {
   Shard fallback{.split = shard.split == SplitRule::kEven ? shard.split : SplitRule::kChunk};
-  if (must_be_contiguous && shard.sections.size() > 1) return fallback;
+  if (must_be_contiguous && (shard.sections.size() > 1 || shard.split == SplitRule::kZigzag))
+    return fallback;
   shard.dim = 0;
   shard.repeat.clear();
   if (multiple == 1) return shard;

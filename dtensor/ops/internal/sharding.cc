@@ -6,6 +6,7 @@
 #include "dtensor/base/internal/recent_cache.h"
 #include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/dtensor/ops/internal/layout_search.h"
+#include "dtensor/placement/internal/piece_source.h"
 
 namespace dtensor::ops {
 namespace {
@@ -127,6 +128,14 @@ bool HoldTheSame(const BoundLayout& a, const BoundLayout& b) {
   return std::ranges::all_of(first.ranks(), [&](int rank) {
     return a.LocalShape(rank) == b.LocalShape(rank) && a.Pieces(rank) == b.Pieces(rank);
   });
+}
+
+std::vector<Range> RunsOf(const BoundLayout& layout, int dim, int rank) {
+  const Dims place = layout.layout().mesh().CoordinatesOf(rank).value();
+  Segments held = WholeDim(layout.shape()[dim]);
+  for (const Cut& cut : CutsOfDim(*layout.layout().mesh_spec(), dim))
+    held = cut.Apply(held, place[cut.axis]);
+  return {held.begin(), held.end()};
 }
 
 std::vector<int> AxesThatCut(const Layout& layout, absl::Span<const int> dims) {

@@ -44,6 +44,9 @@ std::shared_ptr<const Sharding> FindSharding(const ShardingRule& rule,
 // Whether every rank has the same local tensor in both.
 bool HoldTheSame(const BoundLayout& a, const BoundLayout& b);
 
+// What a rank of a mesh with placements holds of one dim, even if it holds none of another.
+std::vector<Range> RunsOf(const BoundLayout& layout, int dim, int rank);
+
 // The mesh axes that cut any of `dims`.
 std::vector<int> AxesThatCut(const Layout& layout, absl::Span<const int> dims);
 

@@ -3,6 +3,7 @@
 #include "dtensor/dtensor/internal/cause.h"
 #include "dtensor/dtensor/ops/operator.h"
 #include "dtensor/dtensor/ops/ops.h"
+#include "dtensor/dtensor/ops/random.h"
 #include "dtensor/tensor/internal/math/math.h"
 
 // What the library's operators share. Errors name the operator of the OperationScope.
@@ -19,6 +20,9 @@ DTensor Reduced(const DTensor& x);
 
 DTensor Elementwise(std::string_view name, math::Function function,
                     std::initializer_list<TensorOrScalar> operands);
+
+// Takes a draw of `stream`, or if that is null of the default one.
+uint64_t NextKey(World& world, RandomStream* stream);
 
 // As [rows, last dim].
 Tensor AsRows(const Tensor& x);

@@ -1,10 +1,10 @@
 #include "dtensor/nn/float8/internal/scaled_linear.h"
 
 #include "dtensor/base/internal/vectors.h"
-#include "dtensor/collectives/internal/shared_error.h"
 #include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/dtensor/ops/internal/scaling.h"
 #include "dtensor/dtensor/ops/internal/support.h"
+#include "dtensor/nn/internal/kept.h"
 #include "dtensor/tensor/internal/math/float8.h"
 
 namespace dtensor::nn {
@@ -80,31 +80,6 @@ struct Matmul {
   Summed second_summed;
   bool power_of_two;
   DType high_precision;
-};
-
-// An operand that is kept for Backward: as its shards if it was gathered from some.
-class Kept {
- public:
-  // It adds to `regathers` what Backward must gather for it.
-  Kept(const DTensor& x, std::vector<std::shared_ptr<autograd::Regather>>& regathers)
-      : tensor_(Access::ShardsOf(x) != nullptr ? *Access::ShardsOf(x) : x.Detach()),
-        version_(tensor_.local().storage().version()) {
-    if (tensor_.layout() != x.layout())
-      regather_ = regathers.emplace_back(
-          std::make_shared<autograd::Regather>(tensor_, x.layout(), autograd::NameOf(x)));
-  }
-
-  DTensor Get() const {
-    DTensor x = regather_ != nullptr ? regather_->gathered.value() : tensor_;
-    if (tensor_.local().storage().version() == version_) return x;
-    throw Error(FailTogether(x.world(), x.layout().ranks(),
-                             InOperation(Invalid(autograd::kSavedTensorHasChanged))));
-  }
-
- private:
-  DTensor tensor_;
-  uint32_t version_;
-  std::shared_ptr<autograd::Regather> regather_;
 };
 
 struct LinearGradients {

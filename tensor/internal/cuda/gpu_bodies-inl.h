@@ -57,6 +57,33 @@ DT_KERNEL void SortIds(const Task& task) {
   task.row(1, place).SetInteger(0, earlier == 0 ? sums % kEqualAndEarlier / kEqual : 0);
 }
 
+// Stacks: the merged order, an order whose runs are sorted, and x. Then each element's place in
+// that order, and whether to descend. The integer is the length of a run. An element's new place is
+// its place in its own run, plus how many of the other run go before it.
+DT_KERNEL void MergeRuns(const Task& task) {
+  const int64_t run = task.launch().integer, count = task.depth(1);
+  const bool is_descending = task.row(4).Integer() != 0;
+  for (int64_t i = Thread(); i < task.length(); i += GroupThreads()) {
+    const auto index_at = [&](int64_t place) { return task.row(1, place).At<int64_t>(i); };
+    const auto key_at = [&](int64_t place) {
+      return task.row(2, index_at(place)).SortKey(i, is_descending);
+    };
+    const int64_t place = task.row(3).Integer(i), key = key_at(place);
+    const int64_t own = place / run * run, other = (place / run ^ 1) * run;
+    int64_t low = other;
+    for (int64_t high = other + run < count ? other + run : count; low < high;) {
+      const int64_t middle = (low + high) / 2, found = key_at(middle);
+      if (found < key || (found == key && other < own)) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    task.row(0, (own < other ? own : other) + place - own + low - other).At<int64_t>(i) =
+        index_at(place);
+  }
+}
+
 // A stack of three i64s, ids, the number of ids, an id to ignore, whether to. Unless an earlier
 // launch has, a wrong id writes the integer, itself and that number to the stack.
 DT_KERNEL void CheckIds(const Task& task) {
@@ -73,4 +100,4 @@ DT_KERNEL void CheckIds(const Task& task) {
   }
 }
 
-constexpr Body kGpuBodies[] = {Convert, SortIds, CheckIds};
+constexpr Body kGpuBodies[] = {Convert, SortIds, MergeRuns, CheckIds};

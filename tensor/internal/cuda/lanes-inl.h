@@ -165,8 +165,7 @@ DT_KERNEL uint32_t NarrowToHalves(const Row& row, float2 pair) {
 
 class Lanes {
  public:
-  DT_KERNEL explicit Lanes(int64_t end, int64_t begin = 0)
-      : at_((begin / kWidth + Thread()) * kWidth), end_(end) {}
+  DT_KERNEL explicit Lanes(int64_t end) : at_(int64_t{Thread()} * kWidth), end_(end) {}
 
   DT_KERNEL explicit operator bool() const { return at_ < end_; }
   DT_KERNEL void operator++() { at_ += int64_t{kWidth} * GroupThreads(); }
@@ -230,10 +229,9 @@ class Lanes {
   DT_KERNEL Mask Is(int64_t index) const {
     return EachLane<Mask>([&](int i) { return index - at_ == i; });
   }
-
- protected:
-  int64_t at_;
-  const int64_t end_;
+  DT_KERNEL Mask IsWithin(int64_t begin, int64_t end) const {
+    return EachLane<Mask>([&](int i) { return begin <= at_ + i && at_ + i < end; });
+  }
 
  private:
   static constexpr bool kHasBytes = kWidth == sizeof(uint4);
@@ -241,31 +239,9 @@ class Lanes {
   static DT_KERNEL __nv_fp8_interpretation_t Float8Kind(const Row& row) {
     return row.element == Element::kE4M3 ? __NV_E4M3 : __NV_E5M2;
   }
-};
 
-// Loads may reach past its bounds, since those lie within the row, but stores must not.
-class PartOfLanes : public Lanes {
- public:
-  DT_KERNEL explicit PartOfLanes(int64_t end, int64_t begin = 0)
-      : Lanes(end, begin), begin_(begin) {}
-
-  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): it is never used as a Lanes.
-  DT_KERNEL void Store(const Stream& row, const Reals& values) const {
-    if (at_ >= begin_ && at_ + kWidth <= end_) return Lanes::Store(row, values);
-    DT_UNROLL
-    for (int i = 0; kWidth > 1 && i < kWidth; ++i) {
-      if (at_ + i < begin_ || at_ + i >= end_) continue;
-      if (row.element == Element::kF32) {
-        row.At<float>(at_ + i) = values.lanes[i];
-      } else {
-        row.At<uint16_t>(at_ + i) =
-            static_cast<uint16_t>(NarrowToHalves(row, {values.lanes[i], 0}));
-      }
-    }
-  }
-
- private:
-  const int64_t begin_;
+  int64_t at_;
+  const int64_t end_;
 };
 
 template <typename Step>

@@ -18,9 +18,9 @@ namespace {
 
 using math::Kernel;
 
-// A letter for each operand: r is a row, p one of positive values, and s a stack of rows. Of those
-// with one value for each row, c is positive, i an id, v a count of the row's elements, and n a
-// constant 5. Null for the kernels that have no variant, or a test of their own.
+// A letter for each operand: r is a row, p one of positive values, z one of zeros, and s a stack of
+// rows. Of those with one value for each row, c is positive, i an id, v a count of the row's
+// elements, and n a constant 5. Null for the kernels that have no variant, or a test of their own.
 const char* OperandsOf(Kernel kernel) {
   switch (kernel) {
     case Kernel::kMap:
@@ -31,8 +31,11 @@ const char* OperandsOf(Kernel kernel) {
       return "cr";
     case Kernel::kFoldStack:
       return "rs";
+    case Kernel::kAttentionWeights:
+      return "rrzivcc";
+    case Kernel::kAttentionGradient:
+      return "rrrc";
     case Kernel::kSoftmax:
-      return "rrrv";
     case Kernel::kSoftmaxGradient:
     case Kernel::kQuantize:
     case Kernel::kDequantize:
@@ -99,6 +102,7 @@ std::vector<Tensor> RunCase(const cuda::MathVariant& variant, const Case& test, 
     if (letter == 'i') values = RandomReals(random, shape, DType::kI32, 0, 5);
     if (letter == 'v')
       values = RandomReals(random, shape, DType::kI32, 1, static_cast<float>(test.length));
+    if (letter == 'z') values.Fill(0);
     if (letter == 'n') values = Tensor::Full(shape, 5, DType::kI64);
     values = values.Clone(allocator);
     operands.push_back(is_column ? values
@@ -127,6 +131,7 @@ std::vector<Tensor> RunCase(const cuda::MathVariant& variant, const Case& test, 
   const std::vector<float> values = found.ToVector<float>(), wanted = expected.ToVector<float>();
   for (size_t i = 0; i < values.size(); ++i) {
     const float size = std::abs(wanted[i]);
+    if (values[i] == wanted[i]) continue;
     if (std::abs(values[i] - wanted[i]) <= step * size + 0x1p-18f * (size + 8)) continue;
     return ::testing::AssertionFailure() << values[i] << " is not " << wanted[i] << " at " << i;
   }

@@ -3,7 +3,6 @@
 //
 //   Reals      a float for each lane of this thread, with operators, Select, Exp and so on
 //   Lanes      a loop over a row, whose Load and Store take the lanes' elements
-//   PartOfLanes    the same, for storing to less than the task's whole row
 //   ForEachLanes   the same loop, for a lambda marked DT_STEP
 //   Stream     a Row that is ready for Lanes, and Float8Stream, for one of float8
 //   Thread(), GroupThreads(), GroupSum, GroupMax, GroupFold: the threads that share a row
@@ -130,33 +129,69 @@ DT_KERNEL void FirstMatch(const Task& task) {
   if (Thread() == 0) task.row(0).SetInteger(0, first);
 }
 
-// out, f32 scratch that may be out or x, x, how many elements are visible. x is scaled by the first
-// real, which is positive.
+// out, f32 scratch that may be out, x
 DT_KERNEL void Softmax(const Task& task) {
   const Stream out = task.row(0), scratch = task.row(1), x = task.row(2);
-  const int64_t visible = task.row(3).Integer();
-  const float scale = task.launch().reals[0];
-  const float largest = FoldOf(Fold::kMax, x, visible);
+  const float largest = FoldOf(Fold::kMax, x, task.length());
   Reals sum = 0.0f;
-  for (PartOfLanes at(visible); at; ++at) {
-    const Reals weight = Exp((at.Load(x) - largest) * scale);
+  for (Lanes at(task.length()); at; ++at) {
+    const Reals weight = Exp(at.Load(x) - largest);
     at.Store(scratch, weight);
     sum = sum + at.Or(weight, 0.0f);
   }
   const float share = 1.0f / GroupSum(sum);
-  for (PartOfLanes at(visible); at; ++at) at.Store(out, at.Load(scratch) * share);
-  for (PartOfLanes at(task.length(), visible); at; ++at) at.Store(out, 0.0f);
+  for (Lanes at(task.length()); at; ++at) at.Store(out, at.Load(scratch) * share);
 }
 
-// out, y, g. The result is scaled by the first real.
+// out, y, g
 DT_KERNEL void SoftmaxGradient(const Task& task) {
   const Stream out = task.row(0), y = task.row(1), g = task.row(2);
-  const float scale = task.launch().reals[0];
   Reals products = 0.0f;
   for (Lanes at(task.length()); at; ++at)
     products = products + at.Or(at.Load(y) * at.Load(g), 0.0f);
   const float mean = GroupSum(products);
-  for (Lanes at(task.length()); at; ++at) at.Store(out, at.Load(y) * (at.Load(g) - mean) * scale);
+  for (Lanes at(task.length()); at; ++at) at.Store(out, at.Load(y) * (at.Load(g) - mean));
+}
+
+// out, the f32 scores, which it overwrites and which may be out, each key's bias, and one of each
+// per row: the first key that is seen, the end of those, the logarithm of the sum of exponentials,
+// and the same over earlier keys. Scores are scaled by the first real. If the integer is 0, the
+// earlier logarithm is over all keys already, and no other is written.
+DT_KERNEL void AttentionWeights(const Task& task) {
+  const Stream out = task.row(0), scores = task.row(1), bias = task.row(2);
+  const int64_t begin = task.row(3).Integer(), end = task.row(4).Integer();
+  const float scale = task.launch().reals[0], earlier = task.row(6).Real();
+  Reals most = earlier;
+  for (Lanes at(task.length()); at; ++at) {
+    const Reals added = Select(at.IsWithin(begin, end), at.Load(bias), -kInfinity);
+    const Reals score = Select(added == 0.0f, at.Load(scores) * scale, -kInfinity);
+    at.Store(scores, score);
+    most = Larger(most, at.Or(score, -kInfinity));
+  }
+  const bool is_summing = task.launch().integer != 0;
+  const float largest = is_summing ? GroupMax(most) : earlier;
+  const float shift = largest == -kInfinity ? 0 : largest;
+  // nvcc never ends on one loop that stores to either row.
+  if (!is_summing) {
+    for (Lanes at(task.length()); at; ++at) at.Store(out, Exp(at.Load(scores) - shift));
+    return;
+  }
+  Reals sum = 0.0f;
+  for (Lanes at(task.length()); at; ++at) {
+    const Reals weight = Exp(at.Load(scores) - shift);
+    at.Store(scores, weight);
+    sum = sum + at.Or(weight, 0.0f);
+  }
+  const float total = GroupSum(sum) + expf(earlier - shift), share = total == 0 ? 0 : 1 / total;
+  for (Lanes at(task.length()); at; ++at) at.Store(out, at.Load(scores) * share);
+  if (Thread() == 0) task.row(5).SetReal(0, shift + logf(total));
+}
+
+// out, the weights, their gradients, and one mean of those. The result is scaled by the first real.
+DT_KERNEL void AttentionGradient(const Task& task) {
+  const Stream out = task.row(0), weights = task.row(1), g = task.row(2), mean = task.row(3);
+  for (Lanes at(task.length()); at; ++at)
+    at.Store(out, at.Load(weights) * (at.Load(g) - at.Load(mean)) * task.launch().reals[0]);
 }
 
 // out, one mean, one inverse deviation, x, weight, bias. The first real is epsilon, and the integer
@@ -277,6 +312,44 @@ DT_KERNEL void ScatterRows(const Task& task) {
   }
 }
 
+// out, indices, x as a stack, the number of indices there are. The integer is the index of the
+// stack's top. Other ranks' indices give zeros, and what is no index gives NaN.
+DT_KERNEL void Gather(const Task& task) {
+  const Row out = task.row(0), indices = task.row(1);
+  for (int64_t i = Thread(); i < task.length(); i += GroupThreads()) {
+    const int64_t index = indices.Integer(i), first = task.launch().integer;
+    const bool is_held = index >= first && index - first < task.depth(2);
+    const Row x = task.row(2, is_held ? index - first : 0);
+    if (out.is_integer()) {
+      out.SetInteger(i, is_held ? x.Integer(i) : 0);
+    } else {
+      out.SetReal(i, is_held ? x.Real(i) : index >= 0 && index < task.row(3).Integer() ? 0 : NAN);
+    }
+  }
+}
+
+// A stack of f32 or i64 sums, indices, their addends, the number of indices there are. The integer
+// is the index of the stack's top. Each sum belongs to one thread, which adds in the row's order.
+// What is no index makes the first sum NaN.
+DT_KERNEL void ScatterAdd(const Task& task) {
+  const Row indices = task.row(1), addends = task.row(2);
+  const int64_t first = task.launch().integer, limit = task.row(3).Integer();
+  Row sums = task.row(0);
+  sums.step = task.launch().operands[0].depth_stride;
+  for (int64_t i = 0; i < task.length(); ++i) {
+    const int64_t index = indices.Integer(i);
+    const bool is_valid = index >= 0 && index < limit;
+    const int64_t at = is_valid ? index - first : 0;
+    if (at < 0 || at >= task.depth(0) || at % GroupThreads() != Thread()) continue;
+    if (sums.is_integer()) {
+      sums.At<int64_t>(at) =
+          IntegerValue(Function::kAdd, sums.At<int64_t>(at), addends.Integer(i), 0);
+    } else {
+      sums.At<float>(at) += is_valid ? addends.Real(i) : NAN;
+    }
+  }
+}
+
 // f32 out, global indices. Element i is number i of the SplitMix64 sequence seeded by the integer.
 DT_KERNEL void Uniform(const Task& task) {
   const Row out = task.row(0), indices = task.row(1);
@@ -365,6 +438,8 @@ constexpr Body kBodies[] = {Map,
                             FirstMatch,
                             Softmax,
                             SoftmaxGradient,
+                            AttentionWeights,
+                            AttentionGradient,
                             Normalize,
                             NormalizeGradient,
                             CrossEntropy,
@@ -372,6 +447,8 @@ constexpr Body kBodies[] = {Map,
                             Rotate,
                             GatherRows,
                             ScatterRows,
+                            Gather,
+                            ScatterAdd,
                             Uniform,
                             TakeOverChanges,
                             AdamW,

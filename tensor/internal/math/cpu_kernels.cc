@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "dtensor/base/mix.h"
+#include "dtensor/tensor/internal/math/fused_attention.h"
 #include "dtensor/tensor/internal/math/row.h"
 
 #define HWY_DISABLED_TARGETS \
@@ -29,6 +30,9 @@ namespace {
 // The lanes come first.
 #include "dtensor/tensor/internal/math/bodies-inl.h"
 #include "dtensor/tensor/internal/math/cpu_product-inl.h"
+#include "dtensor/tensor/internal/math/cpu_tiles-inl.h"
+// It multiplies those tiles.
+#include "dtensor/tensor/internal/math/cpu_attention-inl.h"
 
 template <Body kBody>
 void RunBody(const Launch& launch, int64_t first, int64_t end) {
@@ -54,6 +58,17 @@ namespace dtensor::math {
 
 HWY_EXPORT(RunTasks);
 HWY_EXPORT(MultiplyColumns);
+HWY_EXPORT(RunAttention);
+
+int64_t ScratchFor(const FusedAttention& task, bool is_backward) {
+  return HWY_DYNAMIC_DISPATCH(RunAttention)(task, is_backward, nullptr);
+}
+void RunForward(const FusedAttention& task, float* scratch) {
+  HWY_DYNAMIC_DISPATCH(RunAttention)(task, /*is_backward=*/false, scratch);
+}
+void RunBackward(const FusedAttention& task, float* scratch) {
+  HWY_DYNAMIC_DISPATCH(RunAttention)(task, /*is_backward=*/true, scratch);
+}
 
 void RunOnCpu(const ThinProduct& product, int64_t first, int64_t end) {
   HWY_DYNAMIC_DISPATCH(MultiplyColumns)(product, first, end);

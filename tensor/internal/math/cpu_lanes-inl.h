@@ -196,6 +196,10 @@ class Lanes {
   DT_KERNEL Mask Is(int64_t index) const {
     return Reals(hn::Iota(kTag, 0)) == static_cast<float>(index - at_);
   }
+  DT_KERNEL Mask IsWithin(int64_t begin, int64_t end) const {
+    const Reals lanes = hn::Iota(kTag, 0);
+    return hn::And(static_cast<float>(begin - at_) <= lanes, lanes < static_cast<float>(end - at_));
+  }
 
  private:
   // A long loop body keeps too few loads in flight by itself.
@@ -208,8 +212,6 @@ class Lanes {
   int64_t at_;
   const int64_t end_;
 };
-
-using PartOfLanes = Lanes;
 
 // Calls `step(lanes, row)` along a row of `length`. The usual dtypes get loops of their own, with
 // no test for the dtype or the row's end. That is for kernels that do little else.

@@ -78,6 +78,8 @@ enum class Kernel : uint8_t {
   kFirstMatch,
   kSoftmax,
   kSoftmaxGradient,
+  kAttentionWeights,
+  kAttentionGradient,
   kNormalize,
   kNormalizeGradient,
   kCrossEntropy,
@@ -85,6 +87,8 @@ enum class Kernel : uint8_t {
   kRotate,
   kGatherRows,
   kScatterRows,
+  kGather,
+  kScatterAdd,
   kUniform,
   kTakeOverChanges,
   kAdamW,
@@ -96,6 +100,7 @@ enum class Kernel : uint8_t {
   // Only a GPU has these. See cuda/gpu_bodies.h.
   kConvert,
   kSortIds,
+  kMergeRuns,
   kCheckIds,
   kLast = kCheckIds,
 };
@@ -110,6 +115,8 @@ constexpr bool IsElementwise(Kernel kernel) {
     case Kernel::kFirstMatch:
     case Kernel::kSoftmax:
     case Kernel::kSoftmaxGradient:
+    case Kernel::kAttentionWeights:
+    case Kernel::kScatterAdd:
     case Kernel::kNormalize:
     case Kernel::kNormalizeGradient:
     case Kernel::kCrossEntropy:

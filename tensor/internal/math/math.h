@@ -30,11 +30,23 @@ Tensor SumToShape(const Tensor& x, DimsView shape, DType dtype);
 // the order of `rows`. `ids` is a column. Those outside the table are skipped.
 void ScatterRows(const Tensor& table, const Tensor& ids, const Tensor& rows, int64_t first_id);
 
+// As PyTorch's gather and scatter_add, along the last dim, of which `x` or `sums` has the indices
+// from `first` out of `limit`. `sums` is f32 or i64.
+void Gather(const Tensor& out, const Tensor& x, const Tensor& indices, int64_t first,
+            int64_t limit);
+void ScatterAdd(const Tensor& sums, const Tensor& indices, const Tensor& addends, int64_t first,
+                int64_t limit);
+// The i64 indices of the first `count` elements of each row, once it is sorted. Equal elements keep
+// their order, and NaN is the largest.
+Tensor SortedIndices(const Tensor& x, int64_t count, bool is_descending);
+
 struct ProductOptions {
   // One value per column.
   Tensor bias = {};
   // Adds the product to what `out` holds.
   bool accumulates = false;
+  // The shapes depend on the data, so generating code for them wouldn't pay.
+  bool is_one_off = false;
 };
 // Matrices, or equal batches of them in 3-D. The inputs have one dtype, and sums are in f32. `out`
 // has that dtype or f32, and its rows are contiguous.

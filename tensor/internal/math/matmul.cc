@@ -67,14 +67,15 @@ void MatMul(const Tensor& out, const Tensor& a, const Tensor& b, const ProductOp
   }
   if (!is_cpu) return MultiplyOnGpu(AsBatch(out), AsBatch(a), AsBatch(b), options.accumulates);
   if (MultiplyWithOneDnn(AsBatch(out), AsBatch(a), AsBatch(b), bias.Contiguous(),
-                         options.accumulates))
+                         options.accumulates, options.is_one_off))
     return;
   // This CPU has no arithmetic of that dtype.
   const Tensor wide = options.accumulates || out.dtype() == DType::kF32
                           ? Cast(out, DType::kF32)
                           : Tensor::Empty(out.shape(), DType::kF32);
-  MatMul(wide, InF32(a), InF32(b),
-         {bias.defined() ? Cast(bias, DType::kF32) : bias, options.accumulates});
+  MatMul(
+      wide, InF32(a), InF32(b),
+      {bias.defined() ? Cast(bias, DType::kF32) : bias, options.accumulates, options.is_one_off});
   if (out.dtype() != DType::kF32) Map(out, Function::kCopy, wide);
 }
 

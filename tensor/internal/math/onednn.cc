@@ -159,13 +159,14 @@ bool IsBetterPacked(const Tensor& a, const Tensor& b) {
 }
 
 bool MultiplyWithOneDnn(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias,
-                        bool accumulates) {
+                        bool accumulates, bool is_one_off) {
   thread_local ThreadState state;
   const bool is_large = out.num_elements() * a.size(2) >= kProductsWorthThreads;
   state.threads.pool = is_large ? ThreadScope::Current() : nullptr;
   CheckDnnl(dnnl_threadpool_interop_set_max_concurrency(state.threads.get_num_threads()));
 
-  if (!bias.defined() && IsBetterPacked(a, b)) {
+  const bool suits_sgemm = b.size(0) == 1 && b.dtype() == DType::kF32 && !bias.defined();
+  if (suits_sgemm && (is_one_off || IsBetterPacked(a, b))) {
     const auto order = [](const Tensor& x) { return x.strides()[2] == 1 ? 'N' : 'T'; };
     const auto pitch = [](const Tensor& x) { return x.strides()[x.strides()[2] == 1 ? 1 : 2]; };
     CheckDnnl(dnnl_threadpool_interop_sgemm(order(a), order(b), out.size(1), out.size(2), a.size(2),

@@ -100,6 +100,19 @@ struct Row {
     }
   }
 
+  // Integers in the order of the elements, with NaN last and both zeros equal.
+  DT_HOST_DEVICE int64_t SortKey(int64_t index, bool is_descending) const {
+    int64_t key = 0;
+    if (is_integer()) {
+      key = Integer(index);
+    } else {
+      const auto bits = formats::BitCast<uint32_t>(Real(index));
+      const int64_t size = bits & 0x7fffffff;
+      key = size > 0x7f800000 ? INT64_MAX : bits >> 31 != 0 ? -size : size;
+    }
+    return is_descending ? ~key : key;
+  }
+
   int64_t address;
   int64_t step;
   Element element;
