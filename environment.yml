@@ -19,6 +19,8 @@ dependencies:
   - libdeflate=1.25
   - zstd=1.5.7
   - libsodium=1.0.22
+  - aws-c-s3=1.0.0
+  - seaweedfs=4.18
   - dlpack=1.3
   - cli11=2.7.2
   - cmake=4.4.4

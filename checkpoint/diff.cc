@@ -46,7 +46,9 @@ absl::Status CompareValues(std::vector<Pair>& pairs, const ExtentStore& first_st
     total.Merge(found);
     return absl::OkStatus();
   };
-  DT_RETURN_IF_ERROR(Streamer(std::move(streams), options).Run(compare));
+  DT_RETURN_IF_ERROR(Streamer(std::move(streams), options,
+                              first_store.files().is_remote() || second_store.files().is_remote())
+                         .Run(compare));
   DT_RETURN_IF_ERROR(first_checksums.Check());
   return second_checksums.Check();
 }

@@ -9,6 +9,7 @@
 #include "dtensor/checkpoint/checkpoint.h"
 #include "dtensor/checkpoint/internal/formats/ranks_format.h"
 #include "dtensor/checkpoint/internal/storage/crc32.h"
+#include "dtensor/checkpoint/internal/upload_parts.h"
 #include "dtensor/checkpoint/safetensors.h"
 #include "dtensor/testing/dense_reference.h"
 #include "dtensor/testing/layouts.h"
@@ -73,7 +74,20 @@ TEST(Reshard, AnyLayoutBecomesAnyOtherInAnyMemory) {
         if (distinct.insert(shard.elements).second || !links) stored += std::ssize(shard.elements);
       }
     }
-    EXPECT_EQ(report.bytes_read, stored * SizeOf(dtype));
+    // But pieces that share the rows of a file each read over the short gaps between theirs.
+    int64_t side_by_side = 1;
+    const BoundLayout bound = OrThrow(BoundLayout::Create(move.from, shape));
+    for (const int rank :
+         format == CheckpointFormat::kRanks ? move.from.ranks() : std::vector<int>()) {
+      std::set<Dims> columns;
+      for (const Piece& piece : bound.Pieces(rank)) {
+        if (shape.size() > 1)
+          columns.emplace(piece.box.offsets.begin() + 1, piece.box.offsets.end());
+      }
+      side_by_side = std::max(side_by_side, std::ssize(columns));
+    }
+    EXPECT_GE(report.bytes_read, stored * SizeOf(dtype));
+    EXPECT_LE(report.bytes_read, stored * SizeOf(dtype) * side_by_side);
   }
 }
 
@@ -242,6 +256,19 @@ TEST(Crc32, PartsAddUpInAnyOrder) {
   EXPECT_EQ(crc, checkpoint::Crc32(text));
   // As zlib gives for 2^32 + 5 zeros.
   EXPECT_EQ(checkpoint::CrcOfZeros((int64_t{1} << 32) + 5), 0xb1c2a1a3);
+}
+
+// The limits are those of Amazon's manual.
+TEST(PartBytesFor, FitsAnyObjectIntoTenThousandParts) {
+  for (int64_t parts_of_mib = 8; parts_of_mib <= 525; ++parts_of_mib) {
+    for (const int64_t extra : {-1, 0, 1}) {
+      const int64_t bytes = (10'000 * parts_of_mib << 20) + extra,
+                    part = checkpoint::PartBytesFor(bytes);
+      EXPECT_GE(part * 10'000, bytes);
+      EXPECT_LE(part, (parts_of_mib + 1) << 20);
+    }
+  }
+  EXPECT_GE(checkpoint::PartBytesFor(1), 5 << 20);
 }
 
 }  // namespace

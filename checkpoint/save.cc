@@ -12,6 +12,7 @@
 #include "dtensor/checkpoint/internal/output_job.h"
 #include "dtensor/checkpoint/internal/storage/streamer.h"
 #include "dtensor/checkpoint/internal/training_state.h"
+#include "dtensor/checkpoint/internal/upload_job.h"
 #include "dtensor/checkpoint/state_dict.h"
 #include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/placement/internal/layout_json.h"
@@ -101,6 +102,24 @@ absl::Status AddPyTorchState(const Workers& workers, const SaveOptions& options,
   return SortItems(items);
 }
 
+// What this rank has of one tensor's chunks, for an upload to read.
+class ValuesInMemory final : public Values {
+ public:
+  absl::Status Read(const Box& box, const View& to, const Reading& /*reading*/) const override {
+    for (const auto& [held, values] : chunks) {
+      if (OverlapVolume(held, box) == 0) continue;
+      const Box overlap = Intersect(held, box);
+      to.Part(overlap, box)
+          .CopyFrom(View{values.bytes(), values.strides(), to.element_bytes}.Part(overlap, held),
+                    overlap.sizes);
+    }
+    return absl::OkStatus();
+  }
+  Hints hints() const override { return {}; }
+
+  std::vector<std::pair<Box, Tensor>> chunks;
+};
+
 }  // namespace
 
 class PendingSave::Job {
@@ -112,6 +131,7 @@ class PendingSave::Job {
     absl::Status begun = workers_.Agree(stored.status());
     if (begun.ok()) begun = Begin(path, *stored, in_background);
     if (!begun.ok()) {
+      upload_.reset();
       output_.reset();
       result_ = begun;
       is_done_ = true;
@@ -129,7 +149,10 @@ class PendingSave::Job {
   absl::Status Wait() {
     was_waited_for_ = true;
     if (thread_.joinable()) thread_.join();
-    if (!result_) result_ = output_->Commit(written_, [] { return absl::OkStatus(); });
+    const auto go_on = [] { return absl::OkStatus(); };
+    if (!result_)
+      result_ = upload_ ? upload_->Commit(written_, go_on) : output_->Commit(written_, go_on);
+    upload_.reset();
     output_.reset();
     return *result_;
   }
@@ -154,7 +177,9 @@ class PendingSave::Job {
                         LayOutDcp(contents_, place, std::numeric_limits<int64_t>::max()));
     output_.emplace(workers_, std::move(output), std::vector<Companion>(), options_.sync);
     DT_RETURN_IF_ERROR(workers_.Agree(TakeChunks(state, copies)));
-    return output_->Begin({.overwrite = options_.overwrite}, nullptr);
+    if (!s3::IsUrl(path)) return output_->Begin({.overwrite = options_.overwrite}, nullptr);
+    return upload_.emplace(workers_, output_->output(), contents_, options_.streaming)
+        .Begin({.overwrite = options_.overwrite}, {}, nullptr);
   }
 
   bool IsOwn(int file) const { return output_->output().files()[file].rank == workers_.rank(); }
@@ -200,12 +225,32 @@ class PendingSave::Job {
 
   // It doesn't touch the world.
   void Write() {
+    written_ = upload_ ? UploadChunks() : WriteChunks();
+    is_done_ = true;
+  }
+
+  absl::Status UploadChunks() {
+    std::map<size_t, std::shared_ptr<ValuesInMemory>> of_items;
+    for (Chunk& chunk : std::exchange(chunks_, {})) {
+      std::shared_ptr<ValuesInMemory>& values = of_items[chunk.item];
+      if (values == nullptr)
+        contents_.items[chunk.item].values = values = std::make_shared<ValuesInMemory>();
+      values->chunks.emplace_back(chunk.box, std::move(chunk.values));
+    }
+    absl::Status status = upload_->Upload(
+        IndicesWhere(output_->output().files().size(), [this](int file) { return IsOwn(file); }),
+        options_.streaming);
+    for (Item& item : contents_.items) item.values = nullptr;
+    return status;
+  }
+
+  absl::Status WriteChunks() {
     auto streams = VectorOf(chunks_, [](const Chunk& chunk) {
       const int64_t size = SizeOf(chunk.values.dtype());
       return Stream{chunk.box, size, {.scratch_bytes = size}};
     });
-    const SlabWriter writer = output_->writer();
-    written_ =
+    const SlabWriter writer = output_->writer(output_->checksums());
+    const absl::Status written =
         Streamer(std::move(streams), options_.streaming)
             .Run([&](int index, const Box& slab, Workspace& workspace) {
               const auto& [item, box, values] = chunks_[index];
@@ -215,8 +260,8 @@ class PendingSave::Job {
                   workspace);
             });
     chunks_.clear();
-    if (written_.ok()) written_ = output_->FinishFiles([this](int file) { return IsOwn(file); });
-    is_done_ = true;
+    DT_RETURN_IF_ERROR(written);
+    return output_->FinishFiles([this](int file) { return IsOwn(file); });
   }
 
   World& world_;
@@ -224,6 +269,8 @@ class PendingSave::Job {
   const SaveOptions options_;
   Contents contents_;
   std::optional<OutputJob> output_;
+  // Only for S3.
+  std::optional<UploadJob> upload_;
   std::vector<Chunk> chunks_;
   absl::Status written_;
   std::optional<absl::Status> result_;

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "absl/strings/match.h"
+#include "dtensor/base/internal/paths.h"
 #include "dtensor/base/internal/vectors.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
@@ -62,10 +63,11 @@ std::vector<Item> TakeOtherEntries(std::vector<Item>& items) {
 // are zero, as no text's are.
 bool HoldsJson(const std::string& path) {
   std::error_code error;
-  if (std::filesystem::is_directory(path, error) || path.ends_with(".index.json") ||
+  if (IsFolder(path) || path.ends_with(".index.json") ||
       std::filesystem::path(path).filename() == checkpoint::kManifestName) {
     return false;
   }
+  if (s3::IsUrl(path)) return absl::EndsWithIgnoreCase(path, ".json");
   if (std::filesystem::is_fifo(path, error)) return true;  // Looking would use it up.
   std::string start(4096, '\0');
   std::ifstream file(path, std::ios::binary);

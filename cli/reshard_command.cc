@@ -158,10 +158,12 @@ void PrintSummary(const ReshardReport& report, const Arguments& arguments, doubl
   if (!report.left_out.empty())
     PrintLine("left out", Escaped(absl::StrJoin(report.left_out, ", ")), out);
   if (arguments.dry_run) {
-    PrintLine("space needed",
-              absl::StrCat(FormatBytes(report.bytes_needed), ", of ",
-                           FormatBytes(report.bytes_free), " free"),
-              out);
+    PrintLine(
+        "space needed",
+        FormatBytes(report.bytes_needed) +
+            (report.bytes_free == INT64_MAX ? ""
+                                            : ", of " + FormatBytes(report.bytes_free) + " free"),
+        out);
   } else {
     PrintLine(
         "speed",

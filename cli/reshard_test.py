@@ -431,6 +431,34 @@ class FailureTest(CommandTest):
             self.assertEqual(sorted(os.listdir()), ["in.safetensors", "out"])
             shutil.rmtree("out")
 
+    def test_a_killed_run_goes_on_unless_the_source_has_changed(self):
+        def stop_midway(first):
+            save(Path("in.safetensors"), {"w": counting([256, 1024], first)})
+            process = jobs.start([jobs.DTENSOR, *command, "--memory", "1"])
+            while not list(Path(".out.dtensor-partial").glob("journal*")):
+                self.assertIsNone(process.poll())
+                time.sleep(0.001)
+            time.sleep(0.05)
+            process.kill()
+            jobs.finish(process)
+
+        command = ["reshard", "in.safetensors", "out", "--to", "a=2:S(1)", "--overwrite"]
+        stop_midway(0)
+        self.dtensor("reshard", "in.safetensors", "whole", *command[3:])
+        # Only a run that starts again would repair this first element.
+        with Path(".out.dtensor-partial/new/rank-00000.safetensors").open("r+b") as file:
+            file.seek(Path("whole/rank-00000.safetensors").stat().st_size - 4 * 256 * 512)
+            file.write(b"mark")
+        self.dtensor(*command)
+        self.assertIn(b"mark", contents_of("out")["rank-00000.safetensors"])
+        for is_changed in (False, True):
+            stop_midway(0)
+            if is_changed:
+                save(Path("in.safetensors"), {"w": counting([256, 1024], 1)})
+            self.dtensor(*command)
+            self.dtensor("reshard", "in.safetensors", "whole", *command[3:])
+            self.assertTrue(contents_of("out") == contents_of("whole"))
+
     def test_a_destination_that_a_kill_left_aside_is_put_back(self):
         save(Path(".out.dtensor-partial/old/model.safetensors"), SMALL)
         self.dtensor("reshard", EXPECTED, "out", status=2)

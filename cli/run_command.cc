@@ -71,6 +71,7 @@ absl::Status PrepareDump(const std::string& folder, Workload& workload) {
     return Invalid(
         "--dump: safetensors keeps the name '__metadata__' for itself; rename that tensor");
   }
+  if (folder.starts_with("s3:")) return Invalid("--dump: name a folder on a disk");
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (error)

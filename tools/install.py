@@ -26,6 +26,7 @@ RECORD = "share/doc/dtensor/installed.txt"
 UCX_PLUGINS = [
     TOOLCHAIN / f"lib/ucx/libuct_{name}.so.0" for name in ("ib", "ib_efa", "ib_mlx5", "rdmacm")
 ]
+S3_CLIENT = TOOLCHAIN / "lib/libaws-c-s3.so.1.0"
 COMPLETIONS = {
     "bash": "bash-completion/completions/dtensor",
     "fish": "fish/vendor_completions.d/dtensor.fish",
@@ -167,6 +168,7 @@ def lay_out(prefix: Path, with_cuda: bool) -> None:
     }
     add_shared_libraries(prefix, {*command.libraries, *archives["dtensor"].libraries})
     add_ucx(prefix)
+    add_shared_libraries(prefix, [S3_CLIENT])
     add_command(prefix, command)
     add_headers(prefix)
     for name, linked in archives.items():

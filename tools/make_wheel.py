@@ -16,6 +16,7 @@ from pathlib import Path
 
 from tools.install import (
     ROOT,
+    S3_CLIENT,
     TOOLCHAIN,
     UCX_PLUGINS,
     VERSION,
@@ -49,8 +50,13 @@ def add_binaries(package: Path, scratch: Path) -> set[Path]:
         for place, target in BINARIES.items()
     }
     linked = {each for binary in sources.values() for each in loaded_by(binary) if each != LIBGCC}
-    ucx = {TOOLCHAIN / "lib/libucp.so.0", *loaded_by(TOOLCHAIN / "lib/libucp.so.0")}
-    libraries = linked | ucx | {LIBGCC}
+    # These are loaded when they are needed, and keep their symbols to themselves.
+    lazy = {
+        each
+        for first in (TOOLCHAIN / "lib/libucp.so.0", S3_CLIENT)
+        for each in {first, *loaded_by(first)}
+    }
+    libraries = linked | lazy | {LIBGCC}
     sources |= {package / "_lib" / own_name(each.name): each for each in libraries}
     # UCX finds its plug-ins, and their functions, by name.
     sources |= {package / "_lib/ucx" / each.name: each for each in UCX_PLUGINS}
@@ -73,11 +79,13 @@ def add_binaries(package: Path, scratch: Path) -> set[Path]:
             ]
         ]
         for needed in output_of(TOOLS / "patchelf", "--print-needed", path).split():
-            if TOOLCHAIN / "lib" / needed in (libraries if "libhwy" in path.name else linked | ucx):
+            if TOOLCHAIN / "lib" / needed in (
+                libraries if "libhwy" in path.name else linked | lazy
+            ):
                 edits[0] += ["--replace-needed", needed, own_name(needed)]
         if source in libraries:
             edits.append(["--set-soname", path.name])
-        if source not in ucx and source not in UCX_PLUGINS:
+        if source not in lazy and source not in UCX_PLUGINS:
             edits.append(["--rename-dynamic-symbols", str(scratch / "symbols")])
         for edit in edits:
             output_of(TOOLS / "patchelf", *edit, path)

@@ -16,6 +16,7 @@ interpreter=$("${python[@]}" -c 'import sys; print(sys.executable)')
 DTENSOR_WHEEL=$(echo "$work"/*.whl)
 "$interpreter" -m pip install --quiet --no-index --root-user-action=ignore --target "$work/site" "$DTENSOR_WHEEL"
 cd "$work"
-export DTENSOR_WHEEL
+WEED=$("$root/dev" env which weed)
+export DTENSOR_WHEEL WEED
 PATH=$work/site/bin:/usr/bin:/bin PYTHONPATH=$work/site:$root \
   "$interpreter" -B "$root/testing/run_unittest.py" "$tests" "$@"

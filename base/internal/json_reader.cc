@@ -12,7 +12,9 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "dtensor/base/internal/paths.h"
 #include "dtensor/base/text.h"
 
 namespace dtensor {
@@ -124,6 +126,37 @@ size_t EditDistance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
+absl::Status TooLarge(const std::string& path) {
+  return Invalid(Quoted(path), " is over ", FormatBytes(kLargestDocument),
+                 ", too large for a JSON document; check the path");
+}
+
+// It may be a pipe or a device, which has no size.
+absl::StatusOr<std::string> ReadUpToNul(const std::string& path) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rb"), std::fclose);
+  const auto failure = [&] {
+    return Invalid("can't read ", Quoted(path), ": ", std::strerror(errno), "; check the path");
+  };
+  if (file == nullptr) return failure();
+  std::string text;
+  for (char block[1 << 14]; std::feof(file.get()) == 0;) {
+    const std::string_view part(block, std::fread(block, 1, sizeof(block), file.get()));
+    if (std::ferror(file.get()) != 0) return failure();
+    text += part;
+    if (text.size() > kLargestDocument) return TooLarge(path);
+    if (!IsUtf16(text) && absl::StrContains(part, '\0')) break;
+  }
+  return text;
+}
+
+absl::StatusOr<std::string> ReadObject(PathScope& scope, const std::string& url) {
+  DT_ASSIGN_OR_RETURN(const s3::Object object, scope.Find(url));
+  if (object.is_folder) return Invalid(Quoted(url), " is a folder; name a file");
+  std::string text(object.size, '\0');
+  DT_RETURN_IF_ERROR(scope.Note(s3::Get(object, 0, absl::MakeSpan(text))));
+  return text;
+}
+
 }  // namespace
 
 bool LooksLikeJson(std::string_view text) {
@@ -134,28 +167,14 @@ bool LooksLikeJson(std::string_view text) {
 }
 
 absl::StatusOr<std::string> ReadDocumentFile(const std::string& path) {
-  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rb"), std::fclose);
-  const auto failure = [&] {
-    return Invalid("can't read ", Quoted(path), ": ", std::strerror(errno), "; check the path");
-  };
-  if (file == nullptr) return failure();
-  const auto too_large = [&] {
-    return Invalid(Quoted(path), " is over ", FormatBytes(kLargestDocument),
-                   ", too large for a JSON document; check the path");
-  };
-  std::error_code has_no_size;
-  if (std::filesystem::file_size(path, has_no_size) > kLargestDocument && !has_no_size)
-    return too_large();
-  std::string text;
-  for (char block[1 << 14]; std::feof(file.get()) == 0;) {
-    const std::string_view part(block, std::fread(block, 1, sizeof(block), file.get()));
-    if (std::ferror(file.get()) != 0) return failure();
-    text += part;
-    if (text.size() > kLargestDocument) return too_large();
-    if (!IsUtf16(text) && part.find('\0') != std::string_view::npos)
-      return Invalid(Quoted(path), " holds a NUL byte, so it is not a text file; check the path");
-  }
+  PathScope scope;
+  if (SizeOfFile(path) > static_cast<int64_t>(kLargestDocument)) return TooLarge(path);
+  DT_ASSIGN_OR_RETURN(std::string text,
+                      s3::IsUrl(path) ? ReadObject(scope, path) : ReadUpToNul(path));
+  PathScope::NoteVersion(text);
   if (IsUtf16(text)) return WithContext(FromUtf16(std::move(text)), Quoted(path));
+  if (absl::StrContains(text, '\0'))
+    return Invalid(Quoted(path), " holds a NUL byte, so it is not a text file; check the path");
   return std::string(absl::StripPrefix(text, kByteOrderMark));
 }
 

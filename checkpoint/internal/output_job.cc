@@ -8,6 +8,7 @@
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
+#include "dtensor/checkpoint/internal/disk_journal.h"
 #include "dtensor/checkpoint/internal/storage/model_files.h"
 #include "dtensor/checkpoint/internal/storage/replacing.h"
 
@@ -16,9 +17,7 @@ namespace {
 
 int64_t SizeOf(const Companion& companion) {
   if (companion.path.empty()) return std::ssize(companion.text);
-  std::error_code error;
-  const uintmax_t size = std::filesystem::file_size(companion.path, error);
-  return error ? 0 : static_cast<int64_t>(size);
+  return SizeOfFile(companion.path);
 }
 
 }  // namespace
@@ -86,6 +85,10 @@ absl::Status OutputJob::Begin(Staging::Options options,
 
 absl::Status OutputJob::Prepare(Staging::Options options, OnBlock on_block) {
   const OutputPlace& place = output_->place();
+  for (int file = 0; file < std::ssize(output_->files()); ++file) {
+    if (output_->files()[file].same_as < 0)
+      options.files.push_back(output_->store().files().path(file));
+  }
   DT_ASSIGN_OR_RETURN(staging_, Staging::Begin(place.destination, options));
   DT_RETURN_IF_ERROR(CheckSpace());
   for (int file = 0; file < std::ssize(output_->files()); ++file) {
@@ -101,15 +104,14 @@ absl::Status OutputJob::Prepare(Staging::Options options, OnBlock on_block) {
 absl::Status OutputJob::FinishFiles(absl::FunctionRef<bool(int file)> is_own) {
   const FileSet& files = output_->store().files();
   for (int file = 0; file < files.size(); ++file) {
-    if (output_->files()[file].same_as < 0 && is_own(file)) {
-      DT_RETURN_IF_ERROR(output_->WriteFrames(file, checksums_));
-    }
-  }
-  for (int file = 0; file < files.size() && sync_; ++file) {
-    if (!files.WasOpened(file)) continue;
+    if (output_->files()[file].same_as >= 0 || !is_own(file)) continue;
     DT_ASSIGN_OR_RETURN(const auto opened, files.Open(file));
-    DT_RETURN_IF_ERROR(opened->Sync());
+    const auto write = [&](int64_t offset, std::string_view text) {
+      return opened->Write(offset, std::ssize(text), text.data());
+    };
+    DT_RETURN_IF_ERROR(output_->ForEachFrame(file, {0, INT64_MAX}, checksums_, write));
   }
+  if (sync_) DT_RETURN_IF_ERROR(SyncFiles(files));
   return files.CloseAll();
 }
 
@@ -133,6 +135,7 @@ absl::Status OutputJob::WriteDuplicatesAndIndex(OnBlock on_block) const {
   }
   for (const Companion& index : output_->MakeIndex(checksums_))
     DT_RETURN_IF_ERROR(WriteCompanion(index, on_block));
+  staging_->ForgetJob();
   return staging_->Prepare(sync_);
 }
 
@@ -142,7 +145,8 @@ absl::Status OutputJob::WriteCompanion(const Companion& companion, OnBlock on_bl
   const std::string shown_as = place.destination + "/" + companion.name;
   // A copy is no more public than its source.
   struct stat about{.st_mode = 0666};
-  stat(companion.path.c_str(), &about);
+  if (stat(companion.path.c_str(), &about) != 0 && companion.is_folder)
+    about.st_mode = S_IFDIR | 0777;
   const unsigned mode = (about.st_mode & 0777) | S_IRUSR | S_IWUSR;
   if (S_ISDIR(about.st_mode))
     return mkdir(path.c_str(), mode | S_IXUSR) == 0 ? absl::OkStatus() : WriteError(shown_as);
@@ -151,7 +155,7 @@ absl::Status OutputJob::WriteCompanion(const Companion& companion, OnBlock on_bl
   if (companion.path.empty()) {
     DT_RETURN_IF_ERROR(file.Append(companion.text.data(), std::ssize(companion.text)));
   } else {
-    constexpr int64_t kBlockBytes = 1 << 20;
+    constexpr int64_t kBlockBytes = 2 << 20;
     DT_ASSIGN_OR_RETURN(const File source, File::OpenForReading(companion.path));
     const int64_t cloned = file.CloneFrom(source) ? source.size() : 0;
     for (int64_t done = cloned; done < source.size(); done += kBlockBytes) {
@@ -161,11 +165,8 @@ absl::Status OutputJob::WriteCompanion(const Companion& companion, OnBlock on_bl
       if (sync_) file.StartSyncing(done, std::ssize(block));
       DT_RETURN_IF_ERROR(on_block());
     }
-    // A log may go on growing, but half of one save and half of the next is of no use.
-    if (IsSavedWithModels(path.filename()) ||
-        MatchesAny(path.filename(), {"*.@(safetensors|bin|pt|pth|ckpt|distcp)"})) {
+    if (MustNotChange(companion.name))
       DT_RETURN_IF_ERROR(File::CheckUnchanged(source.path(), source.version()));
-    }
   }
   if (sync_) DT_RETURN_IF_ERROR(file.Sync());
   for (auto folder = path.parent_path(); sync_ && folder != place.staged;

@@ -21,10 +21,17 @@ class OutputJob {
             bool sync);
 
   const Output& output() const { return *output_; }
+  const std::vector<Companion>& companions() const { return companions_; }
   Checksums& checksums() { return checksums_; }
-  SlabWriter writer() {
-    return {output_->store(), output_->has_checksums() ? &checksums_ : nullptr, sync_};
+  SlabWriter writer(Checksums& sums) const {
+    return {output_->store(), output_->has_checksums() ? &sums : nullptr, sync_};
   }
+  // Leaves the unfinished files, for the same job to go on with.
+  void Keep() const {
+    if (staging_ != nullptr) staging_->Keep();
+  }
+  // Only rank 0 knows.
+  bool has_resumed() const { return staging_ != nullptr && staging_->has_resumed(); }
 
   // Of all the files. Links take none.
   int64_t BytesNeeded() const;

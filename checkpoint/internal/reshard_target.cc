@@ -63,7 +63,8 @@ absl::Status CheckSourceIsSafe(const std::string& source, const std::string& des
   }
   for (const std::filesystem::path& path : paths) {
     // Either a link or its target may be there.
-    if (IsWithin(RealPath(path), real) || IsWithin(RealPath(path.parent_path() / "."), real)) {
+    if (IsWithin(RealPath(path), real) ||
+        IsWithin(RealPath(path.has_parent_path() ? path.parent_path() : "."), real)) {
       return Invalid(Quoted(destination), " would replace the source's ", Quoted(path.string()),
                      "; name another place");
     }

@@ -7,6 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "dtensor/base/internal/s3/objects.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/models/internal/leaders.h"
@@ -288,7 +289,7 @@ absl::StatusOr<LayoutChooser> LayoutChooser::Load(const std::string& text, std::
   LayoutChooser chooser;
   const auto load = [&]() -> absl::Status {
     // It may be a pipe, so it is read once.
-    const bool is_file = access(text.c_str(), F_OK) == 0;
+    const bool is_file = s3::IsUrl(text) || access(text.c_str(), F_OK) == 0;
     DT_ASSIGN_OR_RETURN(const std::string contents, is_file ? ReadDocumentFile(text) : text);
     DT_ASSIGN_OR_RETURN(std::optional<PresetUse> use, FindPresetUse(contents));
     if (use) {

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <filesystem>
 #include <map>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "dtensor/base/internal/paths.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/models/internal/casting.h"
@@ -278,8 +278,7 @@ std::vector<Item> TakeAdapter(std::vector<Item>& items) {
 }  // namespace
 
 absl::Status MergeAdapter(const std::string& path, Model& model) {
-  std::error_code error;
-  const bool is_folder = std::filesystem::is_directory(path, error);
+  const bool is_folder = IsFolder(path);
   DT_ASSIGN_OR_RETURN(const ModelConfig about,
                       ModelConfig::Load(is_folder ? path + "/adapter_config.json" : path));
   DT_RETURN_IF_ERROR(CheckIsPlainLora(about));

@@ -9,6 +9,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "dtensor/base/internal/paths.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/models/presets.h"
@@ -195,14 +196,15 @@ class Evaluator {
 std::string ModelConfig::NameIn(const std::string& folder) {
   for (const char* name : {"config.json", "params.json", "huggingface/config.json"}) {
     std::error_code error;
-    if (std::filesystem::exists(std::filesystem::symlink_status(folder + "/" + name, error)))
-      return name;
+    const std::string path = folder + "/" + name;
+    if (PathExists(path) || std::filesystem::is_symlink(path, error)) return name;
   }
   return "";
 }
 
 absl::StatusOr<ModelConfig> ModelConfig::Load(const std::string& path) {
-  if (std::error_code error; std::filesystem::is_directory(path, error)) {
+  const PathScope scope;
+  if (IsFolder(path)) {
     const std::string name = NameIn(path);
     if (name.empty()) return Invalid(Quoted(path), " has no config.json or params.json");
     return Load(std::filesystem::path(path) / name);

@@ -34,7 +34,7 @@ class ReadFileSet {
   explicit ReadFileSet(const Contents& contents) {
     const FileSet& files = contents.store->files();
     for (int file = 0; file < files.size(); ++file) {
-      const fs::path path = fs::path(files.path(file)).lexically_normal();
+      const fs::path path = NormalPath(files.path(file));
       if (MatchesAny(path.filename(), {"config.json", "params.json"})) continue;
       paths_.insert(path);
       for (const char* name : kSpecialNames) {
@@ -44,7 +44,7 @@ class ReadFileSet {
   }
 
   const std::string& weights_name() const { return weights_name_; }
-  bool Has(const fs::path& path) const { return paths_.contains(path.lexically_normal()); }
+  bool Has(const fs::path& path) const { return paths_.contains(NormalPath(path)); }
 
   // By its path within the source.
   bool IsOtherCopy(const std::string& name) const {
@@ -80,10 +80,11 @@ class FolderWalk {
   explicit FolderWalk(const Contents& contents) : read_(contents) {}
 
   absl::Status AddFolder(const fs::path& folder, const std::string& prefix) {
-    if (access(folder.c_str(), R_OK | X_OK) != 0)
+    DT_ASSIGN_OR_RETURN(const std::vector<fs::path> entries, ListFolder(folder));
+    if (!s3::IsUrl(folder.string()) && access(folder.c_str(), X_OK) != 0)
       return Invalid("can't list ", Quoted(folder.string()), ": ", std::strerror(errno));
     entered_.push_back(RealPath(folder));
-    for (const fs::path& entry : EntriesOf(folder))
+    for (const fs::path& entry : entries)
       DT_RETURN_IF_ERROR(Add(entry, prefix + entry.filename().string()));
     entered_.pop_back();
     return absl::OkStatus();
@@ -91,14 +92,13 @@ class FolderWalk {
 
   absl::Status Add(const fs::path& path, const std::string& name) {
     if (read_.Has(path)) return absl::OkStatus();
-    std::error_code error;
     const bool is_folder = IsFolder(path);
     if (IsBookkeeping(path.filename()) || (read_.IsOtherCopy(name) && !HoldsWhatIsRead(path)) ||
-        (is_folder ? LeadsBack(path) : !fs::is_regular_file(path, error))) {
+        (is_folder ? LeadsBack(path) : !IsRegularFile(path))) {
       left_out.push_back(name);
       return absl::OkStatus();
     }
-    files[name] = {name, path};
+    files[name] = {name, path, "", is_folder};
     if (!is_folder) return absl::OkStatus();
     const size_t before = files.size();
     DT_RETURN_IF_ERROR(AddFolder(path, name + "/"));

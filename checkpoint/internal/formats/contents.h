@@ -19,6 +19,7 @@ struct Companion {
   // empty, before what is in it.
   std::string path;
   std::string text = {};
+  bool is_folder = false;
 };
 
 // A checkpoint: a model, and what only its files have.

@@ -95,21 +95,23 @@ class DcpOutput final : public Output {
 
   bool has_checksums() const override { return true; }
 
-  absl::Status WriteFrames(int file, const Checksums& checksums) const override {
-    DT_ASSIGN_OR_RETURN(const auto opened, store_.files().Open(file));
-    for (const auto [item, part] : chunks_of_file_[file]) {
+  absl::Status ForEachFrame(int file, Range bytes, const Checksums& checksums,
+                            VisitFrame visit) const override {
+    for (const auto [item, part] : ChunksFramedIn(file, bytes)) {
       const int index = destinations_[item].extents[part];
       const Extent& extent = store_.extent(index);
       const ZipFrame frame =
           FrameOf(items_[item], destinations_[item].map->part_shapes[part], checksums.CrcOf(index));
-      absl::Status status = opened->Write(extent.offset - std::ssize(frame.before),
-                                          std::ssize(frame.before), frame.before.data());
-      if (status.ok())
-        status = opened->Write(extent.offset + extent.length, std::ssize(frame.after),
-                               frame.after.data());
+      absl::Status status = visit(extent.offset - std::ssize(frame.before), frame.before);
+      if (status.ok()) status = visit(extent.offset + extent.length, frame.after);
       if (!status.ok()) return WithContext(status, store_.TensorOf(index));
     }
     return absl::OkStatus();
+  }
+
+  std::vector<int> ExtentsFramedIn(int file, Range bytes) const override {
+    return VectorOf(ChunksFramedIn(file, bytes),
+                    [&](auto chunk) { return destinations_[chunk.first].extents[chunk.second]; });
   }
 
   std::vector<Companion> MakeIndex(const Checksums& /*checksums*/) const override {
@@ -137,6 +139,23 @@ class DcpOutput final : public Output {
     int files = 0;
     int file = -1;
   };
+
+  std::vector<std::pair<size_t, int>> ChunksFramedIn(int file, Range bytes) const {
+    const auto& all = chunks_of_file_[file];
+    const auto extent_of = [&](auto chunk) {
+      return destinations_[chunk.first].extents[chunk.second];
+    };
+    std::vector<std::pair<size_t, int>> chunks;
+    for (auto chunk = std::ranges::upper_bound(
+             all, bytes.begin, {}, [&](auto one) { return framed_[extent_of(one)].end; });
+         chunk != all.end() && framed_[extent_of(*chunk)].begin < bytes.end; ++chunk) {
+      const Extent& extent = store_.extent(extent_of(*chunk));
+      const bool has_frame = framed_[extent_of(*chunk)].size() > extent.length;
+      if (has_frame && (bytes.begin < extent.offset || bytes.end > extent.offset + extent.length))
+        chunks.push_back(*chunk);
+    }
+    return chunks;
+  }
 
   // For the item's next part.
   void AddChunk(size_t item, int rank, int64_t max_file_size) {

@@ -54,6 +54,13 @@ class DcpReader {
     std::map<std::string_view, std::vector<uint32_t>> storage_keys;
     for (uint32_t i = 0; i < storage.size(); i += 2)
       storage_keys[storage[i]["fqn"].text()].push_back(i);
+    for (uint32_t i = 1; i < storage.size() && file->is_remote(); i += 2) {
+      const int64_t offset = storage[i]["offset"].integer().value_or(0),
+                    length = storage[i]["length"].integer().value_or(0);
+      if (std::min(offset, length) < 0 || std::max(offset, length) > int64_t{1} << 60) continue;
+      std::vector<int64_t>& edges = chunk_edges_[std::string(storage[i]["relative_path"].text())];
+      edges.insert(edges.end(), {offset, offset + length});
+    }
     for (size_t i = 0; i < entries.size(); i += 2) {
       const std::string name(entries[i].text());
       Places places;
@@ -118,6 +125,7 @@ class DcpReader {
     const auto opened = store_.files().Open(file.index);
     if (!opened.ok()) return AsDamage(opened.status());
     file.size = (*opened)->size();
+    (*opened)->ExpectReadsAround(std::exchange(chunk_edges_[name], {}));
     DT_ASSIGN_OR_RETURN(const std::string start, (*opened)->ReadStart(10));
     if (start.ends_with("{\"")) {
       DT_ASSIGN_OR_RETURN(FileListing listing, ListSafetensors(file.index, store_));
@@ -264,6 +272,8 @@ class DcpReader {
     return absl::OkStatus();
   }
 
+  // By file: where the chunks' ZIP frames lie.
+  std::map<std::string, std::vector<int64_t>> chunk_edges_;
   const SourceOptions& options_;
   Contents& contents_;
   ExtentStore& store_;

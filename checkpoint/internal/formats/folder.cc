@@ -10,13 +10,11 @@
 namespace dtensor::checkpoint {
 
 Folder::Folder(const std::string& path) : path_(path.empty() ? "." : path) {
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(path_, error), end; !error && entry != end;
-       entry.increment(error))
-    (IsFolder(entry->path()) ? folders_ : files_).push_back(entry->path());
-  if (error) status_ = Invalid("can't list ", Quoted(path_), ": ", error.message());
-  std::ranges::sort(files_);
-  std::ranges::sort(folders_);
+  const auto entries = ListFolder(path_);
+  status_ = entries.status();
+  if (!entries.ok()) return;
+  for (const std::filesystem::path& entry : *entries)
+    (IsFolder(entry) ? folders_ : files_).push_back(entry);
 }
 
 Paths Folder::Find(FilePatterns patterns) const {

@@ -1,7 +1,5 @@
 #include "dtensor/checkpoint/internal/formats/format.h"
 
-#include <glob.h>
-
 #include <algorithm>
 #include <filesystem>
 
@@ -10,6 +8,7 @@
 #include "dtensor/checkpoint/internal/formats/companions.h"
 #include "dtensor/checkpoint/internal/formats/rank_file_names.h"
 #include "dtensor/checkpoint/internal/formats/step_folders.h"
+#include "dtensor/checkpoint/internal/storage/model_files.h"
 
 namespace dtensor::checkpoint {
 namespace {
@@ -31,9 +30,17 @@ const Format* FormatOfFile(const std::filesystem::path& first) {
   });
 }
 
+absl::Status CheckIsNotBeingReplaced(const std::string& folder) {
+  if (!s3::IsUrl(folder) || Folder(folder).Find({kCommitMarker}).empty()) return absl::OkStatus();
+  return Damaged(Quoted(folder),
+                 " is unfinished: a run is putting it in place, or was stopped while it did; wait, "
+                 "or run that command again");
+}
+
 absl::StatusOr<FoundFiles> FindInFolder(const Folder& folder, bool has_layout, int depth) {
   constexpr int kDeepest = 3;
   DT_RETURN_IF_ERROR(folder.status());
+  DT_RETURN_IF_ERROR(CheckIsNotBeingReplaced(folder.path()));
   for (const Format* format : kFormats) {
     DT_ASSIGN_OR_RETURN(Paths paths, format->find_in(folder, has_layout));
     // A trainer's folder has other files that might be taken for weights, such as its random state.
@@ -60,19 +67,9 @@ absl::StatusOr<FoundFiles> FindInFolder(const Folder& folder, bool has_layout, i
                  others.empty() ? "" : "; try a folder inside it, like " + Quoted(others.back()));
 }
 
-Paths Expand(const std::string& pattern) {
-  glob_t matches{};
-  Paths paths;
-  if (glob(pattern.c_str(), 0, nullptr, &matches) == 0) {
-    paths.assign(matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
-  }
-  globfree(&matches);
-  return paths;
-}
-
 absl::StatusOr<Paths> FindByName(const std::string& path) {
-  if (std::error_code error; !std::filesystem::exists(path, error)) {
-    if (Paths matches = Expand(path); !matches.empty() && matches[0] != path) return matches;
+  if (!PathExists(path)) {
+    if (Paths matches = PathsMatching(path); !matches.empty() && matches[0] != path) return matches;
   }
   DT_RETURN_IF_ERROR(File::OpenForReading(path).status());
   return Paths{path};
@@ -82,6 +79,7 @@ absl::StatusOr<Paths> FindByName(const std::string& path) {
 
 absl::StatusOr<FoundFiles> FoundFiles::At(const std::string& path, bool has_layout) {
   if (IsFolder(path)) return FindInFolder(Folder(path), has_layout, 0);
+  DT_RETURN_IF_ERROR(CheckIsNotBeingReplaced(FolderOfSource(path)));
   DT_ASSIGN_OR_RETURN(const Paths paths, FindByName(path));
   return FoundFiles{FormatOfFile(paths[0]), paths, true, {FolderOfSource(path)}};
 }

@@ -13,6 +13,7 @@
 #include "dtensor/checkpoint/internal/formats/output.h"
 #include "dtensor/checkpoint/internal/formats/readers.h"
 #include "dtensor/checkpoint/internal/storage/model_files.h"
+#include "dtensor/checkpoint/internal/storage/remote_file.h"
 #include "dtensor/models/internal/needed_tensors.h"
 #include "dtensor/models/internal/shape_check.h"
 
@@ -46,7 +47,7 @@ absl::Status LoadConfig(const std::optional<std::string>& given, Contents& conte
 }
 
 absl::Status CheckWhatTrainersSay(const FoundFiles& found, const Contents& contents) {
-  if (absl::StrContains(std::filesystem::absolute(found.paths[0]).string(), "mp_rank_") &&
+  if (absl::StrContains(NormalPath(found.paths[0]), "mp_rank_") &&
       contents.model_parallel_size > std::ssize(found.paths)) {
     return Damaged(Quoted(found.paths[0]), " says that the model is cut among ",
                    contents.model_parallel_size, " ranks, so files are missing");
@@ -104,13 +105,25 @@ absl::Status JudgeWholeness(absl::Status names, bool config_is_for_it, const Ope
   return absl::OkStatus();
 }
 
-}  // namespace
+// On S3, fetches their headers at once, and not one after another as the readers ask for them.
+void FetchHeaders(const std::string& folder) {
+  constexpr int64_t kMostFiles = 128, kHeaderBytes = 48 << 10;
+  if (!s3::IsUrl(folder)) return;
+  std::vector<s3::Object> objects = PathScope().List(folder);
+  std::erase_if(objects,
+                [](const s3::Object& object) { return !object.url.ends_with(".safetensors"); });
+  InParallel(std::min(std::ssize(objects), kMostFiles), [&](int64_t i) {
+    std::string start(std::min(objects[i].size / 256, kHeaderBytes), '\0');
+    return RemoteFile(objects[i]).Read(0, absl::MakeSpan(start));
+  }).IgnoreError();
+}
 
-absl::StatusOr<Contents> OpenContents(const std::string& path, const SourceOptions& options) {
+absl::StatusOr<Contents> ReadContents(const std::string& path, const SourceOptions& options) {
   const bool has_layout = options.open.from || options.planned != nullptr;
   DT_ASSIGN_OR_RETURN(const FoundFiles found, FoundFiles::At(path, has_layout));
   const bool is_one_named_file =
       found.are_named && found.format == &kLooseFiles && found.paths.size() == 1;
+  if (!found.are_named) FetchHeaders(found.folders.front());
   Contents contents;
   contents.store->takes_first_replica = options.open.first_replica;
   contents.folders = found.folders;
@@ -134,6 +147,16 @@ absl::StatusOr<Contents> OpenContents(const std::string& path, const SourceOptio
   DT_RETURN_IF_ERROR(JudgeWholeness(
       names, !is_one_named_file || !contents.config || IsHeldToConfig(found.paths[0]), options.open,
       contents));
+  return contents;
+}
+
+}  // namespace
+
+absl::StatusOr<Contents> OpenContents(const std::string& path, const SourceOptions& options) {
+  const PathScope scope;
+  absl::StatusOr<Contents> contents =
+      ReadContents(s3::IsUrl(path) ? NormalPath(path) : path, options);
+  DT_RETURN_IF_ERROR(scope.status());
   return contents;
 }
 

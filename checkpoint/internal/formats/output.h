@@ -44,8 +44,12 @@ class Output {
   const std::vector<Destination>& destinations() const { return destinations_; }
 
   virtual bool has_checksums() const = 0;
-  // Writes all of a file that isn't elements.
-  virtual absl::Status WriteFrames(int file, const Checksums& checksums) const = 0;
+  // Visits all of a file that isn't elements and that meets `bytes`. Of `checksums` it needs only
+  // those of ExtentsFramedIn.
+  using VisitFrame = absl::FunctionRef<absl::Status(int64_t offset, std::string_view text)>;
+  virtual absl::Status ForEachFrame(int file, Range bytes, const Checksums& checksums,
+                                    VisitFrame visit) const = 0;
+  virtual std::vector<int> ExtentsFramedIn(int /*file*/, Range /*bytes*/) const { return {}; }
   // The files that describe the others.
   virtual std::vector<Companion> MakeIndex(const Checksums& checksums) const = 0;
 

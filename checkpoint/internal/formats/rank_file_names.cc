@@ -98,11 +98,10 @@ absl::StatusOr<size_t> FindVaryingNumber(const std::vector<std::string>& files) 
 }
 
 absl::Status NotAmongThem(const fs::path& path) {
-  std::error_code error;
   return absl::DataLossError(
       Quoted(path.string()) +
-      (fs::exists(path, error) ? " is missing from what is read; name the folder that has them all"
-                               : " is missing"));
+      (PathExists(path) ? " is missing from what is read; name the folder that has them all"
+                        : " is missing"));
 }
 
 // For "00001-of-00003", and for "world_size_4_rank_0".
@@ -219,11 +218,9 @@ absl::Status CheckNamesShowNoMore(const std::vector<std::string>& files, bool ha
   for (const std::string& file : files) {
     read.insert(file);
     // A folder with a config is a model's, whose name may give a LoRA's rank.
-    const fs::path folder = fs::absolute(file).lexically_normal().parent_path();
-    std::error_code error;
+    const fs::path folder = fs::path(NormalPath(file)).parent_path();
     if (absl::StrContains(folder.filename().string(), "p_rank") ||
-        !(fs::exists(folder / "config.json", error) ||
-          fs::exists(folder / "adapter_config.json", error))) {
+        !(PathExists(folder / "config.json") || PathExists(folder / "adapter_config.json"))) {
       folders.insert(folder);
     }
   }

@@ -1,7 +1,6 @@
 // Reads our own format: a file for each rank, and a manifest.
 
 #include <algorithm>
-#include <fstream>
 
 #include "absl/strings/match.h"
 #include "dtensor/base/status_util.h"
@@ -123,9 +122,8 @@ absl::Status ReadRanks(const FoundFiles& found, const SourceOptions& /*options*/
 }
 
 bool IsOurManifest(const std::string& path) {
-  std::string start(256, '\0');
-  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
-  return absl::StrContains(start, kRanksFormat);
+  const absl::StatusOr<File> file = File::OpenForReading(path);
+  return file.ok() && absl::StrContains(file->ReadStart(256).value_or(""), kRanksFormat);
 }
 
 absl::StatusOr<Paths> FindManifest(const Folder& folder, bool /*has_layout*/) {

@@ -16,12 +16,13 @@ namespace {
 
 class SafetensorsOutput : public Output {
  public:
-  absl::Status WriteFrames(int file, const Checksums& /*checksums*/) const override {
-    DT_ASSIGN_OR_RETURN(const auto opened, store_.files().Open(file));
-    if (file == last_file_) return opened->Write(0, std::ssize(last_header_), last_header_.data());
+  absl::Status ForEachFrame(int file, Range bytes, const Checksums& /*checksums*/,
+                            VisitFrame visit) const override {
+    if (bytes.begin >= header_bytes_.at(file)) return absl::OkStatus();
+    if (file == last_file_) return visit(0, last_header_);
     SafetensorsHeader header = HeaderOf(HeldBy(file));
     DT_ASSIGN_OR_RETURN(const std::string text, LayOutSafetensors(header));
-    return opened->Write(0, std::ssize(text), text.data());
+    return visit(0, text);
   }
 
  protected:
@@ -41,7 +42,7 @@ class SafetensorsOutput : public Output {
     SafetensorsHeader header = HeaderOf(held);
     DT_ASSIGN_OR_RETURN(last_header_, LayOutSafetensors(header));
     last_file_ = file;
-    files_[file].bytes = std::ssize(last_header_);
+    files_[file].bytes = header_bytes_[file] = std::ssize(last_header_);
     for (size_t i = 0; i < held.size(); ++i) {
       const auto& entry = header.entries[i];
       files_[file].bytes += entry.bytes.size();
@@ -64,6 +65,7 @@ class SafetensorsOutput : public Output {
     return header;
   }
 
+  std::map<int, int64_t> header_bytes_;
   int last_file_ = -1;
   std::string last_header_;
 };

@@ -108,6 +108,8 @@ absl::StatusOr<ZipArchive> ZipArchive::Open(const File& file, Range bytes) {
         offset, full_size, static_cast<uint32_t>(Field(rest, 16, 4)),
         Field(rest, 10, 2) == 0 && !is_encrypted && full_size == stored_size};
     rest.remove_prefix(size);
+    if (file.is_remote() && offset < static_cast<uint64_t>(bytes.size()))
+      file.ExpectReadsAround({bytes.begin + static_cast<int64_t>(offset)});
   }
   return archive;
 }

@@ -34,7 +34,7 @@ std::string Checksums::Encode() const {
   std::string encoded;
   for (const auto& [extent, sum] : sums_) {
     const EncodedSum one{extent, sum.shares, sum.counted};
-    if (sum.counted > 0) encoded.append(reinterpret_cast<const char*>(&one), sizeof(one));
+    encoded.append(reinterpret_cast<const char*>(&one), sizeof(one));
   }
   return encoded;
 }
@@ -48,7 +48,22 @@ void Checksums::Merge(std::string_view encoded) {
   }
 }
 
+void Checksums::MergeOwn(std::string_view encoded) {
+  Checksums part(store_);
+  part.Merge(encoded);
+  MergeOwn(part);
+}
+
+void Checksums::MergeOwn(const Checksums& part) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [extent, added] : part.sums_) {
+    Sum& sum = sums_[extent];
+    sum = {sum.counted + added.counted, sum.shares ^ added.shares, /*is_own=*/true};
+  }
+}
+
 uint32_t Checksums::CrcOf(int extent) const {
+  const std::scoped_lock lock(mutex_);
   const auto found = sums_.find(extent);
   return CrcOfZeros(store_.extent(extent).length) ^
          (found == sums_.end() ? 0 : found->second.shares);

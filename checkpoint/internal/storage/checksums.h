@@ -26,6 +26,9 @@ class Checksums {
   // For ranks that share a pass: each merges what the others encode.
   std::string Encode() const;
   void Merge(std::string_view encoded);
+  // For bytes that this rank has added, in this run or an earlier one. Thread-safe.
+  void MergeOwn(std::string_view encoded);
+  void MergeOwn(const Checksums& part);
 
   // Of an extent whose every byte was added once.
   uint32_t CrcOf(int extent) const;
@@ -43,7 +46,7 @@ class Checksums {
   absl::StatusOr<uint32_t> ReadShare(int extent, Range range) const;
 
   const ExtentStore& store_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::map<int, Sum> sums_;
 };
 

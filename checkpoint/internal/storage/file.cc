@@ -16,6 +16,7 @@
 #include "dtensor/base/internal/descriptor.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
+#include "dtensor/checkpoint/internal/storage/remote_file.h"
 
 namespace dtensor {
 namespace {
@@ -41,6 +42,19 @@ File::Version VersionOf(const struct stat& about) {
           about.st_ctim.tv_nsec};
 }
 
+File::Version VersionOf(const s3::Object& object) {
+  const auto hash = [](std::string_view text) {
+    return static_cast<int64_t>(Hasher().AddBytes(text).value());
+  };
+  return {0, hash(object.url), object.size, hash(object.etag)};
+}
+
+// A disk's number may change when its host restarts.
+void NoteOpened(const File::Version& version) {
+  PathScope::NoteVersion(
+      {reinterpret_cast<const char*>(&version[1]), sizeof(version) - sizeof(version[0])});
+}
+
 }  // namespace
 
 absl::Status CopyPermissions(const std::string& model, const std::string& path) {
@@ -55,11 +69,18 @@ absl::Status CopyPermissions(const std::string& model, const std::string& path) 
 }
 
 absl::Status File::CheckUnchanged(const std::string& path, const Version& version) {
-  struct stat about{};
-  const bool exists = stat(path.c_str(), &about) == 0;
-  if (exists && VersionOf(about) == version) return absl::OkStatus();
+  std::optional<Version> found;
+  if (s3::IsUrl(path)) {
+    PathScope scope;
+    if (const absl::StatusOr<s3::Object> object = scope.Find(path); object.ok())
+      found = VersionOf(*object);
+    DT_RETURN_IF_ERROR(scope.status());
+  } else if (struct stat about{}; stat(path.c_str(), &about) == 0) {
+    found = VersionOf(about);
+  }
+  if (found == version) return absl::OkStatus();
   return Damaged(Quoted(path),
-                 exists && about.st_size < version[2] ? " changed, and was truncated" : " changed",
+                 found && (*found)[2] < version[2] ? " changed, and was truncated" : " changed",
                  " while it was being read; wait until its writer has finished, or read a copy");
 }
 
@@ -69,28 +90,20 @@ absl::Status WriteError(const std::string& path) {
                       absl::StrCat("can't write ", Quoted(path), ": ", std::strerror(errno)));
 }
 
-std::vector<std::filesystem::path> EntriesOf(const std::filesystem::path& folder) {
-  std::vector<std::filesystem::path> entries;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    entries.push_back(entry->path());
-  }
-  std::ranges::sort(entries);
-  return entries;
-}
-
-bool IsFolder(const std::string& path) {
-  std::error_code error;
-  return std::filesystem::is_directory(path, error);
-}
-
 void SyncFolder(const std::string& path) {
   const Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (folder) fsync(folder.file());
 }
 
 absl::StatusOr<File> File::OpenForReading(const std::string& path) {
+  if (s3::IsUrl(path)) {
+    DT_ASSIGN_OR_RETURN(s3::Object object, PathScope().Find(path));
+    if (object.is_folder) return Invalid(Quoted(path), " is a folder; name a file");
+    File file(-1, path);
+    NoteOpened(file.version_ = VersionOf(object));
+    file.remote_ = std::make_shared<checkpoint::RemoteFile>(std::move(object));
+    return file;
+  }
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   File file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK), path);
   struct stat about{};
@@ -101,7 +114,7 @@ absl::StatusOr<File> File::OpenForReading(const std::string& path) {
     return Invalid(Quoted(path), S_ISDIR(about.st_mode) ? " is a folder" : " is not a regular file",
                    "; name a file");
   }
-  file.version_ = VersionOf(about);
+  NoteOpened(file.version_ = VersionOf(about));
   return file;
 }
 
@@ -128,6 +141,9 @@ absl::StatusOr<File> File::CreateTemporary() {
 }
 
 absl::StatusOr<File> File::CreatePending(const std::string& path) {
+  if (s3::IsUrl(path))
+    return Invalid("only a checkpoint can be written to S3; name a file in place of ",
+                   Quoted(path));
   if (struct stat about{}; stat(path.c_str(), &about) == 0 && !S_ISREG(about.st_mode)) {
     File stream(open(path.c_str(), O_WRONLY | O_CLOEXEC), path);
     if (stream.descriptor_ < 0) return WriteError(path);
@@ -155,7 +171,14 @@ File::~File() {
   if (!temporary_path_.empty()) unlink(temporary_path_.c_str());
 }
 
+void File::ExpectReadsAround(const std::vector<int64_t>& offsets) const {
+  if (remote_ != nullptr) remote_->ExpectReadsAround(offsets);
+}
+
 absl::Status File::Read(int64_t offset, int64_t bytes, void* destination) const {
+  if (remote_ != nullptr)
+    return PathScope().Note(
+        remote_->Read(offset, absl::MakeSpan(static_cast<char*>(destination), bytes)));
   for (int64_t done = 0; done < bytes;) {
     const ssize_t count =
         pread(descriptor_, static_cast<char*>(destination) + done, bytes - done, offset + done);

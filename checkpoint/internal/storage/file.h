@@ -3,21 +3,28 @@
 #include <array>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "dtensor/base/internal/paths.h"
 #include "dtensor/tensor/box.h"
 
 namespace dtensor {
 
+namespace checkpoint {
+class RemoteFile;
+}
+
 // An open file whose errors name it. Reads don't move a position, so threads and forked ranks can
-// share one.
+// share one. One that is opened for reading may be an S3 object.
 class File {
  public:
   // Device, inode, size, and the times of change to its data and to its inode, which a writer can't
-  // set back. Equal for links to one file, while it is not written.
+  // set back. Equal for links to one file, while it is not written. An object has hashes of its URL
+  // and its etag.
   using Version = std::array<int64_t, 7>;
 
   // Fails unless that version is still at `path`.
@@ -41,7 +48,8 @@ class File {
         path_(std::move(other.path_)),
         temporary_path_(std::exchange(other.temporary_path_, "")),
         version_(other.version_),
-        is_stream_(other.is_stream_) {}
+        is_stream_(other.is_stream_),
+        remote_(std::move(other.remote_)) {}
   File& operator=(File&&) = delete;
   ~File();
 
@@ -49,6 +57,9 @@ class File {
   // When it was opened for reading.
   int64_t size() const { return version_[2]; }
   const Version& version() const { return version_; }
+  bool is_remote() const { return remote_ != nullptr; }
+  // A hint that short reads will come around these offsets.
+  void ExpectReadsAround(const std::vector<int64_t>& offsets) const;
 
   absl::Status Read(int64_t offset, int64_t bytes, void* destination) const;
   absl::StatusOr<std::string> ReadText(Range bytes) const;
@@ -78,11 +89,9 @@ class File {
   std::string temporary_path_;
   Version version_ = {};
   bool is_stream_ = false;
+  std::shared_ptr<const checkpoint::RemoteFile> remote_;
 };
 
-// Sorted. Empty unless it is a folder that can be listed.
-std::vector<std::filesystem::path> EntriesOf(const std::filesystem::path& folder);
-bool IsFolder(const std::string& path);
 // From errno.
 absl::Status WriteError(const std::string& path);
 // Gives `path` the permissions and, if it may, the group of `model`, if that exists.

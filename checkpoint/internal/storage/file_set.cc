@@ -21,6 +21,7 @@ FileSet::FileSet(Mode mode) : mode_(mode), most_open_(ShareOfOpenFiles()) {}
 
 int FileSet::Add(std::string path, std::string shown_as) {
   if (shown_as.empty()) shown_as = path;
+  is_remote_ |= s3::IsUrl(path);
   members_.push_back({.path = std::move(path), .shown_as = std::move(shown_as)});
   return size() - 1;
 }
@@ -36,7 +37,8 @@ absl::StatusOr<std::shared_ptr<const File>> FileSet::Open(int index) const {
   if (member.file != nullptr && !member.version) return member.file;
   member.last_use = ++uses_;
   if (member.file != nullptr) {
-    oldest_first_.splice(oldest_first_.end(), oldest_first_, member.place);
+    if (!member.file->is_remote())
+      oldest_first_.splice(oldest_first_.end(), oldest_first_, member.place);
     return member.file;
   }
   CloseIdleFiles(most_open_ - 1);
@@ -48,7 +50,8 @@ absl::StatusOr<std::shared_ptr<const File>> FileSet::Open(int index) const {
     DT_RETURN_IF_ERROR(File::CheckUnchanged(member.path, *member.version));
   member.version = file.version();
   member.file = std::make_shared<File>(std::move(file));
-  member.place = oldest_first_.insert(oldest_first_.end(), index);
+  // An object takes no descriptor.
+  if (!member.file->is_remote()) member.place = oldest_first_.insert(oldest_first_.end(), index);
   return member.file;
 }
 
@@ -59,9 +62,16 @@ int64_t FileSet::uses() const {
 
 absl::Status FileSet::CheckUnchanged(int64_t since) const {
   const std::scoped_lock lock(mutex_);
+  const auto counts = [&](const Member& member) {
+    return member.last_use > since && member.version;
+  };
+  // One listing shows a thousand objects.
+  PathScope scope;
+  const bool lists = is_remote_ && std::ranges::count_if(members_, counts) > 1;
   for (const Member& member : members_) {
-    if (member.last_use > since && member.version)
-      DT_RETURN_IF_ERROR(File::CheckUnchanged(member.path, *member.version));
+    if (!counts(member)) continue;
+    if (lists && s3::IsUrl(member.path)) scope.List(member.path.substr(0, member.path.rfind('/')));
+    DT_RETURN_IF_ERROR(File::CheckUnchanged(member.path, *member.version));
   }
   return absl::OkStatus();
 }

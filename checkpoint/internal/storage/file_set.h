@@ -26,12 +26,17 @@ class FileSet {
   // For a file that has no name to open it by. It stays open, and counts as unchanged.
   int Adopt(std::shared_ptr<File> file, std::string shown_as);
   int size() const { return static_cast<int>(members_.size()); }
+  // Whether any is on S3.
+  bool is_remote() const { return is_remote_; }
   const std::string& path(int index) const { return members_[index].path; }
   const std::string& shown_as(int index) const { return members_[index].shown_as; }
 
   // Thread-safe. A file for reading must still be what it was when it was first opened.
   absl::StatusOr<std::shared_ptr<const File>> Open(int index) const;
-  bool WasOpened(int index) const { return members_[index].version.has_value(); }
+  bool WasOpened(int index) const {
+    const std::scoped_lock lock(mutex_);
+    return members_[index].version.has_value();
+  }
   // How often Open has been called.
   int64_t uses() const;
   // Fails if a file for reading has been written, replaced or removed since it was first opened.
@@ -55,6 +60,7 @@ class FileSet {
 
   const Mode mode_;
   const size_t most_open_;
+  bool is_remote_ = false;
   mutable std::mutex mutex_;
   mutable std::deque<Member> members_;
   mutable std::list<int> oldest_first_;

@@ -56,4 +56,9 @@ bool IsSavedWithModels(const std::string& name) {
                            "@(modeling|configuration|tokenization)_*.py"});
 }
 
+bool MustNotChange(const std::string& path) {
+  const std::string name = path.substr(path.rfind('/') + 1);
+  return IsSavedWithModels(name) || MatchesAny(name, {"*.@(safetensors|bin|pt|pth|ckpt|distcp)"});
+}
+
 }  // namespace dtensor::checkpoint

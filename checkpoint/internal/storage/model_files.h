@@ -6,6 +6,9 @@
 // What the files of a model are usually called. These take names without a folder.
 namespace dtensor::checkpoint {
 
+// An S3 folder has this object while its files are being replaced.
+inline constexpr const char* kCommitMarker = ".dtensor-committing";
+
 using FilePatterns = std::initializer_list<const char*>;
 
 // As a shell matches them.
@@ -24,5 +27,9 @@ bool IsConfigOrTokenizerFile(const std::string& name);
 bool IsOptimiserFile(const std::string& name);
 // All those, and whatever else a trainer or a library writes anew with each save.
 bool IsSavedWithModels(const std::string& name);
+
+// While it is copied. A log may go on growing, but half of one save and half of the next is of no
+// use.
+bool MustNotChange(const std::string& path);
 
 }  // namespace dtensor::checkpoint

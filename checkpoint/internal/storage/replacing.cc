@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <fstream>
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
@@ -15,6 +14,10 @@ namespace {
 namespace fs = std::filesystem;
 
 fs::file_type KindOf(const fs::path& path) {
+  if (s3::IsUrl(path.string()))
+    return IsFolder(path)     ? fs::file_type::directory
+           : PathExists(path) ? fs::file_type::regular
+                              : fs::file_type::not_found;
   std::error_code error;
   return fs::symlink_status(path, error).type();
 }
@@ -24,16 +27,6 @@ bool IsRealFolder(const fs::path& path) { return KindOf(path) == fs::file_type::
 bool IsWeights(const fs::path& path) {
   const std::string name = path.filename();
   return !IsRealFolder(path) && (IsMainWeightsFile(name) || IsAddedWeightsFile(name));
-}
-
-bool HaveSameBytes(const fs::path& a, const fs::path& b) {
-  std::error_code error;
-  if (!fs::is_regular_file(a, error) || fs::file_size(a, error) != fs::file_size(b, error))
-    return false;
-  std::ifstream first(a, std::ios::binary);
-  std::ifstream second(b, std::ios::binary);
-  using Bytes = std::istreambuf_iterator<char>;
-  return first && second && std::equal(Bytes(first), Bytes(), Bytes(second), Bytes());
 }
 
 // Where `to` has the name already, its file stays, and folders are merged.
@@ -78,26 +71,54 @@ class OwnFiles {
   bool has_ranks_ = false;
 };
 
-// `is_models` is false in a subfolder of the user's, which may hold another model.
-absl::Status CheckNoFileIsLost(const fs::path& old, const fs::path& built, bool is_models) {
-  for (const fs::path& entry : EntriesOf(old)) {
-    const std::string name = entry.filename();
-    const fs::path like = built / name;
+absl::Status CheckNoFileIsLost(const fs::path& old, const fs::path& built, const fs::path& folder) {
+  for (const fs::path& entry : EntriesOf(old / folder)) {
+    const fs::path name = folder / entry.filename(), like = built / name;
     if (KindOf(like) == fs::file_type::not_found) continue;
     if (IsRealFolder(entry) && IsRealFolder(like)) {
-      const bool is_part = MatchesAny(name, {"+([0-9])_[A-Z]*", "huggingface", "tokenizer"});
-      DT_RETURN_IF_ERROR(CheckNoFileIsLost(entry, like, is_models && is_part));
+      DT_RETURN_IF_ERROR(CheckNoFileIsLost(old, built, name));
     } else if (IsRealFolder(entry) || IsRealFolder(like) ||
-               !((is_models && IsSavedWithModels(name)) || HaveSameBytes(entry, like))) {
-      return Invalid(Quoted(entry.string()),
-                     " is not a checkpoint's own, and the source has another of that name; move or "
-                     "remove one of them");
+               !(IsReplacedWithModels(name) || HaveSameBytes(entry, like))) {
+      return WouldBeLost(entry);
     }
   }
   return absl::OkStatus();
 }
 
 }  // namespace
+
+bool HaveSameBytes(const fs::path& a, const fs::path& b) {
+  constexpr int64_t kBlockBytes = 1 << 20;
+  const absl::StatusOr<File> first = File::OpenForReading(a), second = File::OpenForReading(b);
+  if (!first.ok() || !second.ok() || first->size() != second->size()) return false;
+  for (int64_t at = 0; at < first->size(); at += kBlockBytes) {
+    const Range block{at, std::min(at + kBlockBytes, first->size())};
+    const absl::StatusOr<std::string> bytes = first->ReadText(block);
+    if (!bytes.ok() || bytes != second->ReadText(block)) return false;
+  }
+  return true;
+}
+
+bool IsReplacedWithModels(const fs::path& name) {
+  // A subfolder of the user's may hold another model.
+  return IsSavedWithModels(name.filename()) &&
+         std::ranges::all_of(name.parent_path(), [](const fs::path& folder) {
+           return MatchesAny(folder, {"+([0-9])_[A-Z]*", "huggingface", "tokenizer"});
+         });
+}
+
+absl::Status WouldBeLost(const std::string& path) {
+  return Invalid(Quoted(path),
+                 " is not a checkpoint's own, and the source has another of that name; move or "
+                 "remove one of them");
+}
+
+std::vector<fs::path> OwnFilesOf(const fs::path& old, bool replaces_config) {
+  std::vector<fs::path> entries = EntriesOf(old);
+  const OwnFiles own(entries, replaces_config);
+  std::erase_if(entries, [&](const fs::path& entry) { return !own.Has(entry); });
+  return entries;
+}
 
 absl::Status TakeOverPermissions(const fs::path& old, const fs::path& built) {
   if (IsRealFolder(old) != IsRealFolder(built)) return absl::OkStatus();
@@ -128,7 +149,7 @@ absl::Status MoveOtherFiles(const fs::path& old, const fs::path& replacement,
 }
 
 absl::Status CheckNothingIsLost(const fs::path& old, const fs::path& built) {
-  return CheckNoFileIsLost(old, built, /*is_models=*/true);
+  return CheckNoFileIsLost(old, built, "");
 }
 
 }  // namespace dtensor::checkpoint

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 
@@ -18,9 +20,19 @@ absl::Status TakeOverPermissions(const std::filesystem::path& old,
 absl::Status MoveOtherFiles(const std::filesystem::path& old,
                             const std::filesystem::path& replacement, bool replaces_config);
 
+// Those that are the old checkpoint's own.
+std::vector<std::filesystem::path> OwnFilesOf(const std::filesystem::path& old,
+                                              bool replaces_config);
+
+absl::Status WouldBeLost(const std::string& path);
 // Fails if replacing `old` by `built` would lose something that is no part of a model: a file whose
 // name is taken by one with other contents, or by a folder, or a folder whose name a file takes.
 absl::Status CheckNothingIsLost(const std::filesystem::path& old,
                                 const std::filesystem::path& built);
+
+// Whether each save writes the file of this path within a checkpoint anew.
+bool IsReplacedWithModels(const std::filesystem::path& name);
+// False if either can't be read.
+bool HaveSameBytes(const std::filesystem::path& a, const std::filesystem::path& b);
 
 }  // namespace dtensor::checkpoint

@@ -12,8 +12,11 @@
 #include <algorithm>
 #include <cerrno>
 #include <filesystem>
+#include <fstream>
 #include <limits>
+#include <set>
 
+#include "absl/strings/match.h"
 #include "dtensor/base/hash.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
@@ -29,7 +32,6 @@ namespace fs = std::filesystem;
 // The flags of renameat2, which the oldest C library that we build for doesn't declare.
 constexpr unsigned kNoReplace = 1;
 constexpr unsigned kExchange = 2;
-constexpr const char* kHiddenSuffix = ".dtensor-partial";
 
 bool Rename(const std::string& from, const std::string& to, unsigned flags) {
   return syscall(SYS_renameat2, AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), flags) == 0;
@@ -74,21 +76,6 @@ bool IsEmptyFolder(const fs::path& folder) {
          });
 }
 
-// Such as the folder of a whole training run: it has folders, and no weights of its own.
-bool HoldsOtherThings(const fs::path& folder) {
-  bool has_folders = false;
-  for (const fs::path& entry : EntriesOf(folder)) {
-    if (MatchesAny(entry.filename(), {"*.@(safetensors|distcp|bin|pt|pth)"})) return false;
-    has_folders |= IsFolder(entry);
-  }
-  return has_folders;
-}
-
-absl::Status AlreadyThere(const std::string& destination) {
-  return Invalid(Quoted(destination),
-                 " exists; name another place, or replace it with --overwrite");
-}
-
 // One on the file system where the result is staged.
 fs::path NearestExistingFolder(const fs::path& real) {
   fs::path folder = fs::path(HiddenFolderFor(real)).parent_path();
@@ -99,20 +86,41 @@ fs::path NearestExistingFolder(const fs::path& real) {
 
 }  // namespace
 
-std::string RealPath(const std::string& path) {
-  std::error_code error;
-  const fs::path absolute = fs::absolute(path, error);
-  fs::path real = fs::weakly_canonical(absolute, error);
-  if (error) real = absolute.lexically_normal();
-  return real.has_filename() ? real : real.parent_path();
+absl::Status AlreadyThere(const std::string& destination) {
+  return Invalid(Quoted(destination),
+                 " exists; name another place, or replace it with --overwrite");
+}
+
+absl::Status CheckHoldsNoOtherThings(const std::string& folder, const std::string& shown_as) {
+  bool has_folders = false;
+  for (const fs::path& entry : EntriesOf(folder)) {
+    if (MatchesAny(entry.filename(), {"*.@(safetensors|distcp|bin|pt|pth)"}))
+      return absl::OkStatus();
+    has_folders |= IsFolder(entry);
+  }
+  if (!has_folders) return absl::OkStatus();
+  return Invalid(Quoted(shown_as),
+                 " exists and holds other folders, not a checkpoint, so --overwrite won't "
+                 "replace it; name a new folder inside it");
+}
+
+std::string Staging::JournalPath(const std::string& destination, int rank) {
+  return absl::StrCat(HiddenFolderFor(RealPath(destination)), "/journal-", rank);
 }
 
 std::string Staging::PathFor(const std::string& destination) {
+  // An upload is hidden where it will be.
+  if (s3::IsUrl(destination)) return NormalPath(destination);
   return HiddenFolderFor(RealPath(destination)) + "/new";
 }
 
 absl::Status Staging::CheckDestination(const std::string& destination, const Options& options) {
   if (destination.empty()) return Invalid("the destination is empty; name a folder or a file");
+  // As Python's Path makes of a URL.
+  if (absl::StartsWithIgnoreCase(destination, "s3:"))
+    return Invalid(
+        Quoted(destination),
+        " is no URL; write s3://bucket/key as a string, or start a folder's path with ./");
   const fs::path real = RealPath(destination);
   struct stat about{};
   if (lstat(real.c_str(), &about) != 0) return absl::OkStatus();
@@ -121,11 +129,7 @@ absl::Status Staging::CheckDestination(const std::string& destination, const Opt
                    " is a folder, and the result is one file; name another place");
   }
   if (IsEmptyFolder(real)) return absl::OkStatus();
-  if (HoldsOtherThings(real)) {
-    return Invalid(Quoted(destination),
-                   " exists and holds other folders, not a checkpoint, so --overwrite won't "
-                   "replace it; name a new folder inside it");
-  }
+  DT_RETURN_IF_ERROR(CheckHoldsNoOtherThings(real, destination));
   if (!options.overwrite) return AlreadyThere(destination);
   if (!S_ISDIR(about.st_mode) && !S_ISREG(about.st_mode)) {
     return Invalid(Quoted(destination), " is not a file or a folder; name another place");
@@ -141,6 +145,7 @@ absl::Status Staging::CheckDestination(const std::string& destination, const Opt
 }
 
 bool Staging::CanClone(const std::string& destination) {
+  if (s3::IsUrl(destination)) return false;
   const fs::path folder = NearestExistingFolder(RealPath(destination));
   const Descriptor first(open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
   const Descriptor second(open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
@@ -148,6 +153,7 @@ bool Staging::CanClone(const std::string& destination) {
 }
 
 int64_t Staging::FreeBytes(const std::string& destination) {
+  if (s3::IsUrl(destination)) return std::numeric_limits<int64_t>::max();
   const fs::path real = RealPath(destination);
   struct statvfs about{};
   statvfs(NearestExistingFolder(real).c_str(), &about);
@@ -173,8 +179,13 @@ absl::StatusOr<std::unique_ptr<Staging>> Staging::Begin(const std::string& desti
   // A refusal leaves everything as it was, unless there is something to clear.
   if (!Exists(staging->folder_)) DT_RETURN_IF_ERROR(CheckDestination(destination, options));
   DT_RETURN_IF_ERROR(staging->Lock());
-  DT_RETURN_IF_ERROR(staging->Clear());
+  const bool resumes = staging->TakeOverEarlierRun();
+  if (!resumes) DT_RETURN_IF_ERROR(staging->Clear());
+  staging->is_kept_ = resumes;
   DT_RETURN_IF_ERROR(CheckDestination(destination, options));
+  staging->is_kept_ = false;
+  staging->has_resumed_ = resumes;
+  if (resumes) return staging;
   // What replaces a private checkpoint must not be readable meanwhile.
   std::error_code error;
   if (Exists(staging->destination_)) {
@@ -184,11 +195,30 @@ absl::StatusOr<std::unique_ptr<Staging>> Staging::Begin(const std::string& desti
   if (options.is_folder && mkdir((staging->folder_ + "/new").c_str(), 0777) != 0) {
     return WriteError(destination);
   }
+  if (!options.job.empty()) std::ofstream(staging->folder_ + "/job") << options.job;
   return staging;
 }
 
+bool Staging::TakeOverEarlierRun() const {
+  std::string job;
+  std::ifstream(folder_ + "/job") >> job;
+  if (job.empty() || job != options_.job || !std::ranges::all_of(options_.files, Exists))
+    return false;
+  const std::set<fs::path> files(options_.files.begin(), options_.files.end());
+  std::error_code error;
+  for (const fs::path& entry : EntriesOf(folder_ + "/new")) {
+    if (!error && !files.contains(entry)) fs::remove_all(entry, error);
+  }
+  return !error;
+}
+
+void Staging::ForgetJob() {
+  unlink((folder_ + "/job").c_str());
+  is_kept_ = false;
+}
+
 Staging::~Staging() {
-  if (!lock_) return;
+  if (!lock_ || (is_kept_ && Exists(folder_ + "/job"))) return;
   const bool is_clear = Clear().ok();
   if (is_clear) unlink((folder_ + "/lock").c_str());
   lock_ = {};
@@ -244,6 +274,8 @@ absl::Status Staging::RescueFromReplaced() const {
 
 absl::Status Staging::Clear() const {
   DT_RETURN_IF_ERROR(RescueFromReplaced());
+  // It goes first, so that a kill meanwhile leaves nothing that could be resumed.
+  unlink((folder_ + "/job").c_str());
   for (const fs::path& left : EntriesOf(folder_)) {
     std::error_code error;
     if (left.filename() != "lock") fs::remove_all(left, error);

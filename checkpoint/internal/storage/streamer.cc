@@ -8,6 +8,7 @@
 
 #include "dtensor/base/internal/thread_pool.h"
 #include "dtensor/base/status_util.h"
+#include "dtensor/checkpoint/internal/storage/remote_file.h"
 #include "dtensor/checkpoint/internal/storage/strided_read.h"
 #include "dtensor/tensor/error.h"
 
@@ -23,11 +24,14 @@ constexpr int64_t kLeastBytesPerThread = 1 << 20;
 // More than this rarely helps one disk.
 constexpr int kMostDefaultThreads = 8;
 
-int ChooseThreads(const StreamingOptions& options) {
-  const int threads =
-      options.threads > 0 ? options.threads : std::min(AvailableCores(), kMostDefaultThreads);
-  return std::max<int64_t>(std::min<int64_t>(threads, options.memory_budget / kLeastBytesPerThread),
-                           1);
+// The buffer of a strided read, and the client's copy of it.
+constexpr int64_t kRemoteBufferBytes = 2 * kRemoteRunBytes;
+
+int ChooseThreads(const StreamingOptions& options, bool is_remote) {
+  const int usual = is_remote ? kRequestsAtOnce : std::min(AvailableCores(), kMostDefaultThreads);
+  const int64_t least = is_remote ? kRemoteBufferBytes * 3 : kLeastBytesPerThread;
+  return static_cast<int>(std::clamp<int64_t>(options.memory_budget / least, 1,
+                                              options.threads > 0 ? options.threads : usual));
 }
 
 // The slabs of one stream that a run visits. They lie on a grid from the stream's first element.
@@ -47,10 +51,11 @@ struct Lane {
 
 }  // namespace
 
-Streamer::Streamer(std::vector<Stream> streams, StreamingOptions options)
+Streamer::Streamer(std::vector<Stream> streams, StreamingOptions options, bool is_remote)
     : streams_(std::move(streams)),
       options_(std::move(options)),
-      threads_(ChooseThreads(options_)),
+      is_remote_(is_remote),
+      threads_(ChooseThreads(options_, is_remote)),
       bytes_per_thread_(std::min(options_.memory_budget / threads_, kMostBytesPerThread)) {
   for (const Stream& stream : streams_) {
     starts_.push_back(starts_.back() + stream.box.volume() * stream.element_bytes);
@@ -59,10 +64,15 @@ Streamer::Streamer(std::vector<Stream> streams, StreamingOptions options)
 
 int64_t Streamer::SlabElements(const Stream& stream) const {
   const int64_t wanted =
-      std::max(kSmallestSlabBytes, stream.hints.runs * kBytesPerRun) / stream.element_bytes;
-  const int64_t usable = std::max(bytes_per_thread_ - kReadBufferBytes, bytes_per_thread_ / 2);
-  const int64_t fitting =
-      std::max<int64_t>(usable / std::max<int64_t>(stream.hints.scratch_bytes, 1), 1);
+      (is_remote_ ? std::max(s3::kBytesPerRequest, stream.hints.runs * kRemoteRunBytes)
+                  : std::max(kSmallestSlabBytes, stream.hints.runs * kBytesPerRun)) /
+      stream.element_bytes;
+  const int64_t usable =
+      std::max(bytes_per_thread_ - (is_remote_ ? kRemoteBufferBytes : kReadBufferBytes),
+               bytes_per_thread_ / 2);
+  // The client of an object store holds a copy of what it fetches.
+  const int64_t each = stream.hints.scratch_bytes + (is_remote_ ? stream.element_bytes : 0);
+  const int64_t fitting = std::max<int64_t>(usable / std::max<int64_t>(each, 1), 1);
   Dims units = ContiguousStrides(stream.box.sizes);
   if (units.empty()) return 1;
   units.insert(units.begin(), units.front() * stream.hints.row_unit);
@@ -72,23 +82,37 @@ int64_t Streamer::SlabElements(const Stream& stream) const {
   return std::max(std::min(wanted, fitting) / unit * unit, unit);
 }
 
-absl::Status Streamer::Run(Range bytes, Range whole, Visit visit) const {
+Range Streamer::BytesOf(int stream, const Box& slab) const {
+  const auto& [box, element_bytes, hints] = streams_[stream];
+  const int64_t begin =
+      starts_[stream] + models::DistanceTo(slab, box, ContiguousStrides(box.sizes)) * element_bytes;
+  return {begin, begin + slab.volume() * element_bytes};
+}
+
+absl::Status Streamer::Run(const std::vector<Range>& runs, int64_t done_after, int64_t total,
+                           Visit visit) const {
   std::vector<Batch> batches;
   int64_t slabs = 0;
   int64_t scratch_bytes = 0;
-  for (int index = 0; index < std::ssize(streams_); ++index) {
-    const Stream& stream = streams_[index];
-    const auto element_at = [&](int64_t byte) {
-      return CeilDiv(std::clamp(byte, starts_[index], starts_[index + 1]) - starts_[index],
-                     stream.element_bytes);
-    };
-    const Range elements{element_at(bytes.begin), element_at(bytes.end)};
-    if (elements.empty()) continue;
-    const int64_t step = SlabElements(stream);
-    batches.push_back({index, elements, step, slabs});
-    scratch_bytes =
-        std::max(scratch_bytes, std::min(step, elements.size()) * stream.hints.scratch_bytes);
-    slabs += CeilDiv(elements.end, step) - elements.begin / step;
+  std::atomic<int64_t> done = done_after;
+  for (const Range& bytes : runs) {
+    done -= bytes.size();
+    for (auto index =
+             static_cast<int>(std::ranges::upper_bound(starts_, bytes.begin) - starts_.begin()) - 1;
+         index < std::ssize(streams_) && starts_[index] < bytes.end; ++index) {
+      const Stream& stream = streams_[index];
+      const auto element_at = [&](int64_t byte) {
+        return CeilDiv(std::clamp(byte, starts_[index], starts_[index + 1]) - starts_[index],
+                       stream.element_bytes);
+      };
+      const Range elements{element_at(bytes.begin), element_at(bytes.end)};
+      if (elements.empty()) continue;
+      const int64_t step = SlabElements(stream);
+      batches.push_back({index, elements, step, slabs});
+      scratch_bytes =
+          std::max(scratch_bytes, std::min(step, elements.size()) * stream.hints.scratch_bytes);
+      slabs += CeilDiv(elements.end, step) - elements.begin / step;
+    }
   }
 
   std::vector<Lane> lanes(std::clamp<int64_t>(slabs, 1, threads_));
@@ -97,7 +121,6 @@ absl::Status Streamer::Run(Range bytes, Range whole, Visit visit) const {
     lanes[lane].next = part.begin;
     lanes[lane].end = part.end;
   }
-  std::atomic<int64_t> done = bytes.begin - whole.begin;
   std::atomic<bool> failed = false;
   std::mutex mutex;
   absl::Status failure;
@@ -118,14 +141,14 @@ absl::Status Streamer::Run(Range bytes, Range whole, Visit visit) const {
     return status;
   };
   const auto drain_lanes = [&](size_t own) {
-    Workspace workspace(scratch_bytes + 2 * kReadBufferBytes);  // With room for rounding.
+    Workspace workspace(scratch_bytes + kReadBufferBytes +
+                        (is_remote_ ? kRemoteRunBytes : kReadBufferBytes));
     for (size_t turn = 0; turn < lanes.size(); ++turn) {
       Lane& lane = lanes[(own + turn) % lanes.size()];
       for (int64_t slab = lane.next++; slab < lane.end && !failed; slab = lane.next++) {
         DT_RETURN_IF_ERROR(visit_slab(slab, workspace));
         if (own == 0 && options_.on_progress) {
-          DT_RETURN_IF_ERROR(
-              options_.on_progress(std::min<int64_t>(done, whole.size()), whole.size()));
+          DT_RETURN_IF_ERROR(options_.on_progress(std::min<int64_t>(done, total), total));
         }
       }
     }

@@ -23,21 +23,28 @@ class Streamer {
  public:
   using Visit = absl::FunctionRef<absl::Status(int stream, const Box& slab, Workspace&)>;
 
-  Streamer(std::vector<Stream> streams, StreamingOptions options);
+  // From S3 it takes many threads, which mostly wait, and longer slabs.
+  Streamer(std::vector<Stream> streams, StreamingOptions options, bool is_remote = false);
 
   // Of all the streams, laid end to end.
   int64_t total_bytes() const { return starts_.back(); }
+  // Where a slab lies among them.
+  Range BytesOf(int stream, const Box& slab) const;
 
-  // Visits the elements whose first byte is in `bytes`, and stops at the first failure. Progress is
-  // reported within `whole`, of which `bytes` is a part.
-  absl::Status Run(Range bytes, Range whole, Visit visit) const;
-  absl::Status Run(Visit visit) const { return Run({0, total_bytes()}, {0, total_bytes()}, visit); }
+  // Visits the elements whose first byte is in one of the rising `runs`, and stops at the first
+  // failure. The progress that it reports ends at `done_after`, out of `total`.
+  absl::Status Run(const std::vector<Range>& runs, int64_t done_after, int64_t total,
+                   Visit visit) const;
+  absl::Status Run(Visit visit) const {
+    return Run({{0, total_bytes()}}, total_bytes(), total_bytes(), visit);
+  }
 
  private:
   int64_t SlabElements(const Stream& stream) const;
 
   const std::vector<Stream> streams_;
   const StreamingOptions options_;
+  const bool is_remote_;
   const int threads_;
   const int64_t bytes_per_thread_;
   std::vector<int64_t> starts_ = {0};

@@ -4,12 +4,15 @@
 #include <cstring>
 
 #include "dtensor/base/status_util.h"
+#include "dtensor/checkpoint/internal/storage/remote_file.h"
 
 namespace dtensor::checkpoint {
 namespace {
 
 // Skipping a gap costs a system call, and saves nothing unless it skips a page.
 constexpr int64_t kLongGapBytes = 4 << 10;
+// On S3 it costs a request, in whose time this much would have come.
+constexpr int64_t kLongRemoteGapBytes = 256 << 10;
 
 // The dims longer than 1, with the largest stride first.
 Dims DimsInFileOrder(DimsView sizes, DimsView strides) {
@@ -28,6 +31,8 @@ class StridedReader {
       : store_(store),
         extent_(from.extent),
         element_bytes_(to.element_bytes),
+        buffer_bytes_(store.files().is_remote() ? kRemoteRunBytes : kReadBufferBytes),
+        long_gap_bytes_(store.files().is_remote() ? kLongRemoteGapBytes : kLongGapBytes),
         workspace_(reading.workspace),
         checksums_(reading.counts && store.extent(extent_).crc ? reading.checksums : nullptr) {
     for (const int64_t dim : DimsInFileOrder(from.sizes, from.strides)) {
@@ -52,12 +57,12 @@ class StridedReader {
     const size_t dim =
         std::ranges::find_if(sizes_, [](int64_t n) { return n > 1; }) - sizes_.begin();
     const bool has_long_gap = HasLongGap();
-    if (span <= kReadBufferBytes && !has_long_gap) return ReadThroughBuffer(start, span, to);
+    if (span <= buffer_bytes_ && !has_long_gap) return ReadThroughBuffer(start, span, to);
 
     const int64_t size = sizes_[dim];
     const int64_t slice_bytes = std::max<int64_t>(file_strides_[dim] * element_bytes_, 1);
     const int64_t step =
-        has_long_gap ? 1 : std::clamp<int64_t>(kReadBufferBytes / slice_bytes, 1, size - 1);
+        has_long_gap ? 1 : std::clamp<int64_t>(buffer_bytes_ / slice_bytes, 1, size - 1);
     for (int64_t done = 0; done < size; done += step) {
       sizes_[dim] = std::min(step, size - done);
       DT_RETURN_IF_ERROR(Read(start + done * file_strides_[dim],
@@ -72,7 +77,7 @@ class StridedReader {
     int64_t inner_span = 1;
     for (size_t dim = sizes_.size(); dim-- > 0;) {
       if (sizes_[dim] == 1) continue;
-      if ((file_strides_[dim] - inner_span) * element_bytes_ >= kLongGapBytes) return true;
+      if ((file_strides_[dim] - inner_span) * element_bytes_ >= long_gap_bytes_) return true;
       inner_span += (sizes_[dim] - 1) * file_strides_[dim];
     }
     return false;
@@ -98,6 +103,8 @@ class StridedReader {
   const ExtentStore& store_;
   const int extent_;
   const int64_t element_bytes_;
+  const int64_t buffer_bytes_;
+  const int64_t long_gap_bytes_;
   Workspace& workspace_;
   Checksums* const checksums_;
   Dims sizes_;

@@ -6,7 +6,7 @@
 
 namespace dtensor::checkpoint {
 
-// The most workspace that ReadStrided takes.
+// The most workspace that ReadStrided takes, for a file on a disk.
 inline constexpr int64_t kReadBufferBytes = 256 << 10;
 
 // Elements in an extent: the first is its element `start`. Strides are in elements, and not

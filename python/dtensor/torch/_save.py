@@ -23,6 +23,12 @@ from dtensor.torch._redistribute import with_one_reduction
 from dtensor.torch._state import checkpoint_entries, with_state_dicts
 
 
+def _absolute(path: PathLike) -> str:
+    """A save in the background must not follow a change of the current folder."""
+    text = os.fspath(path)
+    return text if text.startswith("s3://") else os.path.abspath(text)
+
+
 def _serialised(value: object) -> bytes:
     torch.save(value, buffer := io.BytesIO())
     return buffer.getvalue()
@@ -172,9 +178,7 @@ def save(
     """
     ranks = Ranks(group)
     with ranks.together():
-        pending = _begin(
-            ranks, state, os.path.abspath(path), first_replica, overwrite, sync, background
-        )
+        pending = _begin(ranks, state, _absolute(path), first_replica, overwrite, sync, background)
     if pending is None:
         _worlds.close([ranks.world])
         return None
