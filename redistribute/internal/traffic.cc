@@ -1,10 +1,10 @@
 #include "dtensor/redistribute/internal/traffic.h"
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <numeric>
 
+#include "dtensor/redistribute/internal/kind_overlaps.h"
 #include "dtensor/redistribute/internal/router.h"
 
 namespace dtensor {
@@ -238,128 +238,105 @@ class TrafficCounter final : public RouteSink {
 //
 // Nearly all of them are far: their groups share no rank, nor a host if there are several. What the
 // sources of a far cell do depends only on the kind of its target tile, and what its destinations
-// do only on the kind of its source tile. So volumes are added up by tile and kind, and each sum is
-// routed once, as if it were one cell.
+// do only on the kind of its source tile. So a tile's far cells with each kind are routed once, as
+// if they were one cell.
 class DenseLane {
  public:
   DenseLane(const Problem& problem, int lane, TrafficCounter& counter)
-      : problem_(problem),
-        lane_(lane),
-        counter_(counter),
-        router_(problem, counter),
-        ndim_(problem.target.tiles().box(0).ndim()),
-        by_target_(problem.target.tiles().size()) {
-    const Side& target = problem.target;
-    std::map<std::vector<int>, int> kinds;
-    for (int tile = 0; tile < target.tiles().size(); ++tile) {
-      by_target_[tile].kind = kinds.try_emplace(TraitsOf(tile), kinds.size()).first->second;
-      for (const Member& member : target.GroupOf(tile, lane).members) {
-        const size_t home = HomeOf(member);
-        if (home >= tiles_by_home_.size()) tiles_by_home_.resize(home + 1);
-        if (tiles_by_home_[home].empty() || tiles_by_home_[home].back() != tile) {
-          tiles_by_home_[home].push_back(tile);
-        }
-      }
-      for (int dim = 0; dim < ndim_; ++dim) {
-        edges_.push_back(
-            {target.tiles().box(tile).offsets[dim], target.tiles().box(tile).end(dim)});
-      }
-    }
-    by_kind_.resize(kinds.size());
-  }
+      : problem_(problem), lane_(lane), counter_(counter), router_(problem, counter) {}
 
   void Count() {
-    const Tiling& tiles = problem_.source.tiles();
-    std::vector<std::vector<int>> by_turn(problem_.target.largest_group());
-    for (int tile = 0; tile < tiles.size(); ++tile) {
-      by_turn[tiles.turn(tile) % by_turn.size()].push_back(tile);
+    const Side &source = problem_.source, &target = problem_.target;
+    std::map<std::vector<int>, int> numbers;
+    std::vector<int> target_kinds, source_kinds, traits;
+    for (int tile = 0; tile < target.tiles().size(); ++tile) {
+      FindTraits(tile, traits);
+      target_kinds.push_back(numbers.try_emplace(traits, numbers.size()).first->second);
     }
-    for (const std::vector<int>& alike : by_turn) {
-      for (const int tile : alike) CountSourceTile(tile);
-      counter_.set_credit(TrafficCounter::kDestinationsOnly);
-      for (int tile = 0; !alike.empty() && tile < std::ssize(by_target_); ++tile) {
-        Sum& sum = by_target_[tile].sum;
-        if (sum.volume > 0) router_.Route(sum.example, tile, lane_, std::exchange(sum.volume, 0));
-      }
-    }
+    for (int tile = 0; tile < source.tiles().size(); ++tile)
+      source_kinds.push_back(source.tiles().turn(tile) % target.largest_group());
+
+    const auto route = [&](TrafficCounter::Credit credit, int from, int to, int64_t volume) {
+      counter_.set_credit(credit);
+      router_.Route(from, to, lane_, volume);
+    };
+    ForEachSum(source, target, target_kinds, [&](int from, int to, int64_t volume, bool is_near) {
+      route(is_near ? TrafficCounter::kBothGroups : TrafficCounter::kSourcesOnly, from, to, volume);
+    });
+    ForEachSum(target, source, source_kinds, [&](int to, int from, int64_t volume, bool is_near) {
+      if (!is_near) route(TrafficCounter::kDestinationsOnly, from, to, volume);
+    });
   }
 
  private:
-  struct Sum {
-    int64_t volume = 0;
-    // The other tile of one of the cells.
-    int example = 0;
-  };
-  struct TargetTile {
-    Sum sum;
-    int kind = 0;
-    int near_source = -1;
-  };
-
   int HomeOf(const Member& member) const {
     return problem_.has_one_host ? member.rank : member.host;
   }
 
   // All that the router reads of a far target tile to choose among sources.
-  std::vector<int> TraitsOf(int tile) const {
+  void FindTraits(int tile, std::vector<int>& traits) const {
     const ReplicaGroup group = problem_.target.GroupOf(tile, lane_);
-    std::vector<int> traits = {problem_.source.addend_count() > 1
-                                   ? problem_.target.tiles().turn(tile) %
-                                         problem_.source.largest_group()
-                                   : 0};
+    const bool is_partial = problem_.source.addend_count() > 1;
+    traits = {is_partial ? problem_.target.tiles().turn(tile) % problem_.source.largest_group()
+                         : 0};
     for (const HostRun& run : group.runs) {
       traits.push_back(run.size());
       for (int at = run.begin; at < run.end; ++at) {
         const Problem::ReplicaIndex& replica =
             problem_.replica_indices[Side::IndexOf(group[at].key)];
-        traits.insert(traits.end(), {group[at].addend, problem_.source.addend_count() > 1 ? 0
+        traits.insert(traits.end(), {group[at].addend, is_partial              ? 0
                                                        : problem_.has_one_host ? replica.on_host
                                                                                : replica.overall});
       }
     }
-    return traits;
   }
 
-  void CountSourceTile(int source_tile) {
-    for (const Member& member : problem_.source.GroupOf(source_tile, lane_).members) {
-      if (HomeOf(member) >= std::ssize(tiles_by_home_)) continue;
-      for (const int tile : tiles_by_home_[HomeOf(member)]) {
-        by_target_[tile].near_source = source_tile;
+  // Each tile once for each of its homes, sorted by home.
+  std::vector<std::pair<int, int>> TilesByHome(const Side& side) const {
+    std::vector<std::pair<int, int>> homes;
+    for (int tile = 0; tile < side.tiles().size(); ++tile) {
+      for (const Member& member : side.GroupOf(tile, lane_).members) {
+        const std::pair entry(HomeOf(member), tile);
+        if (homes.empty() || homes.back() != entry) homes.push_back(entry);
       }
     }
-    counter_.set_credit(TrafficCounter::kBothGroups);
-    const Box& box = problem_.source.tiles().box(source_tile);
-    problem_.target.tiles().ForEachBlockNear(
-        box, [&](int first, int last) { CountBlock(source_tile, box, first, last); });
-    counter_.set_credit(TrafficCounter::kSourcesOnly);
-    for (Sum& sum : by_kind_) {
-      if (sum.volume > 0) {
-        router_.Route(source_tile, sum.example, lane_, std::exchange(sum.volume, 0));
-      }
-    }
+    if (!std::ranges::is_sorted(homes)) std::ranges::sort(homes);
+    return homes;
   }
 
-  void CountBlock(int source_tile, const Box& box, int first, int last) {
-    std::array<int64_t, Tiling::kBlockSize> volumes;
-    volumes.fill(1);
-    for (int dim = 0; dim < ndim_; ++dim) {
-      const Range own{box.offsets[dim], box.end(dim)};
-      const Range* other = &edges_[first * ndim_ + dim];
-      for (int i = 0; i < last - first; ++i, other += ndim_) {
-        volumes[i] *=
-            std::max<int64_t>(0, std::min(own.end, other->end) - std::max(own.begin, other->begin));
+  // For each tile of `own`, calls visit(it, a tile of `other`, volume, is_near) for each near cell,
+  // and for the far cells of each kind together, with one of their tiles.
+  template <typename Visit>
+  void ForEachSum(const Side& own, const Side& other, const std::vector<int>& kinds, Visit visit) {
+    const KindOverlaps overlaps(own.tiles(), other.tiles(), kinds);
+    const std::vector<std::pair<int, int>> homes = TilesByHome(other);
+    std::vector<std::vector<int>> of_kind(std::ranges::max(kinds) + 1);
+    for (int tile = 0; tile < std::ssize(kinds); ++tile) of_kind[kinds[tile]].push_back(tile);
+    std::vector<int> near_to(kinds.size(), -1), met;
+    std::vector<int64_t> sums(of_kind.size());
+    for (int tile = 0; tile < own.tiles().size(); ++tile) {
+      const Box& box = own.tiles().box(tile);
+      overlaps.ForEach(box, [&](int kind, int64_t volume) {
+        if (sums[kind] == 0) met.push_back(kind);
+        sums[kind] += volume;
+      });
+      for (int last = -1; const Member& member : own.GroupOf(tile, lane_).members) {
+        if (std::exchange(last, HomeOf(member)) == HomeOf(member)) continue;
+        for (auto at = std::ranges::lower_bound(homes, std::pair(last, 0));
+             at != homes.end() && at->first == last; ++at) {
+          if (std::exchange(near_to[at->second], tile) == tile) continue;
+          const int64_t volume = OverlapVolume(box, other.tiles().box(at->second));
+          sums[kinds[at->second]] -= volume;
+          if (volume > 0) visit(tile, at->second, volume, true);
+        }
       }
-    }
-    for (int tile = first; tile < last; ++tile) {
-      const int64_t volume = volumes[tile - first];
-      TargetTile& target = by_target_[tile];
-      if (volume == 0) continue;
-      if (target.near_source == source_tile) {
-        router_.Route(source_tile, tile, lane_, volume);
-        continue;
+      for (const int kind : met) {
+        if (sums[kind] == 0) continue;
+        const auto is_far = [&](int each) { return near_to[each] != tile; };
+        visit(tile, *std::ranges::find_if(of_kind[kind], is_far), std::exchange(sums[kind], 0),
+              false);
       }
-      target.sum = {target.sum.volume + volume, source_tile};
-      by_kind_[target.kind] = {by_kind_[target.kind].volume + volume, tile};
+      met.clear();
     }
   }
 
@@ -367,11 +344,6 @@ class DenseLane {
   const int lane_;
   TrafficCounter& counter_;
   Router router_;
-  const int ndim_;
-  std::vector<Range> edges_;  // Of each target tile in each dim.
-  std::vector<TargetTile> by_target_;
-  std::vector<Sum> by_kind_;
-  std::vector<std::vector<int>> tiles_by_home_;
 };
 
 void AddTimes(std::vector<int64_t>& totals, const std::vector<int64_t>& amounts, int64_t times) {
