@@ -1,3 +1,5 @@
+#include <nanobind/ndarray.h>
+
 #include "dtensor/base/status_util.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/collectives/join.h"
@@ -69,6 +71,21 @@ std::shared_ptr<SharedWorld> Join(int rank, int size, nb::handle given, double s
   }
   if (!world.ok()) store.Rethrow();
   return std::make_shared<SharedWorld>(OrThrow(std::move(world)));
+}
+
+nb::ndarray<nb::array_api, uint8_t> Allocate(SharedWorld& self, int64_t bytes) {
+  struct Owner {
+    Tensor tensor;
+    pid_t process = getpid();
+  };
+  auto* owner = new Owner{self.Use([&](World& world) -> absl::StatusOr<Tensor> {
+    return Tensor::Empty({bytes}, DType::kU8, world.allocator());
+  })};
+  // A forked child would free its parent's pages.
+  const nb::capsule capsule(owner, [](void* held) noexcept {
+    if (static_cast<Owner*>(held)->process == getpid()) delete static_cast<Owner*>(held);
+  });
+  return {owner->tensor.bytes(), {static_cast<size_t>(bytes)}, capsule};
 }
 
 // A collective in the background. Python keeps its tensors alive, and doesn't drop it unfinished.
@@ -193,6 +210,7 @@ void BindWorlds(nb::module_& module) {
   nb::class_<Call>(module, "Call").def("is_done", &Call::IsDone).def("wait", &Call::Wait);
   nb::class_<SharedWorld> world(module, "World", nb::is_weak_referenceable());
   world.def_static("join", Join)
+      .def("allocate", Allocate)
       .def("set_timeout",
            [](SharedWorld& self, double seconds) {
              self.Aside([&](World& own) { OrThrow(own.SetTimeout(FromSeconds(seconds))); });

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import time
 import unittest
 from datetime import timedelta
@@ -213,6 +214,26 @@ class Collectives(unittest.TestCase):
             return bits.item(), total.item()
 
         self.assertEqual(on_ranks(2, body), [(3, 2)] * 2)
+
+    def test_tensors_in_shared_memory_are_like_others_and_outlive_the_group(self):
+        def body(rank):
+            own = dtensor.torch.empty([300, 1000], torch.bfloat16).copy_(values(rank, 300, 1000))
+            if (child := os.fork()) == 0:
+                del own
+                os._exit(0)
+            os.waitpid(child, 0)
+            gathered = [torch.empty_like(own) for _ in range(2)]
+            dist.all_gather(gathered, own)
+            dist.all_reduce(own)
+            assert dtensor.torch.empty([0, 3]).shape == (0, 3)
+            if dist.get_backend() == "dtensor":
+                dist.destroy_process_group()
+            return [each.float().tolist() for each in (*gathered, own)]
+
+        first, second = values(0, 300, 1000), values(1, 300, 1000)
+        expected = [each.tolist() for each in (first, second, first + second)]
+        for backend in ("dtensor", "gloo"):
+            self.assertTrue(on_ranks(2, body, backend) == [expected] * 2)
 
     def test_the_short_all_reduce_is_pytorchs(self):
         def body(rank):

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 
 import dtensor.torch
-from testing import two_hosts
+from testing.hosts import Unavailable, linked_hosts
 from testing.torch_ranks import failure_of, on_ranks
 
 # Where a test passes only because a death is noticed, the timeout is longer than the test may take.
@@ -187,8 +187,8 @@ class Faults(unittest.TestCase):
 
     def test_two_hosts_work_together_and_notice_a_death(self):
         try:
-            hosts = self.enterContext(two_hosts.two_hosts())
-        except two_hosts.Unavailable as reason:
+            hosts = self.enterContext(linked_hosts())
+        except Unavailable as reason:
             self.skipTest(str(reason))
         folder = self.enterContext(tempfile.TemporaryDirectory())
         ranks = [

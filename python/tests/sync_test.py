@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import dtensor
 from dtensor.sync import Publisher, Subscriber
 from dtensor.torch import _sync_tensors
-from testing import two_hosts
+from testing.hosts import ADDRESSES, Unavailable, enter, linked_hosts
 from testing.torch_ranks import failure_of, on_ranks
 
 
@@ -250,17 +250,17 @@ class Sync(unittest.TestCase):
 
     def test_replicas_on_another_host_share_one_transfer_and_then_only_changes(self):
         try:
-            hosts = self.enterContext(two_hosts.two_hosts())
-        except two_hosts.Unavailable as reason:
+            hosts = self.enterContext(linked_hosts())
+        except Unavailable as reason:
             self.skipTest(str(reason))
         whole = torch.arange(4e6).view(2000, 2000)
 
         def body(rank):
             group = two_groups(1)
             pair = DeviceMesh("cpu", [1, 2])
-            two_hosts.enter(min(rank, 1))
+            enter(min(rank, 1))
             os.environ["DTENSOR_SECRET"] = "only these two hosts know it"
-            options = {"meet": f"tcp://{two_hosts.ADDRESSES[0]}:29400", "group": group}
+            options = {"meet": f"tcp://{ADDRESSES[0]}:29400", "group": group}
             served = DTensor.from_local(torch.zeros(2000, 2000), pair, [Replicate()])
             side = (
                 Subscriber(self.name, {"w": served}, **options)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -55,6 +56,9 @@ class _Group(Collectives):
             return self._world.sum_if_plain(tensor)
         except Error as error:
             raise backend_error(error, self._pending.ranks) from None
+
+    def allocate(self, size: int) -> torch.Tensor:
+        return torch.from_dlpack(self._world.allocate(size))
 
     def getBackendName(self) -> str:
         return NAME
@@ -174,6 +178,21 @@ def all_reduce(tensor: torch.Tensor, *, group: Any = None) -> None:
     )
     if not is_ordinary or torch.compiler.is_compiling() or not backend.sum_now(tensor):
         dist.all_reduce(tensor, group=group)
+
+
+def empty(
+    shape: Sequence[int], dtype: torch.dtype | None = None, *, group: Any = None
+) -> torch.Tensor:
+    """An uninitialised CPU tensor that the group's collectives copy once, and not twice.
+
+    It lies in memory that the group's ranks on this host share. On another backend it is ordinary.
+    """
+    backend = _worlds.backend_of(group)
+    outline = torch.empty(shape, dtype=dtype, device="meta")
+    if backend is None or outline.nbytes == 0:
+        return torch.empty_like(outline, device="cpu")
+    memory: torch.Tensor = backend.allocate(outline.nbytes)
+    return memory.view(outline.dtype).view(outline.shape).detach()
 
 
 def _create(given: Any, options: object) -> _Group:
