@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from bench import chart, publish, ratios, surveys, tables
-from bench.programs import ROOT
+from bench.programs import ROOT, deadline
 from bench.suites import SUITES
 
 
@@ -16,6 +16,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(names)} (default: all)")
     parser.add_argument("--rounds", type=int, default=5, help="runs of each contender (default: 5)")
+    parser.add_argument(
+        "--deadline", type=int, default=600, help="seconds for each round of a suite (default: 600)"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
     parser.add_argument("--chart", type=Path, help="draw the ratios in this SVG file")
     parser.add_argument("--publish", action="store_true", help="put the figures in the manual")
@@ -30,10 +33,11 @@ def main() -> None:
         names = [name for name in names if name not in SUITES or not SUITES[name].needs_root]
         names.remove("sync-memory")
     for name in arguments.suites or names:
-        if name in SUITES:
-            results[name] = ratios.measure(SUITES[name], arguments.rounds)
-        else:
-            results[name] = surveys.SURVEYS[name](arguments.rounds)
+        with deadline(name, arguments.deadline * arguments.rounds):
+            if name in SUITES:
+                results[name] = ratios.measure(SUITES[name], arguments.rounds)
+            else:
+                results[name] = surveys.SURVEYS[name](arguments.rounds)
         if not arguments.json:
             print(f"\n{name}\n\n{tables.of_suite(name, results[name])}", end="", flush=True)
     if arguments.json:

@@ -14,13 +14,25 @@ int main(int argc, char** argv) try {
       {"awkward", MeasureAwkwardMoves},
       {"crowded", MeasureCrowdedMoves},
       {"state-dict", MeasureStateDict},
+      {"between-hosts", [&] { MeasureMovesBetweenHosts(argv[2], argv + 3); }},
       {"operator", MeasureOperators},
       {"training", MeasureTraining},
       {"generation", [&] { MeasureGeneration(argc > 2 ? argv[2] : ""); }},
       {"float8", MeasureFloat8},
+      {"experts", MeasureExperts},
+      {"attention", MeasureAttention},
+      {"pipeline", MeasurePipeline},
+      {"checkpointing", [&] { MeasureCheckpointing(argc > 2 ? argv[2] : ""); }},
+      {"activation-memory", [&] { MeasureActivationMemory(argc > 2 ? argv[2] : ""); }},
       {"overlap", MeasureOverlap},
       {"overlap-across-hosts", MeasureOverlapAcrossHosts},
       {"memory", MeasureMemory},
+      {"load",
+       [&] {
+         OnRanks(4, [&](dtensor::World& world) {
+           dtensor::OrThrow(LoadStateDict(world, argv[2], argv[3]));
+         });
+       }},
   };
   const auto suite = suites.find(argc > 1 ? argv[1] : "");
   if (suite == suites.end()) throw std::runtime_error("no such suite; use ./dev bench");

@@ -19,6 +19,18 @@ inline Tensor Noise(DimsView shape, int64_t seed, double scale) {
   return noise;
 }
 
+// Its matrices, each seeded by its name.
+inline void FillWithNoise(nn::Module& module) {
+  for (const auto& [name, weight] : module.State()) {
+    if (weight.shape().size() < 2) continue;
+    const Tensor values = Noise(weight.shape(), std::accumulate(name.begin(), name.end(), 0),
+                                1 / std::sqrt(weight.shape().back()));
+    weight.local().CopyFrom(
+        OrThrow(DTensor::FromWhole(module.world(), values.To(weight.dtype()), weight.layout()))
+            .local());
+  }
+}
+
 // A sum of the bytes, weighted by their places.
 inline double DigestOf(const DTensor& x) {
   const Tensor on_host = x.local().To(Device::Cpu());
@@ -41,13 +53,7 @@ class BlockTrainer {
         x_(OrThrow(DTensor::FromWhole(world, values_, whole_)).RequireGrad()) {
     block_.SetDType(dtype);
     nn::Parallelize(block_, whole_.mesh(), llama::BlockPlan({}));
-    for (const auto& [name, weight] : block_.State()) {
-      if (weight.shape().size() != 2) continue;
-      const Tensor values = Noise(weight.shape(), std::accumulate(name.begin(), name.end(), 0),
-                                  1 / std::sqrt(weight.shape()[1]));
-      weight.local().CopyFrom(
-          OrThrow(DTensor::FromWhole(world, values.To(dtype), weight.layout())).local());
-    }
+    FillWithNoise(block_);
     optimizer_.emplace(block_.Parameters(), nn::AdamWOptions{.learning_rate = 1e-3});
   }
 

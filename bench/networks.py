@@ -6,7 +6,7 @@ import sys
 
 from bench.programs import BUILT
 from bench.slow_link import MPIRUN
-from testing.two_hosts import TwoHosts, Unavailable, two_hosts
+from testing.hosts import Hosts, Unavailable, linked_hosts
 
 MOVES = [("S(0)", "R"), ("S(1)", "R"), ("S(0)", "S(1)"), ("P", "R"), ("P", "S(1)")]
 # Both hosts are this machine, so no launcher would keep the two ranks apart.
@@ -30,7 +30,7 @@ def microseconds(commands: list[list[str]]) -> float:
     return float(json.loads(outputs[0][0])["median_us"])
 
 
-def compare(hosts: TwoHosts, work: str, side: int, repeats: int) -> None:
+def compare(hosts: Hosts, work: str, side: int, repeats: int) -> None:
     for source, target in MOVES:
         run = [
             *ON_OWN_CORE,
@@ -53,7 +53,7 @@ def compare(hosts: TwoHosts, work: str, side: int, repeats: int) -> None:
 def main() -> None:
     try:
         for link, (rate, sizes) in LINKS.items():
-            with two_hosts(rate) as hosts:
+            with linked_hosts(rate) as hosts:
                 for size, (side, repeats) in sizes.items():
                     compare(hosts, f"{size}, {link}", side, repeats)
     except Unavailable as error:

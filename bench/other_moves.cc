@@ -40,9 +40,10 @@ class MovedTensor {
     const Layout equal_addends =
         OrThrow(Layout::Parse(absl::StrReplaceAll(move.from, {{"P", "R"}})));
     for (const int sign : {1, -1}) {
-      sources_.push_back((OrThrow(DTensor::FromWhole(world, whole, equal_addends)) *
-                          (sign * (1 + from.AddendOf(world.rank()))))
-                             .local());
+      sources_.push_back(
+          (OrThrow(DTensor::FromWhole(world, whole, equal_addends)) *
+           (sign * (1 + (from.mesh().Contains(world.rank()) ? from.AddendOf(world.rank()) : 0))))
+              .local());
       const DTensor part = OrThrow(DTensor::FromWhole(world, whole, to));
       results_.push_back(
           (part * (sign * from.addend_count() * (1 + from.addend_count()) / 2)).local());
@@ -54,7 +55,8 @@ class MovedTensor {
   }
   void Check(const DTensor& result, int repeat) const {
     const Tensor& expected = results_[repeat % 2];
-    if (std::memcmp(result.local().bytes(), expected.bytes(), expected.num_bytes()) != 0)
+    if (expected.num_bytes() > 0 &&
+        std::memcmp(result.local().bytes(), expected.bytes(), expected.num_bytes()) != 0)
       throw Error(absl::DataLossError("wrong result: " + result.ToString()));
   }
 
@@ -90,13 +92,16 @@ void MeasureMoves(World& world, const Measurement& what, const std::vector<Move>
     for (size_t i = 0; i < moves.size(); ++i) tensors[i].Check(results[i], repeat);
     results.clear();
   };
+  const bool is_local = world.backend() == Backend::kShm;
+  const int warm_ups = is_local ? kWarmUps : 1;
   std::vector<double> times =
-      TimeRepeats(std::min(RepeatsFor(bytes), 51), rewrite, BarrierOf(world), work, check);
+      TimeRepeats(is_local ? std::min(RepeatsFor(bytes), 51) : RepeatsOnLinks(bytes), rewrite,
+                  BarrierOf(world), work, check, warm_ups);
   // Ranks that share a core start at different times, so all count from the first start.
   const Tensor own_starts = Tensor::FromVector({std::ssize(starts)}, starts);
   const auto firsts =
       OrThrow(AllReduce(world, world.ranks(), own_starts, Reduction::kMin)).ToVector<double>();
-  for (size_t i = 0; i < times.size(); ++i) times[i] += starts[kWarmUps + i] - firsts[kWarmUps + i];
+  for (size_t i = 0; i < times.size(); ++i) times[i] += starts[warm_ups + i] - firsts[warm_ups + i];
   ReportSlowest(world, what, times);
 }
 
@@ -184,6 +189,18 @@ void MeasureCrowdedMoves() {
         }
       }
     });
+  }
+}
+
+void MeasureMovesBetweenHosts(const std::string& backend, char** words) {
+  const auto world = OrThrow(
+      JoinWorld({.backend = OrThrow(ParseBackend(backend)), .world = {.compute_threads = 1}}));
+  for (; *words != nullptr; words += 5) {
+    const int64_t count = std::stoll(words[1]), side = std::stoll(words[2]);
+    const std::string name =
+        absl::StrReplaceAll(absl::StrCat(words[3], "->", words[4]), {{"a=2,b=2:", ""}});
+    MeasureMoves(*world, {words[0], name, "dtensor, " + backend},
+                 std::vector<Move>(count, {{side, side}, words[3], words[4]}));
   }
 }
 

@@ -16,6 +16,10 @@ def repeats_for(size: int) -> int:
     return min(max((1 << 28) // size, 5), 101)
 
 
+def repeats_on_links(size: int) -> int:
+    return min(max((12 << 20) // size, 1), 101)
+
+
 def size_name(size: int) -> str:
     return f"{size >> 20} MiB" if size >> 20 else f"{size >> 10} KiB"
 
@@ -30,10 +34,11 @@ def time_repeats(
     barrier: Callable[[], object],
     work: Callable[[], Result],
     check: Callable[[int, Result], object],
+    warm_ups: int = WARM_UPS,
 ) -> list[float]:
     """Returns this rank's time for each repeat, in microseconds."""
     times = []
-    for repeat in range(WARM_UPS + repeats):
+    for repeat in range(warm_ups + repeats):
         rewrite(repeat)
         barrier()
         barrier()
@@ -43,7 +48,7 @@ def time_repeats(
         barrier()
         check(repeat, result)
         del result
-    return times[WARM_UPS:]
+    return times[warm_ups:]
 
 
 def report(

@@ -33,10 +33,10 @@ PlanOptions OptionsFor(int ranks_per_host) {
   return {.hosts = ranks_per_host > 0 ? *Hosts::WithRanksPerHost(ranks_per_host) : Hosts()};
 }
 
-void MeasureOneTensor(const char* from, const char* to) {
+void MeasureOneTensor(const char* from, const char* to, int64_t side = 16384) {
   for (const int ranks_per_host : {0, 8}) {
     const auto plan = [&] {
-      return OrThrow(Plan::Create({16384, 16384}, DType::kBF16, OrThrow(Layout::Parse(from)),
+      return OrThrow(Plan::Create({side, side}, DType::kBF16, OrThrow(Layout::Parse(from)),
                                   OrThrow(Layout::Parse(to)), OptionsFor(ranks_per_host)));
     };
     double share = 0;
@@ -122,6 +122,8 @@ int main() try {
         {"dp=2,fsdp=1024,tp=8:R,S(0),S(0)", "replica=1024,tp=16:R,S(1)"}}) {
     dtensor::bench::MeasureOneTensor(from, to);
   }
+  dtensor::bench::MeasureOneTensor("x=131072:S(0)", "x=131072:S(1)", 131072);
+  dtensor::bench::MeasureOneTensor("x=131072:P", "x=131072:R", 131072);
 } catch (const std::exception& error) {
   static_cast<void>(std::fprintf(stderr, "%s\n", error.what()));
   return 1;

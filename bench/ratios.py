@@ -10,6 +10,8 @@ from bench.programs import Row, run
 from bench.suites import Comparison, Suite
 
 MEAN = "geometric mean"
+# A peer gets the other's time for each case in which that is faster.
+ALTERNATIVES = {"Open MPI, tuned": "Open MPI", "PyTorch": "PyTorch, compiled"}
 # By work and contender, then by case: the time in each round.
 Times = dict[tuple[str, str], dict[str, list[float]]]
 
@@ -28,10 +30,9 @@ def times_of(rows: Sequence[Row]) -> Times:
         times[row["work"], row["contender"]][row["case"]].append(row["us"])
     for row in (row for row in rows if row.get("like")):
         times[row["work"], "bare loop"][row["case"]] = times["64 MiB", "bare loop"][row["like"]]
-    # Tuning by hand keeps the collective where that is faster.
     for (work, contender), cases in times.items():
-        for case in cases if contender == "Open MPI, tuned" else []:
-            cases[case] = min(cases[case], times[work, "Open MPI"][case], key=statistics.median)
+        for case, own in times.get((work, ALTERNATIVES.get(contender, "")), {}).items():
+            cases[case] = min(cases[case], own, key=statistics.median)
     return times
 
 

@@ -3,14 +3,14 @@
 import subprocess
 import sys
 
-from testing.two_hosts import Unavailable, two_hosts
+from testing.hosts import Unavailable, linked_hosts
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "-n", "2", "--mca", "pml", "ob1"]
 
 
 def main() -> int:
     try:
-        with two_hosts(rate="2gbit") as hosts:
+        with linked_hosts(rate="2gbit") as hosts:
             return subprocess.run([*hosts.spanning(MPIRUN, 1), *sys.argv[1:]]).returncode
     except Unavailable as error:
         sys.exit(f"bench: the slow link needs root, and iproute2: {error}")

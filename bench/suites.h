@@ -18,11 +18,21 @@ void MeasureCasesWithAvx2(const std::vector<int64_t>& sides);
 void MeasureAwkwardMoves();
 void MeasureCrowdedMoves();
 void MeasureStateDict();
+// As a rank under a launcher. Each five words are a work, a count of tensors, their side and two
+// layouts.
+void MeasureMovesBetweenHosts(const std::string& backend, char** words);
 
 void MeasureOperators();
 void MeasureTraining();
 void MeasureGeneration(const std::string& folder);
 void MeasureFloat8();
+
+void MeasureExperts();
+void MeasureAttention();
+void MeasurePipeline();
+// These two take the folder of SmolLM2.
+void MeasureCheckpointing(const std::string& folder);
+void MeasureActivationMemory(const std::string& folder);
 
 void MeasureOverlap();
 // As a rank under mpirun.

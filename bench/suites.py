@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from bench.programs import Command, bare, mpi, ours, python, run, script, with_wheel
+from bench.programs import SMOLLM2, Command, bare, download, mpi, ours, python, script, with_wheel
 
 SIDES = ["32", "512", "4096"]
 SIZES = ["4 KiB", "1 MiB", "64 MiB"]
@@ -34,7 +34,7 @@ class Suite:
 
 
 def generation_commands() -> list[Command]:
-    folder = run(python("torch_models", "download"))[0]["folder"]
+    folder = download("openai-community/gpt2")
     return [ours("generation", folder), python("torch_models", "generation", folder), bare()]
 
 
@@ -103,10 +103,39 @@ SUITES = {
         # A step's loss, times the norm of the input's gradient. bf16 has 8 bits.
         tolerances={"f32": 1e-4, "bf16": 2**-7},
     ),
+    "experts": Suite(
+        lambda: [ours("experts"), python("torch_long_models", "experts")],
+        [
+            Comparison("experts", "PyTorch", case_target=2),
+            Comparison("experts", "PyTorch", ours="no routing"),
+        ],
+        tolerances={"width 192": 1e-4, "width 1408": 1e-4},
+    ),
+    "attention": Suite(
+        lambda: [ours("attention"), python("torch_long_models", "attention")],
+        [
+            Comparison("attention", "PyTorch", case_target=1),
+            Comparison("attention", "dtensor, one rank", case_target=1 / 0.6, ours="dtensor, cp=2"),
+        ],
+        tolerances={"8,192 tokens": 1e-4},
+    ),
+    "pipeline": Suite(
+        lambda: [ours("pipeline"), python("torch_long_models", "pipeline")],
+        [
+            Comparison("pipeline", "PyTorch"),
+            Comparison("pipeline", "the ideal schedule", case_target=1 / 1.1),
+        ],
+        tolerances={"2 stages, 8 microbatches": 1e-4},
+    ),
+    "checkpointing": Suite(
+        lambda: [ours("checkpointing", download(SMOLLM2))],
+        [Comparison("checkpointing", "dtensor, without", case_target=1 / 1.4)],
+    ),
     "torch-collectives": Suite(
         lambda: [with_wheel("wheel_collectives", "gloo")],
         [
-            Comparison(size, "gloo", target, target)
+            Comparison(size, "gloo", target, target, contender)
+            for contender in ("dtensor", "dtensor, arena")
             for size, target in zip(SIZES, (15, 5, 3), strict=True)
         ],
     ),
@@ -167,10 +196,38 @@ SUITES = {
         ],
         needs_root=True,
     ),
+    "s3": Suite(
+        lambda: [script("s3", "times")],
+        [
+            *(
+                Comparison(work, "rclone", case_target=1 / 1.2)
+                for work in ("S3 to disk", "disk to S3")
+            ),
+            Comparison("resuming at 90%", "dtensor, the whole", case_target=5),
+        ],
+    ),
     "overlap": Suite(lambda: [ours("overlap")], [Comparison("shared memory", "dtensor, blocking")]),
     "slow-link": Suite(
         lambda: [script("slow_link", *ours("overlap-across-hosts"))],
         [Comparison("2 Gbit/s link", "dtensor, blocking")],
+        needs_root=True,
+    ),
+    "between-hosts": Suite(
+        lambda: [script("between_hosts")],
+        [
+            Comparison(f"{place}, {work}", peer, mean_target, case_target, f"dtensor, {backend}")
+            for place in ("4x1", "2x2")
+            for work, peer, mean_target, case_target in [
+                ("all pairs, 4 MiB", "PyTorch", 2, None),
+                ("all pairs, 4 MiB", "the estimate", None, 0.75),
+                ("4 KiB", "Open MPI", None, 0.95),
+                ("64 MiB", "Open MPI", None, 0.95),
+                ("64 MiB", "the link", None, 0.9),
+                ("state dict", "PyTorch", None, None),
+                ("between meshes", "the link", None, 0.9),
+            ]
+            for backend in ("ucx", "mpi")
+        ],
         needs_root=True,
     ),
     "networks": Suite(
@@ -185,7 +242,7 @@ SUITES = {
     "generation": Suite(
         generation_commands,
         [
-            Comparison("generation", "transformers", case_target=2),
+            Comparison("generation", "transformers"),
             Comparison("generation", "transformers", ours="dtensor, tp=1, 2 threads"),
             Comparison("generation", "transformers", ours="dtensor, tp=1, 1 thread"),
             Comparison("generation", "reading the weights"),

@@ -8,7 +8,18 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.programs import BUILT, ROOT, Command, Row, ours, run, with_wheel
+from bench.programs import (
+    BUILT,
+    ROOT,
+    SMOLLM2,
+    Command,
+    Row,
+    download,
+    ours,
+    run,
+    script,
+    with_wheel,
+)
 from bench.ratios import times_of, with_mean
 
 
@@ -50,8 +61,8 @@ def beside_cp(command: Command) -> list[Row]:
 
 
 def measure_reshard(rounds: int) -> list[Row]:
-    script = [ROOT / "dev", "peers", "python", "bench/reshard_bench.py"]
-    return beside_cp([*map(str, script), BUILT / "cli/dtensor", str(rounds)])
+    words = [ROOT / "dev", "peers", "python", "bench/reshard_bench.py"]
+    return beside_cp([*map(str, words), BUILT / "cli/dtensor", str(rounds)])
 
 
 def measure_conversions(rounds: int) -> list[Row]:
@@ -100,8 +111,10 @@ SURVEYS: dict[str, Callable[[int], list[Row]]] = {
     "growth": measure_growth,
     "planner": lambda _: run([BUILT / "bench/planner_bench"]),
     "memory": lambda _: run(ours("memory")),
+    "activation-memory": lambda _: run(ours("activation-memory", download(SMOLLM2))),
     "sync-plan": lambda _: run([BUILT / "bench/sync_plan_bench"]),
     "sync-memory": lambda _: run(with_wheel("wheel_sync", "memory")),
+    "s3-load": lambda _: run(script("s3", "bytes")),
     "reshard": measure_reshard,
     "conversions": measure_conversions,
     "many-tensors": measure_many_tensors,

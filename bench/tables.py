@@ -80,7 +80,7 @@ def of_planner(rows: list[Row]) -> str:
                 f"`{row['to']}`",
                 row["ranks_per_host"] or "all",
                 f"{row['share_ms']:.1f} ms",
-                f"{row['summary_s']:.2f} s",
+                f"{row['summary_s'] * 1000:.0f} ms",
             ]
             for row in tensors
         ],
@@ -105,6 +105,22 @@ def of_memory(rows: list[Row]) -> str:
                 *(f"{row[key] / MIB:.1f}" for key in amounts),
             ]
             for row in rows
+        ],
+    )
+
+
+def of_activation_memory(rows: list[Row]) -> str:
+    first = {row["work"]: row["bytes"] for row in reversed(rows)}
+    return table(
+        ["work", "case", "MiB", "over the work's first case"],
+        [
+            [
+                row["work"],
+                row["case"],
+                figure(row["bytes"] / MIB),
+                f"{row['bytes'] / first[row['work']]:.2f}",
+            ]
+            for row in sorted(rows, key=lambda row: list(first)[::-1].index(row["work"]))
         ],
     )
 
@@ -150,12 +166,24 @@ def of_sync_memory(rows: list[Row]) -> str:
     )
 
 
+def of_s3_load(rows: list[Row]) -> str:
+    return table(
+        ["layout", "bytes fetched, over the checkpoint's", "requests", "time"],
+        [
+            [f"`{row['layout']}`", f"{row['share']:.2f}", row["requests"], duration(row["us"])]
+            for row in rows
+        ],
+    )
+
+
 SURVEY_TABLES = {
+    "s3-load": of_s3_load,
     "sync-plan": of_sync_plan,
     "sync-memory": of_sync_memory,
     "growth": of_growth,
     "planner": of_planner,
     "memory": of_memory,
+    "activation-memory": of_activation_memory,
     "reshard": of_reshard,
     "conversions": of_reshard,
     "many-tensors": of_many_tensors,

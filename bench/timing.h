@@ -30,6 +30,10 @@ inline int RepeatsFor(int64_t bytes) {
   return static_cast<int>(std::clamp<int64_t>((int64_t{1} << 28) / bytes, 5, 5001));
 }
 
+inline int RepeatsOnLinks(int64_t bytes) {
+  return static_cast<int>(std::clamp<int64_t>((int64_t{12} << 20) / bytes, 1, 101));
+}
+
 inline std::string SizeName(int64_t bytes) {
   return bytes >> 30 != 0   ? std::to_string(bytes >> 30) + " GiB"
          : bytes >> 20 != 0 ? std::to_string(bytes >> 20) + " MiB"
@@ -51,9 +55,9 @@ inline void BindToCore(int rank) {
 // the sources new values, so that no other core's cache holds them, and a stale result is wrong.
 template <typename Rewrite, typename Barrier, typename Work, typename Check>
 std::vector<double> TimeRepeats(int repeats, const Rewrite& rewrite, const Barrier& barrier,
-                                const Work& work, const Check& check) {
+                                const Work& work, const Check& check, int warm_ups = kWarmUps) {
   std::vector<double> times;
-  for (int repeat = 0; repeat < kWarmUps + repeats; ++repeat) {
+  for (int repeat = 0; repeat < warm_ups + repeats; ++repeat) {
     rewrite(repeat);
     barrier();
     barrier();  // A rank that slept in the first one is awake in the second.
@@ -61,7 +65,7 @@ std::vector<double> TimeRepeats(int repeats, const Rewrite& rewrite, const Barri
     work();
     const std::chrono::duration<double, std::micro> elapsed =
         std::chrono::steady_clock::now() - start;
-    if (repeat >= kWarmUps) times.push_back(elapsed.count());
+    if (repeat >= warm_ups) times.push_back(elapsed.count());
     barrier();  // Checking would take a core from the ranks that are still at work.
     check(repeat);
   }

@@ -1,6 +1,6 @@
 """PyTorch's side of models.cc: torch_models operator | training | generation FOLDER | float8
 
-`download` prints the folder of GPT-2.
+`download MODEL` prints the folder of a model.
 """
 
 import json
@@ -143,9 +143,7 @@ def main() -> None:
         from huggingface_hub import snapshot_download
 
         files = ["model.safetensors", "config.json"]
-        print(
-            json.dumps({"folder": snapshot_download("openai-community/gpt2", allow_patterns=files)})
-        )
+        print(json.dumps({"folder": snapshot_download(sys.argv[2], allow_patterns=files)}))
     elif suite == "generation":
         measure_generation(sys.argv[2])
     elif suite == "float8":

@@ -1,4 +1,7 @@
-"""PyTorch DTensor's side of the moves: torch_moves cases SIDE... | crowded | state-dict"""
+"""PyTorch DTensor's side of the moves.
+
+Usage: torch_moves cases SIDE... | crowded | state-dict | hosts WORD...
+"""
 
 import math
 import sys
@@ -63,6 +66,7 @@ def measure(
     contender: str = "PyTorch",
     way: Callable[[Sequence[Move]], list[Any]] = by_pytorch,
     most_crowded_repeats: int = 9,
+    is_on_links: bool = False,
 ) -> None:
     def rewrite(repeat: int) -> None:
         for move in moves:
@@ -78,17 +82,16 @@ def measure(
         for move, result in zip(moves, results, strict=True):
             peer.expect(torch.equal(result, move.expected * (-1) ** repeat), case)
 
-    repeats = peer.repeats_for(sum(4 * move.source.numel() for move in moves))
+    size = sum(4 * move.source.numel() for move in moves)
+    repeats, warm_ups = peer.repeats_for(size), peer.WARM_UPS
+    if is_on_links:
+        repeats, warm_ups = peer.repeats_on_links(size), 1
+    elif dist.get_world_size() > 2:
+        repeats = min(repeats, most_crowded_repeats)
     with torch.no_grad():
-        times = peer.time_repeats(
-            repeats if dist.get_world_size() == 2 else min(repeats, most_crowded_repeats),
-            rewrite,
-            dist.barrier,
-            redistribute,
-            check,
-        )
+        times = peer.time_repeats(repeats, rewrite, dist.barrier, redistribute, check, warm_ups)
     # Ranks that share a core start at different times, so all count from the first start.
-    own = torch.tensor(starts[peer.WARM_UPS :], dtype=torch.float64)
+    own = torch.tensor(starts[warm_ups:], dtype=torch.float64)
     firsts = own.clone()
     dist.all_reduce(firsts, dist.ReduceOp.MIN)
     report_slowest(work, case, (own - firsts + torch.tensor(times)).tolist(), None, contender)
@@ -126,8 +129,22 @@ def measure_state_dict() -> None:
     measure("state dict", "GPT-2, tp to fsdp", moves)
 
 
+def measure_between_hosts() -> None:
+    """Takes the words of MeasureMovesBetweenHosts."""
+    torch.set_num_threads(1)
+    mesh = init_device_mesh("cpu", (2, 2))
+    for at in range(2, len(sys.argv), 5):
+        work, count, side, *layouts = sys.argv[at : at + 5]
+        case = "->".join(layout.removeprefix("a=2,b=2:") for layout in layouts)
+        moves = [Move(mesh, (int(side), int(side)), case) for _ in range(int(count))]
+        measure(work, case, moves, is_on_links=True)
+    dist.destroy_process_group()
+
+
 def main() -> None:
-    if sys.argv[1] == "crowded":
+    if sys.argv[1] == "hosts":
+        measure_between_hosts()
+    elif sys.argv[1] == "crowded":
         for ranks in (4, 8):
             on_ranks(ranks, measure_crowded)
     else:

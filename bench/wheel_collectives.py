@@ -50,6 +50,8 @@ def measure_size(size: int, contender: str, group: Any) -> None:
         torch.empty_like(halves[0]),
     )
     part = halves[rank].clone()
+    if contender.endswith("arena"):
+        whole, part = (dtensor.torch.empty(each.shape).copy_(each) for each in (whole, part))
     cases: dict[str, tuple[Any, Callable[[], Any], Any]] = {
         "all-reduce": (whole, lambda: dist.all_reduce(whole, group=group) or whole, 3 * pattern),
         "all-gather": (
@@ -73,7 +75,8 @@ def measure_size(size: int, contender: str, group: Any) -> None:
 
 
 def beside_gloo() -> None:
-    groups = {"dtensor": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
+    groups = dict.fromkeys(["dtensor", "dtensor, arena"], dist.group.WORLD)
+    groups["gloo"] = dist.new_group(backend="gloo")
     for size in SIZES:
         for contender, group in groups.items():
             measure_size(size, contender, group)

@@ -24,7 +24,7 @@ from bench import peer
 from bench.sync_models import MODELS, Part
 from bench.torch_ranks import on_ranks, report_slowest
 from dtensor.sync import Publisher, Subscriber
-from testing import two_hosts
+from testing.hosts import enter, linked_hosts
 
 BUCKET = 64 << 20
 LINK_BYTES_PER_US = 2000 / 8
@@ -213,7 +213,7 @@ def to_replicas(folder: Path) -> None:
 
 
 def enter_host(rank: int) -> None:
-    two_hosts.enter(rank not in TRAINERS)
+    enter(rank not in TRAINERS)
     os.environ["GLOO_SOCKET_IFNAME"] = "wire"
 
 
@@ -228,13 +228,13 @@ def main() -> None:
             return
         if sys.argv[1] == "memory":
             on_ranks(4, functools.partial(measure_memory, "one host", None, folder))
-            with two_hosts.two_hosts():
+            with linked_hosts():
                 return on_ranks(
                     4,
                     functools.partial(measure_memory, "two hosts", folder, folder),
                     before=enter_host,
                 )
-        with two_hosts.two_hosts(rate="2gbit"):
+        with linked_hosts(rate="2gbit"):
             for case in MODELS:
                 on_ranks(4, functools.partial(over_the_link, case, folder), before=enter_host)
             for replicas in (1, 4):

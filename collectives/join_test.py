@@ -8,6 +8,7 @@ import unittest
 from contextlib import suppress
 from pathlib import Path
 
+from testing.hosts import ADDRESSES, HOSTS, IP, Unavailable, linked_hosts
 from testing.jobs import (
     DTENSOR,
     SCRATCH,
@@ -19,7 +20,6 @@ from testing.jobs import (
     start,
     torchrun_variables,
 )
-from testing.two_hosts import ADDRESSES, HOSTS, IP, Unavailable, two_hosts
 
 JOIN = "examples/join"
 ON_FAKES = "testing/gpu/dtensor"
@@ -204,9 +204,9 @@ class JoinTest(unittest.TestCase):
     @needs_fakes
     def test_nccl_nodes_reach_a_master_that_calls_itself_localhost(self):
         try:
-            with two_hosts():
+            with linked_hosts():
                 self.assert_restarted_nodes_meet(
-                    [[IP, "netns", "exec", host] for host in HOSTS],
+                    [[IP, "netns", "exec", host] for host in HOSTS[:2]],
                     ["localhost", ADDRESSES[0]],
                     DTENSOR_LISTEN="",
                 )

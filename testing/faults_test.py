@@ -14,8 +14,8 @@ import time
 import unittest
 from pathlib import Path
 
+from testing.hosts import Unavailable, linked_hosts
 from testing.jobs import finish, is_running, launch, mpirun, run, start, torchrun_variables
-from testing.two_hosts import Unavailable, two_hosts
 
 RUNS = int(os.environ["FAULT_RUNS"])
 IS_TIMED = "FAULT_TIMED" in os.environ
@@ -130,7 +130,7 @@ class FaultsTest(unittest.TestCase):
             )
 
         try:
-            with two_hosts() as hosts:
+            with linked_hosts() as hosts:
                 self.soak(run_job, sizes=(2, 4))
         except Unavailable as error:
             self.skipTest(f"it needs root, and iproute2: {error}")

@@ -59,6 +59,13 @@ DTensor LocalOf(World& world, DimsView shape, const Floats& values) {
   return DTensor::Local(world, Tensor::FromVector(shape, values, world.allocator()));
 }
 
+absl::Status FailureOf(const std::function<void()>& body) try {
+  body();
+  return absl::OkStatus();
+} catch (const Error& error) {
+  return error.status();
+}
+
 void OnceOnRanks(int count, const RankBody& body) {
   EXPECT_OK(TryOnRanks(count, body, EveryWay().back()));
 }

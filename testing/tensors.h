@@ -28,6 +28,9 @@ Floats ValuesOf(const DTensor& x);
 DTensor Spread(World& world, std::string_view layout, DimsView shape, const Floats& values);
 DTensor LocalOf(World& world, DimsView shape, const Floats& values);
 
+// What `body` throws, or OK.
+absl::Status FailureOf(const std::function<void()>& body);
+
 // OnRanks, in only the backend's last way.
 void OnceOnRanks(int count, const RankBody& body);
 

@@ -3,14 +3,14 @@
 import json
 import unittest
 
+from testing.hosts import Unavailable, linked_hosts
 from testing.jobs import DTENSOR, finish, mpirun, run, start
-from testing.two_hosts import Unavailable, two_hosts
 
 
 class OnTwoHosts:
     def setUp(self):
         try:
-            self.hosts = self.enterContext(two_hosts())
+            self.hosts = self.enterContext(linked_hosts())
         except Unavailable as error:
             self.skipTest(f"it needs root, and iproute2: {error}")
 

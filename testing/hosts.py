@@ -1,4 +1,4 @@
-"""Two hosts made of network namespaces, with one link between them. It needs root, and iproute2."""
+"""Network namespaces as hosts: two with a link, or four at a switch. It needs root and iproute2."""
 
 import json
 import os
@@ -14,13 +14,15 @@ from pathlib import Path
 SYSTEM_PATH = "/usr/sbin:/sbin:/usr/bin:/bin"
 IP = shutil.which("ip", path=SYSTEM_PATH) or "ip"
 TC = shutil.which("tc", path=SYSTEM_PATH) or "tc"
-HOSTS = [f"dtensor-{os.getpid()}-{letter}" for letter in "ab"]
-ADDRESSES = ["10.77.0.1", "10.77.0.2"]
+*HOSTS, SWITCH = (f"dtensor-{os.getpid()}-{name}" for name in "1234s")
+ADDRESSES = [f"10.77.0.{number}" for number in "1234"]
 SEGMENT_BYTES = 1448  # What TCP carries in a frame of 1,500 bytes.
 # Stands in for ssh. A host also needs a name of its own, or MPI would share memory with it.
 REMOTE_SHELL = """#!/bin/sh
+number=${{1##*.}}
 shift
-exec {ip} netns exec {host} unshare --uts sh -c "echo second >/proc/sys/kernel/hostname; $*"
+rename="echo host$number >/proc/sys/kernel/hostname"
+exec {ip} netns exec {prefix}$number unshare --uts sh -c "$rename; $*"
 """
 
 
@@ -57,27 +59,31 @@ def resent_segments(host: str) -> int:
 
 
 @dataclass(frozen=True)
-class TwoHosts:
+class Hosts:
     remote_shell: Path
+    count: int
 
     def spanning(self, mpirun: list[str], ranks_per_host: int) -> list[str]:
-        """Makes a command of Open MPI's mpirun start its ranks on both hosts."""
+        """Makes a command of Open MPI's mpirun start its ranks on all the hosts."""
         command = [IP, "netns", "exec", HOSTS[0], *mpirun, "--mca", "btl", "self,sm,tcp"]
-        command += ["--host", ",".join(f"{address}:{ranks_per_host}" for address in ADDRESSES)]
+        command += [
+            "--host",
+            ",".join(f"{address}:{ranks_per_host}" for address in ADDRESSES[: self.count]),
+        ]
         command += ["--prtemca", "plm_ssh_agent", str(self.remote_shell), "--bind-to", "none"]
+        command += ["--prtemca", "plm_ssh_no_tree_spawn", "1"]
         return [*command, "--map-by", f"ppr:{ranks_per_host}:node:oversubscribe"]
 
-    @staticmethod
-    def as_torchrun(rank: int, ranks_per_host: int) -> list[str]:
+    def as_torchrun(self, rank: int, ranks_per_host: int) -> list[str]:
         """What to put before a command, to start it on its host as torchrun would."""
         variables = {
             "RANK": rank,
-            "WORLD_SIZE": 2 * ranks_per_host,
+            "WORLD_SIZE": self.count * ranks_per_host,
             "LOCAL_RANK": rank % ranks_per_host,
             "LOCAL_WORLD_SIZE": ranks_per_host,
             "MASTER_ADDR": ADDRESSES[0],
             "MASTER_PORT": 29500,
-            "DTENSOR_SECRET": f"only these two hosts know {os.getpid()}",
+            "DTENSOR_SECRET": f"only these hosts know {os.getpid()}",
         }
         # The hosts have no other network, so UCX is left to find the link.
         command = [
@@ -95,29 +101,51 @@ class TwoHosts:
         """Without what TCP sent again, as it does when two cores reorder the link's packets."""
         (wire,) = json.loads(ip("-n", HOSTS[0], "-json", "-stats", "link", "show", "wire"))
         carried = int(wire["stats64"]["rx"]["bytes"] + wire["stats64"]["tx"]["bytes"])
-        return carried - SEGMENT_BYTES * sum(resent_segments(host) for host in HOSTS)
+        return carried - SEGMENT_BYTES * sum(resent_segments(host) for host in HOSTS[: self.count])
 
 
 @contextmanager
-def two_hosts(rate: str | None = None) -> Iterator[TwoHosts]:
-    """`rate` limits each direction, as in "2gbit"."""
+def linked_hosts(rate: str | None = None, count: int = 2) -> Iterator[Hosts]:
+    """`rate` limits each direction of each host's link, as in "2gbit"."""
+    hosts = HOSTS[:count]
+    ends = [(host, "wire") for host in hosts]
     with ExitStack() as cleanup:
-        for host in HOSTS:
+        for host in hosts if count == 2 else [*hosts, SWITCH]:
             ip("netns", "add", host)
             cleanup.callback(ip, "netns", "delete", host)
-        ip("-n", HOSTS[0], "link", "add", "wire", "type", "veth", "peer", "wire", "netns", HOSTS[1])
-        for host, address in zip(HOSTS, ADDRESSES, strict=True):
+        if count == 2:
+            ip(
+                "-n",
+                hosts[0],
+                "link",
+                "add",
+                "wire",
+                "type",
+                "veth",
+                "peer",
+                "wire",
+                "netns",
+                hosts[1],
+            )
+        else:
+            ip("-n", SWITCH, "link", "add", "switch", "up", "type", "bridge")
+            for number, host in enumerate(hosts):
+                ends.append((SWITCH, port := f"port{number}"))
+                ip("-n", SWITCH, "link", "add", port, "type", "veth", "peer", "wire", "netns", host)
+                ip("-n", SWITCH, "link", "set", port, "master", "switch")
+        for host, address in zip(hosts, ADDRESSES, strict=False):
             ip("-n", host, "address", "add", address + "/24", "dev", "wire")
-            for device in ("lo", "wire"):
-                ip("-n", host, "link", "set", device, "up")
+            ip("-n", host, "link", "set", "lo", "up")
+        for host, device in ends:
+            ip("-n", host, "link", "set", device, "up")
             if rate:
                 bucket = ["tbf", "rate", rate, "burst", "128kb", "latency", "50ms"]
-                ip("netns", "exec", host, TC, "qdisc", "add", "dev", "wire", "root", *bucket)
+                ip("netns", "exec", host, TC, "qdisc", "add", "dev", device, "root", *bucket)
         # The kernel takes up to a second to call a link running, and UCX uses no other.
-        for host in HOSTS:
-            while " state UP " not in ip("-n", host, "link", "show", "wire"):
+        for host, device in ends:
+            while " state UP " not in ip("-n", host, "link", "show", device):
                 time.sleep(0.02)
         shell = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "shell"
-        shell.write_text(REMOTE_SHELL.format(ip=IP, host=HOSTS[1]))
+        shell.write_text(REMOTE_SHELL.format(ip=IP, prefix=SWITCH[:-1]))
         shell.chmod(0o700)
-        yield TwoHosts(shell)
+        yield Hosts(shell, count)

@@ -1,0 +1,135 @@
+"""Times moves of four ranks on 2 Gbit/s links, beside PyTorch and Open MPI, as rows of JSON."""
+
+import itertools
+import json
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from bench.programs import BUILT, KEEP_PAGES, Command, ours, python
+from testing.hosts import Hosts, Unavailable, linked_hosts
+
+MESH = "a=2,b=2:"
+LINK_BYTES_PER_SECOND = 250e6
+# What a small message takes over TCP, between ranks that share cores.
+LATENCY = "50us"
+MPIRUN = ["mpirun", "--allow-run-as-root", "-n", "4", "--mca", "pml", "ob1"]
+MPIRUN += ["--mca", "mpi_yield_when_idle", "1"]
+COLLECTIVES = [
+    ("S(0),S(0)", "R,R"),
+    ("P,P", "R,R"),
+    ("P,P", "S(0),S(0)"),
+    ("S(0),S(0)", "S(1),S(1)"),
+]
+COLLECTIVE_SIDES = {"4 KiB": 32, "64 MiB": 4096}
+
+
+class Move(NamedTuple):
+    work: str
+    tensors: int
+    side: int
+    source: str
+    target: str
+
+
+def plan_of(move: Move, ranks_per_host: int) -> Any:
+    words = (
+        f"plan --shape {move.side}x{move.side} --dtype f32 --from {move.source} --to {move.target}"
+        f" --json --transfers --ranks-per-host {ranks_per_host}"
+        f" --inter-host-bandwidth 2Gb/s --inter-host-latency {LATENCY}"
+    )
+    return json.loads(subprocess.check_output([BUILT / "cli/dtensor", *words.split()]))
+
+
+def report_limits(move: Move, plan: Any, ranks_per_host: int) -> None:
+    """The time that the busiest link's bytes take at its full rate, and the plan's estimate."""
+    load: Counter[tuple[str, int]] = Counter()
+    for step in plan["tensors"][0]["steps"]:
+        for transfer in step["transfers"]:
+            hosts = {end: transfer[f"{end}_rank"] // ranks_per_host for end in ("from", "to")}
+            for end in hosts.items() if hosts["from"] != hosts["to"] else ():
+                load[end] += 4 * transfer["sizes"][0] * transfer["sizes"][1]
+    case = f"{move.source}->{move.target}".replace(MESH, "")
+    for contender, seconds in {
+        "the link": max(load.values()) / LINK_BYTES_PER_SECOND,
+        "the estimate": plan["summary"]["estimated_seconds"],
+    }.items():
+        print(
+            json.dumps(
+                {
+                    "work": move.work,
+                    "case": case,
+                    "contender": contender,
+                    "us": move.tensors * seconds * 1e6,
+                }
+            ),
+            flush=True,
+        )
+
+
+def moves_for(place: str) -> list[Move]:
+    def layouts(*placements: str) -> list[str]:
+        return [MESH + ",".join(pair) for pair in itertools.product(placements, repeat=2)]
+
+    pairs = itertools.product(layouts("S(0)", "S(1)", "R", "P"), layouts("S(0)", "S(1)", "R"))
+    return [
+        *(Move(f"{place}, all pairs, 4 MiB", 1, 1024, *pair) for pair in pairs),
+        *(
+            Move(f"{place}, {size}", 1, side, MESH + source, MESH + target)
+            for size, side in COLLECTIVE_SIDES.items()
+            for source, target in COLLECTIVES
+        ),
+        Move(f"{place}, state dict", 64, 512, MESH + "S(0),S(0)", MESH + "R,S(1)"),
+        Move(f"{place}, between meshes", 1, 4096, "a=2:S(0)", "b=2@2:S(1)"),
+    ]
+
+
+def run_together(commands: Sequence[Command]) -> None:
+    started = [subprocess.Popen(command) for command in commands]
+    try:
+        if any(process.wait() != 0 for process in started):
+            sys.exit(f"bench: {' '.join(map(str, commands[0][:30]))} failed")
+    finally:
+        for process in started:
+            process.kill()
+
+
+def compare(hosts: Hosts) -> None:
+    each = 4 // hosts.count
+    place = f"{hosts.count}x{each}"
+    words: list[str] = []
+    for move in moves_for(place):
+        plan = plan_of(move, each)
+        if plan["summary"]["cross_host_bytes"] > 0:
+            report_limits(move, plan, each)
+            words += map(str, move)
+    on_hosts = [hosts.as_torchrun(rank, each) for rank in range(4)]
+    mpirun = hosts.spanning(MPIRUN, each)
+    run_together([[*start, *ours("between-hosts", "ucx", *words)] for start in on_hosts])
+    run_together([[*mpirun, *ours("between-hosts", "mpi", *words)]])
+    sides = [
+        word for size, side in COLLECTIVE_SIDES.items() for word in (f"{place}, {size}", str(side))
+    ]
+    run_together([[*mpirun, *KEEP_PAGES, BUILT / "bench/mpi_hosts_bench", *sides]])
+    # PyTorch can't move between meshes, which is the last case.
+    run_together(
+        [
+            [*start, "GLOO_SOCKET_IFNAME=wire", *python("torch_moves", "hosts", *words[:-5])]
+            for start in on_hosts
+        ]
+    )
+
+
+def main() -> None:
+    try:
+        for count in (4, 2):
+            with linked_hosts("2gbit", count) as hosts:
+                compare(hosts)
+    except Unavailable as error:
+        sys.exit(f"bench: several hosts need root, and iproute2: {error}")
+
+
+if __name__ == "__main__":
+    main()

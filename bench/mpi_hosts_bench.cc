@@ -1,0 +1,100 @@
+// Open MPI's own collectives on four ranks, for between_hosts.py. Each two arguments are a work and
+// a side.
+
+#include <mpi.h>
+
+#include <cstring>
+#include <functional>
+
+#include "dtensor/bench/timing.h"
+
+namespace dtensor::bench {
+namespace {
+
+constexpr int kRanks = 4;
+
+class Collectives {
+ public:
+  Collectives(std::string work, int side, int rank)
+      : work_(std::move(work)),
+        side_(side),
+        rank_(rank),
+        source_(whole_),
+        packed_(whole_),
+        result_(whole_) {}
+
+  void MeasureAll() {
+    const int part = whole_ / kRanks, width = side_ / kRanks;
+    Measure("S(0),S(0)->R,R", whole_, part, [&] {
+      MPI_Allgather(source_.data(), part, MPI_FLOAT, result_.data(), part, MPI_FLOAT,
+                    MPI_COMM_WORLD);
+    });
+    Measure("P,P->R,R", whole_, 0, [&] {
+      MPI_Allreduce(source_.data(), result_.data(), whole_, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    });
+    Measure("P,P->S(0),S(0)", part, 0, [&] {
+      MPI_Reduce_scatter_block(source_.data(), result_.data(), part, MPI_FLOAT, MPI_SUM,
+                               MPI_COMM_WORLD);
+    });
+    Measure("S(0),S(0)->S(1),S(1)", part, part / kRanks, [&] {
+      for (int64_t run = 0; run < side_; ++run)
+        std::memcpy(&packed_[run * width], &source_[run % width * side_ + run / width * width],
+                    width * sizeof(float));
+      MPI_Alltoall(packed_.data(), part / kRanks, MPI_FLOAT, result_.data(), part / kRanks,
+                   MPI_FLOAT, MPI_COMM_WORLD);
+    });
+  }
+
+ private:
+  // The result has `count` elements: `each` from every rank in turn, or with 0 their sums.
+  void Measure(const char* name, int count, int each, const std::function<void()>& move) {
+    std::vector<double> starts;
+    const auto rewrite = [&](int repeat) { std::ranges::fill(source_, repeat + rank_); };
+    const auto work = [&] {
+      starts.push_back(std::chrono::duration<double, std::micro>(
+                           std::chrono::steady_clock::now().time_since_epoch())
+                           .count());
+      move();
+    };
+    const auto check = [&](int repeat) {
+      for (int i = 0; i < count; ++i) {
+        const int expected = each > 0 ? repeat + i / each : kRanks * repeat + 6;
+        if (result_[i] != static_cast<float>(expected)) std::abort();
+      }
+    };
+    std::vector<double> times = TimeRepeats(
+        RepeatsOnLinks(int64_t{4} * whole_), rewrite, [] { MPI_Barrier(MPI_COMM_WORLD); }, work,
+        check, 1);
+    // All count from the first start, as in other_moves.cc.
+    starts.erase(starts.begin());
+    for (size_t i = 0; i < times.size(); ++i) times[i] += starts[i];
+    MPI_Allreduce(MPI_IN_PLACE, times.data(), static_cast<int>(times.size()), MPI_DOUBLE, MPI_MAX,
+                  MPI_COMM_WORLD);
+    MPI_Allreduce(MPI_IN_PLACE, starts.data(), static_cast<int>(times.size()), MPI_DOUBLE, MPI_MIN,
+                  MPI_COMM_WORLD);
+    for (size_t i = 0; i < times.size(); ++i) times[i] -= starts[i];
+    if (rank_ == 0) Report({work_, name, "Open MPI"}, times);
+  }
+
+  const std::string work_;
+  const int side_;
+  const int whole_ = side_ * side_;
+  const int rank_;
+  std::vector<float> source_;
+  std::vector<float> packed_;
+  std::vector<float> result_;
+};
+
+}  // namespace
+}  // namespace dtensor::bench
+
+int main(int argc, char** argv) {
+  MPI_Init(&argc, &argv);
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  for (int at = 1; at + 1 < argc; at += 2)
+    dtensor::bench::Collectives(argv[at], static_cast<int>(std::strtol(argv[at + 1], nullptr, 10)),
+                                rank)
+        .MeasureAll();
+  MPI_Finalize();
+}

@@ -1,0 +1,129 @@
+"""Times reshards to and from S3 beside rclone, and prints rows of JSON.
+
+Usage: s3.py times | bytes
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from bench.programs import BUILT, ROOT, Command, ours
+from testing.s3_server import BUCKET, S3Server
+
+S3 = f"s3://{BUCKET}"
+TENSORS, TENSOR_BYTES = 16, 1 << 27
+BY_ROWS = "tp=4:S(0)"
+# As many requests at once as we make, and no MD5, which would cost it a pass over the files.
+RCLONE_OPTIONS = (
+    "--transfers=16 --multi-thread-streams=16 --s3-upload-concurrency=16 --s3-chunk-size=8M"
+    " --s3-disable-checksum --ignore-checksum --s3-no-check-bucket --config="
+)
+
+
+def write_model(folder: Path) -> None:
+    entries = {
+        f"layer.{n}.weight": {
+            "dtype": "F32",
+            "shape": [8192, 4096],
+            "data_offsets": [n * TENSOR_BYTES, (n + 1) * TENSOR_BYTES],
+        }
+        for n in range(TENSORS)
+    }
+    header = json.dumps(entries).encode()
+    folder.mkdir()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for _ in range(TENSORS):
+            file.write(os.urandom(TENSOR_BYTES))
+
+
+def reshard(source: str, destination: str) -> list[str]:
+    return [
+        str(BUILT / "cli/dtensor"),
+        "reshard",
+        source,
+        destination,
+        "--to",
+        BY_ROWS,
+        "--no-sync",
+    ]
+
+
+def microseconds(command: Command) -> float:
+    os.sync()
+    start = time.perf_counter()
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return (time.perf_counter() - start) * 1e6
+
+
+def report(work: str, case: str, contender: str, us: float) -> None:
+    print(json.dumps({"work": work, "case": case, "contender": contender, "us": us}), flush=True)
+
+
+def measure_times(server: S3Server) -> None:
+    rclone = subprocess.check_output(
+        [ROOT / "dev", "peers", "--rclone", "which", "rclone"], text=True
+    ).strip()
+    remote = f":s3,provider=SeaweedFS,env_auth,endpoint='{os.environ['AWS_ENDPOINT_URL']}':{BUCKET}"
+
+    def copy(source: str, destination: str) -> list[str]:
+        return [rclone, "copy", source, destination, *RCLONE_OPTIONS.split()]
+
+    def clear() -> None:
+        shutil.rmtree("result", ignore_errors=True)
+        server.remove("result")
+
+    def is_nearly_done(*_: str) -> bool:
+        return server.proxy.sent + server.proxy.fetched > 0.9 * TENSORS * TENSOR_BYTES
+
+    works = {
+        "S3 to disk": (reshard(f"{S3}/model", "result"), copy(f"{remote}/model", "result")),
+        "disk to S3": (reshard("model", f"{S3}/result"), copy("model", f"{remote}/result")),
+    }
+    for work, (own, theirs) in works.items():
+        for case, delay in {"no delay": 0, "30 ms": 0.03}.items():
+            server.proxy.delay = delay
+            for contender, command in {"rclone": theirs, "dtensor": own}.items():
+                report(work, case, contender, whole := microseconds(command))
+                clear()
+        server.proxy.reset()
+        server.proxy.delay = delay
+        server.proxy.kill_at(own, is_nearly_done)
+        server.proxy.delay = delay
+        report("resuming at 90%", work, "dtensor", microseconds(own))
+        report("resuming at 90%", work, "dtensor, the whole", whole)
+        clear()
+
+
+def measure_bytes(server: S3Server) -> None:
+    for layout in (BY_ROWS, "tp=4:S(1)"):
+        server.proxy.reset()
+        us = microseconds(ours("load", f"{S3}/model", layout))
+        share = server.proxy.fetched / (TENSORS * TENSOR_BYTES)
+        print(
+            json.dumps(
+                {"layout": layout, "share": share, "requests": len(server.proxy.requests), "us": us}
+            )
+        )
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        write_model(Path("model"))
+        server = S3Server()
+        try:
+            os.environ.update(server.variables())
+            microseconds([BUILT / "cli/dtensor", "reshard", "model", f"{S3}/model"])
+            {"times": measure_times, "bytes": measure_bytes}[sys.argv[1]](server)
+        finally:
+            server.close()
+
+
+if __name__ == "__main__":
+    main()
