@@ -51,9 +51,7 @@ class Collectives {
     std::vector<double> starts;
     const auto rewrite = [&](int repeat) { std::ranges::fill(source_, repeat + rank_); };
     const auto work = [&] {
-      starts.push_back(std::chrono::duration<double, std::micro>(
-                           std::chrono::steady_clock::now().time_since_epoch())
-                           .count());
+      starts.push_back(NowInMicroseconds());
       move();
     };
     const auto check = [&](int repeat) {

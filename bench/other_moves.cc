@@ -83,9 +83,7 @@ void MeasureMoves(World& world, const Measurement& what, const std::vector<Move>
   };
   std::vector<double> starts;
   const auto work = [&] {
-    starts.push_back(std::chrono::duration<double, std::micro>(
-                         std::chrono::steady_clock::now().time_since_epoch())
-                         .count());
+    starts.push_back(NowInMicroseconds());
     results = OrThrow(Redistribute(sources, targets));
   };
   const auto check = [&](int repeat) {

@@ -34,6 +34,12 @@ inline int RepeatsOnLinks(int64_t bytes) {
   return static_cast<int>(std::clamp<int64_t>((int64_t{12} << 20) / bytes, 1, 101));
 }
 
+// The same clock in every process of this machine.
+inline double NowInMicroseconds() {
+  const auto now = std::chrono::steady_clock::now().time_since_epoch();
+  return std::chrono::duration<double, std::micro>(now).count();
+}
+
 inline std::string SizeName(int64_t bytes) {
   return bytes >> 30 != 0   ? std::to_string(bytes >> 30) + " GiB"
          : bytes >> 20 != 0 ? std::to_string(bytes >> 20) + " MiB"

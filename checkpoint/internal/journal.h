@@ -32,7 +32,6 @@ class Journal {
 
   // These are for when nothing is being added.
   std::vector<Range> GapsIn(Range all) const;
-  bool has_progress() const { return !done_.empty(); }
   // By the start of their work.
   const std::map<int64_t, std::string>& notes() const { return notes_; }
   Checksums& reads() { return reads_; }
