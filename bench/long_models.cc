@@ -131,13 +131,13 @@ void MeasureStages(World& world, const DeviceMesh& mesh, int layers, const std::
   ReportSlowest(world, what, times);
 }
 
-// SmolLM2 under fsdp=2, with a row of 2,048 tokens for each rank.
+// SmolLM2 on 2 ranks of `axis`, with a row of 2,048 tokens for each rank.
 class LongStep {
  public:
-  LongStep(World& world, const std::string& folder, bool is_checkpointed)
+  LongStep(World& world, const std::string& folder, bool is_checkpointed, const std::string& axis = "fsdp")
       : model_(world, causal_lm::Config(folder)),
         tokens_(OrThrow(DTensor::FromWhole(world, Tensor::Iota({2, 2048}, DType::kI64),
-                                           nn::BatchLayout(LineOf("fsdp", world))))) {
+                                           nn::BatchLayout(LineOf(axis, world))))) {
     if (is_checkpointed) model_.CheckpointActivations("model.layers.*");
     nn::Parallelize(model_, tokens_.layout().mesh(), {});
     model_.LoadFolder(folder);
@@ -206,16 +206,22 @@ void MeasureActivationMemory(const std::string& folder) {
   attention(1, kLongTokens / 2, "4,096 tokens");
   attention(2, kLongTokens, "8,192 tokens, cp=2");
   for (const bool is_checkpointed : {false, true}) {
-    const auto body = [&](World& world) {
-      LongStep step(world, folder, is_checkpointed);
-      const std::string name = is_checkpointed ? "checkpointed" : "plain";
+    const std::string name = is_checkpointed ? "checkpointed" : "plain";
+    // No weight is gathered under dp, so only activations grow.
+    const auto forward = [&](World& world) {
+      LongStep step(world, folder, is_checkpointed, "dp");
       const int64_t before = world.stats().arena_high_water_bytes;
       const DTensor loss = step.Loss();
-      ReportMemory(world, "SmolLM2's forward pass", name, before);
-      Backward(loss);
-      ReportMemory(world, "its whole step, with the gradients", name, before);
+      ReportMemory(world, "SmolLM2's activations", name, before);
     };
-    OnRanks(2, body, kMeasuringMemory);
+    const auto whole = [&](World& world) {
+      LongStep step(world, folder, is_checkpointed);
+      const int64_t before = world.stats().arena_high_water_bytes;
+      Backward(step.Loss());
+      ReportMemory(world, "its step under fsdp, with gathered weights and gradients", name, before);
+    };
+    OnRanks(2, forward, kMeasuringMemory);
+    OnRanks(2, whole, kMeasuringMemory);
   }
 }
 

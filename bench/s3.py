@@ -1,6 +1,6 @@
 """Times reshards to and from S3 beside rclone, and prints rows of JSON.
 
-Usage: s3.py times | bytes
+Usage: s3.py times | bytes | memory
 """
 
 import json
@@ -17,6 +17,8 @@ from testing.s3_server import BUCKET, S3Server
 
 S3 = f"s3://{BUCKET}"
 TENSORS, TENSOR_BYTES = 16, 1 << 27
+# S3 takes no more than 5 GiB in one request.
+LARGE_TENSORS, LARGE_URL = 41, f"{S3}/large.safetensors"
 BY_ROWS = "tp=4:S(0)"
 # As many requests at once as we make, and no MD5, which would cost it a pass over the files.
 RCLONE_OPTIONS = (
@@ -25,21 +27,22 @@ RCLONE_OPTIONS = (
 )
 
 
-def write_model(folder: Path) -> None:
+def write_model(folder: Path, tensors: int = TENSORS) -> None:
     entries = {
         f"layer.{n}.weight": {
             "dtype": "F32",
             "shape": [8192, 4096],
             "data_offsets": [n * TENSOR_BYTES, (n + 1) * TENSOR_BYTES],
         }
-        for n in range(TENSORS)
+        for n in range(tensors)
     }
     header = json.dumps(entries).encode()
     folder.mkdir()
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
-        for _ in range(TENSORS):
-            file.write(os.urandom(TENSOR_BYTES))
+        for _ in range(tensors):
+            # In pieces, since a child's peak memory starts from this process's.
+            file.writelines(os.urandom(1 << 20) for _ in range(TENSOR_BYTES >> 20))
 
 
 def reshard(source: str, destination: str) -> list[str]:
@@ -112,6 +115,28 @@ def measure_bytes(server: S3Server) -> None:
         )
 
 
+def measure_memory(server: S3Server) -> None:
+    write_model(Path("large"), LARGE_TENSORS)
+    command = BUILT / "cli/dtensor"
+    cut = ["--to", BY_ROWS, "--no-sync"]
+    for work, budgets, words in [
+        ("2 GiB, S3 to disk", (64, 256), ["reshard", f"{S3}/model", "result", *cut]),
+        ("2 GiB, S3 to S3", (64, 256), ["reshard", f"{S3}/model", f"{S3}/result", *cut]),
+        ("one object of 5.1 GiB, from disk", (64,), ["reshard", "large", LARGE_URL]),
+        ("that object, compared with its source", (64,), ["diff", "large", LARGE_URL]),
+        ("listing the tensors, with no buffers", (0,), ["inspect", LARGE_URL]),
+    ]:
+        for budget in budgets:
+            memory = ["--memory", f"{budget}MiB"] if budget else []
+            process = subprocess.Popen([command, *words, *memory], stdout=subprocess.DEVNULL)
+            _, status, usage = os.wait4(process.pid, 0)
+            if status != 0:
+                sys.exit(f"bench: {work} failed")
+            print(json.dumps({"work": work, "budget": budget, "peak": usage.ru_maxrss >> 10}))
+            shutil.rmtree("result", ignore_errors=True)
+            server.remove("result")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
@@ -120,7 +145,8 @@ def main() -> None:
         try:
             os.environ.update(server.variables())
             microseconds([BUILT / "cli/dtensor", "reshard", "model", f"{S3}/model"])
-            {"times": measure_times, "bytes": measure_bytes}[sys.argv[1]](server)
+            ways = {"times": measure_times, "bytes": measure_bytes, "memory": measure_memory}
+            ways[sys.argv[1]](server)
         finally:
             server.close()
 

@@ -115,6 +115,7 @@ SURVEYS: dict[str, Callable[[int], list[Row]]] = {
     "sync-plan": lambda _: run([BUILT / "bench/sync_plan_bench"]),
     "sync-memory": lambda _: run(with_wheel("wheel_sync", "memory")),
     "s3-load": lambda _: run(script("s3", "bytes")),
+    "s3-memory": lambda _: run(script("s3", "memory")),
     "reshard": measure_reshard,
     "conversions": measure_conversions,
     "many-tensors": measure_many_tensors,

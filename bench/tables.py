@@ -176,7 +176,15 @@ def of_s3_load(rows: list[Row]) -> str:
     )
 
 
+def of_s3_memory(rows: list[Row]) -> str:
+    return table(
+        ["work", "`--memory`, MiB", "peak, MiB"],
+        [[row["work"], row["budget"] or "", row["peak"]] for row in rows],
+    )
+
+
 SURVEY_TABLES = {
+    "s3-memory": of_s3_memory,
     "s3-load": of_s3_load,
     "sync-plan": of_sync_plan,
     "sync-memory": of_sync_memory,

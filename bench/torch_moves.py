@@ -3,10 +3,11 @@
 Usage: torch_moves cases SIDE... | crowded | state-dict | hosts WORD...
 """
 
+import itertools
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,28 +60,36 @@ def by_pytorch(moves: Sequence[Move]) -> list[Any]:
     return [part.wait() if hasattr(part, "wait") else part for part in parts]
 
 
+BY_PYTORCH = {"PyTorch": by_pytorch}
+
+
 def measure(
     work: str,
     case: str,
     moves: Sequence[Move],
-    contender: str = "PyTorch",
-    way: Callable[[Sequence[Move]], list[Any]] = by_pytorch,
+    ways: Mapping[str, Callable[[Sequence[Move]], list[Any]]] = BY_PYTORCH,
     most_crowded_repeats: int = 9,
     is_on_links: bool = False,
 ) -> None:
+    """The contenders of `ways` take turns, so that a change in the machine's speed meets them all."""
+    turns = itertools.cycle(ways.values())
+
+    def sign(repeat: int) -> int:
+        return -1 if repeat // len(ways) % 2 else 1
+
     def rewrite(repeat: int) -> None:
         for move in moves:
-            torch.mul(move.original, (-1) ** repeat, out=move.source.to_local())
+            torch.mul(move.original, sign(repeat), out=move.source.to_local())
 
     starts: list[float] = []
 
     def redistribute() -> list[Any]:
         starts.append(time.perf_counter() * 1e6)
-        return way(moves)
+        return next(turns)(moves)
 
     def check(repeat: int, results: list[Any]) -> None:
         for move, result in zip(moves, results, strict=True):
-            peer.expect(torch.equal(result, move.expected * (-1) ** repeat), case)
+            peer.expect(torch.equal(result, move.expected * sign(repeat)), case)
 
     size = sum(4 * move.source.numel() for move in moves)
     repeats, warm_ups = peer.repeats_for(size), peer.WARM_UPS
@@ -88,13 +97,16 @@ def measure(
         repeats, warm_ups = peer.repeats_on_links(size), 1
     elif dist.get_world_size() > 2:
         repeats = min(repeats, most_crowded_repeats)
+    repeats, warm_ups = repeats * len(ways), warm_ups * len(ways)
     with torch.no_grad():
         times = peer.time_repeats(repeats, rewrite, dist.barrier, redistribute, check, warm_ups)
     # Ranks that share a core start at different times, so all count from the first start.
     own = torch.tensor(starts[warm_ups:], dtype=torch.float64)
     firsts = own.clone()
     dist.all_reduce(firsts, dist.ReduceOp.MIN)
-    report_slowest(work, case, (own - firsts + torch.tensor(times)).tolist(), None, contender)
+    times = (own - firsts + torch.tensor(times)).tolist()
+    for turn, contender in enumerate(ways):
+        report_slowest(work, case, times[turn :: len(ways)], None, contender)
 
 
 def measure_cases() -> None:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import init_device_mesh
 
 import dtensor.torch
 from bench import peer
-from bench.torch_moves import Move, measure
+from bench.torch_moves import BY_PYTORCH, Move, measure
 from bench.torch_ranks import on_ranks
 
 
@@ -24,7 +24,7 @@ def measure_basic_moves(backend: str) -> None:
         if backend == "gloo":
             measure("five moves, 64 MiB", case, moves)
         else:
-            measure("five moves, 64 MiB", case, moves, "dtensor", by_planner)
+            measure("five moves, 64 MiB", case, moves, {"dtensor": by_planner})
 
 
 def measure_all_pairs() -> None:
@@ -35,8 +35,13 @@ def measure_all_pairs() -> None:
         if source != target:
             case = f"{','.join(source)}->{','.join(target)}"
             moves = [Move(mesh, (2048, 2048), case)]
-            measure("2x2 on gloo, 16 MiB", case, moves, most_crowded_repeats=5)
-            measure("2x2 on gloo, 16 MiB", case, moves, "dtensor", by_planner, 5)
+            # Both make the same copy or all-reduce for these, so only noise parts them.
+            is_close = all(
+                held in (wanted, "R") or (held, wanted) == ("P", "R")
+                for held, wanted in zip(source, target, strict=True)
+            )
+            ways = BY_PYTORCH | {"dtensor": by_planner}
+            measure("2x2 on gloo, 16 MiB", case, moves, ways, 15 if is_close else 5)
 
 
 def main() -> None:

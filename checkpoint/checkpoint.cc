@@ -107,7 +107,7 @@ absl::Status Checkpoint::Verify(const StreamingOptions& options) const {
   }
   Checksums checksums(*contents_->store);
   const absl::Status status =
-      Streamer(std::move(streams), options, contents_->store->files().is_remote())
+      Streamer(std::move(streams), options, contents_->store->costs())
           .Run([&](int index, const Box& slab, Workspace& workspace) {
             const Item& item = *items[index];
             const Workspace::Buffer buffer(workspace, slab.volume() * item.type->size());

@@ -80,6 +80,15 @@ class S3Test(CommandTest):
             read += on_disk.returncode == 0
         self.assertGreaterEqual(read, 8)
 
+    def test_a_compressed_checkpoint_needs_no_disk(self):
+        url = self.server.put_folder(f"{self.key}/zstd", GOLDEN / "torch_files/zstd")
+        with mock.patch.dict(os.environ, TMPDIR="/no/such/folder"):
+            self.dtensor("reshard", url, f"{self.url}/plain", "--format", "dcp")
+            for each in (url, f"{self.url}/plain"):
+                self.dtensor("diff", each, GOLDEN / "torch_files/zstd.pt")
+            self.refuses(["reshard", url, "small", "--memory", "40MiB"], "needs 66 MiB")
+        self.assertFalse(Path("small").exists())
+
     def test_every_format_is_written_as_to_a_disk(self):
         self.large_model()
         Path("large/notes").mkdir()

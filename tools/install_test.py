@@ -195,8 +195,10 @@ class Outside(unittest.TestCase):
             + 'cc_binary(name = "plan", srcs = ["plan.cc"], deps = ["@dtensor//:planner"])\n'
             + 'cc_library(name = "nosy", srcs = ["nosy.cc"], deps = ["@dtensor//:planner"])\n'
         )
-        # Not optimised, and with no CUDA, which is quicker and is a build that nothing else tries.
+        # Clang, not optimised, and with no CUDA: it is quickest, and nothing else tries it.
         flags = "build --compilation_mode=fastbuild --repo_env=DTENSOR_CUDA=off\n"
+        flags += "build --repo_env=CC=clang-22 --linkopt=--driver-mode=g++\n"
+        flags += "build --copt=-fpch-instantiate-templates --copt=-Xclang=-fno-validate-pch\n"
         (self.project / ".bazelrc").write_text(documented(".bazelrc") + flags)
         bazel = [ROOT / "dev", "env", "bazel", f"--output_base={self.folder}/output"]
         self.addCleanup(run, *bazel, "shutdown", cwd=self.project)

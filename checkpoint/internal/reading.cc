@@ -30,7 +30,7 @@ absl::Status FillTensors(const Contents& contents, const std::vector<Fill>& fill
     streams.push_back(StreamOf(*fill.item, fill.box, is_on_host ? 0 : 1));
   }
   absl::Status status =
-      Streamer(std::move(streams), std::move(options), files.is_remote())
+      Streamer(std::move(streams), std::move(options), contents.store->costs())
           .Run([&](int index, const Box& slab, Workspace& workspace) {
             const Fill& fill = fills[index];
             const Reading reading{workspace, checksums, fill.counts,

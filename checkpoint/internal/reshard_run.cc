@@ -101,7 +101,7 @@ class ReshardRun {
       stream.hints.runs = std::max(stream.hints.runs, destinations[index].map->columns);
     }
     const Streamer streamer(std::move(streams), options_.streaming,
-                            contents_.store->files().is_remote());
+                            contents_.store->costs());
     const auto copy_slab = [&](int index, const Box& slab, Workspace& workspace) {
       const Item& item = contents_.items[index];
       const Workspace::Buffer buffer(workspace, slab.volume() * item.type->size());

@@ -35,7 +35,7 @@ absl::Status UploadJob::Begin(Staging::Options options, const std::vector<Compan
   constexpr std::chrono::milliseconds kJournalInterval(200);
   const std::string& destination = output_.place().staged;
   DT_RETURN_IF_ERROR(
-      workers_.Agree(parts_.ThreadsFor(streaming_, contents_.store->files().is_remote()).status()));
+      workers_.Agree(parts_.ThreadsFor(streaming_, contents_.store->costs()).status()));
   options.is_folder = !output_.place().is_file;
   for (int file = 0; file < std::ssize(output_.files()); ++file)
     options.files.push_back(output_.store().files().path(file));

@@ -9,6 +9,7 @@
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
 #include "dtensor/checkpoint/internal/storage/remote_file.h"
+#include "dtensor/checkpoint/internal/storage/streamer.h"
 
 namespace dtensor::checkpoint {
 namespace {
@@ -65,17 +66,17 @@ Range UploadParts::BytesOf(int file, int64_t number) const {
   return {begin, std::min(begin + PartBytesFor(size), size)};
 }
 
-absl::StatusOr<int> UploadParts::ThreadsFor(const StreamingOptions& options,
-                                            bool has_remote_source) const {
+absl::StatusOr<int> UploadParts::ThreadsFor(const StreamingOptions& given, SourceCosts source) const {
+  DT_ASSIGN_OR_RETURN(const StreamingOptions options, LeftForBuffers(given, source));
   int64_t largest = 0;
   for (const Output::DataFile& file : output_.files()) largest = std::max(largest, file.bytes);
   if (PartBytesFor(largest) > s3::kLargestPart)
     return Invalid("a file of ", FormatBytes(largest),
                    " is too large for S3; cut it with --to or --max-file-size");
   const int64_t each = std::min(PartBytesFor(largest), largest) +
-                       (has_remote_source ? 5 * kRemoteRunBytes : 4 * kRunBytes);
+                       (source.is_remote ? 5 * kRemoteRunBytes : 4 * kRunBytes);
   if (options.memory_budget < kLeastUploadThreads * each) {
-    return Invalid("writing this to S3 needs ", FormatBytes(kLeastUploadThreads * each),
+    return Invalid("writing this to S3 needs ", FormatBytes(kLeastUploadThreads * each + source.expanded_bytes),
                    " for its parts; give that much with --memory");
   }
   const int wanted =
@@ -168,7 +169,7 @@ absl::Status UploadParts::Frame(const Task& task, char* buffer) {
 absl::Status UploadParts::Run(const std::vector<int>& files, const std::vector<s3::Upload>& uploads,
                               const ExtentStore& source, Journal& journal,
                               const StreamingOptions& options) {
-  DT_ASSIGN_OR_RETURN(const int threads, ThreadsFor(options, source.files().is_remote()));
+  DT_ASSIGN_OR_RETURN(const int threads, ThreadsFor(options, source.costs()));
   run_bytes_ = source.files().is_remote() ? kRemoteRunBytes : kRunBytes;
   is_filled_.assign(first_parts_.back(), true);
   filled_.MergeOwn(journal.writes());

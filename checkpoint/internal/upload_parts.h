@@ -23,7 +23,7 @@ class UploadParts {
   // The parts of all the files have one numbering.
   Range PartsOf(int file) const { return {first_parts_[file], first_parts_[file + 1]}; }
   // Fails unless they can be made within the budget.
-  absl::StatusOr<int> ThreadsFor(const StreamingOptions& options, bool has_remote_source) const;
+  absl::StatusOr<int> ThreadsFor(const StreamingOptions& options, SourceCosts source) const;
 
   // Sends the parts of `files` that `journal` lacks, to the upload of each file, and notes their
   // etags there.

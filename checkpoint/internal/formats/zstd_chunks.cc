@@ -4,6 +4,7 @@
 #include <zstd.h>
 
 #include <algorithm>
+#include <list>
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/checkpoint/internal/formats/chunks.h"
@@ -26,7 +27,8 @@ absl::StatusOr<Range> Decompress(const ExtentStore& store, int extent, const Fil
                    "; copy the file again");
   };
   const int64_t length = store.extent(extent).length;
-  std::string input(ZSTD_DStreamInSize(), '\0');
+  std::string input(
+      std::min<int64_t>(length, store.files().is_remote() ? s3::kBytesPerRequest : ZSTD_DStreamInSize()), '\0');
   std::string output(ZSTD_DStreamOutSize(), '\0');
   Range filled{room.begin, room.begin};
   for (int64_t done = 0; done < length; done += std::ssize(input)) {
@@ -40,7 +42,7 @@ absl::StatusOr<Range> Decompress(const ExtentStore& store, int extent, const Fil
       const auto bytes = static_cast<int64_t>(out.pos);
       if (bytes > room.end - filled.end) return damaged("it expands to more than it can hold");
       DT_RETURN_IF_ERROR(WithContext(to.Write(filled.end, bytes, output.data()),
-                                     "expanding a compressed chunk in TMPDIR"));
+                                     store.files().is_remote() ? "expanding a compressed chunk" : "expanding a compressed chunk in TMPDIR"));
       filled.end += bytes;
       has_more = in.pos < in.size || out.pos == out.size;
     }
@@ -48,30 +50,73 @@ absl::StatusOr<Range> Decompress(const ExtentStore& store, int extent, const Fil
   return filled;
 }
 
+absl::StatusOr<std::shared_ptr<File>> CreateScratchFile(const ExtentStore& source) {
+  DT_ASSIGN_OR_RETURN(
+      File file, source.files().is_remote() ? File::CreateInMemory() : File::CreateTemporary());
+  return std::make_shared<File>(std::move(file));
+}
+
+// A chunk that has been expanded.
+struct Copy {
+  Copy(std::shared_ptr<File> scratch, Range bytes) : file(std::move(scratch)), room(bytes) {}
+  Copy(const Copy&) = delete;
+  Copy& operator=(const Copy&) = delete;
+  ~Copy() {
+    if (owner == getpid()) file->Discard(room);
+  }
+
+  const pid_t owner = getpid();
+  const std::shared_ptr<File> file;
+  const Range room;
+  ExtentStore store{FileSet::Mode::kRead};
+  SharedValues values;
+};
+
 }  // namespace
 
 // One sparse file for each process, since ranks are forked with a checkpoint open.
 class ZstdChunks::Scratch {
  public:
-  absl::StatusOr<std::pair<std::shared_ptr<File>, Range>> Reserve(int64_t bytes) {
+  // Room for `bytes` of elements, which is kept until Drop, or until a limit needs it.
+  absl::StatusOr<std::shared_ptr<Copy>> Reserve(const ExtentStore& source, int64_t bytes) {
     const std::scoped_lock lock(mutex_);
     if (owner_ != getpid() || end_ > kLongestFile) {
-      DT_ASSIGN_OR_RETURN(File file, File::CreateTemporary());
-      file_ = std::make_shared<File>(std::move(file));
+      DT_ASSIGN_OR_RETURN(file_, CreateScratchFile(source));
       owner_ = getpid();
       end_ = 0;
     }
-    const int64_t begin = std::exchange(end_, end_ + std::min(bytes, kLongestFile));
-    return std::pair(file_, Range{begin, end_});
+    bytes = std::min(bytes, kLongestFile);
+    while (source.expanded_bytes > 0 && !oldest_first_.empty() &&
+           kept_bytes_ + PagesFor(bytes) > source.expanded_bytes)
+      Erase(oldest_first_.begin());
+    const int64_t begin = std::exchange(end_, end_ + PagesFor(bytes) + kMostFrameBytes);
+    kept_bytes_ += PagesFor(bytes);
+    return oldest_first_.emplace_back(std::make_shared<Copy>(file_, Range{begin, end_}));
+  }
+
+  void Drop(const std::shared_ptr<Copy>& copy) {
+    const std::scoped_lock lock(mutex_);
+    if (const auto found = std::ranges::find(oldest_first_, copy); found != oldest_first_.end())
+      Erase(found);
   }
 
  private:
   static constexpr int64_t kLongestFile = int64_t{1} << 42;
 
+  // With one for the frame.
+  static int64_t PagesFor(int64_t bytes) { return (bytes / 4096 + 2) * 4096; }
+
+  void Erase(std::list<std::shared_ptr<Copy>>::iterator copy) {
+    kept_bytes_ -= (*copy)->room.size() - kMostFrameBytes;
+    oldest_first_.erase(copy);
+  }
+
   std::mutex mutex_;
   pid_t owner_ = 0;
   std::shared_ptr<File> file_;
   int64_t end_ = 0;
+  std::list<std::shared_ptr<Copy>> oldest_first_;
+  int64_t kept_bytes_ = 0;
 };
 
 class ZstdChunks::Chunk final : public Values {
@@ -87,49 +132,38 @@ class ZstdChunks::Chunk final : public Values {
   Hints hints() const override { return {}; }
 
  private:
-  struct Copy {
-    Copy(std::shared_ptr<File> scratch, Range bytes) : file(std::move(scratch)), room(bytes) {}
-    Copy(const Copy&) = delete;
-    Copy& operator=(const Copy&) = delete;
-    ~Copy() {
-      if (owner == getpid()) file->Discard(room);
-    }
-
-    const pid_t owner = getpid();
-    const std::shared_ptr<File> file;
-    const Range room;
-    ExtentStore store{FileSet::Mode::kRead};
-    SharedValues values;
-  };
-
   absl::StatusOr<std::shared_ptr<const Copy>> Take(int64_t elements) const {
     const std::scoped_lock lock(mutex_);
-    if (copy_ == nullptr || copy_->owner != getpid()) {
-      DT_ASSIGN_OR_RETURN(copy_, Expand());
+    std::shared_ptr<Copy> copy = copy_.lock();
+    if (copy == nullptr || copy->owner != getpid()) {
+      DT_ASSIGN_OR_RETURN(copy, scratch_->Reserve(store_, item_.bytes()));
+      if (absl::Status expanded = Expand(*copy); !expanded.ok()) {
+        scratch_->Drop(copy);
+        return expanded;
+      }
+      copy_ = copy;
       unread_ = NumElements(item_.shape);
     }
     unread_ -= elements;
-    return unread_ > 0 ? copy_ : std::exchange(copy_, nullptr);
+    if (unread_ <= 0) scratch_->Drop(copy);
+    return copy;
   }
 
-  absl::StatusOr<std::shared_ptr<const Copy>> Expand() const {
-    DT_ASSIGN_OR_RETURN(auto reserved, scratch_->Reserve(std::min(item_.bytes(), int64_t{1} << 62) +
-                                                         kMostFrameBytes));
-    auto copy = std::make_shared<Copy>(reserved.first, reserved.second);
-    DT_ASSIGN_OR_RETURN(const Range bytes, Decompress(store_, extent_, *copy->file, copy->room));
+  absl::Status Expand(Copy& copy) const {
+    DT_ASSIGN_OR_RETURN(const Range bytes, Decompress(store_, extent_, *copy.file, copy.room));
     const int file =
-        copy->store.files().Adopt(copy->file, store_.files().path(store_.extent(extent_).file));
+        copy.store.files().Adopt(copy.file, store_.files().path(store_.extent(extent_).file));
     const std::string context = store_.TensorOf(extent_) + ": " + store_.FileOf(extent_);
     DT_ASSIGN_OR_RETURN(const std::vector<FileEntry> found,
-                        WithContext(ListTorchFile(file, bytes, item_.name, copy->store), context));
+                        WithContext(ListTorchFile(file, bytes, item_.name, copy.store), context));
     DT_ASSIGN_OR_RETURN(const Part part,
                         WithContext(PartOfChunk(found, *item_.type, item_.shape), context));
-    Checksums checksums(copy->store);
+    Checksums checksums(copy.store);
     checksums.Include(part.extent);
     DT_RETURN_IF_ERROR(checksums.Check());
-    copy->values =
-        MakeStoredValues(copy->store, *item_.type, PartMaps().ForWhole(item_.shape), {part});
-    return copy;
+    copy.values =
+        MakeStoredValues(copy.store, *item_.type, PartMaps().ForWhole(item_.shape), {part});
+    return absl::OkStatus();
   }
 
   const ExtentStore& store_;
@@ -137,22 +171,27 @@ class ZstdChunks::Chunk final : public Values {
   const int extent_;
   const Item item_;
   mutable std::mutex mutex_;
-  mutable std::shared_ptr<const Copy> copy_;
+  mutable std::weak_ptr<Copy> copy_;
   mutable int64_t unread_ = 0;
 };
 
 ZstdChunks::ZstdChunks(ExtentStore& store) : store_(store), scratch_(std::make_shared<Scratch>()) {}
 
-SharedValues ZstdChunks::ValuesOf(int extent, const Item& tensor, const Shape& sizes) const {
+SharedValues ZstdChunks::ValuesOf(int extent, const Item& tensor, const Shape& sizes) {
+  // Two tensors, since the parts of an upload that are filled at once may lie on either side of an
+  // end. A slab may meet all of a tensor's chunks.
+  if (store_.files().is_remote()) {
+    const int64_t bytes = std::min(tensor.bytes(), int64_t{1} << 60);
+    store_.expanded_bytes = std::max(store_.expanded_bytes, 2 * bytes + kMostFrameBytes);
+  }
   return std::make_shared<Chunk>(store_, scratch_, extent,
                                  Item{.name = tensor.name, .type = tensor.type, .shape = sizes});
 }
 
 absl::StatusOr<ZstdChunks::Expanded> ZstdChunks::ExpandEntry(int extent) {
   if (entries_file_ < 0) {
-    DT_ASSIGN_OR_RETURN(File file, File::CreateTemporary());
-    entries_file_ = store_.files().Adopt(std::make_shared<File>(std::move(file)),
-                                         store_.files().path(store_.extent(extent).file));
+    DT_ASSIGN_OR_RETURN(auto file, CreateScratchFile(store_));
+    entries_file_ = store_.files().Adopt(std::move(file), store_.files().path(store_.extent(extent).file));
   }
   DT_ASSIGN_OR_RETURN(const auto file, store_.files().Open(entries_file_));
   DT_ASSIGN_OR_RETURN(

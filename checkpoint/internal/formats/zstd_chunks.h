@@ -10,14 +10,14 @@ namespace dtensor::checkpoint {
 
 // The chunks of a DCP that PyTorch's ZStandard extension compressed. They can't be read at an
 // offset, so each is expanded into a temporary file when it is first read, and its space is given
-// back once all of it has been.
+// back once all of it has been. From S3 that file is in memory, and keeps only the latest chunks.
 class ZstdChunks {
  public:
   // `store` must outlive it, and all values from it.
   explicit ZstdChunks(ExtentStore& store);
 
   // The values of the chunk that is in `extent`.
-  SharedValues ValuesOf(int extent, const Item& tensor, const Shape& sizes) const;
+  SharedValues ValuesOf(int extent, const Item& tensor, const Shape& sizes);
 
   // Expands an entry that is not a tensor at once, into a file of the store.
   struct Expanded {

@@ -23,6 +23,13 @@ struct Extent {
   std::optional<uint32_t> crc = std::nullopt;
 };
 
+// What reading from a store costs.
+struct SourceCosts {
+  bool is_remote = false;
+  // The most that its compressed chunks take in memory, where they are expanded.
+  int64_t expanded_bytes = 0;
+};
+
 // The files of one checkpoint, and the extents in them. Once it is filled, it is thread-safe.
 class ExtentStore {
  public:
@@ -50,6 +57,9 @@ class ExtentStore {
                      bool start_syncing) const;
   int64_t bytes_read() const { return bytes_read_; }
 
+  SourceCosts costs() const { return {files_.is_remote(), expanded_bytes}; }
+
+  int64_t expanded_bytes = 0;
   // Otherwise replicas are compared.
   bool takes_first_replica = false;
   // The bytes of an extent that belong to no tensor.

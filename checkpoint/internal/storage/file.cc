@@ -12,6 +12,7 @@
 #include <cerrno>
 #include <cstring>
 #include <random>
+#include <sys/mman.h>
 
 #include "dtensor/base/internal/descriptor.h"
 #include "dtensor/base/status_util.h"
@@ -138,6 +139,12 @@ absl::StatusOr<File> File::CreateTemporary() {
   if (descriptor < 0) return WithContext(WriteError(path), "set TMPDIR to a folder with room");
   unlink(path.c_str());
   return File(descriptor, path);
+}
+
+absl::StatusOr<File> File::CreateInMemory() {
+  File file(memfd_create("dtensor", MFD_CLOEXEC), "memory");
+  if (file.descriptor_ < 0) return WriteError(file.path_);
+  return file;
 }
 
 absl::StatusOr<File> File::CreatePending(const std::string& path) {

@@ -38,6 +38,7 @@ class File {
                                              unsigned mode = 0666);
   // For reading and writing, in $TMPDIR. It has no name, so it ends with the process.
   static absl::StatusOr<File> CreateTemporary();
+  static absl::StatusOr<File> CreateInMemory();
   // A file that appears at `path`, whole, only when it is committed. Until then it has no name
   // where the file system allows, so that a kill leaves nothing behind. A link is followed, and a
   // device or a pipe is written to, not replaced. It has the permissions of the file it replaces.

@@ -51,12 +51,28 @@ struct Lane {
 
 }  // namespace
 
-Streamer::Streamer(std::vector<Stream> streams, StreamingOptions options, bool is_remote)
+absl::StatusOr<StreamingOptions> LeftForBuffers(StreamingOptions options, SourceCosts source) {
+  constexpr int64_t kLeastLeft = 64 << 20;
+  if (source.expanded_bytes == 0) return options;
+  if (options.memory_budget < source.expanded_bytes + kLeastLeft) {
+    return Invalid("this checkpoint is compressed, and reading it from S3 needs ",
+                   CeilDiv(source.expanded_bytes + kLeastLeft, 1 << 20),
+                   " MiB to expand its largest tensor; give that much with --memory");
+  }
+  options.memory_budget -= source.expanded_bytes;
+  // Each thread would work on another tensor.
+  options.threads = 1;
+  return options;
+}
+
+Streamer::Streamer(std::vector<Stream> streams, StreamingOptions options, SourceCosts source)
     : streams_(std::move(streams)),
-      options_(std::move(options)),
-      is_remote_(is_remote),
-      threads_(ChooseThreads(options_, is_remote)),
-      bytes_per_thread_(std::min(options_.memory_budget / threads_, kMostBytesPerThread)) {
+      options_(LeftForBuffers(std::move(options), source)),
+      is_remote_(source.is_remote) {
+  if (options_.ok()) {
+    threads_ = ChooseThreads(*options_, is_remote_);
+    bytes_per_thread_ = std::min(options_->memory_budget / threads_, kMostBytesPerThread);
+  }
   for (const Stream& stream : streams_) {
     starts_.push_back(starts_.back() + stream.box.volume() * stream.element_bytes);
   }
@@ -91,6 +107,7 @@ Range Streamer::BytesOf(int stream, const Box& slab) const {
 
 absl::Status Streamer::Run(const std::vector<Range>& runs, int64_t done_after, int64_t total,
                            Visit visit) const {
+  DT_RETURN_IF_ERROR(options_.status());
   std::vector<Batch> batches;
   int64_t slabs = 0;
   int64_t scratch_bytes = 0;
@@ -147,8 +164,8 @@ absl::Status Streamer::Run(const std::vector<Range>& runs, int64_t done_after, i
       Lane& lane = lanes[(own + turn) % lanes.size()];
       for (int64_t slab = lane.next++; slab < lane.end && !failed; slab = lane.next++) {
         DT_RETURN_IF_ERROR(visit_slab(slab, workspace));
-        if (own == 0 && options_.on_progress) {
-          DT_RETURN_IF_ERROR(options_.on_progress(std::min<int64_t>(done, total), total));
+        if (own == 0 && options_->on_progress) {
+          DT_RETURN_IF_ERROR(options_->on_progress(std::min<int64_t>(done, total), total));
         }
       }
     }

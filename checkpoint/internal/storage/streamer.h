@@ -7,6 +7,7 @@
 #include "absl/status/status.h"
 #include "dtensor/checkpoint/internal/storage/elements.h"
 #include "dtensor/checkpoint/options.h"
+#include "dtensor/checkpoint/internal/storage/extent_store.h"
 
 namespace dtensor::checkpoint {
 
@@ -18,13 +19,16 @@ struct Stream {
   Values::Hints hints;
 };
 
+// The options for buffers, once the source's expanded chunks have had their share of the memory.
+absl::StatusOr<StreamingOptions> LeftForBuffers(StreamingOptions options, SourceCosts source);
+
 // Shares the slabs of many streams among threads, in fixed memory.
 class Streamer {
  public:
   using Visit = absl::FunctionRef<absl::Status(int stream, const Box& slab, Workspace&)>;
 
   // From S3 it takes many threads, which mostly wait, and longer slabs.
-  Streamer(std::vector<Stream> streams, StreamingOptions options, bool is_remote = false);
+  Streamer(std::vector<Stream> streams, StreamingOptions options, SourceCosts source = {});
 
   // Of all the streams, laid end to end.
   int64_t total_bytes() const { return starts_.back(); }
@@ -43,10 +47,10 @@ class Streamer {
   int64_t SlabElements(const Stream& stream) const;
 
   const std::vector<Stream> streams_;
-  const StreamingOptions options_;
+  const absl::StatusOr<StreamingOptions> options_;
   const bool is_remote_;
-  const int threads_;
-  const int64_t bytes_per_thread_;
+  int threads_ = 1;
+  int64_t bytes_per_thread_ = 0;
   std::vector<int64_t> starts_ = {0};
 };
 

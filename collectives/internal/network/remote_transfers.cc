@@ -23,27 +23,23 @@ void RemoteTransfers::Begin(const Round& round, std::string_view description,
                             const BoundTensors& tensors, Allocator& arena) {
   round_ = &round;
   tensors_ = &tensors;
+  if (round.begins_phase && headers_.size() < round.peers.size())
+    headers_.resize(round.peers.size());
   Place(arena);
-  headers_.resize(round.peers.size());
   unsent_parts_.assign(round.peers.size(), 0);
   for (int place = 0; place < std::ssize(round.peers); ++place) {
-    const Round::Peer& peer = round.peers[place];
-    if (!round.begins_phase) {
-      if (!peer.is_swap) PostReceives(place);
-      continue;
+    if (round.begins_phase) {
+      PostHeaders(place, description);
+    } else if (!round.peers[place].is_swap) {
+      PostReceives(place);
     }
-    auto& [own, theirs] = headers_[place];
-    own.fingerprint = (peer.fingerprint + tensors.subject_hash()) | 1;
-    CopyText(description, absl::MakeSpan(own.call));
-    const auto bytes = static_cast<int64_t>(offsetof(Header, call) + std::strlen(own.call) + 1);
-    requests_.Post({peer.rank, kHeaderTag, true, place}, &own, bytes);
-    requests_.Post({peer.rank, kHeaderTag, false, place}, &theirs, sizeof(Header));
   }
-  for (size_t index = 0; index < sends_.size(); ++index) {
+  for (int index = 0; index < std::ssize(sends_); ++index) {
     const Message& message = round.messages.sends[index];
-    if (sends_[index].is_staged && message.same_as < 0) Pack(message, sends_[index].data);
     const int place = PlaceOf(message.peer);
-    if (!round.peers[place].is_swap) PostSend(static_cast<int>(index), place);
+    if (index == round.peers[place].send_in_header) continue;
+    if (sends_[index].is_staged && message.same_as < 0) Pack(message, sends_[index].data);
+    if (!round.peers[place].is_swap) PostSend(index, place);
   }
   for (int place = 0; !round.begins_phase && place < std::ssize(round.peers); ++place) {
     if (round.peers[place].is_swap) PostReceives(place);
@@ -74,20 +70,31 @@ std::byte* RemoteTransfers::PlaceOfReceive(const Message& message) const {
   return IfContiguous(*tensors_, receive.region);
 }
 
-// Gives each message its memory: in a tensor where it can, and otherwise in the staging buffer.
+// Gives each message its memory: in a header or a tensor where it can, or else in staging.
 void RemoteTransfers::Place(Allocator& arena) {
   const Messages& messages = round_->messages;
-  int64_t needed = 0;
-  const auto choose = [&](const Message& message, std::byte* in_place) {
-    if (in_place == nullptr && message.same_as < 0) needed += AlignForStaging(message.bytes);
-    return Buffer{in_place, in_place == nullptr};
-  };
   sends_.clear();
   receives_.clear();
-  for (const Message& send : messages.sends) sends_.push_back(choose(send, PlaceOfSend(send)));
-  for (const Message& receive : messages.receives) {
-    receives_.push_back(choose(receive, PlaceOfReceive(receive)));
+  const auto choose = [](std::byte* in_place) { return Buffer{in_place, in_place == nullptr}; };
+  for (const Message& send : messages.sends) sends_.push_back(choose(PlaceOfSend(send)));
+  for (const Message& receive : messages.receives)
+    receives_.push_back(choose(PlaceOfReceive(receive)));
+  for (int place = 0; place < std::ssize(round_->peers); ++place) {
+    const Round::Peer& peer = round_->peers[place];
+    if (peer.send_in_header >= 0) sends_[peer.send_in_header].data = headers_[place].own.data();
+    if (peer.receive_in_header >= 0)
+      receives_[peer.receive_in_header].data = headers_[place].theirs.data();
   }
+
+  int64_t needed = 0;
+  const auto count = [&](const std::vector<Message>& all, const std::vector<Buffer>& buffers) {
+    for (size_t index = 0; index < all.size(); ++index) {
+      if (buffers[index].data == nullptr && all[index].same_as < 0)
+        needed += AlignForStaging(all[index].bytes);
+    }
+  };
+  count(messages.sends, sends_);
+  count(messages.receives, receives_);
   if (needed > staging_bytes_) {
     staging_ = {};
     staging_ = OrThrow(arena.Allocate(needed));
@@ -96,7 +103,7 @@ void RemoteTransfers::Place(Allocator& arena) {
 
   std::byte* next = staging_.data();
   const auto stage = [&](const Message& message, Buffer& buffer) {
-    if (!buffer.is_staged) return;
+    if (buffer.data != nullptr) return;
     buffer.data = message.same_as >= 0 ? sends_[message.same_as].data
                                        : std::exchange(next, next + AlignForStaging(message.bytes));
   };
@@ -120,6 +127,22 @@ void RemoteTransfers::Pack(const Message& message, std::byte* buffer) const {
                      ContiguousStrides(region.box.sizes), view.data,
                      {view.strides, region.box.sizes.size()});
   }
+}
+
+void RemoteTransfers::PostHeaders(int place, std::string_view description) {
+  const Round::Peer& peer = round_->peers[place];
+  auto& [own, theirs] = headers_[place];
+  own.fingerprint = (peer.fingerprint + tensors_->subject_hash()) | 1;
+  own.data_bytes = 0;
+  if (peer.send_in_header >= 0) {
+    const Message& message = round_->messages.sends[peer.send_in_header];
+    Pack(message, own.data());
+    own.data_bytes = message.bytes;
+  }
+  CopyText(description, {own.rest + own.data_bytes, Header::kMostCallBytes});
+  const int64_t bytes = offsetof(Header, rest) + own.data_bytes + std::strlen(own.call()) + 1;
+  requests_.Post({peer.rank, kHeaderTag, true, place}, &own, bytes);
+  requests_.Post({peer.rank, kHeaderTag, false, place}, &theirs, sizeof(Header));
 }
 
 void RemoteTransfers::PostSend(int index, int place) {
@@ -155,7 +178,7 @@ void RemoteTransfers::Advance(const Requests::Entry& done) {
   const RankInCall self = shm::CallOf(*membership_.segment, membership_.local_rank);
   membership_.segment->Poison(header.fingerprint == Header::kGoodbye
                                   ? FinishedEarlyError(peer.rank, self)
-                                  : DifferentCallsError(self, {peer.rank, header.call}));
+                                  : DifferentCallsError(self, {peer.rank, header.call()}));
   throw Error(membership_.segment->status());
 }
 

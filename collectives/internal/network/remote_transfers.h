@@ -40,6 +40,7 @@ class RemoteTransfers {
   std::byte* PlaceOfReceive(const Message& message) const;
   void Place(Allocator& arena);
   void Pack(const Message& message, std::byte* buffer) const;
+  void PostHeaders(int place, std::string_view description);
   void PostSend(int index, int place);
   // And a swap's sends.
   void PostReceives(int place);

@@ -16,6 +16,13 @@ bool AreMuch(const std::vector<Message>& messages, const std::vector<int>& chose
   return bytes >= kLeastSwappedBytes;
 }
 
+int MoveToHeader(const std::vector<Message>& messages, std::vector<int>& chosen) {
+  if (chosen.empty() || messages[chosen.front()].bytes > Header::kMostDataBytes) return -1;
+  const int first = chosen.front();
+  chosen.erase(chosen.begin());
+  return first;
+}
+
 void ListPeers(const std::map<int, uint64_t>& fingerprints, absl::FunctionRef<bool(int)> is_remote,
                Round& round) {
   std::map<int, Round::Peer> peers;
@@ -36,6 +43,10 @@ void ListPeers(const std::map<int, uint64_t>& fingerprints, absl::FunctionRef<bo
     peer(message.peer).awaits_trailer |= message.bytes >= Message::kSmallestAlone;
   }
   for (auto& [rank, listed] : peers) {
+    if (round.begins_phase) {
+      listed.send_in_header = MoveToHeader(round.messages.sends, listed.sends);
+      listed.receive_in_header = MoveToHeader(round.messages.receives, listed.receives);
+    }
     listed.is_swap = AreMuch(round.messages.sends, listed.sends) &&
                      AreMuch(round.messages.receives, listed.receives);
     round.peers.push_back(std::move(listed));

@@ -8,14 +8,21 @@
 
 namespace dtensor::network {
 
-// What two ranks on different hosts tell each other before each phase. Only the text that is used
-// is sent.
+// What two ranks on different hosts tell each other before each phase. A short first message travels
+// inside it, since each send costs a system call. Only the bytes that are used are sent.
 struct Header {
   // Of a rank that has left the world.
   static constexpr uint64_t kGoodbye = 0;
+  static constexpr int64_t kMostDataBytes = 4 << 10;
+  static constexpr int64_t kMostCallBytes = 248;
+
+  std::byte* data() { return reinterpret_cast<std::byte*>(rest); }
+  const char* call() const { return rest + data_bytes; }
 
   uint64_t fingerprint;
-  char call[248];
+  int64_t data_bytes;
+  // The message, and then the call's description.
+  alignas(16) char rest[kMostDataBytes + kMostCallBytes];
 };
 
 // A part of a phase that fits the staging memory. What crosses hosts comes first, and then what
@@ -28,6 +35,9 @@ struct Round {
     // Places in the round's messages.
     std::vector<int> sends = {};
     std::vector<int> receives = {};
+    // The messages that are inside the headers instead, or -1.
+    int send_in_header = -1;
+    int receive_in_header = -1;
     // Whether much goes in each direction; see RemoteTransfers.
     bool is_swap = false;
     // Whether a message is large enough to be sent in place, and so needs a trailer.

@@ -74,17 +74,20 @@ TEST(PrivateReader, TakesOnlyLongContiguousCopies) {
 }
 
 TEST(PrivateReader, LargeCallsArriveWholeThroughStreamedRings) {
-  OnRanks(2, [](World& world) {
+  const auto body = [](World& world) {
     // No row is whole cache lines.
     const Tensor own = Tensor::Iota({1049, 1003}, DType::kI32);
     for (const int dim : {0, 0, 1}) BufferedByGathering(world, own, dim);
     const Tensor twice = OrThrow(AllGather(world, world.ranks(), own));
+    const Tensor sum = OrThrow(AllReduce(world, world.ranks(), twice.Clone()));
     std::vector<int32_t> values = twice.ToVector<int32_t>();
-    const Tensor sum =
-        OrThrow(AllReduce(world, world.ranks(), Tensor::FromVector({2098, 1003}, values)));
-    for (int32_t& value : values) value *= 2;
+    for (int32_t& value : absl::MakeSpan(values)) value *= 2;
     EXPECT_TRUE(sum.ToVector<int32_t>() == values);
-  });
+  };
+  // A step through a smaller ring is too short to be streamed.
+  RunOptions options = TestOptions();
+  options.world.pipe_bytes = 32 << 10;
+  OnRanks(2, body, options);
 }
 
 TEST(PrivateReader, UsesRingsWhereTheSystemRefuses) {

@@ -16,8 +16,8 @@ constexpr std::pair<const char*, const char*> kDefaults[] = {
     // Tensors here are on the CPU, and ranks of one host have our own shared memory.
     {"TLS", "^sm,cuda,rocm"},
     // Its own 8 KiB take a system call each.
-    {"TCP_TX_SEG_SIZE", "256k"},
-    {"TCP_RX_SEG_SIZE", "256k"},
+    {"TCP_TX_SEG_SIZE", "512k"},
+    {"TCP_RX_SEG_SIZE", "512k"},
 };
 
 std::shared_ptr<ucp_context> MakeContext(bool serves) {
