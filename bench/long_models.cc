@@ -56,16 +56,21 @@ void MeasureExpertStep(World& world, int64_t hidden_width) {
       TimeRepeats(15, [&](int) { x.SetGrad(std::nullopt); }, BarrierOf(world), step, keep_digest);
   ReportSlowest(world, what, times);
 
-  // The limit: as many multiplications in one dense layer, and the same optimiser step.
-  nn::Mlp dense(world, 512, hidden_width);
-  const DTensor rows = DTensor::Local(world, Noise({512, 512}, 1, 1)).RequireGrad();
+  // The limit: each of this rank's experts on an even share of the rows, and the optimiser's step.
+  nn::Sequential own(world);
+  std::vector<DTensor> rows;
+  for (int expert = 0; expert < 4; ++expert) {
+    own.Add<nn::Mlp>(std::to_string(expert), 512, hidden_width);
+    rows.push_back(DTensor::Local(world, Noise({128, 512}, expert, 1)).RequireGrad());
+  }
   const auto dense_step = [&] {
-    Backward(dense(rows), rows.Detach());
+    for (int expert = 0; expert < 4; ++expert)
+      Backward(own.FindModule(std::to_string(expert))(rows[expert]), rows[expert].Detach());
     optimizer.Step();
   };
   const auto clear = [&](int) {
-    dense.ZeroGrad();
-    rows.SetGrad(std::nullopt);
+    own.ZeroGrad();
+    for (const DTensor& each : rows) each.SetGrad(std::nullopt);
   };
   ReportSlowest(world, {"experts", what.name, "no routing"},
                 TimeRepeats(15, clear, BarrierOf(world), dense_step, [](int) {}));

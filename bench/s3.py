@@ -19,6 +19,7 @@ S3 = f"s3://{BUCKET}"
 TENSORS, TENSOR_BYTES = 16, 1 << 27
 # S3 takes no more than 5 GiB in one request.
 LARGE_TENSORS, LARGE_URL = 41, f"{S3}/large.safetensors"
+REQUESTS_AT_ONCE = 16
 BY_ROWS = "tp=4:S(0)"
 # As many requests at once as we make, and no MD5, which would cost it a pass over the files.
 RCLONE_OPTIONS = (
@@ -81,8 +82,15 @@ def measure_times(server: S3Server) -> None:
         shutil.rmtree("result", ignore_errors=True)
         server.remove("result")
 
-    def is_nearly_done(*_: str) -> bool:
-        return server.proxy.sent + server.proxy.fetched > 0.9 * TENSORS * TENSOR_BYTES
+    def time_resuming(command: list[str], requests: int) -> float:
+        """`requests` is how many the whole run makes."""
+        delay = server.proxy.delay
+        server.proxy.requests.clear()
+        server.proxy.kill_at(
+            command, lambda *_: len(server.proxy.requests) - REQUESTS_AT_ONCE >= 0.9 * requests
+        )
+        server.proxy.delay = delay
+        return microseconds(command)
 
     works = {
         "S3 to disk": (reshard(f"{S3}/model", "result"), copy(f"{remote}/model", "result")),
@@ -92,15 +100,13 @@ def measure_times(server: S3Server) -> None:
         for case, delay in {"no delay": 0, "30 ms": 0.03}.items():
             server.proxy.delay = delay
             for contender, command in {"rclone": theirs, "dtensor": own}.items():
+                server.proxy.requests.clear()
                 report(work, case, contender, whole := microseconds(command))
                 clear()
-        server.proxy.reset()
-        server.proxy.delay = delay
-        server.proxy.kill_at(own, is_nearly_done)
-        server.proxy.delay = delay
-        report("resuming at 90%", work, "dtensor", microseconds(own))
-        report("resuming at 90%", work, "dtensor, the whole", whole)
-        clear()
+            resumed = time_resuming(own, len(server.proxy.requests))
+            report("resuming at 90%", f"{work}, {case}", "dtensor", resumed)
+            report("resuming at 90%", f"{work}, {case}", "dtensor, the whole", whole)
+            clear()
 
 
 def measure_bytes(server: S3Server) -> None:

@@ -59,14 +59,25 @@ const std::vector<s3::Object>& PathScope::List(const std::string& folder) {
   return known->second;
 }
 
+std::optional<const s3::Object*> PathScope::Recall(const std::string& url) const {
+  if (missing_.contains(url)) return nullptr;
+  const size_t slash = url.rfind('/');
+  if (slash < s3::kScheme.size()) return std::nullopt;
+  const auto parent = listings_.find(url.substr(0, slash));
+  if (parent == listings_.end()) {
+    const bool is_absent = Recall(url.substr(0, slash)) == nullptr;
+    return is_absent ? std::optional<const s3::Object*>(nullptr) : std::nullopt;
+  }
+  const auto found = std::ranges::lower_bound(parent->second, url, {}, &s3::Object::url);
+  return found != parent->second.end() && found->url == url ? &*found : nullptr;
+}
+
 absl::StatusOr<s3::Object> PathScope::Find(const std::string& url) {
   if (outer_ != nullptr) return outer_->Find(url);
   const std::string normal = NormalPath(url);
   const bool is_bucket = s3::KeyOf(normal).empty();
-  const auto parent = listings_.find(normal.substr(0, normal.rfind('/')));
-  if (parent != listings_.end()) {
-    const auto found = std::ranges::lower_bound(parent->second, normal, {}, &s3::Object::url);
-    if (found != parent->second.end() && found->url == normal) return *found;
+  if (const std::optional<const s3::Object*> known = Recall(normal)) {
+    if (*known != nullptr) return **known;
   } else if (!List(normal).empty() || (is_bucket && status_.ok())) {
     return s3::Object{.url = normal, .is_folder = true};
   } else if (status_.ok()) {
@@ -74,6 +85,7 @@ absl::StatusOr<s3::Object> PathScope::Find(const std::string& url) {
     absl::StatusOr<s3::Object> object = s3::Head(normal);
     if (object.ok()) return object;
     if (!absl::IsNotFound(object.status())) status_ = object.status();
+    missing_.insert(normal);
   }
   DT_RETURN_IF_ERROR(status_);
   return Invalid("there is no object or folder ", Quoted(url), "; check the path");

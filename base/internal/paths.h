@@ -4,6 +4,8 @@
 #include <map>
 #include <string>
 #include <vector>
+#include <optional>
+#include <set>
 
 #include "absl/status/statusor.h"
 #include "dtensor/base/hash.h"
@@ -40,12 +42,16 @@ class PathScope {
   absl::StatusOr<s3::Object> Find(const std::string& url);
 
  private:
+  // Null if earlier answers show that nothing is there, and nothing if they don't tell.
+  std::optional<const s3::Object*> Recall(const std::string& url) const;
+
   static inline thread_local PathScope* current_ = nullptr;
 
   PathScope* const outer_;
   absl::Status status_;
   Hasher versions_;
   std::map<std::string, std::vector<s3::Object>> listings_;
+  std::set<std::string> missing_;
 };
 
 // Absolute, with no "." or "..", and no slash at its end. A key keeps its dots.

@@ -87,7 +87,9 @@ class ReshardRun {
 
   absl::Status CheckSource(Journal& journal) const {
     DT_RETURN_IF_ERROR(workers_.Combine(journal.reads()));
-    return workers_.Agree(UnlessChanged(contents_, journal.reads().Check()));
+    // Otherwise the commit looks for changes.
+    const absl::Status checked = journal.reads().Check();
+    return workers_.Agree(checked.ok() ? checked : UnlessChanged(contents_, checked));
   }
 
   // Each rank takes an equal run of the tensors' bytes. Each slab is read once, and written to

@@ -182,6 +182,7 @@ absl::Status UploadFolder::Begin(const std::vector<Companion>& companions,
   DT_ASSIGN_OR_RETURN(const Record earlier, ReadRecord());
   DT_ASSIGN_OR_RETURN(const bool resumes, CanResume(earlier));
   if (!resumes || earlier.stage == Stage::kUploading) {
+    const PathScope one_listing;
     DT_RETURN_IF_ERROR(CheckDestination(destination_, options_));
     if (options_.is_folder && earlier.stage == Stage::kUploading)
       DT_RETURN_IF_ERROR(CheckNothingIsLost(companions));
@@ -256,9 +257,12 @@ absl::Status UploadFolder::Publish(const Waiting& waiting) {
 absl::Status UploadFolder::Commit(const std::vector<DataFile>& files,
                                   const std::vector<Companion>& indexes) {
   DT_RETURN_IF_ERROR(CheckStillInCharge());
-  if (record_.stage == Stage::kUploading)
-    DT_RETURN_IF_ERROR(CheckDestination(destination_, options_));
-  if (options_.is_folder && record_.stage != Stage::kCompleting) DT_RETURN_IF_ERROR(DeleteOld());
+  {
+    const PathScope one_listing;
+    if (record_.stage == Stage::kUploading)
+      DT_RETURN_IF_ERROR(CheckDestination(destination_, options_));
+    if (options_.is_folder && record_.stage != Stage::kCompleting) DT_RETURN_IF_ERROR(DeleteOld());
+  }
   // A lone weights file is its own index, so the configs come before it.
   DT_RETURN_IF_ERROR(
       InParallel(std::ssize(companions_), [&](int64_t i) { return Publish(companions_[i]); }));

@@ -14,6 +14,9 @@ Fold OfTotals(Fold fold) { return fold == Fold::kSumOfSquares ? Fold::kSum : fol
 // Folds the next-to-last dim of `x`, which is 1 in `out`.
 void FoldOnce(const Tensor& out, Fold fold, const Tensor& x, double divisor) {
   const bool is_stack = IsFloating(out.dtype()) && x.size(-1) > 1;
+  // As of a token's two experts. A stack this low costs more to step through than to add.
+  if (is_stack && x.size(-2) == 2 && fold == Fold::kSum && divisor == 1)
+    return Map(out, Function::kAdd, x.Slice(-2, 0, 1), x.Slice(-2, 1, 2));
   const int along = is_stack ? 0 : -1;
   const Tensor totals = out.Transpose(along, -2), rows = x.Transpose(along, -2);
   if (IsFloating(out.dtype())) {
