@@ -66,3 +66,4 @@
 #include "dtensor/tensor/stream.h"
 #include "dtensor/tensor/tensor.h"
 #include "dtensor/version.h"
+#include "dtensor/dtensor/prepared_move.h"

@@ -8,8 +8,6 @@
 namespace dtensor::bench {
 namespace {
 
-enum class Memory : uint8_t { kArena, kCallers };
-
 Layout LayoutOf(Held held) {
   constexpr const char* kLayouts[] = {"x=2:S(0)", "x=2:S(1)", "x=2:R", "x=2:P"};
   return OrThrow(Layout::Parse(kLayouts[static_cast<int>(held)]));
@@ -25,6 +23,19 @@ std::vector<double> TimeInArena(World& world, const Case& which, int64_t side) {
       which, side, world.rank(), source.local().data<float>(), BarrierOf(world),
       [&] { return result.emplace(OrThrow(source.Redistribute(target))).local().data<float>(); },
       [&] { result.reset(); });
+}
+
+std::vector<double> TimePrepared(World& world, const Case& which, int64_t side) {
+  const auto empty = [&](Held held) {
+    return OrThrow(DTensor::Empty(world, {side, side}, DType::kF32, LayoutOf(held)));
+  };
+  const DTensor source = empty(which.from), result = empty(which.to);
+  const PreparedMove move = OrThrow(PreparedMove::Create(source, result));
+  const float* const values = result.local().data<float>();
+  return TimeCase(which, side, world.rank(), source.local().data<float>(), BarrierOf(world), [&] {
+    OrThrow(move.Run());
+    return values;
+  });
 }
 
 // From one std::vector to another, as Open MPI has them.
@@ -43,12 +54,12 @@ std::vector<double> TimeInVectors(World& world, const Case& which, int64_t side)
   });
 }
 
-void MeasureEachCase(const std::vector<int64_t>& sides, Memory memory, const char* contender) {
+void MeasureEachCase(const std::vector<int64_t>& sides, decltype(TimeInArena) time, const char* contender) {
   OnRanks(2, [&](World& world) {
     for (const int64_t side : sides) {
       for (const Case& which : kCases) {
         ReportSlowest(world, MeasurementOf(which, side, contender),
-                      (memory == Memory::kArena ? TimeInArena : TimeInVectors)(world, which, side));
+                      time(world, which, side));
       }
     }
   });
@@ -57,17 +68,21 @@ void MeasureEachCase(const std::vector<int64_t>& sides, Memory memory, const cha
 }  // namespace
 
 void MeasureCases(const std::vector<int64_t>& sides) {
-  MeasureEachCase(sides, Memory::kArena, "dtensor");
+  MeasureEachCase(sides, TimeInArena, "dtensor");
+}
+
+void MeasurePreparedCases(const std::vector<int64_t>& sides) {
+  MeasureEachCase(sides, TimePrepared, "dtensor, prepared");
 }
 
 void MeasureCasesOnCallersMemory(const std::vector<int64_t>& sides) {
-  MeasureEachCase(sides, Memory::kCallers, "dtensor, caller's memory");
+  MeasureEachCase(sides, TimeInVectors, "dtensor, caller's memory");
 }
 
 void MeasureCasesWithAvx2(const std::vector<int64_t>& sides) {
   // Better targets have lower bits.
   hwy::DisableTargets(HWY_AVX2 - 1);
-  MeasureEachCase(sides, Memory::kArena, "dtensor, AVX2");
+  MeasureEachCase(sides, TimeInArena, "dtensor, AVX2");
 }
 
 }  // namespace dtensor::bench

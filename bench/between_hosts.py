@@ -1,13 +1,16 @@
 """Times moves of four ranks on 2 Gbit/s links, beside PyTorch and Open MPI, as rows of JSON."""
 
+import contextlib
 import itertools
 import json
+import math
 import subprocess
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from bench.bare_tcp import BareTcp, Step
 from bench.programs import BUILT, KEEP_PAGES, Command, ours, python
 from testing.hosts import Hosts, Unavailable, linked_hosts
 
@@ -34,39 +37,55 @@ class Move(NamedTuple):
     target: str
 
 
-def plan_of(move: Move, ranks_per_host: int) -> Any:
+def plan_of(move: Move, ranks_per_host: int, bytes_per_second: float) -> Any:
     words = (
         f"plan --shape {move.side}x{move.side} --dtype f32 --from {move.source} --to {move.target}"
         f" --json --transfers --ranks-per-host {ranks_per_host}"
-        f" --inter-host-bandwidth 2Gb/s --inter-host-latency {LATENCY}"
+        f" --inter-host-bandwidth {bytes_per_second / 1e6:.0f}MB/s --inter-host-latency {LATENCY}"
     )
     return json.loads(subprocess.check_output([BUILT / "cli/dtensor", *words.split()]))
 
 
-def report_limits(move: Move, plan: Any, ranks_per_host: int) -> None:
-    """The time that the busiest link's bytes take at its full rate, and the plan's estimate."""
-    load: Counter[tuple[str, int]] = Counter()
+def crossing(move: Move, plan: Any, ranks_per_host: int) -> list[Step]:
+    steps: list[Step] = []
     for step in plan["tensors"][0]["steps"]:
+        flows: Counter[tuple[int, int]] = Counter()
         for transfer in step["transfers"]:
-            hosts = {end: transfer[f"{end}_rank"] // ranks_per_host for end in ("from", "to")}
-            for end in hosts.items() if hosts["from"] != hosts["to"] else ():
-                load[end] += 4 * transfer["sizes"][0] * transfer["sizes"][1]
+            source, target = transfer["from_rank"], transfer["to_rank"]
+            if source // ranks_per_host != target // ranks_per_host:
+                flows[source, target] += 4 * move.tensors * math.prod(transfer["sizes"])
+        steps.append(flows)
+    return steps
+
+
+def bytes_of_busiest_link(steps: Sequence[Step], ranks_per_host: int) -> int:
+    load: Counter[tuple[int, int]] = Counter()
+    for step in steps:
+        for pair, size in step.items():
+            for end, rank in enumerate(pair):
+                load[end, rank // ranks_per_host] += size
+    return max(load.values())
+
+
+def measure_rate(wire: BareTcp, ranks_per_host: int) -> float:
+    """In bytes a second, as a user would before estimating: two hosts swap 4 MiB."""
+    size = 4 << 20
+    swap = {(0, ranks_per_host): size, (ranks_per_host, 0): size}
+    return size / wire.microseconds([swap], 9) * 1e6
+
+
+def report_limits(move: Move, plan: Any, ranks_per_host: int, wire: BareTcp) -> None:
+    steps = crossing(move, plan, ranks_per_host)
+    times = {
+        "the link": bytes_of_busiest_link(steps, ranks_per_host) / LINK_BYTES_PER_SECOND * 1e6,
+        "the estimate": move.tensors * plan["summary"]["estimated_seconds"] * 1e6,
+    }
+    if move.side == COLLECTIVE_SIDES["64 MiB"]:
+        times["bare TCP"] = wire.microseconds(steps, 3)
     case = f"{move.source}->{move.target}".replace(MESH, "")
-    for contender, seconds in {
-        "the link": max(load.values()) / LINK_BYTES_PER_SECOND,
-        "the estimate": plan["summary"]["estimated_seconds"],
-    }.items():
-        print(
-            json.dumps(
-                {
-                    "work": move.work,
-                    "case": case,
-                    "contender": contender,
-                    "us": move.tensors * seconds * 1e6,
-                }
-            ),
-            flush=True,
-        )
+    for contender, us in times.items():
+        row = {"work": move.work, "case": case, "contender": contender, "us": us}
+        print(json.dumps(row), flush=True)
 
 
 def moves_for(place: str) -> list[Move]:
@@ -100,11 +119,13 @@ def compare(hosts: Hosts) -> None:
     each = 4 // hosts.count
     place = f"{hosts.count}x{each}"
     words: list[str] = []
-    for move in moves_for(place):
-        plan = plan_of(move, each)
-        if plan["summary"]["cross_host_bytes"] > 0:
-            report_limits(move, plan, each)
-            words += map(str, move)
+    with contextlib.closing(BareTcp(4, each)) as wire:
+        rate = measure_rate(wire, each)
+        for move in moves_for(place):
+            plan = plan_of(move, each, rate)
+            if plan["summary"]["cross_host_bytes"] > 0:
+                report_limits(move, plan, each, wire)
+                words += map(str, move)
     on_hosts = [hosts.as_torchrun(rank, each) for rank in range(4)]
     mpirun = hosts.spanning(MPIRUN, each)
     run_together([[*start, *ours("between-hosts", "ucx", *words)] for start in on_hosts])

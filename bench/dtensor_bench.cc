@@ -9,6 +9,7 @@ int main(int argc, char** argv) try {
   using namespace dtensor::bench;
   const std::map<std::string, std::function<void()>> suites = {
       {"cases", [&] { MeasureCases(SidesFrom(argv + 2)); }},
+      {"prepared", [&] { MeasurePreparedCases(SidesFrom(argv + 2)); }},
       {"callers-memory", [&] { MeasureCasesOnCallersMemory(SidesFrom(argv + 2)); }},
       {"avx2", [&] { MeasureCasesWithAvx2(SidesFrom(argv + 2)); }},
       {"awkward", MeasureAwkwardMoves},

@@ -35,13 +35,22 @@ PlanOptions OptionsFor(int ranks_per_host) {
 
 void MeasureOneTensor(const char* from, const char* to, int64_t side = 16384) {
   for (const int ranks_per_host : {0, 8}) {
+    PlanOptions options = OptionsFor(ranks_per_host);
+    // So that a share is one round.
+    options.memory_budget = int64_t{1} << 40;
     const auto plan = [&] {
       return OrThrow(Plan::Create({side, side}, DType::kBF16, OrThrow(Layout::Parse(from)),
-                                  OrThrow(Layout::Parse(to)), OptionsFor(ranks_per_host)));
+                                  OrThrow(Layout::Parse(to)), options));
     };
     double share = 0;
+    int64_t transfers = 0;
     for (const int rank : {0, 9001}) {
-      share = std::max(share, MedianSeconds(5, [&] { plan().TransfersOf(rank); }));
+      const auto list = [&] {
+        const Plan planned = plan();
+        transfers = 0;
+        planned.ForEachTransferOf(rank, 0, [&](const Transfer&) { ++transfers; });
+      };
+      share = std::max(share, MedianSeconds(5, list));
     }
     const double summary = MedianSeconds(1, [&] { OrThrow(PlanReport::Create({plan()})); });
     std::printf(

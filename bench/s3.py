@@ -82,13 +82,16 @@ def measure_times(server: S3Server) -> None:
         shutil.rmtree("result", ignore_errors=True)
         server.remove("result")
 
+    def count_data_requests() -> int:
+        return sum(".safetensors" in each and "POST" not in each for each in server.proxy.requests)
+
     def time_resuming(command: list[str], requests: int) -> float:
-        """`requests` is how many the whole run makes."""
+        """`requests` is how many the whole run makes for its data."""
         delay = server.proxy.delay
         server.proxy.requests.clear()
-        server.proxy.kill_at(
-            command, lambda *_: len(server.proxy.requests) - REQUESTS_AT_ONCE >= 0.9 * requests
-        )
+        due = 0.9 * requests + REQUESTS_AT_ONCE
+        if not server.proxy.kill_at(command, lambda *_: count_data_requests() >= due):
+            sys.exit("bench: the run ended before it was killed")
         server.proxy.delay = delay
         return microseconds(command)
 
@@ -103,7 +106,7 @@ def measure_times(server: S3Server) -> None:
                 server.proxy.requests.clear()
                 report(work, case, contender, whole := microseconds(command))
                 clear()
-            resumed = time_resuming(own, len(server.proxy.requests))
+            resumed = time_resuming(own, count_data_requests())
             report("resuming at 90%", f"{work}, {case}", "dtensor", resumed)
             report("resuming at 90%", f"{work}, {case}", "dtensor, the whole", whole)
             clear()

@@ -12,6 +12,7 @@ namespace dtensor::bench {
 
 // The cases of cases.h.
 void MeasureCases(const std::vector<int64_t>& sides);
+void MeasurePreparedCases(const std::vector<int64_t>& sides);
 void MeasureCasesOnCallersMemory(const std::vector<int64_t>& sides);
 void MeasureCasesWithAvx2(const std::vector<int64_t>& sides);
 

@@ -223,8 +223,10 @@ SUITES = {
                 ("4 KiB", "Open MPI", None, 0.95),
                 ("64 MiB", "Open MPI", None, 0.95),
                 ("64 MiB", "the link", None, 0.9),
+                ("64 MiB", "bare TCP", None, None),
                 ("state dict", "PyTorch", None, None),
                 ("between meshes", "the link", None, 0.9),
+                ("between meshes", "bare TCP", None, None),
             ]
             for backend in ("ucx", "mpi")
         ],

@@ -14,6 +14,7 @@
 #include "dtensor/models/internal/casting.h"
 #include "dtensor/models/internal/layout_chooser.h"
 #include "dtensor/models/internal/transforms.h"
+#include "dtensor/placement/internal/tiling.h"
 
 namespace dtensor {
 namespace {
@@ -64,7 +65,7 @@ absl::Status AddFills(const Contents& contents, const std::string& name, const D
   const std::optional<int> own = tensor.layout().mesh().IndexOf(tensor.world().rank());
   for (const Piece& piece : tensor.Pieces()) {
     map->tiles.ForEachOverlap(piece.box, [&](int tile, int64_t /*volume*/) {
-      const Box& box = map->tiles.box(tile);
+      const Box box = map->tiles.box(tile);
       const bool is_first_replica = map->spots[map->tiles.replicas(tile).front()].part == own;
       fills.push_back({item, box, tensor.LocalView(piece, box), is_first_replica});
     });

@@ -16,6 +16,7 @@
 #include "dtensor/checkpoint/state_dict.h"
 #include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/placement/internal/layout_json.h"
+#include "dtensor/placement/internal/tiling.h"
 
 namespace dtensor {
 namespace {

@@ -257,8 +257,9 @@ absl::StatusOr<PlanFile> TensorList::PlanTo(const std::string& layout, const Pla
   DT_ASSIGN_OR_RETURN(const std::vector<Layout> to, data_->ChooseLayouts(layout, "--to"));
   DT_ASSIGN_OR_RETURN(const Layout whole, Layout::Replicated({0}));
   PlanFile file{.options = options, .transforms = data_->transforms};
-  BatchPlanner planner(options);
-  for (const size_t index : data_->Order()) {
+  const auto order = data_->Order();
+  BatchPlanner planner(options, order.size());
+  for (const size_t index : order) {
     const Item& item = data_->contents.items[index];
     absl::StatusOr<Plan> plan =
         planner.PlanFor(item.shape, item.type->dtype, item.layout.value_or(whole), to[index]);

@@ -91,6 +91,8 @@ void PrintSteps(const PlanFile& moves, const PlanReport& report,
       has_shares |= step.after.find("S(*)") != std::string::npos;
       PrintDetails(plan, step, options, world_size, out);
     }
+    if (plan.saves_a_step())
+      out << "     more than the fewest bytes: between hosts, one step is quicker than two here\n";
   }
   if (has_shares) {
     out << "S(*): each element is reduced on just one rank of the axis, which the planner picks.\n";

@@ -98,7 +98,7 @@ absl::StatusOr<TensorList> ReadTensors(const Arguments& arguments) {
 }
 
 absl::Status Replan(PlanFile& moves) {
-  BatchPlanner planner(moves.options);
+  BatchPlanner planner(moves.options, moves.plans.size());
   for (Plan& plan : moves.plans) {
     DT_ASSIGN_OR_RETURN(plan, planner.PlanFor(plan.from().shape(), plan.dtype(),
                                               plan.from().layout(), plan.to().layout()));

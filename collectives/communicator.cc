@@ -116,6 +116,20 @@ absl::Status Communicator::Run(const PreparedExchange& exchange, absl::Span<cons
   return status;
 }
 
+std::shared_ptr<RepeatedCall> Communicator::Repeat(const PreparedExchange& exchange,
+                                                   const Tensor& input, const Tensor& output) {
+  if (!device_.is_cpu() || !NeedsNoPreparation(exchange.exchange(), {&input, 1}, {&output, 1}))
+    return nullptr;
+  return transport_->Repeat(exchange, {{{&input, 1}, {&output, 1}, {}}});
+}
+
+absl::Status Communicator::Run(RepeatedCall& call) {
+  queue_->WaitForAll();
+  absl::Status executed;
+  DT_RETURN_IF_ERROR(PoisonIfThrown("a prepared move", [&] { executed = call.Execute(); }));
+  return executed;
+}
+
 absl::Status Communicator::RunNow(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
                                   absl::Span<const Tensor> outputs, const CallSubject* subject) {
   queue_->WaitForAll();

@@ -16,6 +16,7 @@ namespace dtensor {
 class CallQueue;
 class GpuOrder;
 class PreparedExchange;
+class RepeatedCall;
 class Transport;
 struct CallSubject;
 struct QueuedCall;
@@ -122,6 +123,11 @@ class Communicator {
   // The same as Start(...).Wait(), without the bookkeeping.
   absl::Status Run(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
                    absl::Span<const Tensor> outputs, std::string_view subject = {});
+  // Internal. A quicker way to Run this again and again, or null. The arguments must outlive it.
+  std::shared_ptr<RepeatedCall> Repeat(const PreparedExchange& exchange, const Tensor& input,
+                                       const Tensor& output);
+  // Internal. It tells no observer, and marks no output as written.
+  absl::Status Run(RepeatedCall& call);
   // Waits for every call issued so far, as Handle::Wait does, and returns status().
   absl::Status FollowPendingCalls();
   // The same, but the host waits on a GPU too, and for the current stream as well.

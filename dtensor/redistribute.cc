@@ -10,6 +10,7 @@
 #include "dtensor/dtensor/internal/cause.h"
 #include "dtensor/dtensor/internal/graph.h"
 #include "dtensor/redistribute/internal/redistribution.h"
+#include "dtensor/dtensor/prepared_move.h"
 
 namespace dtensor {
 namespace {
@@ -139,6 +140,8 @@ class RedistributeCall {
     return plan_ ? RunPlan(*world_, *plan_, inputs_, outputs_) : absl::OkStatus();
   }
 
+  const std::shared_ptr<const Redistribution>& plan() const { return plan_; }
+
   Handle Start() {
     if (!plan_) return Handle();
     const ScopedValue traced(Cause::Current().redistribution, plan_.get());
@@ -252,6 +255,35 @@ Pending<DTensor> DTensor::RedistributeAsync(const Layout& to) const {
 Handle DTensor::RedistributeIntoAsync(const DTensor& output) const {
   return dtensor::RedistributeIntoAsync({this, 1}, {&output, 1});
 }
+
+struct PreparedMove::Data {
+  DTensor source;
+  DTensor output;
+  std::shared_ptr<const Redistribution> plan;
+  // Null if each run must be checked, or gains nothing.
+  std::shared_ptr<RepeatedCall> call = nullptr;
+};
+
+absl::StatusOr<PreparedMove> PreparedMove::Create(const DTensor& source, const DTensor& output) {
+  RedistributeCall call;
+  DT_RETURN_IF_ERROR(call.ToOutputs({&source, 1}, {&output, 1}));
+  const auto data = std::make_shared<Data>(source, output, call.plan());
+  if (autograd::Access::EdgeOf(source).is_empty() && !output.requires_grad()) {
+    data->call = source.world().communicator().Repeat(*data->plan->exchange, data->source.local(),
+                                                      data->output.local());
+  }
+  return PreparedMove(data);
+}
+
+absl::Status PreparedMove::Run() const {
+  Communicator& communicator = data_->source.world().communicator();
+  if (!data_->call || communicator.observer() != nullptr || !Cause::Current().subject.empty())
+    return data_->source.RedistributeInto(data_->output);
+  data_->output.local().MarkWritten();
+  return communicator.Run(*data_->call);
+}
+
+Handle PreparedMove::Start() const { return data_->source.RedistributeIntoAsync(data_->output); }
 
 absl::StatusOr<std::vector<DTensor>> Redistribute(absl::Span<const DTensor> tensors,
                                                   absl::Span<const Layout> to) {

@@ -7,6 +7,7 @@
 #include "dtensor/dtensor/internal/cause.h"
 #include "dtensor/testing/ranks.h"
 #include "dtensor/testing/redistribute_checker.h"
+#include "dtensor/dtensor/prepared_move.h"
 
 namespace dtensor::testing {
 namespace {
@@ -70,6 +71,54 @@ TEST(Redistribute, RandomLayoutsOfEveryKindInEveryMemory) {
         },
         options));
   }
+}
+
+// Rank 0 changes its way and its memory between the runs, which those that prepared must notice.
+TEST(Redistribute, APreparedMoveTakesTheValuesOfEachRunFromPeersOfAnyKind) {
+  OnRanks(3, [](World& world) {
+    for (int seed = 0; seed < 160; seed += SweepStride()) {
+      Generator random(seed);
+      const Move move = random.RandomMove(world.size());
+      const Memory memory = kMemories[Generator(seed + world.rank()).Below(5) % 3];
+      const DTensor values = MakeSource(world, move);
+      const DTensor source = MakeSource(world, move, DType::kF32, memory);
+      const DTensor output = OrThrow(DTensor::Empty(world, move.shape, DType::kF32, move.to));
+      const PreparedMove prepared = OrThrow(PreparedMove::Create(source, output));
+      for (int run = 0; run < 7; ++run) {
+        source.local().Fill(run);
+        OrThrow(run == 1 ? prepared.Start().Wait() : prepared.Run());
+        source.local().CopyFrom(values.local());
+        output.local().Fill(-1);
+        if (run % 2 == 0) OrThrow(Barrier(world, world.ranks()));
+        OrThrow(world.rank() == 0 && run > 2
+                    ? MakeSource(world, move, DType::kF32, kMemories[run % 4]).RedistributeInto(output)
+                    : prepared.Run());
+        ASSERT_TRUE(HoldsSource(output, move)) << "seed " << seed << ", run " << run;
+      }
+    }
+  });
+}
+
+TEST(Redistribute, APreparedMoveIsCheckedLikeAnyOther) {
+  const auto body = [](World& world) {
+    const DTensor source = MakeSource(world, {{4, 4}, L("a=2:S(0)"), L("a=2:R")});
+    const auto empty = [&](DType dtype, const char* layout) {
+      return OrThrow(DTensor::Empty(world, {4, 4}, dtype, L(layout)));
+    };
+    EXPECT_TRUE(FailsWith(PreparedMove::Create(source, empty(DType::kI32, "a=2:R")),
+                          "same shape and dtype"));
+    std::optional<NoGradScope> no_gradients(std::in_place);
+    const auto of_a_leaf = PreparedMove::Create(source.RequireGrad(), empty(DType::kF32, "a=2:R"));
+    EXPECT_OK(of_a_leaf->Run());
+    no_gradients.reset();
+    EXPECT_TRUE(FailsWith(of_a_leaf->Run(), "passes no gradient"));
+
+    const DTensor output = empty(DType::kF32, world.rank() == 0 ? "a=2:R" : "a=2:S(1)");
+    const PreparedMove differs = OrThrow(PreparedMove::Create(source, output));
+    EXPECT_TRUE(FailsWith(Outcome(world, differs.Run()), "made different calls"));
+    EXPECT_TRUE(FailsWith(differs.Run(), "made different calls"));
+  };
+  EXPECT_TRUE(FailsWith(TryOnRanks(2, body, TestOptions()), "made different calls"));
 }
 
 TEST(Redistribute, ReplicateToPartialKeepsTheValueAtCoordinateZero) {

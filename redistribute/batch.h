@@ -16,7 +16,10 @@ namespace dtensor {
 // the same shape, dtype and layouts share one plan.
 class BatchPlanner {
  public:
-  explicit BatchPlanner(PlanOptions options) : options_(std::move(options)) {}
+  // `tensors` is how many the batch has, if that is known.
+  explicit BatchPlanner(PlanOptions options, size_t tensors = 0) : options_(std::move(options)) {
+    options_.may_save_a_step &= tensors == 1;
+  }
 
   absl::StatusOr<Plan> PlanFor(DimsView shape, DType dtype, const Layout& from, const Layout& to);
 
@@ -27,7 +30,7 @@ class BatchPlanner {
     Plan plan;
   };
 
-  const PlanOptions options_;
+  PlanOptions options_;
   std::unordered_multimap<uint64_t, Entry> plans_;
 };
 

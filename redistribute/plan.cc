@@ -74,6 +74,7 @@ int Plan::world_size() const {
 }
 
 bool Plan::is_identity() const { return problem_->pattern.is_identity; }
+bool Plan::saves_a_step() const { return problem_->saves_a_step; }
 int Plan::addend_count() const { return problem_->source.addend_count(); }
 std::optional<Reduction> Plan::identity_fill() const { return problem_->identity_fill; }
 
@@ -81,9 +82,21 @@ int64_t Plan::scratch_bytes_per_round() const {
   return CeilDiv(problem_->scratch_bound, rounds_) * SizeOf(dtype_);
 }
 
-std::vector<Transfer> Plan::TransfersOf(int rank) const { return Share(rank, 0, 1); }
+std::vector<Transfer> Plan::TransfersOf(int rank) const {
+  std::vector<Transfer> transfers;
+  VisitShare(rank, 0, 1, [&](const Transfer& transfer) { transfers.push_back(transfer); });
+  return transfers;
+}
+
 std::vector<Transfer> Plan::TransfersOf(int rank, int64_t round) const {
-  return Share(rank, round, rounds_);
+  std::vector<Transfer> transfers;
+  ForEachTransferOf(rank, round, [&](const Transfer& transfer) { transfers.push_back(transfer); });
+  return transfers;
+}
+
+void Plan::ForEachTransferOf(int rank, int64_t round,
+                             absl::FunctionRef<void(const Transfer&)> visit) const {
+  VisitShare(rank, round, rounds_, visit);
 }
 
 }  // namespace dtensor

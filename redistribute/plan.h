@@ -24,6 +24,9 @@ struct PlanOptions {
   // What a rank may use beyond its source and its result. Half is for the plan's scratch memory,
   // and half for the backend's buffers.
   int64_t memory_budget = int64_t{256} << 20;
+  // Whether a small reduction between hosts may move more bytes, to save a step. The tensors of a
+  // batch share their steps, so it doesn't pay there.
+  bool may_save_a_step = true;
   // Internal. Past about this many overlaps of a source piece with a target piece, each travels
   // whole.
   int64_t most_sliced_overlaps = int64_t{1} << 19;
@@ -35,7 +38,7 @@ struct PlanOptions {
 // device and no running rank, and every rank computes the same one. Immutable and cheap to copy.
 //
 // On one host, with no Partial in the target, no plan receives fewer bytes. With several hosts,
-// the bytes between hosts come first.
+// the bytes between hosts come first, unless it saves_a_step.
 class Plan {
  public:
   // Takes time and memory in proportion to the ranks.
@@ -54,6 +57,8 @@ class Plan {
 
   // Whether every rank keeps its local tensor as it is.
   bool is_identity() const;
+  // Whether it moves more than the fewest bytes, since one step is then quicker than two.
+  bool saves_a_step() const;
   // How many addends each reduction combines; 1 if there is none.
   int addend_count() const;
   // If set, the elements of a result that no transfer writes hold this reduction's identity.
@@ -68,6 +73,9 @@ class Plan {
   // else's. Two ranks list the transfers between them in the same order.
   std::vector<Transfer> TransfersOf(int rank) const;
   std::vector<Transfer> TransfersOf(int rank, int64_t round) const;
+  // The same, one at a time, which is quicker than a list of them.
+  void ForEachTransferOf(int rank, int64_t round,
+                         absl::FunctionRef<void(const Transfer&)> visit) const;
   // Every rank's, as if in one round. There may be as many as the ranks squared.
   void ForEachTransfer(absl::FunctionRef<void(const Transfer&)> visit) const;
 
@@ -78,7 +86,7 @@ class Plan {
   Plan(BoundLayout from, BoundLayout to, DType dtype, const PlanOptions& options);
 
   // Of every reduction, and of its way onward, it lists only the part for this round.
-  std::vector<Transfer> Share(int rank, int64_t round, int64_t rounds) const;
+  void VisitShare(int rank, int64_t round, int64_t rounds, absl::FunctionRef<void(const Transfer&)> visit) const;
 
   BoundLayout from_;
   BoundLayout to_;

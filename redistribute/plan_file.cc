@@ -60,11 +60,11 @@ absl::StatusOr<PlanFile> PlanFile::Parse(std::string_view text) {
   std::optional<int> rank;
   DT_RETURN_IF_ERROR(json.ReadIfPresent("rank", rank, &JsonValue::AsInt));
   DT_ASSIGN_OR_RETURN(const std::vector<JsonValue> tensors, json["tensors"].AsList());
-  BatchPlanner planner(file.options);
+  BatchPlanner planner(file.options, tensors.size());
   std::set<std::string> names;
   for (const JsonValue& tensor : tensors) {
     DT_RETURN_IF_ERROR(
-        tensor.CheckKeys({"name", "shape", "dtype", "from", "to", "addends", "rounds",
+        tensor.CheckKeys({"name", "shape", "dtype", "from", "to", "addends", "saves_a_step", "rounds",
                           "from_pieces", "to_pieces", "identity_of", "to_values", "steps"}));
     DT_ASSIGN_OR_RETURN(std::string name, tensor["name"].AsString());
     if (!names.insert(name).second) {

@@ -62,9 +62,10 @@ class StepNamer {
         steps_.back().last_stage > Stage::kFirstCopy) {
       return false;
     }
+    if (problem_.saves_a_step) return pattern_.kept_replicas.empty();
     int64_t held = 0;
     for (int tile = 0; tile < problem_.target.tiles().size(); ++tile) {
-      held += problem_.target.tiles().box(tile).volume() *
+      held += problem_.target.tiles().view(tile).volume() *
               std::ssize(problem_.target.tiles().replicas(tile));
     }
     const int64_t moved =

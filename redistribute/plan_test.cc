@@ -100,6 +100,33 @@ TEST(Plan, IsRightForRandomLayoutsOfEveryKind) {
   }
 }
 
+TEST(Plan, SavesAStepOnlyForASmallAllReduceBetweenHosts) {
+  const Hosts own_hosts = *Hosts::WithRanksPerHost(1);
+  for (const char* mesh : {"a=3", "a=2,b=2", "a=3,b=2", "a=2,b=2,c=2"}) {
+    const std::vector<Layout> layouts = EveryLayout(mesh, 1, {Reduction::kSum, Reduction::kAvg});
+    int saved = 0;
+    for (const Layout& from : layouts) {
+      for (const Layout& to : layouts) {
+        const Plan plan = OrThrow(Plan::Create({5}, DType::kBF16, from, to, {.hosts = own_hosts}));
+        if (!plan.saves_a_step() || saved++ % kSweepStride != 0) continue;
+        ASSERT_TRUE(PlansCorrectly({{5}, from, to}, {.hosts = own_hosts}));
+      }
+    }
+    EXPECT_GT(saved, 0) << mesh;
+  }
+  // The second step moves 1.5 times the tensor less through each link, and a latency is 12,500 bytes.
+  EXPECT_EQ(SummaryOf({8332}, "a=4:P", "a=4:R", 1).bytes_received, 12 * 8332);
+  EXPECT_EQ(SummaryOf({8336}, "a=4:P", "a=4:R", 1).bytes_received, 6 * 8336);
+  EXPECT_EQ(StepsOf({64}, "a=4:P", "a=4:R", 1), "all_reduce(a)");
+  EXPECT_FALSE(PlanOf({64}, "a=4:P", "a=4:R").saves_a_step());
+  EXPECT_FALSE(PlanOf({1}, "a=1024:P", "a=1024:R", 1).saves_a_step());
+  for (const size_t tensors : {1, 2}) {
+    BatchPlanner planner({.hosts = own_hosts}, tensors);
+    EXPECT_EQ(OrThrow(planner.PlanFor({8}, DType::kF32, L("a=4:P"), L("a=4:R"))).saves_a_step(),
+              tensors == 1);
+  }
+}
+
 TEST(Plan, IsRightWhenFewFeedMany) {
   for (int seed = 0; seed < 2000; seed += kSweepStride) {
     Generator random(seed);

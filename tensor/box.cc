@@ -43,27 +43,33 @@ Box Intersect(const Box& a, const Box& b) {
   return both;
 }
 
+// As many whole slabs as it can take, of the outermost dim at which it can take one.
+int64_t FirstBoxOfRange(const Box& box, int64_t volume, Range range, Box& part) {
+  const int ndim = box.ndim();
+  const int64_t *const offsets = box.offsets.data(), *const sizes = box.sizes.data();
+  int64_t *const part_offsets = part.offsets.data(), *const part_sizes = part.sizes.data();
+  int64_t position = range.begin, taken = range.size() == volume ? volume : 0;
+  for (int dim = 0; dim < ndim; ++dim) {
+    part_offsets[dim] = offsets[dim];
+    part_sizes[dim] = sizes[dim];
+    if (taken > 0 || sizes[dim] == 1) continue;
+    const int64_t slab = volume /= sizes[dim], index = position / slab;
+    position %= slab;
+    part_offsets[dim] += index;
+    part_sizes[dim] = 1;
+    if (position != 0 || range.size() < slab) continue;
+    part_sizes[dim] = std::min(range.size() / slab, sizes[dim] - index);
+    taken = part_sizes[dim] * slab;
+  }
+  return taken;
+}
+
 void ForEachBoxOfRange(const Box& box, Range range, absl::FunctionRef<void(const Box&)> visit) {
   if (range.empty()) return;
   const int64_t volume = box.volume();
   if (range.size() == volume) return visit(box);
-  // Each turn takes as many whole slabs as it can, of the outermost dim at which it can take one.
-  while (!range.empty()) {
-    Box part = box;
-    int64_t slab = volume;
-    int64_t position = range.begin;
-    for (int dim = 0;; ++dim) {
-      slab /= box.sizes[dim];
-      const int64_t index = position / slab;
-      position %= slab;
-      part.offsets[dim] += index;
-      part.sizes[dim] = 1;
-      if (position == 0 && range.size() >= slab) {
-        part.sizes[dim] = std::min(range.size() / slab, box.sizes[dim] - index);
-        range.begin += part.sizes[dim] * slab;
-        break;
-      }
-    }
+  for (Box part = box; !range.empty();) {
+    range.begin += FirstBoxOfRange(box, volume, range, part);
     visit(part);
   }
 }

@@ -38,18 +38,6 @@ struct Box {
 // Empty if the boxes don't meet.
 Box Intersect(const Box& a, const Box& b);
 
-// Internal.
-inline int64_t OverlapVolume(const Box& a, const Box& b) {
-  int64_t volume = 1;
-  for (int dim = 0; dim < a.ndim(); ++dim) {
-    const int64_t length =
-        std::min(a.end(dim), b.end(dim)) - std::max(a.offsets[dim], b.offsets[dim]);
-    if (length <= 0) return 0;
-    volume *= length;
-  }
-  return volume;
-}
-
 // A run of positions, with `end` excluded.
 struct Range {
   int64_t size() const { return end - begin; }
@@ -82,7 +70,9 @@ inline Range ChunkPart(int64_t total, int64_t parts, int64_t index) {
 // Internal. Covers the elements of `box` at row-major positions `range` with at most 2 * ndim - 1
 // boxes, in order. Elements 2 to 9 of a 3x4 box are [0:1, 2:4], [1:2, 0:4] and [2:3, 0:2].
 void ForEachBoxOfRange(const Box& box, Range range, absl::FunctionRef<void(const Box&)> visit);
-// The same for all its elements, with at most `most` of them in a box.
+// The first of those, for a box of `volume`. `part` has as many dims. Returns its volume.
+int64_t FirstBoxOfRange(const Box& box, int64_t volume, Range range, Box& part);
+// Covers all its elements, with at most `most` of them in a box.
 void ForEachBlockOf(const Box& box, int64_t most, absl::FunctionRef<void(const Box&)> visit);
 
 }  // namespace dtensor

@@ -1,12 +1,15 @@
 """Network namespaces as hosts: two with a link, or four at a switch. It needs root and iproute2."""
 
+import ctypes
 import json
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +53,19 @@ def enter(host: int) -> None:
     # The hosts have no other network, so UCX is left to find the link.
     for name in ("UCX_NET_DEVICES", "UCX_TLS"):
         os.environ.pop(name, None)
+
+
+def socket_on(host: int) -> socket.socket:
+    """A socket stays on the host where it was made, whichever thread uses it."""
+
+    def make() -> socket.socket:
+        with open(f"/run/netns/{HOSTS[host]}") as namespace:
+            if ctypes.CDLL(None).setns(namespace.fileno(), 0) != 0:
+                raise Unavailable(f"can't enter {HOSTS[host]}")
+        return socket.socket()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(make).result()
 
 
 def resent_segments(host: str) -> int:

@@ -159,8 +159,10 @@ class Checker {
     Require(*summary.lower_bound == BruteForceBound(from_, to_) * kElementBytes,
             "the bound is wrong");
     const bool has_hosts = hosts_.ranks_per_host() > 1 || !hosts_.list().empty();
-    Require(total == *summary.lower_bound || (has_hosts && from_.addends > 1), "it receives ",
-            total, ", and the bound is ", *summary.lower_bound);
+    Require(plan_.saves_a_step()
+                ? total > *summary.lower_bound && report_.steps[0].size() == 1 && crossing == total
+                : total == *summary.lower_bound || (has_hosts && from_.addends > 1),
+            "it receives ", total, ", and the bound is ", *summary.lower_bound);
   }
 
   void CheckShares() const {
@@ -215,7 +217,7 @@ class Checker {
           Require(entered.insert({to_host, element}).second, "an element enters host ", to_host,
                   " twice");
         }
-        if (transfer.reduces() && from_.addends > 2 && !may_overflow()) {
+        if (transfer.reduces() && from_.addends > 2 && !may_overflow() && !plan_.saves_a_step()) {
           Require(left_unfinished.insert({from_host, element}).second,
                   "addends leave a host unreduced");
         }

@@ -95,7 +95,7 @@ absl::Status UploadParts::ReadElements(int extent, Range elements, std::byte* to
     for (const int replica : map.tiles.replicas(tile)) {
       const PartMap::Spot& spot = map.spots[replica];
       if (spot.part != part) continue;
-      const Box& box = map.tiles.box(tile);
+      const Box box = map.tiles.box(tile);
       reading.counts = reading.compares_replicas =
           counts && replica == map.tiles.replicas(tile).front();
       const Range within{ElementsBefore(box, spot, elements.begin),

@@ -74,6 +74,14 @@ class Counter {
   std::atomic<int64_t> value_ = 0;
 };
 
+// An exchange and its tensors, with whatever a backend keeps between their runs.
+class RepeatedCall {
+ public:
+  virtual ~RepeatedCall() = default;
+  // As Transport::Execute.
+  virtual absl::Status Execute() = 0;
+};
+
 // What a backend implements. Communicator adds the buffer rules and the order of calls.
 class Transport {
  public:
@@ -97,6 +105,12 @@ class Transport {
   // Runs the phases, and returns once no peer reads these tensors any more. One call at a time.
   // A failure poisons the world. On a GPU it returns once that work is enqueued.
   virtual absl::Status Execute(const PreparedExchange& prepared, const BoundTensors& tensors) = 0;
+
+  // Null if Execute is as quick. The arguments must outlive it.
+  virtual std::unique_ptr<RepeatedCall> Repeat(const PreparedExchange& /*prepared*/,
+                                               const BoundTensors& /*tensors*/) {
+    return nullptr;
+  }
 
   // The rest are thread-safe. Poison returns the world's first cause, which may be another one.
   virtual absl::Status Poison(const absl::Status& cause) = 0;

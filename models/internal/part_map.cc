@@ -87,7 +87,7 @@ std::shared_ptr<const PartMap> PartMaps::ForLayout(const BoundLayout& layout) {
   }
   const Tiling tiling = layout.source().MakeTiling();
   for (int tile = 0; tile < tiling.size(); ++tile) {
-    const Box& box = tiling.box(tile);
+    const Box box = tiling.box(tile);
     std::vector<PartMap::Spot> spots;
     for (const int part : tiling.replicas(tile)) {
       piece_index[part].ForEachOverlap(box, [&](int piece, int64_t /*volume*/) {

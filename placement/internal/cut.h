@@ -25,6 +25,8 @@ struct Cut {
 
   // Checks the shard's options against each other and against the axis.
   absl::Status CheckOptions() const;
+  // Whether it cuts as torch.chunk does, with no other option.
+  bool is_plain() const { return *shard == Shard{shard->dim}; }
   // Whether CheckLength can fail.
   bool is_picky() const;
   absl::Status CheckLength(int64_t length) const;

@@ -118,6 +118,10 @@ class MeshPieces final : public PieceSource {
     std::vector<std::vector<int>> starts(ndim());
     Dims counts;
     for (int dim = 0; dim < ndim(); ++dim) {
+      int64_t parts = 1;
+      for (const Cut& cut : cuts_[dim]) parts *= cut.parts;
+      runs[dim].reserve(parts);
+      starts[dim].reserve(parts + 1);
       CollectRuns(cuts_[dim], WholeDim(shape_[dim]), 0, runs[dim]);
       SeparateRuns(runs[dim]);
       for (int i = 0; i < std::ssize(runs[dim]); ++i) {
@@ -130,12 +134,13 @@ class MeshPieces final : public PieceSource {
         IndicesExcept(layout_.mesh().ndim(), layout_.AxesOf<Shard>());
     const std::vector<int> uncut_offsets = AxisOffsets(layout_.mesh().shape(), uncut_axes);
 
-    tiling.Reserve(NumElements(counts));
+    tiling.Reserve(NumElements(counts), ndim(), layout_.mesh().size());
     Dims choice(ndim(), 0);
     Box box = Box::Whole(shape_);
     std::vector<int> replicas;
     do {
-      replicas = uncut_offsets;
+      replicas.clear();
+      for (const int offset : uncut_offsets) replicas.push_back(offset);
       int turn = 0;
       for (int dim = 0; dim < ndim(); ++dim) {
         const HeldRun* equal = &runs[dim][starts[dim][choice[dim]]];
@@ -172,6 +177,15 @@ class MeshPieces final : public PieceSource {
       return;
     }
     const Cut& cut = cuts.front();
+    if (cuts.size() == 1 && held.size() == 1 && cut.is_plain()) {
+      const int64_t size = CeilDiv(held[0].size(), cut.parts);
+      for (Range rest = held[0]; !rest.empty(); offset += static_cast<int>(mesh_strides_[cut.axis])) {
+        const int64_t taken = std::min(size, rest.size());
+        runs.push_back({{rest.begin, rest.begin + taken}, offset});
+        rest.begin += taken;
+      }
+      return;
+    }
     for (int i = 0; i < cut.parts; ++i) {
       CollectRuns(cuts.subspan(1), cut.Apply(held, i),
                   offset + i * static_cast<int>(mesh_strides_[cut.axis]), runs);

@@ -3,29 +3,48 @@
 namespace dtensor {
 namespace {
 
-void Enclose(const Box& box, Box& bounds) {
-  for (int dim = 0; dim < box.ndim(); ++dim) {
-    const int64_t end = std::max(bounds.end(dim), box.end(dim));
-    bounds.offsets[dim] = std::min(bounds.offsets[dim], box.offsets[dim]);
-    bounds.sizes[dim] = end - bounds.offsets[dim];
+void Append(BoxView box, std::vector<int64_t>& boxes) {
+  for (int dim = 0; dim < box.ndim; ++dim) boxes.push_back(box.offsets[dim]);
+  for (int dim = 0; dim < box.ndim; ++dim) boxes.push_back(box.sizes[dim]);
+}
+
+void EncloseInLast(BoxView box, std::vector<int64_t>& boxes) {
+  int64_t *const sizes = boxes.data() + boxes.size() - box.ndim, *const offsets = sizes - box.ndim;
+  for (int dim = 0; dim < box.ndim; ++dim) {
+    const int64_t end = std::max(offsets[dim] + sizes[dim], box.end(dim));
+    offsets[dim] = std::min(offsets[dim], box.offsets[dim]);
+    sizes[dim] = end - offsets[dim];
   }
 }
 
 }  // namespace
 
-void Tiling::Add(const Box& box, absl::Span<const int> replicas, int turn) {
-  if (size() % kBlockSize == 0) block_bounds_.push_back(box);
-  if (size() % (kBlockSize * kBlockSize) == 0) group_bounds_.push_back(box);
-  Enclose(box, block_bounds_.back());
-  Enclose(box, group_bounds_.back());
-  replicas_.insert(replicas_.end(), replicas.begin(), replicas.end());
-  tiles_.emplace_back(box, replicas_.size(), turn);
+void Tiling::Reserve(int64_t tiles, int ndim, int64_t replicas) {
+  tiles_.reserve(tiles);
+  boxes_.reserve(2 * tiles * ndim);
+  replicas_.reserve(replicas);
+}
+
+void Tiling::Add(BoxView box, absl::Span<const int> replicas, int turn) {
+  ndim_ = box.ndim;
+  if (size() % kBlockSize == 0) Append(box, block_bounds_);
+  if (size() % (kBlockSize * kBlockSize) == 0) Append(box, group_bounds_);
+  EncloseInLast(box, block_bounds_);
+  EncloseInLast(box, group_bounds_);
+  Append(box, boxes_);
+  for (const int replica : replicas) replicas_.push_back(replica);
+  tiles_.emplace_back(replicas_.size(), turn);
+}
+
+Box Tiling::box(int tile) const {
+  const BoxView own = view(tile);
+  return {Dims(own.offsets, own.offsets + ndim_), Dims(own.sizes, own.sizes + ndim_)};
 }
 
 std::optional<std::pair<int, int>> Tiling::FindOverlap() const {
   std::optional<std::pair<int, int>> overlap;
   for (int tile = 0; tile < size() && !overlap; ++tile) {
-    ForEachOverlap(box(tile), [&](int other, int64_t /*volume*/) {
+    ForEachOverlap(view(tile), [&](int other, int64_t /*volume*/) {
       if (other != tile && !overlap) overlap = {tile, other};
     });
   }

@@ -10,6 +10,31 @@
 
 namespace dtensor {
 
+// A box whose numbers lie elsewhere, which is quick to make and to pass.
+struct BoxView {
+  BoxView(const Box& box) : offsets(box.offsets.data()), sizes(box.sizes.data()), ndim(box.ndim()) {}
+  // The offsets, and then the sizes.
+  BoxView(const int64_t* numbers, int dims) : offsets(numbers), sizes(numbers + dims), ndim(dims) {}
+
+  int64_t end(int dim) const { return offsets[dim] + sizes[dim]; }
+  int64_t volume() const { return NumElements({sizes, static_cast<size_t>(ndim)}); }
+
+  const int64_t* offsets;
+  const int64_t* sizes;
+  int ndim;
+};
+
+inline int64_t OverlapVolume(BoxView a, BoxView b) {
+  int64_t volume = 1;
+  for (int dim = 0; dim < a.ndim; ++dim) {
+    const int64_t length =
+        std::min(a.end(dim), b.end(dim)) - std::max(a.offsets[dim], b.offsets[dim]);
+    if (length <= 0) return 0;
+    volume *= length;
+  }
+  return volume;
+}
+
 // Boxes that can be searched by overlap, each with its replicas. A layout's tiling covers the
 // tensor once, and each tile lies inside one piece of each of its replicas.
 class Tiling {
@@ -17,12 +42,13 @@ class Tiling {
   // Searches skip a block of this many tiles at a time, so add tiles in roughly row-major order.
   static constexpr int kBlockSize = 64;
 
-  void Reserve(int64_t tiles) { tiles_.reserve(tiles); }
+  void Reserve(int64_t tiles, int ndim, int64_t replicas);
   // `box` is not empty. Tiles that follow each other along any dim should have consecutive turns.
-  void Add(const Box& box, absl::Span<const int> replicas, int turn);
+  void Add(BoxView box, absl::Span<const int> replicas, int turn);
 
   int size() const { return static_cast<int>(tiles_.size()); }
-  const Box& box(int tile) const { return tiles_[tile].box; }
+  BoxView view(int tile) const { return ViewIn(boxes_, tile); }
+  Box box(int tile) const;
   // A number for sharing out work in rotation.
   int turn(int tile) const { return tiles_[tile].turn; }
   // Positions in the layout's mesh.
@@ -33,12 +59,13 @@ class Tiling {
 
   // Calls visit(first, last) for runs of tiles that together include all that meet `box`.
   template <typename Visit>
-  void ForEachBlockNear(const Box& box, Visit visit) const {
-    for (int group = 0; group < std::ssize(group_bounds_); ++group) {
-      if (group_bounds_.size() > 1 && OverlapVolume(group_bounds_[group], box) == 0) continue;
-      const int end = std::min<int>(std::ssize(block_bounds_), (group + 1) * kBlockSize);
+  void ForEachBlockNear(BoxView box, Visit visit) const {
+    const int blocks = CeilDiv(size(), kBlockSize), groups = CeilDiv(blocks, kBlockSize);
+    for (int group = 0; group < groups; ++group) {
+      if (groups > 1 && OverlapVolume(ViewIn(group_bounds_, group), box) == 0) continue;
+      const int end = std::min(blocks, (group + 1) * kBlockSize);
       for (int block = group * kBlockSize; block < end; ++block) {
-        if (OverlapVolume(block_bounds_[block], box) == 0) continue;
+        if (OverlapVolume(ViewIn(block_bounds_, block), box) == 0) continue;
         visit(block * kBlockSize, std::min(size(), (block + 1) * kBlockSize));
       }
     }
@@ -46,10 +73,10 @@ class Tiling {
 
   // Calls visit(tile, volume of the overlap) for each tile that meets `box`, in order.
   template <typename Visit>
-  void ForEachOverlap(const Box& box, Visit visit) const {
+  void ForEachOverlap(BoxView box, Visit visit) const {
     ForEachBlockNear(box, [&](int first, int last) {
       for (int tile = first; tile < last; ++tile) {
-        if (const int64_t volume = OverlapVolume(tiles_[tile].box, box); volume > 0) {
+        if (const int64_t volume = OverlapVolume(view(tile), box); volume > 0) {
           visit(tile, volume);
         }
       }
@@ -63,16 +90,22 @@ class Tiling {
 
  private:
   struct Tile {
-    Box box;
     size_t replicas_end;
     int turn;
   };
 
+  BoxView ViewIn(const std::vector<int64_t>& boxes, int index) const {
+    return {boxes.data() + size_t{2} * ndim_ * index, ndim_};
+  }
+
+  int ndim_ = 0;
   std::vector<Tile> tiles_;
   std::vector<int> replicas_;
-  std::vector<Box> block_bounds_;
+  // Lists of boxes, as for BoxView. A Box takes several times the memory, and a plan has one a rank.
+  std::vector<int64_t> boxes_;
+  std::vector<int64_t> block_bounds_;
   // Each is around kBlockSize blocks.
-  std::vector<Box> group_bounds_;
+  std::vector<int64_t> group_bounds_;
 };
 
 }  // namespace dtensor

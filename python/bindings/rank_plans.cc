@@ -72,10 +72,10 @@ void BindRankPlans(nb::module_& module) {
       });
   nb::class_<BatchPlanner>(module, "Planner")
       .def("__init__",
-           [](BatchPlanner* self, const std::vector<int>& hosts, int64_t memory) {
+           [](BatchPlanner* self, const std::vector<int>& hosts, int64_t memory, size_t tensors) {
              new (self)
                  BatchPlanner({.hosts = hosts.empty() ? Hosts() : OrThrow(Hosts::FromList(hosts)),
-                               .memory_budget = memory});
+                               .memory_budget = memory}, tensors);
            })
       .def("plan", [](BatchPlanner& self, std::string_view dtype, const BoundLayout& from,
                       const BoundLayout& to) {

@@ -7,11 +7,11 @@ namespace {
 
 // How many elements of `tile` come before its overlap with `other`, if the tile is taken one cell
 // of a grid at a time. For other tilings it is still a position at which the cell fits.
-int64_t PositionIn(const Box& tile, const Box& other) {
+int64_t PositionIn(BoxView tile, BoxView other) {
   int64_t position = 0;
   int64_t outer = 1;
   int64_t inner = tile.volume();
-  for (int dim = 0; dim < tile.ndim(); ++dim) {
+  for (int dim = 0; dim < tile.ndim; ++dim) {
     const int64_t begin = std::max(tile.offsets[dim], other.offsets[dim]);
     inner /= tile.sizes[dim];
     position += outer * (begin - tile.offsets[dim]) * inner;
@@ -80,10 +80,10 @@ Slices Cell::SliceByPosition(Range range, const Side& side, int takers, int most
   const int other_tile = is_source ? target_tile : source_tile;
   if (problem.is_dense)
     return {{other_tiles.turn(other_tile) % side.largest_group() % takers, range}};
-  const Box& box = side.tiles().box(is_source ? source_tile : target_tile);
+  const BoxView box = side.tiles().view(is_source ? source_tile : target_tile);
   const int64_t total = box.volume();
   const int64_t cycles = std::min<int64_t>(most_cycles, total / range.size());
-  return SliceEvenly(range, PositionIn(box, other_tiles.box(other_tile)), total, takers * cycles,
+  return SliceEvenly(range, PositionIn(box, other_tiles.view(other_tile)), total, takers * cycles,
                      takers);
 }
 

@@ -57,8 +57,12 @@ void ExchangeBuilder::Add(const Plan& plan, int64_t first_round,
     current_->collective = static_cast<int>(exchange_.collectives.size());
     exchange_.collectives.push_back(*std::move(collective));
   }
-  for (int64_t round = 0; round < plan.rounds(); ++round)
-    AddTransfers(plan.TransfersOf(rank_, round), first_round + round);
+  for (int64_t round = 0; round < plan.rounds(); ++round) {
+    current_->scratch_pieces.clear();
+    current_->last_received.reset();
+    plan.ForEachTransferOf(
+        rank_, round, [&](const Transfer& transfer) { AddTransfer(transfer, first_round + round); });
+  }
   if (plan.identity_fill() &&
       current_->elements_written < NumElements(exchange_.outputs.back().shape)) {
     exchange_.fills.push_back({current_->slot, IdentityOf(*plan.identity_fill(), plan.dtype())});
@@ -69,36 +73,32 @@ void ExchangeBuilder::Meet(absl::Span<const int> ranks, Stage stage) {
   phases_[{0, stage, 0}].meet.assign(ranks.begin(), ranks.end());
 }
 
-void ExchangeBuilder::AddTransfers(absl::Span<const Transfer> transfers, int64_t round) {
+void ExchangeBuilder::AddTransfer(const Transfer& transfer, int64_t round) {
   const Plan& plan = *current_->plan;
-  current_->scratch_pieces.clear();
-  const Transfer* last_received = nullptr;
-  for (const Transfer& transfer : transfers) {
-    Exchange::Phase& phase = phases_[{round, transfer.stage, load_of_wave_.size() - 1}];
-    if (transfer.to_rank != rank_) {
-      phase.sends.push_back(
-          {transfer.to_rank, Locate(transfer.from_place, transfer.box), current_->collective});
-      continue;
-    }
-    const bool adds_to_last = transfer.reduces() && last_received != nullptr &&
-                              last_received->stage == transfer.stage &&
-                              last_received->box == transfer.box;
-    last_received = &transfer;
-    std::optional<Exchange::Region> own;
-    if (transfer.from_rank == rank_) own = Locate(transfer.from_place, transfer.box);
-    if (!adds_to_last) {
-      const bool to_target = transfer.to_place == Place::kTarget;
-      Exchange::Receive& receive = phase.receives.emplace_back(
-          to_target ? Locate(Place::kTarget, transfer.box) : AllocateScratch(transfer.box, round));
-      if (to_target) current_->elements_written += transfer.box.volume();
-      if (transfer.reduces()) receive.reduction = *plan.from().layout().reduction();
-      // An avg is divided once, when its last addend is in.
-      receive.divisor = transfer.stage == Stage::kReduce ? plan.addend_count() : 1;
-      receive.collective = current_->collective;
-    }
-    phase.receives.back().sources.push_back(transfer.from_rank);
-    if (own) phase.receives.back().own = std::move(own);
+  Exchange::Phase& phase = phases_[{round, transfer.stage, load_of_wave_.size() - 1}];
+  if (transfer.to_rank != rank_) {
+    phase.sends.push_back(
+        {transfer.to_rank, Locate(transfer.from_place, transfer.box), current_->collective});
+    return;
   }
+  std::optional<Transfer>& last = current_->last_received;
+  const bool adds_to_last =
+      transfer.reduces() && last && last->stage == transfer.stage && last->box == transfer.box;
+  std::optional<Exchange::Region> own;
+  if (transfer.from_rank == rank_) own = Locate(transfer.from_place, transfer.box);
+  if (!adds_to_last) {
+    last = transfer;
+    const bool to_target = transfer.to_place == Place::kTarget;
+    Exchange::Receive& receive = phase.receives.emplace_back(
+        to_target ? Locate(Place::kTarget, transfer.box) : AllocateScratch(transfer.box, round));
+    if (to_target) current_->elements_written += transfer.box.volume();
+    if (transfer.reduces()) receive.reduction = *plan.from().layout().reduction();
+    // An avg is divided once, when its last addend is in.
+    receive.divisor = transfer.stage == Stage::kReduce ? plan.addend_count() : 1;
+    receive.collective = current_->collective;
+  }
+  phase.receives.back().sources.push_back(transfer.from_rank);
+  if (own) phase.receives.back().own = std::move(own);
 }
 
 void ExchangeBuilder::JoinWave(const Plan& plan) {

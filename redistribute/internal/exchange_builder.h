@@ -34,12 +34,13 @@ class ExchangeBuilder {
     std::vector<Piece> target_pieces;
     // Each with its offset in the scratch slot.
     std::vector<Piece> scratch_pieces;
+    std::optional<Transfer> last_received = std::nullopt;
     int64_t elements_written = 0;
     int collective = -1;
   };
 
   // Those that read scratch memory follow those that write it.
-  void AddTransfers(absl::Span<const Transfer> transfers, int64_t round);
+  void AddTransfer(const Transfer& transfer, int64_t round);
   void JoinWave(const Plan& plan);
   Exchange::Region Locate(Place place, const Box& box);
   Exchange::Region AllocateScratch(const Box& box, int64_t round);

@@ -5,11 +5,11 @@
 namespace dtensor {
 
 KindOverlaps::KindOverlaps(const Tiling& own, const Tiling& other, const std::vector<int>& kinds) {
-  const Box& first = own.box(0);
+  const Box first = own.box(0);
   std::vector<bool> is_cut(first.ndim());
   for (int tile = 1; tile < own.size(); ++tile) {
     for (int dim = 0; dim < first.ndim(); ++dim) {
-      if (own.box(tile).offsets[dim] != first.offsets[dim]) is_cut[dim] = true;
+      if (own.view(tile).offsets[dim] != first.offsets[dim]) is_cut[dim] = true;
     }
   }
   std::map<std::vector<int64_t>, int> numbers;

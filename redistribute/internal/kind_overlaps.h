@@ -18,7 +18,7 @@ class KindOverlaps {
 
   // Calls visit(kind, volume), perhaps several times for a kind. `box` is a tile of `own`.
   template <typename Visit>
-  void ForEach(const Box& box, Visit visit) const {
+  void ForEach(BoxView box, Visit visit) const {
     joined_.ForEachOverlap(
         box, [&](int tile, int64_t volume) { visit(joined_.turn(tile), volume * weights_[tile]); });
   }

@@ -88,7 +88,7 @@ std::vector<int> CountAlikeRuns(const Problem& problem) {
 int64_t CountCells(const Side& source, const Side& target) {
   if (source.tiles().size() == 0) return 0;
   int64_t met = 0;
-  target.tiles().ForEachOverlap(source.tiles().box(source.tiles().size() / 2),
+  target.tiles().ForEachOverlap(source.tiles().view(source.tiles().size() / 2),
                                 [&](int, int64_t) { ++met; });
   return met * source.tiles().size() * source.lanes();
 }
@@ -96,7 +96,7 @@ int64_t CountCells(const Side& source, const Side& target) {
 int64_t LargestTile(const Side& side) {
   int64_t largest = 0;
   for (int tile = 0; tile < side.tiles().size(); ++tile) {
-    largest = std::max(largest, side.tiles().box(tile).volume());
+    largest = std::max(largest, side.tiles().view(tile).volume());
   }
   return largest;
 }
@@ -105,10 +105,29 @@ int64_t LargestLocalTensor(const Side& side, int ranks) {
   std::vector<int64_t> elements(ranks);
   for (int tile = 0; tile < side.tiles().size(); ++tile) {
     for (const int index : side.tiles().replicas(tile)) {
-      elements[index] += side.tiles().box(tile).volume();
+      elements[index] += side.tiles().view(tile).volume();
     }
   }
   return std::ranges::max(elements);
+}
+
+// Whether an all-reduce between hosts is quicker if every rank reads every addend, by the estimate of
+// CostModel. A plan can't know its links, so it must be quicker even on a slow one.
+bool IsOneStepQuicker(const Problem& problem, DType dtype) {
+  constexpr double kLatencySeconds = 50e-6, kBytesPerSecond = 250e6;
+  // With its header, and TCP's.
+  constexpr int64_t kLeastMessageBytes = 256;
+  const Pattern& pattern = problem.pattern;
+  const int addends = problem.source.addend_count();
+  if (!problem.every_rank_has_own_host || addends <= 2 || !pattern.is_regular ||
+      pattern.changed != pattern.all_reduced || problem.target.tiles().size() == 0)
+    return false;
+  const auto bytes = static_cast<double>(
+      std::max(LargestLocalTensor(problem.target, pattern.to->mesh.size()) * SizeOf(dtype),
+               kLeastMessageBytes));
+  const double owners = problem.target.largest_group();
+  const double one_step = bytes * (addends - 1), two_steps = bytes * (addends + owners - 2) / owners;
+  return (one_step - two_steps) / kBytesPerSecond < kLatencySeconds;
 }
 
 }  // namespace
@@ -127,7 +146,8 @@ Problem::Problem(const BoundLayout& from, const BoundLayout& to, DType dtype,
       host_reductions(source),
       hosts_reduce_first(
           HoldsPartialResults(dtype, from.layout().reduction().value_or(Reduction::kSum))),
-      reduces_at_both_ends(source.addend_count() == 2 && !options.is_in_place),
+      saves_a_step(options.may_save_a_step && !options.is_in_place && IsOneStepQuicker(*this, dtype)),
+      reduces_everywhere(saves_a_step || (source.addend_count() == 2 && !options.is_in_place)),
       identity_fill(target.addend_count() > 1 ? to.layout().reduction() : std::nullopt),
       replica_indices(
           FindReplicaIndices(from.layout(), to.layout().mesh(), source.largest_group(), hosts)),

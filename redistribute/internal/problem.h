@@ -37,8 +37,10 @@ struct Problem {
   bool has_one_host;
   // A host reduces the addends that it has before they cross, unless that result might not fit.
   bool hosts_reduce_first;
-  // With two addends, reading the other costs no more than reading the result, and saves a step.
-  bool reduces_at_both_ends;
+  // See Plan.
+  bool saves_a_step;
+  // Each destination reads all the addends. With two, that costs no more than reading the result.
+  bool reduces_everywhere;
   // The reduction of the target's addends, if it has new ones that hold an identity.
   std::optional<Reduction> identity_fill;
   // By place in the target's mesh.

@@ -34,7 +34,7 @@ void ReduceAmong(const Cell& cell, Range range, RouteSink& sink, absl::Span<cons
 // in the same order, and get the same bits.
 void ReduceOnEachHost(const Cell& cell, Range range, RouteSink& sink,
                       absl::Span<const int> owners) {
-  if (cell.problem.reduces_at_both_ends && std::ssize(owners) == cell.destinations.size()) {
+  if (cell.problem.reduces_everywhere && std::ssize(owners) == cell.destinations.size()) {
     for (const int owner : owners) {
       sink.BeginShare(cell, range, owner);
       sink.Reduce(cell, range, owner, Place::kTarget);

@@ -14,7 +14,7 @@ constexpr int kMostTilesForTrees = 8;
 // Whether `senders` who made `copies` of `range` between them would be hot.
 bool RelayRoutes::IsTooMuch(Range range, int64_t copies, int64_t senders) const {
   return range.size() * copies >
-         2 * senders * cell_.problem.target.tiles().box(cell_.target_tile).volume();
+         2 * senders * cell_.problem.target.tiles().view(cell_.target_tile).volume();
 }
 
 bool RelayRoutes::AreSourcesHot(Range range) const {
@@ -39,7 +39,7 @@ bool RelayRoutes::AreOwnersHot(Range range, int owners, const Member& first, Far
 // others.
 bool RelayRoutes::NeedsTree() const {
   return cell_.problem.source.tiles().size() <= kMostTilesForTrees &&
-         cell_.problem.target.tiles().box(cell_.target_tile).volume() <
+         cell_.problem.target.tiles().view(cell_.target_tile).volume() <
              cell_.LackingIn({.begin = 0, .end = cell_.destinations.size()});
 }
 

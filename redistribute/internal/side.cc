@@ -68,14 +68,6 @@ Side::Side(const BoundLayout& layout, const Options& options)
   }
 }
 
-ReplicaGroup Side::GroupAt(int id) const {
-  const GroupStart& start = group_starts_[id];
-  const GroupStart& end = group_starts_[id + 1];
-  return {.members = {&members_[start.member], static_cast<size_t>(end.member - start.member)},
-          .runs = {&runs_[start.run], static_cast<size_t>(end.run - start.run)},
-          .id = id};
-}
-
 void Side::AddGroup(absl::Span<const Member> members) {
   for (int position = 0; position < std::ssize(members); ++position) {
     if (position == 0 || members[position].host != runs_.back().host) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <vector>
+#include <functional>
 
 #include "absl/types/span.h"
 #include "dtensor/mesh/hosts.h"
@@ -36,8 +37,10 @@ struct ReplicaGroup {
   const Member& operator[](int position) const { return members[position]; }
 
   // Positions in `members` and in `runs`, or -1.
-  int Find(int64_t key) const { return Search(members, key, &Member::key); }
-  int FindRun(int host) const { return Search(runs, host, &HostRun::host); }
+  int Find(int64_t key) const {
+    return Search(members, key, &Member::key, [](int64_t any) { return any & (kMaxRanks - 1); });
+  }
+  int FindRun(int host) const { return Search(runs, host, &HostRun::host, std::identity()); }
 
   absl::Span<const Member> members;
   absl::Span<const HostRun> runs;
@@ -45,8 +48,14 @@ struct ReplicaGroup {
   int id = -1;
 
  private:
-  template <typename T, typename Key>
-  static int Search(absl::Span<const T> items, Key key, Key T::* field) {
+  // Most groups are evenly spaced in `place`, so that one guess finds an item.
+  template <typename T, typename Key, typename Place>
+  static int Search(absl::Span<const T> items, Key key, Key T::* field, Place place) {
+    if (key < items.front().*field || key > items.back().*field) return -1;
+    if (items.size() == 1) return 0;
+    const int64_t first = place(items[0].*field), step = place(items[1].*field) - first;
+    const size_t guess = step > 1 ? (place(key) - first) / step : place(key) - first;
+    if (guess < items.size() && items[guess].*field == key) return static_cast<int>(guess);
     const auto found = std::ranges::lower_bound(items, key, {}, field);
     return found != items.end() && (*found).*field == key ? static_cast<int>(found - items.begin())
                                                           : -1;
@@ -79,7 +88,12 @@ class Side {
   const std::vector<Member>& members() const { return members_; }
   const std::vector<HostRun>& runs() const { return runs_; }
 
-  ReplicaGroup GroupAt(int id) const;
+  ReplicaGroup GroupAt(int id) const {
+    const GroupStart &start = group_starts_[id], &end = group_starts_[id + 1];
+    return {.members = {&members_[start.member], static_cast<size_t>(end.member - start.member)},
+            .runs = {&runs_[start.run], static_cast<size_t>(end.run - start.run)},
+            .id = id};
+  }
   ReplicaGroup GroupOf(int tile, int lane) const {
     return GroupAt((tile * lanes_ + lane) * groups_per_lane_);
   }

@@ -315,7 +315,7 @@ class DenseLane {
     std::vector<int> near_to(kinds.size(), -1), met;
     std::vector<int64_t> sums(of_kind.size());
     for (int tile = 0; tile < own.tiles().size(); ++tile) {
-      const Box& box = own.tiles().box(tile);
+      const BoxView box = own.tiles().view(tile);
       overlaps.ForEach(box, [&](int kind, int64_t volume) {
         if (sums[kind] == 0) met.push_back(kind);
         sums[kind] += volume;
@@ -325,7 +325,7 @@ class DenseLane {
         for (auto at = std::ranges::lower_bound(homes, std::pair(last, 0));
              at != homes.end() && at->first == last; ++at) {
           if (std::exchange(near_to[at->second], tile) == tile) continue;
-          const int64_t volume = OverlapVolume(box, other.tiles().box(at->second));
+          const int64_t volume = OverlapVolume(box, other.tiles().view(at->second));
           sums[kinds[at->second]] -= volume;
           if (volume > 0) visit(tile, at->second, volume, true);
         }
@@ -388,7 +388,7 @@ Traffic CountTraffic(const Plan& plan) {
     }
     Router router(problem, counter);
     for (int source_tile = 0; source_tile < problem.source.tiles().size(); ++source_tile) {
-      problem.target.tiles().ForEachOverlap(problem.source.tiles().box(source_tile),
+      problem.target.tiles().ForEachOverlap(problem.source.tiles().view(source_tile),
                                             [&](int target_tile, int64_t volume) {
                                               router.Route(source_tile, target_tile, lane, volume);
                                             });

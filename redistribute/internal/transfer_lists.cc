@@ -15,28 +15,39 @@ void ForEachCellOf(const BoundLayout& layout, int rank, const Side& own, const S
                    Add add) {
   for (const Piece& piece : layout.Pieces(rank)) {
     own.tiles().ForEachOverlap(piece.box, [&](int own_tile, int64_t) {
-      other.tiles().ForEachOverlap(own.tiles().box(own_tile),
+      other.tiles().ForEachOverlap(own.tiles().view(own_tile),
                                    [&](int other_tile, int64_t) { add(own_tile, other_tile); });
     });
   }
 }
 
+using Visit = absl::FunctionRef<void(const Transfer&)>;
+
 class TransferLister : public RouteSink {
  public:
-  explicit TransferLister(const Problem& problem) : problem_(problem), router_(problem, *this) {}
+  TransferLister(const Plan& plan, Visit visit)
+      : problem_(plan.problem()),
+        router_(problem_, *this),
+        visit_(visit),
+        box_(Box::Whole(plan.from().shape())),
+        transfer_{box_} {}
 
   void List(int source_tile, int target_tile, int lane) {
-    box_ = Intersect(problem_.source.tiles().box(source_tile),
-                     problem_.target.tiles().box(target_tile));
-    router_.Route(source_tile, target_tile, lane, box_.volume());
+    const BoxView source = problem_.source.tiles().view(source_tile),
+                  target = problem_.target.tiles().view(target_tile);
+    int64_t *const offsets = box_.offsets.data(), *const sizes = box_.sizes.data();
+    volume_ = 1;
+    for (int dim = 0; dim < source.ndim; ++dim) {
+      offsets[dim] = std::max(source.offsets[dim], target.offsets[dim]);
+      volume_ *= sizes[dim] = std::min(source.end(dim), target.end(dim)) - offsets[dim];
+    }
+    router_.Route(source_tile, target_tile, lane, volume_);
   }
 
   void Begin(const Cell& cell, Range range) override {
     if (cell.is_partial) return;
     for (const Cell::InBoth& both : cell.both) Keep(cell, range, both.destination);
   }
-
-  std::vector<Transfer> transfers;
 
  protected:
   void Keep(const Cell& cell, Range range, int destination) {
@@ -45,39 +56,58 @@ class TransferLister : public RouteSink {
   }
 
   void Copy(Stage stage, Range range, const Origin& from, absl::Span<const Member> to) final {
-    ForEachBoxOfRange(box_, range, [&](const Box& box) {
-      for (const Member& member : to)
-        transfers.emplace_back(box, from.rank, member.rank, stage, from.place, Place::kTarget);
+    ForEachBox(range, [&] {
+      for (const Member& member : to) Emit(stage, from.rank, from.place, member.rank, Place::kTarget);
     });
   }
 
   void Combine(Stage stage, Range range, const Origin& at, absl::Span<const int> addend_set,
                absl::Span<const Origin> others) override {
-    ForEachBoxOfRange(box_, range, [&](const Box& box) {
-      for (const int rank : addend_set)
-        transfers.emplace_back(box, rank, at.rank, stage, Place::kSource, at.place);
-      for (const Origin& other : others)
-        transfers.emplace_back(box, other.rank, at.rank, stage, other.place, at.place);
+    ForEachBox(range, [&] {
+      for (const int rank : addend_set) Emit(stage, rank, Place::kSource, at.rank, at.place);
+      for (const Origin& other : others) Emit(stage, other.rank, other.place, at.rank, at.place);
     });
   }
 
  private:
+  // Gives the transfer each box of the cell's `range` in turn.
+  template <typename Then>
+  void ForEachBox(Range range, Then then) {
+    while (!range.empty()) {
+      range.begin += FirstBoxOfRange(box_, volume_, range, transfer_.box);
+      then();
+    }
+  }
+
+  void Emit(Stage stage, int from_rank, Place from_place, int to_rank, Place to_place) {
+    transfer_.from_rank = from_rank;
+    transfer_.to_rank = to_rank;
+    transfer_.stage = stage;
+    transfer_.from_place = from_place;
+    transfer_.to_place = to_place;
+    visit_(transfer_);
+  }
+
   const Problem& problem_;
   Router router_;
+  const Visit visit_;
+  // The cell's.
   Box box_;
+  int64_t volume_ = 0;
+  Transfer transfer_;
 };
 
 // Narrows each step to what involves one rank, without visiting the rest.
 class ShareLister final : public TransferLister {
  public:
-  ShareLister(const Problem& problem, int rank, int64_t round, int64_t rounds)
-      : TransferLister(problem), rank_(rank), round_(round), rounds_(rounds) {}
+  ShareLister(const Plan& plan, Visit visit, int rank, int64_t round, int64_t rounds)
+      : TransferLister(plan, visit), rank_(rank), host_(plan.problem().hosts.Covers(rank) ? plan.problem().hosts.HostOf(rank) : -1), round_(round), rounds_(rounds) {}
 
   void Begin(const Cell& cell, Range range) override {
     window_ = range;
     source_ = cell.sources.Find(cell.problem.source.KeyOf(rank_));
     destination_ = cell.destinations.Find(cell.problem.target.KeyOf(rank_));
-    run_ = cell.destinations.FindRun(cell.problem.hosts.HostOf(rank_));
+    run_ = cell.destinations.FindRun(host_);
     const bool is_reducer =
         cell.is_partial && source_ >= 0 && cell.cover.roles[source_].reducing_host >= 0;
     role_ = is_reducer ? &cell.cover.roles[source_] : nullptr;
@@ -154,6 +184,7 @@ class ShareLister final : public TransferLister {
   }
 
   const int rank_;
+  const int host_;
   const int64_t round_;
   const int64_t rounds_;
   // The part of the cell that is in this round.
@@ -170,36 +201,35 @@ class ShareLister final : public TransferLister {
 
 void Plan::ForEachTransfer(absl::FunctionRef<void(const Transfer&)> visit) const {
   const Problem& problem = *problem_;
-  TransferLister lister(problem);
+  TransferLister lister(*this, visit);
   const Tiling& tiles = problem.source.tiles();
   for (int source_tile = 0; source_tile < tiles.size(); ++source_tile) {
-    problem.target.tiles().ForEachOverlap(tiles.box(source_tile), [&](int target_tile, int64_t) {
+    problem.target.tiles().ForEachOverlap(tiles.view(source_tile), [&](int target_tile, int64_t) {
       for (int lane = 0; lane < problem.source.lanes(); ++lane)
         lister.List(source_tile, target_tile, lane);
-      for (const Transfer& transfer : lister.transfers) visit(transfer);
-      lister.transfers.clear();
     });
   }
 }
 
-std::vector<Transfer> Plan::Share(int rank, int64_t round, int64_t rounds) const {
-  const Side& source = problem_->source;
-  const Side& target = problem_->target;
-  std::vector<std::pair<int, int>> cells;
+void Plan::VisitShare(int rank, int64_t round, int64_t rounds, Visit visit) const {
+  const Side& source = problem().source;
+  const Side& target = problem().target;
+  std::vector<std::pair<int, int>> sent, received;
   ForEachCellOf(from_, rank, source, target,
-                [&](int own, int other) { cells.emplace_back(own, other); });
+                [&](int own, int other) { sent.emplace_back(own, other); });
   ForEachCellOf(to_, rank, target, source,
-                [&](int own, int other) { cells.emplace_back(other, own); });
-  if (cells.empty()) return {};
-  std::ranges::stable_sort(cells);  // A merge sort, which suits lists that are sorted in runs.
-  cells.erase(std::ranges::unique(cells).begin(), cells.end());
-  ShareLister lister(*problem_, rank, round, rounds);
-  // Address space only: untouched pages cost nothing, and growing would copy every box.
-  lister.transfers.reserve(
-      std::min<size_t>(cells.size() * (source.largest_group() + target.largest_group()), 1 << 17));
+                [&](int own, int other) { received.emplace_back(other, own); });
+  for (auto* cells : {&sent, &received}) {
+    if (!std::ranges::is_sorted(*cells)) std::ranges::sort(*cells);
+  }
+  ShareLister lister(*this, visit, rank, round, rounds);
   const int lane = source.KeyOf(rank) >= 0 ? source.LaneOf(rank) : 0;
-  for (const auto& [source_tile, target_tile] : cells) lister.List(source_tile, target_tile, lane);
-  return std::move(lister.transfers);
+  for (auto a = sent.begin(), b = received.begin(); a != sent.end() || b != received.end();) {
+    const auto cell = b == received.end() || (a != sent.end() && *a < *b) ? *a : *b;
+    lister.List(cell.first, cell.second, lane);
+    while (a != sent.end() && *a == cell) ++a;
+    while (b != received.end() && *b == cell) ++b;
+  }
 }
 
 }  // namespace dtensor

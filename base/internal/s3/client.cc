@@ -13,7 +13,6 @@
 #include <unistd.h>
 
 #include <condition_variable>
-#include <cstring>
 #include <mutex>
 #include <random>
 #include <thread>
@@ -29,6 +28,7 @@
 #include "dtensor/base/interrupt.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
+#include "dtensor/base/internal/s3/lent_buffers.h"
 
 namespace dtensor::s3 {
 namespace {
@@ -47,9 +47,7 @@ struct Attempt {
 
   void TakeBody(std::string_view bytes) {
     if (into.empty()) reply.body += bytes;
-    if (!into.empty() && received + bytes.size() <= into.size())
-      std::memcpy(into.data() + received, bytes.data(), bytes.size());
-    received += bytes.size();
+    if (!into.empty() && bytes.data() == into.data() + received) received += bytes.size();
   }
 
   void TakeResult(const aws_s3_meta_request_result& result) {
@@ -81,7 +79,7 @@ struct Attempt {
   }
 
   // Returns an interruption, if there was one.
-  absl::Status Await(aws_s3_meta_request* running) {
+  absl::Status Await(aws_s3_meta_request* running, LentBuffers& buffers) {
     absl::Status stop;
     std::unique_lock lock(mutex);
     while (!changed.wait_for(lock, std::chrono::milliseconds(50), [&] { return is_finished; })) {
@@ -91,6 +89,7 @@ struct Attempt {
       lock.lock();
     }
     lock.unlock();
+    buffers.Forget(running);
     DT_AWS(aws_s3_meta_request_release)(running);
     lock.lock();
     changed.wait(lock, [&] { return is_released; });
@@ -246,7 +245,9 @@ class Client {
         .part_size = kBytesPerRequest,
         .throughput_target_gbps = 25,
         .retry_strategy = OneTry(),
-        .monitoring_options = &stalls};
+        .monitoring_options = &stalls,
+        .buffer_pool_factory_fn = [](aws_allocator*, aws_s3_buffer_pool_config, void* buffers) { return static_cast<LentBuffers*>(buffers)->pool(); },
+        .buffer_pool_user_data = &buffers_};
     client_ = DT_AWS(aws_s3_client_new)(Heap(), &config);
     return Unless(client_ != nullptr, "start its client");
   }
@@ -275,7 +276,7 @@ class Client {
     return {host, path};
   }
 
-  absl::Status Try(const Request& request, const std::string& region, Attempt& attempt) const {
+  absl::Status Try(const Request& request, const std::string& region, Attempt& attempt) {
     const auto [host, path] = HostAndPathOf(request, region);
     const std::unique_ptr<aws_http_message, aws_http_message* (*)(aws_http_message*)> message(
         DT_AWS(aws_http_message_new_request)(Heap()), DT_AWS(aws_http_message_release));
@@ -294,7 +295,7 @@ class Client {
                               "read the endpoint " + Quoted(address)));
     aws_signing_config_aws signing{.config_type = AWS_SIGNING_CONFIG_AWS};
     DT_AWS(aws_s3_init_default_signing_config)(&signing, Cursor(region), credentials_);
-    // For a range the library then takes a buffer from its pool, and doesn't grow one.
+    // For a range the library then asks for a buffer, and doesn't grow one.
     aws_s3_meta_request_options options{
         .type = request.into.empty() ? AWS_S3_META_REQUEST_TYPE_DEFAULT
                                      : AWS_S3_META_REQUEST_TYPE_GET_OBJECT,
@@ -304,9 +305,9 @@ class Client {
         .request_body = request.body.empty() ? aws_byte_cursor{} : Cursor(request.body),
         .endpoint = &endpoint};
     attempt.SetCallbacks(options);
-    aws_s3_meta_request* running = DT_AWS(aws_s3_client_make_meta_request)(client_, &options);
+    aws_s3_meta_request* running = buffers_.Lend(request.into, [&] { return DT_AWS(aws_s3_client_make_meta_request)(client_, &options); });
     absl::Status status =
-        running != nullptr ? attempt.Await(running) : Unless(false, "make a request");
+        running != nullptr ? attempt.Await(running, buffers_) : Unless(false, "make a request");
     DT_AWS(aws_uri_clean_up)(&endpoint);
     return status;
   }
@@ -351,6 +352,7 @@ class Client {
   std::string base_path_;
   aws_tls_connection_options tls_ = {};
   aws_credentials_provider* credentials_ = nullptr;
+  LentBuffers buffers_;
   aws_s3_client* client_ = nullptr;
   std::mutex mutex_;
   std::map<std::string, std::string> regions_;

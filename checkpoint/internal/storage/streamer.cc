@@ -24,12 +24,10 @@ constexpr int64_t kLeastBytesPerThread = 1 << 20;
 // More than this rarely helps one disk.
 constexpr int kMostDefaultThreads = 8;
 
-// The buffer of a strided read, and the client's copy of it.
-constexpr int64_t kRemoteBufferBytes = 2 * kRemoteRunBytes;
-
 int ChooseThreads(const StreamingOptions& options, bool is_remote) {
   const int usual = is_remote ? kRequestsAtOnce : std::min(AvailableCores(), kMostDefaultThreads);
-  const int64_t least = is_remote ? kRemoteBufferBytes * 3 : kLeastBytesPerThread;
+  // Room for a whole request and a packed copy of it, and for a strided read.
+  const int64_t least = is_remote ? 2 * s3::kBytesPerRequest + kRemoteRunBytes : kLeastBytesPerThread;
   return static_cast<int>(std::clamp<int64_t>(options.memory_budget / least, 1,
                                               options.threads > 0 ? options.threads : usual));
 }
@@ -84,11 +82,10 @@ int64_t Streamer::SlabElements(const Stream& stream) const {
                   : std::max(kSmallestSlabBytes, stream.hints.runs * kBytesPerRun)) /
       stream.element_bytes;
   const int64_t usable =
-      std::max(bytes_per_thread_ - (is_remote_ ? kRemoteBufferBytes : kReadBufferBytes),
+      std::max(bytes_per_thread_ - (is_remote_ ? kRemoteRunBytes : kReadBufferBytes),
                bytes_per_thread_ / 2);
-  // The client of an object store holds a copy of what it fetches.
-  const int64_t each = stream.hints.scratch_bytes + (is_remote_ ? stream.element_bytes : 0);
-  const int64_t fitting = std::max<int64_t>(usable / std::max<int64_t>(each, 1), 1);
+  const int64_t fitting =
+      std::max<int64_t>(usable / std::max<int64_t>(stream.hints.scratch_bytes, 1), 1);
   Dims units = ContiguousStrides(stream.box.sizes);
   if (units.empty()) return 1;
   units.insert(units.begin(), units.front() * stream.hints.row_unit);

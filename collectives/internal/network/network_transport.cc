@@ -14,6 +14,9 @@ namespace {
 // A rank that has failed tells the others so as it leaves, and its host's ranks may leave first.
 constexpr std::chrono::milliseconds kLongestWaitForCause(100);
 
+// A round this small is still in the cache when it is unpacked, and its messages are still long.
+constexpr int64_t kRoundBytesPerRank = 1 << 20;
+
 // What must exist before the shared-memory transport, which refers to it.
 struct Connection {
   Connection(std::unique_ptr<Network> opened, const Membership& membership)
@@ -52,8 +55,8 @@ class NetworkTransport final : private Connection, public shm::ShmTransport {
 
   std::shared_ptr<const PreparedExchange> Prepare(Exchange exchange) override {
     if (has_one_host_) return ShmTransport::Prepare(std::move(exchange));
-    return std::make_shared<const Schedule>(std::move(exchange), rank(), local_ranks(),
-                                            round_bytes_);
+    const int64_t most = std::min(round_bytes_, size() * kRoundBytesPerRank);
+    return std::make_shared<const Schedule>(std::move(exchange), rank(), local_ranks(), most);
   }
 
   absl::Status Execute(const PreparedExchange& prepared, const BoundTensors& tensors) override {
@@ -69,6 +72,11 @@ class NetworkTransport final : private Connection, public shm::ShmTransport {
     bytes_received_.Add(schedule.bytes_received);
     cross_host_bytes_.Add(schedule.cross_host_bytes);
     return absl::OkStatus();
+  }
+
+  std::unique_ptr<RepeatedCall> Repeat(const PreparedExchange& prepared,
+                                       const BoundTensors& tensors) override {
+    return has_one_host_ ? ShmTransport::Repeat(prepared, tensors) : nullptr;
   }
 
   absl::Status Poison(const absl::Status& cause) override {
@@ -97,7 +105,7 @@ class NetworkTransport final : private Connection, public shm::ShmTransport {
   }
 
  private:
-  // Inside a phase, the next round crosses while this one is unpacked.
+  // Inside a phase, the next round follows this one with no gap, and crosses while it is unpacked.
   void RunRounds(const Schedule& schedule, const BoundTensors& tensors) {
     const std::string& description = tensors.Describe(schedule.exchange());
     BeginCall(description);
@@ -116,10 +124,14 @@ class NetworkTransport final : private Connection, public shm::ShmTransport {
         synchronizations_.Add(round.peers.empty() && round.inside.peers.empty() ? 0 : 1);
         transfers_[index % 2].Begin(round, description, tensors, allocator());
       }
+      const auto begin_next = [&] {
+        if (index + 1 < rounds.size() && !rounds[index + 1].begins_phase)
+          transfers_[(index + 1) % 2].Begin(rounds[index + 1], description, tensors, allocator());
+      };
+      // A first round posts its receives only once the headers have come.
+      if (!round.begins_phase) begin_next();
       const auto staged = transfers_[index % 2].Finish();
-      if (index + 1 < rounds.size() && !rounds[index + 1].begins_phase) {
-        transfers_[(index + 1) % 2].Begin(rounds[index + 1], description, tensors, allocator());
-      }
+      if (round.begins_phase) begin_next();
       OrThrow(RunPhase(round.inside, tensors, schedule.streams, staged));
     }
     status_messages.EndWait();

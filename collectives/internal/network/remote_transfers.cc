@@ -147,10 +147,10 @@ void RemoteTransfers::PostHeaders(int place, std::string_view description) {
 
 void RemoteTransfers::PostSend(int index, int place) {
   const Message& message = round_->messages.sends[index];
-  // Headers keep two ranks within a phase of each other. Unpaced, the rounds of a long one could
-  // pile up at the receiver, beyond its budget.
-  unsent_parts_[place] +=
-      requests_.Post({message.peer, kDataTag, true, place, !round_->begins_phase},
+  // Headers keep two ranks within a phase of each other, and so does data that goes both ways.
+  // Otherwise the rounds of a long phase could pile up at the receiver, beyond its budget.
+  const bool is_paced = !round_->begins_phase && round_->peers[place].receives.empty();
+  unsent_parts_[place] += requests_.Post({message.peer, kDataTag, true, place, is_paced},
                      sends_[index].data, message.bytes);
 }
 
@@ -159,8 +159,9 @@ void RemoteTransfers::PostReceives(int place) {
   if (peer.is_swap) {
     for (const int index : peer.sends) PostSend(index, place);
   }
+  const bool is_paced = !round_->begins_phase && peer.sends.empty();
   for (const int index : peer.receives) {
-    requests_.Post({peer.rank, kDataTag, false, place}, receives_[index].data,
+    requests_.Post({peer.rank, kDataTag, false, place, is_paced}, receives_[index].data,
                    round_->messages.receives[index].bytes);
   }
   if (peer.awaits_trailer) requests_.Post({peer.rank, kTrailerTag, false, place}, nullptr, 0);

@@ -20,7 +20,7 @@ namespace dtensor::network {
 //
 // A rank that gives up can't take back a send, and its caller may then overwrite the tensor that
 // the network is still reading. So only large messages are sent in place, and an empty trailer
-// follows once they have left. Without the trailer, the receiver fails too.
+// follows once all of a phase's have left. Without the trailer, the receiver fails too.
 class RemoteTransfers {
  public:
   RemoteTransfers(Network& network, const Membership& membership, StatusMessages& status_messages)

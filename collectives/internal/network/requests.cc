@@ -16,6 +16,8 @@ using std::chrono::microseconds;
 using std::chrono::milliseconds;
 
 constexpr int64_t kLargestPart = int64_t{1} << 30;
+// UCX copies a paced send once more, so only the start of a long one is paced.
+constexpr int64_t kPacedPart = 4 << 10;
 // Data moves only while the network is polled, so a rank naps sooner for a peer that hasn't come
 // yet.
 constexpr microseconds kLongestPollForPeer(1000);
@@ -31,12 +33,13 @@ constexpr milliseconds kLongestCancel(200);
 
 int Requests::Post(const Entry& entry, const void* data, int64_t bytes) {
   int parts = 0;
-  for (int64_t at = 0; at < bytes || parts == 0; at += kLargestPart, ++parts) {
+  for (int64_t at = 0, size = 0; at < bytes || parts == 0; at += size, ++parts) {
+    const bool is_paced = entry.is_paced && parts == 0;
+    size = std::min(bytes - at, is_paced && bytes > 16 * kPacedPart ? kPacedPart : kLargestPart);
     void* part = const_cast<char*>(static_cast<const char*>(data)) + at;
-    const auto size = static_cast<int>(std::min(bytes - at, kLargestPart));
-    requests_.push_back(entry.is_send
-                            ? network_.Send(entry.peer, entry.tag, part, size, entry.is_paced)
-                            : network_.Receive(entry.peer, entry.tag, part, size));
+    requests_.push_back(
+        entry.is_send ? network_.Send(entry.peer, entry.tag, part, static_cast<int>(size), is_paced)
+                      : network_.Receive(entry.peer, entry.tag, part, static_cast<int>(size)));
     entries_.push_back(entry);
     ++unfinished_;
   }

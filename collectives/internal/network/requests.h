@@ -16,6 +16,7 @@ class Requests {
     bool is_send;
     // The caller's, to recognise it by.
     int number;
+    // The same at both ends.
     bool is_paced = false;
   };
 

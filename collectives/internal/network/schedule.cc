@@ -1,6 +1,8 @@
 #include "dtensor/collectives/internal/network/schedule.h"
 
 #include <algorithm>
+#include <ranges>
+#include <set>
 
 #include "dtensor/collectives/internal/pairing.h"
 
@@ -53,6 +55,18 @@ void ListPeers(const std::map<int, uint64_t>& fingerprints, absl::FunctionRef<bo
   }
 }
 
+// One trailer vouches for all of a phase's earlier sends, and would queue behind the next round's.
+void KeepLastTrailers(std::deque<Round>& rounds) {
+  std::set<int> sent, awaited;
+  for (Round& round : std::views::reverse(rounds)) {
+    for (Round::Peer& peer : round.peers) {
+      peer.sends_trailer = peer.sends_trailer && sent.insert(peer.rank).second;
+      peer.awaits_trailer = peer.awaits_trailer && awaited.insert(peer.rank).second;
+    }
+    if (round.begins_phase) sent = awaited = {};
+  }
+}
+
 }  // namespace
 
 Schedule::Schedule(Exchange exchange, int rank, absl::Span<const int> local_ranks,
@@ -77,6 +91,7 @@ Schedule::Schedule(Exchange exchange, int rank, absl::Span<const int> local_rank
       fingerprints.clear();
     }
   }
+  KeepLastTrailers(rounds);
   streams = shm::ShouldStream(kept);
   bytes_received = kept.BytesReceived(rank, [](int) { return true; });
   cross_host_bytes = kept.BytesReceived(rank, is_remote);

@@ -40,7 +40,7 @@ struct Round {
     int receive_in_header = -1;
     // Whether much goes in each direction; see RemoteTransfers.
     bool is_swap = false;
-    // Whether a message is large enough to be sent in place, and so needs a trailer.
+    // Whether it is the phase's last with a message that is large enough to be sent in place.
     bool sends_trailer = false;
     bool awaits_trailer = false;
   };

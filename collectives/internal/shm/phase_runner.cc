@@ -40,8 +40,8 @@ PhaseRunner::PhaseRunner(const Membership& membership, Allocator& arena,
                  : std::max(1, membership.cores.cores / membership.cores.ranks)),
       phase_numbers_(segment_.size()) {}
 
-absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream,
-                              absl::Span<const std::byte* const> staged) {
+void PhaseRunner::Begin(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream,
+                        absl::Span<const std::byte* const> staged) {
   phase_ = &phase;
   tensors_ = &tensors;
   stream_ = stream;
@@ -50,19 +50,79 @@ absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& te
   local_ = {};
   loops_.DropWoven();
   Post();
+}
+
+absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream,
+                              absl::Span<const std::byte* const> staged) {
+  Begin(phase, tensors, stream, staged);
   // A source that is in this core's cache leaves it once a peer has read it.
   while (!stream && outflows_.empty() && CopyLocally()) {
   }
   DT_RETURN_IF_ERROR(AwaitPosts());
   DT_RETURN_IF_ERROR(ReadFromPeers());
+  return Finish();
+}
+
+absl::Status PhaseRunner::Finish() {
   DT_RETURN_IF_ERROR(AwaitReaders());
+  waiter_.WakePeers();
   while (CopyLocally()) {
   }
   loops_.RunWoven();
-  rings_ = {};
+  if (rings_) rings_ = {};
   // A peer that gave up has poisoned the world before reusing its tensors, so this check, which
   // follows the reads, proves that they were sound.
   return segment_.status();
+}
+
+[[gnu::flatten]] absl::Status PhaseRunner::RunAgain(const PhaseSchedule& phase,
+                                                    const BoundTensors& tensors, KeptLoops& kept) {
+  Begin(phase, tensors, /*stream=*/false, {});
+  if (kept.local.size() != phase.local_receives.size()) SetUpLoops(phase.local_receives, kept.local);
+  for (const cpu::StridedLoop& loop : kept.local) loop.RunAll();
+  local_.receive = kept.local.size();
+  DT_RETURN_IF_ERROR(AwaitPosts());
+  // Inline messages take two places in turn.
+  KeptLoops::Remote& remote = kept.remote[links_.empty() ? 0 : links_[0].phase % 2];
+  if (!AreDescribedAs(remote.descriptors) && !SetUpAgain(remote)) {
+    DT_RETURN_IF_ERROR(ReadFromPeers());
+    return Finish();
+  }
+  DT_RETURN_IF_ERROR(segment_.status());
+  for (const cpu::StridedLoop& loop : remote.loops) loop.RunAll();
+  bytes_piped_ = remote.bytes_piped;
+  SayDone();
+  return Finish();
+}
+
+bool PhaseRunner::AreDescribedAs(const std::vector<int64_t>& descriptors) const {
+  if (descriptors.empty()) return false;
+  const int64_t* kept = descriptors.data();
+  for (size_t place = 0; place < links_.size(); ++place) {
+    for (int64_t word = 0; word < phase_->peers[place].their_descriptor_words; ++word) {
+      if (links_[place].descriptor[word] != *kept++) return false;
+    }
+  }
+  return true;
+}
+
+[[gnu::noinline]] bool PhaseRunner::SetUpAgain(KeptLoops::Remote& remote) {
+  remote.descriptors.clear();
+  if (std::ranges::any_of(links_, &Link::has_ring)) return false;
+  for (size_t place = 0; place < links_.size(); ++place) {
+    const int64_t* words = links_[place].descriptor;
+    remote.descriptors.insert(remote.descriptors.end(), words,
+                              words + phase_->peers[place].their_descriptor_words);
+  }
+  SetUpLoops(phase_->remote_receives, remote.loops);
+  remote.bytes_piped = bytes_piped_;
+  return true;
+}
+
+[[gnu::noinline]] void PhaseRunner::SetUpLoops(const std::vector<PhaseSchedule::Receive>& receives,
+                                               std::vector<cpu::StridedLoop>& loops) {
+  loops.resize(receives.size());
+  for (size_t index = 0; index < receives.size(); ++index) SetUpLoop(receives[index], loops[index]);
 }
 
 [[gnu::flatten]] void PhaseRunner::Post() {
@@ -109,9 +169,10 @@ absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& te
     channel.terms[link.phase % 2] = link.terms;
     // Phases that need no `done` must not leave it behind for so long that the numbers wrap.
     channel.done.store(link.phase - 1, std::memory_order_release);
-    channel.posted = link.phase;
-    segment_.Wake(peer.rank);
+    channel.posted.store(link.phase, std::memory_order_release);
+    waiter_.WakeLater(peer.rank);
   }
+  if (!phase_->is_short) waiter_.WakePeers();
 }
 
 bool PhaseRunner::DescribeSends(const PhaseSchedule::Peer& peer, int64_t*& descriptor,
@@ -177,7 +238,7 @@ bool PhaseRunner::AcceptsDirect(const PhaseSchedule::Peer& peer) const {
          });
 }
 
-bool PhaseRunner::FillRing(Outflow& outflow) {
+[[gnu::noinline]] bool PhaseRunner::FillRing(Outflow& outflow) {
   const auto& sends = phase_->peers[outflow.place].sends;
   if (const Link& link = links_[outflow.place];
       link.terms.offers_direct && outflow.send < sends.size()) {
@@ -215,11 +276,16 @@ bool PhaseRunner::FillRings() {
 
 bool PhaseRunner::CopyLocally() {
   if (local_.receive == phase_->local_receives.size()) return false;
+  CopyNextLocally();
+  return true;
+}
+
+[[gnu::noinline]] void PhaseRunner::CopyNextLocally() {
   const PhaseSchedule::Receive& receive = phase_->local_receives[local_.receive];
   if (const int staged = PhaseSchedule::kFirstStaged - receive.sources.front();
       staged >= 0 && staged_[staged] == nullptr) {
     ++local_.receive;
-    return true;
+    return;
   }
   const DType dtype = DTypeOf(receive);
   const int64_t end = outflows_.empty()
@@ -229,7 +295,6 @@ bool PhaseRunner::CopyLocally() {
   SetUpLoop(receive, side_loop_);
   RunOrWeave(side_loop_, receive, {local_.elements_done, end});
   local_ = end == receive.elements ? Progress{local_.receive + 1} : Progress{local_.receive, end};
-  return true;
 }
 
 template <typename FindBlocker>
@@ -264,7 +329,8 @@ absl::Status PhaseRunner::AwaitPosts() {
     link.reads_inline = terms.is_inline;
     link.reads_direct = terms.offers_direct && link.terms.accepts_direct;
     if (terms.offers_direct && !peer.long_copies.empty()) private_reader_.Try(peer.rank);
-    if (post.ring != 0) {
+    link.has_ring = post.ring != 0;
+    if (link.has_ring) {
       link.inbound = RingEnd(segment_.At(post.ring), terms.ring_bytes, To(place).consumed);
     }
   }
@@ -276,7 +342,7 @@ absl::Status PhaseRunner::Mismatch(int peer) {
   return segment_.status();
 }
 
-absl::Status PhaseRunner::ReadFromPeers() {
+[[gnu::noinline]] absl::Status PhaseRunner::ReadFromPeers() {
   for (const PhaseSchedule::Receive& receive : phase_->remote_receives) {
     if (const int place = receive.sources.front();
         place >= 0 && links_[place].reads_direct && links_[place].descriptor[0] < 0) {
@@ -299,12 +365,17 @@ absl::Status PhaseRunner::ReadFromPeers() {
   while (loops_.has_woven() && CopyLocally()) {
   }
   loops_.RunWoven();
+  SayDone();
+  return absl::OkStatus();
+}
+
+void PhaseRunner::SayDone() {
   for (int place = 0; place < std::ssize(links_); ++place) {
     if (!phase_->peers[place].is_source || links_[place].reads_inline) continue;
-    To(place).done = links_[place].phase;
-    segment_.Wake(phase_->peers[place].rank);
+    To(place).done.store(links_[place].phase, std::memory_order_release);
+    waiter_.WakeLater(phase_->peers[place].rank);
   }
-  return absl::OkStatus();
+  if (!phase_->is_short) waiter_.WakePeers();
 }
 
 absl::Status PhaseRunner::ReadDirectly(const PhaseSchedule::Receive& receive, int place) {

@@ -29,6 +29,21 @@ class PhaseRunner {
   // written in place.
   absl::Status Run(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream,
                    absl::Span<const std::byte* const> staged = {});
+  // What RunAgain keeps between the runs of one phase on the same tensors.
+  struct KeptLoops {
+    struct Remote {
+      // The peers', which the loops were set up from.
+      std::vector<int64_t> descriptors;
+      std::vector<cpu::StridedLoop> loops;
+      int64_t bytes_piped = 0;
+    };
+
+    std::vector<cpu::StridedLoop> local;
+    Remote remote[2];
+  };
+  // As Run, for a phase that is_short and has no source on another host. Its peers may use either.
+  absl::Status RunAgain(const PhaseSchedule& phase, const BoundTensors& tensors, KeptLoops& kept);
+
   int threads() const { return loops_.threads(); }
   // Of the last phase run.
   int64_t bytes_piped() const { return bytes_piped_; }
@@ -41,6 +56,7 @@ class PhaseRunner {
     RingEnd inbound;
     // This rank's own.
     Channel::Terms terms;
+    bool has_ring = false;
     bool reads_direct = false;
     bool reads_inline = false;
   };
@@ -64,6 +80,9 @@ class PhaseRunner {
     int place;
   };
 
+  void Begin(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream,
+             absl::Span<const std::byte* const> staged);
+  absl::Status Finish();
   void Post();
   // Returns whether any is outside the arena.
   bool DescribeSends(const PhaseSchedule::Peer& peer, int64_t*& descriptor, Channel::Terms& terms);
@@ -80,6 +99,7 @@ class PhaseRunner {
   bool FillRings();
   bool CopyLocally();
   bool ReadFromRing(const PhaseSchedule::Receive& receive);
+  void CopyNextLocally();
 
   // Polls until `find_blocker` finds none, doing other work in the meantime.
   template <typename FindBlocker>
@@ -87,10 +107,16 @@ class PhaseRunner {
   absl::Status AwaitPosts();
   absl::Status ReadFromPeers();
   absl::Status ReadDirectly(const PhaseSchedule::Receive& receive, int place);
+  void SayDone();
   absl::Status AwaitReaders();
   absl::Status Mismatch(int peer);
 
   void SetUpLoop(const PhaseSchedule::Receive& receive, cpu::StridedLoop& loop);
+  void SetUpLoops(const std::vector<PhaseSchedule::Receive>& receives,
+                  std::vector<cpu::StridedLoop>& loops);
+  bool AreDescribedAs(const std::vector<int64_t>& descriptors) const;
+  // Returns false if a peer sends through a ring.
+  bool SetUpAgain(KeptLoops::Remote& remote);
   void RunOrWeave(const cpu::StridedLoop& loop, const PhaseSchedule::Receive& receive, Range range);
   DType DTypeOf(const PhaseSchedule::Receive& receive) const {
     return (*tensors_)[receive.receive->region.slot].dtype();

@@ -8,6 +8,8 @@ namespace dtensor::shm {
 
 namespace {
 
+constexpr int64_t kMostShortBytes = 128 << 10;
+
 void FindLongCopies(const Exchange& exchange, PhaseSchedule& schedule) {
   std::vector<bool> has_others(schedule.peers.size());
   for (const PhaseSchedule::Receive& receive : schedule.remote_receives) {
@@ -52,9 +54,11 @@ PhaseSchedule PhaseSchedule::Of(const Exchange& exchange, const Exchange::Phase&
     schedule.descriptor_words += 1 + send.region.box.ndim();
   }
   int next_staged = kFirstStaged;
+  int64_t bytes_read = 0;
   for (const Exchange::Receive& receive : phase.receives) {
     if (receive.region.box.empty()) continue;
     Receive arranged{.receive = &receive, .elements = receive.region.box.volume()};
+    bytes_read += exchange.BytesOf(receive.region) * std::ssize(receive.sources);
     bool reads_peer = false;
     for (const int source : receive.sources) {
       if (source == world_rank || local_ranks[source] < 0) {
@@ -63,10 +67,12 @@ PhaseSchedule PhaseSchedule::Of(const Exchange& exchange, const Exchange::Phase&
       }
       arranged.sources.push_back(place_of(source));
       schedule.peers[arranged.sources.back()].is_source = reads_peer = true;
+      schedule.peers[arranged.sources.back()].their_descriptor_words += 1 + receive.region.box.ndim();
     }
     (reads_peer ? schedule.remote_receives : schedule.local_receives)
         .push_back(std::move(arranged));
   }
+  schedule.is_short = bytes_read <= kMostShortBytes;
   FindLongCopies(exchange, schedule);
   return schedule;
 }

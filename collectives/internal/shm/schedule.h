@@ -18,6 +18,7 @@ struct PhaseSchedule {
     // What its sends take in an inline message, and the words that describe them.
     int64_t packed_bytes = 0;
     int64_t descriptor_words = 0;
+    int64_t their_descriptor_words = 0;
     // Whether every send is worth a system call.
     bool sends_are_long = true;
     // The receives that read it, if they are all copies that are worth a system call each.
@@ -48,6 +49,8 @@ struct PhaseSchedule {
   // A send is described by its offset in the segment, or else the complement of its address, and
   // one stride per dim.
   int64_t descriptor_words = 0;
+  // Whether its copies take only microseconds.
+  bool is_short = true;
 };
 
 inline int64_t InWholeLines(int64_t bytes) { return (bytes + 63) / 64 * 64; }

@@ -59,6 +59,36 @@ absl::Status ShmTransport::Execute(const PreparedExchange& prepared, const Bound
   return absl::OkStatus();
 }
 
+class ShmTransport::Repeated final : public RepeatedCall {
+ public:
+  Repeated(ShmTransport& transport, const Schedule& schedule, const BoundTensors& tensors)
+      : transport_(transport), schedule_(schedule), tensors_(tensors) {}
+
+  absl::Status Execute() override {
+    const PhaseSchedule& phase = schedule_.phases[0];
+    DT_RETURN_IF_ERROR(transport_.membership_.segment->status());
+    transport_.BeginCall(schedule_.exchange().description);
+    DT_RETURN_IF_ERROR(transport_.runner_.RunAgain(phase, tensors_, loops_));
+    transport_.bytes_piped_.Add(transport_.runner_.bytes_piped());
+    transport_.synchronizations_.Add(phase.peers.empty() ? 0 : 1);
+    transport_.bytes_received_.Add(schedule_.bytes_received);
+    return absl::OkStatus();
+  }
+
+ private:
+  ShmTransport& transport_;
+  const Schedule& schedule_;
+  const BoundTensors tensors_;
+  PhaseRunner::KeptLoops loops_;
+};
+
+std::unique_ptr<RepeatedCall> ShmTransport::Repeat(const PreparedExchange& prepared,
+                                                   const BoundTensors& tensors) {
+  const auto& schedule = static_cast<const Schedule&>(prepared);
+  if (schedule.phases.size() != 1 || !schedule.phases[0].is_short) return nullptr;
+  return std::make_unique<Repeated>(*this, schedule, tensors);
+}
+
 void ShmTransport::BeginCall(std::string_view description) {
   CopyText(description, absl::MakeSpan(membership_.segment->state(membership_.local_rank).call));
 }

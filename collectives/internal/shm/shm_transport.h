@@ -26,6 +26,8 @@ class ShmTransport : public Transport {
 
   std::shared_ptr<const PreparedExchange> Prepare(Exchange exchange) override;
   absl::Status Execute(const PreparedExchange& prepared, const BoundTensors& tensors) override;
+  std::unique_ptr<RepeatedCall> Repeat(const PreparedExchange& prepared,
+                                       const BoundTensors& tensors) override;
 
   absl::Status Poison(const absl::Status& cause) override;
   absl::Status status() const override { return membership_.segment->status(); }
@@ -42,6 +44,8 @@ class ShmTransport : public Transport {
                         absl::Span<const std::byte* const> staged = {});
 
  private:
+  class Repeated;
+
   const Membership membership_;
   const std::vector<int> local_ranks_;
   const std::shared_ptr<PoolAllocator> arena_;

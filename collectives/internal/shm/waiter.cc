@@ -16,6 +16,7 @@ namespace {
 
 // About what it costs to sleep and be woken.
 constexpr std::chrono::microseconds kLongestSpin(200);
+constexpr int kSpinsBeforeWaking = 16;
 constexpr int kSpinsPerClockRead = 128;
 constexpr int kYieldsWhenCrowded = 16;
 // How often a sleeper looks for deaths and deadlocks.
@@ -42,6 +43,7 @@ struct Wait {
 absl::Status Waiter::Pause(Blocker blocker) {
   if (!announced_) {
     if (Spin()) return absl::OkStatus();
+    WakePeers();
     Announce(blocker);
     last_diagnosis_ = Clock::now();
   } else {
@@ -67,6 +69,7 @@ absl::Status Waiter::Pause(Blocker blocker) {
 
 bool Waiter::Spin() {
   ++pauses_;
+  if (pauses_ == kSpinsBeforeWaking || !has_own_core_) WakePeers();
   if (pauses_ == 1 && CallQueue::IsRunningAhead()) {
     began_ = Clock::now();
     return false;

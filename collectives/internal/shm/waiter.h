@@ -2,6 +2,8 @@
 
 #include <chrono>
 #include <cstdint>
+#include <atomic>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "dtensor/collectives/internal/host/membership.h"
@@ -34,7 +36,8 @@ class OtherHosts {
 //
 // No wake-up is lost. The waiter reads its doorbell, sets `sleeping`, polls once more, and sleeps
 // only if the doorbell is unchanged; a peer stores, and then reads `sleeping`. All are sequentially
-// consistent, so either the poll sees the store or the peer sees `sleeping` and rings.
+// consistent, or parted by a fence, so either the poll sees the store or the peer sees `sleeping`
+// and rings.
 class Waiter {
  public:
   // `other_hosts` may be null.
@@ -48,6 +51,15 @@ class Waiter {
   void Reset() {
     if (announced_) Withdraw();
     pauses_ = 0;
+  }
+  // For a store that `peer` may be asleep for. The fence would stall until the line has come from
+  // the other core, so it is put off until WakePeers, or until a wait has lasted a few polls.
+  void WakeLater(int peer) { unwoken_.push_back(peer); }
+  void WakePeers() {
+    if (unwoken_.empty()) return;
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    for (const int peer : unwoken_) segment_.Wake(peer);
+    unwoken_.clear();
   }
   // Call when a poll has found nothing new. A failure has poisoned the world.
   absl::Status Pause(Blocker blocker);
@@ -68,6 +80,7 @@ class Waiter {
   const bool has_own_core_;
   OtherHosts* const other_hosts_;
 
+  std::vector<int> unwoken_;
   int64_t pauses_ = 0;
   Clock::time_point began_;
   Clock::time_point last_diagnosis_;

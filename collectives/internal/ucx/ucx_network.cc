@@ -21,8 +21,6 @@ constexpr int kSenderBits = 24;
 constexpr int kTagBits = 2;
 constexpr ucp_tag_t kSenderMask = (ucp_tag_t{1} << kSenderBits) - 1;
 
-constexpr int kSmallestRendezvous = 1 << 20;
-
 constexpr milliseconds kLongestFlush(200);
 // After a failure, for the others to read its cause before their connections break.
 constexpr milliseconds kLinger(20);
@@ -57,11 +55,8 @@ class UcxNetwork final : public Network {
   Request Send(int peer, Tag tag, const void* data, int bytes, bool is_paced) override {
     const std::lock_guard lock(mutex_);
     const auto send = is_paced ? ucp_tag_send_sync_nbx : ucp_tag_send_nbx;
-    ucp_request_param_t how = kOnHost;
-    // This asks for a rendezvous. Over TCP, UCX would copy up to 20 MB once more instead.
-    if (bytes >= kSmallestRendezvous) how.op_attr_mask |= UCP_OP_ATTR_FLAG_FAST_CMPL;
-    return Started(send(worker_->EndpointTo(peer), data, bytes, TagOf(meeting_->rank(), tag), &how),
-                   peer);
+    return Started(
+        send(worker_->EndpointTo(peer), data, bytes, TagOf(meeting_->rank(), tag), &kOnHost), peer);
   }
 
   Request Receive(int peer, Tag tag, void* data, int bytes) override {

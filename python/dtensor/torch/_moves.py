@@ -133,7 +133,7 @@ class Batch:
         return layout.local_shape(self._rank)[: len(move.shape)]
 
     def _plan(self, hosts: Sequence[int]) -> list[_native.Plan]:
-        planner = _native.Planner(hosts, self._memory)
+        planner = _native.Planner(hosts, self._memory, len(self._moves))
         return [
             planner.plan(DTYPES[move.dtype], *pair)
             for move, pair in zip(self._carried, self._bound, strict=True)

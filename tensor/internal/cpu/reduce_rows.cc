@@ -104,20 +104,30 @@ void ReduceVectors(const Rows& shared, int64_t divisor) {
     }
     return Format::Narrow(total);
   };
-  if (rows.length <= lanes && rows.source_count == 2) {
+  // Short rows of two sources skip the set-up below.
+  if (rows.length * kSize < kShortestStreamedRow && rows.source_count == 2) {
     const std::byte *first = rows.sources[0], *second = rows.sources[1];
     const int64_t first_stride = rows.source_strides[0], second_stride = rows.source_strides[1];
     const int64_t ahead = IsWorthPrefetching(rows) ? kPrefetchDistance : 0;
-    const auto load = [&](const std::byte* from) HWY_ATTR {
-      PrefetchAhead(from, ahead);
-      return Format::Widen(hn::LoadN(stored, reinterpret_cast<const Stored*>(from), rows.length));
-    };
+    const int64_t rest = rows.length % lanes, whole = rows.length - rest;
     for (int64_t row = 0; row < rows.count; ++row) {
-      const auto total =
-          Combine<kReduction>(load(first + row * first_stride), load(second + row * second_stride));
-      hn::StoreN(finish(total), stored,
-                 reinterpret_cast<Stored*>(rows.destination + row * rows.destination_stride),
-                 rows.length);
+      const auto* a = reinterpret_cast<const Stored*>(first + row * first_stride);
+      const auto* b = reinterpret_cast<const Stored*>(second + row * second_stride);
+      auto* to = reinterpret_cast<Stored*>(rows.destination + row * rows.destination_stride);
+      const auto total = [&](auto load) HWY_ATTR {
+        return finish(Combine<kReduction>(Format::Widen(load(a)), Format::Widen(load(b))));
+      };
+      PrefetchAhead(a, ahead);
+      PrefetchAhead(b, ahead);
+      for (int64_t at = 0; at < whole; at += lanes) {
+        const auto load = [&](const Stored* from) HWY_ATTR { return hn::LoadU(stored, from + at); };
+        hn::StoreU(total(load), stored, to + at);
+      }
+      if (rest == 0) continue;
+      const auto load = [&](const Stored* from) HWY_ATTR {
+        return hn::LoadN(stored, from + whole, rest);
+      };
+      hn::StoreN(total(load), stored, to + whole, rest);
     }
     return;
   }

@@ -51,6 +51,7 @@ class StridedLoop {
 
   // Thread-safe for ranges that don't overlap.
   void Run(Range range) const;
+  void RunAll() const { Run({0, NumElements({sizes_, static_cast<size_t>(ndim_)})}); }
 
   // Whether it writes so little of each cache line that others had best write theirs at the same
   // time.
