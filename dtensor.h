@@ -28,6 +28,7 @@
 #include "dtensor/dtensor/ops/operator.h"
 #include "dtensor/dtensor/ops/ops.h"
 #include "dtensor/dtensor/ops/random.h"
+#include "dtensor/dtensor/prepared_move.h"
 #include "dtensor/dtensor/trace.h"
 #include "dtensor/mesh/device_mesh.h"
 #include "dtensor/mesh/hosts.h"
@@ -66,4 +67,3 @@
 #include "dtensor/tensor/stream.h"
 #include "dtensor/tensor/tensor.h"
 #include "dtensor/version.h"
-#include "dtensor/dtensor/prepared_move.h"

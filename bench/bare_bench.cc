@@ -1,6 +1,7 @@
 // The practical limit for the cases of cases.h: two processes with their tensors in shared memory,
 // a spin barrier, one vectorised pass from the sources to the result, and a second barrier. With no
-// argument, it is the limit for generating a token.
+// argument, it is the limit for generating a token. After "buffered" a rank can't read its peer's
+// tensor, which first copies what is needed to a shared buffer.
 
 #include <immintrin.h>
 #include <sys/mman.h>
@@ -81,16 +82,17 @@ class Pair {
   explicit Pair(int64_t elements)
       : sources_{MapShared<float>(elements), MapShared<float>(elements)},
         results_{MapShared<float>(elements), MapShared<float>(elements)},
+        buffers_{MapShared<float>(elements), MapShared<float>(elements)},
         rank_(fork() == 0 ? 1 : 0) {
     if (rank_ == 1) prctl(PR_SET_PDEATHSIG, SIGKILL);
     BindToCore(rank_);
   }
 
-  void Measure(const Case& which, int64_t side) {
-    ReportSlowest(MeasurementOf(which, side, "bare loop"),
+  void Measure(const Case& which, int64_t side, bool is_buffered) {
+    ReportSlowest(MeasurementOf(which, side, is_buffered ? "bare loop, buffered" : "bare loop"),
                   TimeCase(
                       which, side, rank_, sources_[rank_], [&] { Meet(); },
-                      [&] { return Move(which, side); }));
+                      [&] { return Move(which, side, is_buffered); }));
   }
 
   // Each token needs every weight once.
@@ -120,19 +122,35 @@ class Pair {
     while (arrivals_[1 - rank_].value.load(std::memory_order_acquire) < meetings_) _mm_pause();
   }
 
-  const float* Move(const Case& which, int64_t side) {
+  // Each element goes to the place that it has in the source.
+  void FillBuffer(const Case& which, int64_t side, bool stream) {
+    const int64_t rows = which.from == Held::kRows ? side / 2 : side;
+    const int64_t pitch = which.from == Held::kColumns ? side / 2 : side;
+    const int64_t length = which.to == Held::kWhole ? pitch : side / 2;
+    const int64_t first = which.to == Held::kWhole ? 0 : (1 - rank_) * length;
+    run_({rows, length, buffers_[rank_] + first, pitch, sources_[rank_] + first, nullptr, pitch,
+          stream});
+    if (stream) _mm_sfence();
+  }
+
+  const float* Move(const Case& which, int64_t side, bool is_buffered) {
     const int64_t half = side / 2;
     const bool stream = side >= kSmallestStreamedSide;
     float* const to = results_[rank_];
+    const float* sources[2] = {sources_[0], sources_[1]};
+    if (is_buffered) {
+      FillBuffer(which, side, stream);
+      sources[1 - rank_] = buffers_[1 - rank_];
+    }
     Meet();
     if (which.from == Held::kAddend) {
       const int64_t length = which.to == Held::kWhole ? side : half,
                     first = which.to == Held::kWhole ? 0 : rank_ * half;
-      run_({side, length, to, length, sources_[0] + first, sources_[1] + first, side, stream});
+      run_({side, length, to, length, sources[0] + first, sources[1] + first, side, stream});
     }
     for (int step = 0; step < 2 && which.from != Held::kAddend; ++step) {
       const int owner = rank_ ^ step;
-      const float* from = sources_[owner];
+      const float* from = sources[owner];
       if (which.from == Held::kColumns) {
         run_({side, half, to + owner * half, side, from, nullptr, half, stream});
       } else if (which.to == Held::kWhole) {
@@ -152,6 +170,7 @@ class Pair {
   double* const other_times_ = MapShared<double>(RepeatsFor(1));
   float* const sources_[2];
   float* const results_[2];
+  float* const buffers_[2];
   const int rank_;
   int64_t meetings_ = 0;
 };
@@ -161,7 +180,8 @@ class Pair {
 
 int main(int, char** argv) {
   using namespace dtensor::bench;
-  const std::vector<int64_t> sides = SidesFrom(argv + 1);
+  const bool is_buffered = argv[1] != nullptr && std::string_view(argv[1]) == "buffered";
+  const std::vector<int64_t> sides = SidesFrom(argv + (is_buffered ? 2 : 1));
   // The first rank would otherwise spin for ever.
   std::signal(SIGCHLD, [](int) {
     int status = 0;
@@ -174,6 +194,6 @@ int main(int, char** argv) {
   }
   Pair pair(std::ranges::max(sides) * std::ranges::max(sides));
   for (const int64_t side : sides) {
-    for (const Case& which : kCases) pair.Measure(which, side);
+    for (const Case& which : kCases) pair.Measure(which, side, is_buffered);
   }
 }

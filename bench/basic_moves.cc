@@ -54,12 +54,12 @@ std::vector<double> TimeInVectors(World& world, const Case& which, int64_t side)
   });
 }
 
-void MeasureEachCase(const std::vector<int64_t>& sides, decltype(TimeInArena) time, const char* contender) {
+void MeasureEachCase(const std::vector<int64_t>& sides, decltype(TimeInArena) time,
+                     const char* contender) {
   OnRanks(2, [&](World& world) {
     for (const int64_t side : sides) {
       for (const Case& which : kCases) {
-        ReportSlowest(world, MeasurementOf(which, side, contender),
-                      time(world, which, side));
+        ReportSlowest(world, MeasurementOf(which, side, contender), time(world, which, side));
       }
     }
   });

@@ -139,7 +139,8 @@ void MeasureStages(World& world, const DeviceMesh& mesh, int layers, const std::
 // SmolLM2 on 2 ranks of `axis`, with a row of 2,048 tokens for each rank.
 class LongStep {
  public:
-  LongStep(World& world, const std::string& folder, bool is_checkpointed, const std::string& axis = "fsdp")
+  LongStep(World& world, const std::string& folder, bool is_checkpointed,
+           const std::string& axis = "fsdp")
       : model_(world, causal_lm::Config(folder)),
         tokens_(OrThrow(DTensor::FromWhole(world, Tensor::Iota({2, 2048}, DType::kI64),
                                            nn::BatchLayout(LineOf(axis, world))))) {

@@ -30,7 +30,7 @@ def microseconds(commands: list[list[str]]) -> float:
     return float(json.loads(outputs[0][0])["median_us"])
 
 
-def compare(hosts: Hosts, work: str, side: int, repeats: int) -> None:
+def compare(hosts: Hosts, work: str, side: int, repeats: int, turns: int) -> None:
     for source, target in MOVES:
         run = [
             *ON_OWN_CORE,
@@ -41,10 +41,10 @@ def compare(hosts: Hosts, work: str, side: int, repeats: int) -> None:
             "--json",
         ]
         run += ["--from", f"a=2:{source}", "--to", f"a=2:{target}", "--repeat", str(repeats)]
-        for backend, starts in (
+        for backend, starts in turns * [
             ("ucx", [hosts.as_torchrun(rank, 1) for rank in range(2)]),
             ("mpi", [hosts.spanning(MPIRUN, 1)]),
-        ):
+        ]:
             time = microseconds([[*start, *run, "--backend", backend] for start in starts])
             row = {"work": work, "case": f"{source} to {target}", "us": time}
             print(json.dumps(row | {"contender": f"dtensor, {backend}"}), flush=True)
@@ -54,8 +54,9 @@ def main() -> None:
     try:
         for link, (rate, sizes) in LINKS.items():
             with linked_hosts(rate) as hosts:
+                # With no limit the cores decide, and they vary from run to run.
                 for size, (side, repeats) in sizes.items():
-                    compare(hosts, f"{size}, {link}", side, repeats)
+                    compare(hosts, f"{size}, {link}", side, repeats, 1 if rate else 3)
     except Unavailable as error:
         sys.exit(f"bench: two hosts need root, and iproute2: {error}")
 

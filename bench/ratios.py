@@ -41,11 +41,26 @@ def with_mean(cases: dict[str, list[float]]) -> dict[str, list[float]]:
     return cases | {MEAN: means} if len(cases) > 1 else cases
 
 
-def compare(times: Times, comparison: Comparison) -> list[Row]:
+def ratios_by_round(theirs: list[float], own: list[float], rounds: int) -> list[float]:
+    """Contenders may take several turns in a round. Those that take equally many are paired."""
+
+    def of_round(number: int) -> float:
+        a, b = (
+            times[number * len(times) // rounds : (number + 1) * len(times) // rounds]
+            for times in (theirs, own)
+        )
+        if len(a) != len(b):
+            return statistics.median(a) / statistics.median(b)
+        return statistics.median(x / y for x, y in zip(a, b, strict=True))
+
+    return [of_round(number) for number in range(rounds)]
+
+
+def compare(times: Times, comparison: Comparison, rounds: int) -> list[Row]:
     theirs = with_mean(times[comparison.work, comparison.peer])
     rows = []
     for case, own in with_mean(times[comparison.work, comparison.ours]).items():
-        ratios = [a / b for a, b in zip(theirs[case], own, strict=True)]
+        ratios = ratios_by_round(theirs[case], own, rounds)
         rows.append(
             {
                 "work": comparison.work,
@@ -66,4 +81,4 @@ def measure(suite: Suite, rounds: int) -> list[Row]:
     rows = [row for command in rounds * list(suite.commands()) for row in run(command)]
     check_digests(rows, suite.tolerances)
     times = times_of(rows)
-    return [row for comparison in suite.comparisons for row in compare(times, comparison)]
+    return [row for comparison in suite.comparisons for row in compare(times, comparison, rounds)]

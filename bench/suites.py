@@ -33,6 +33,17 @@ class Suite:
     needs_root: bool = False
 
 
+def in_turns(sides: Sequence[str], commands: Callable[[str], list[Command]]) -> list[Command]:
+    """A virtual machine's cores share a cache in one second and not in the next, which halves a
+    small move's time. So its contenders take many short turns."""
+    return [
+        command
+        for side in sides
+        for _ in range(9 if int(side) <= 1024 else 1)
+        for command in commands(side)
+    ]
+
+
 def generation_commands() -> list[Command]:
     folder = download("openai-community/gpt2")
     return [ours("generation", folder), python("torch_models", "generation", folder), bare()]
@@ -41,10 +52,16 @@ def generation_commands() -> list[Command]:
 SUITES = {
     "redistribute": Suite(
         lambda: [
-            ours("cases", *SIDES),
-            mpi(*SIDES),
-            bare(*SIDES),
-            ours("avx2", *SIDES),
+            *in_turns(
+                SIDES,
+                lambda side: [
+                    *([ours("prepared", side)] if side == SIDES[0] else []),
+                    bare(side),
+                    ours("cases", side),
+                    mpi(side),
+                    ours("avx2", side),
+                ],
+            ),
             python("torch_moves", "cases", *SIDES),
             python("jax_moves", *SIDES),
         ],
@@ -58,15 +75,24 @@ SUITES = {
                 for peer, target in [("PyTorch", 12), ("JAX", 8), ("bare loop", 1 / 1.2)]
                 for size in SIZES
             ),
+            Comparison("4 KiB", "bare loop", 1 / 1.25, ours="dtensor, prepared"),
+            Comparison("4 KiB", "Open MPI", 1.5, ours="dtensor, prepared"),
+            Comparison("4 KiB", "Open MPI, tuned", ours="dtensor, prepared"),
             *(Comparison(size, "Open MPI", 1, ours="dtensor, AVX2") for size in SIZES),
             *(Comparison(size, "Open MPI, tuned", ours="dtensor, AVX2") for size in SIZES),
         ],
     ),
     "callers-memory": Suite(
-        lambda: [ours("callers-memory", *ALL_SIDES), mpi(*ALL_SIDES)],
+        lambda: in_turns(
+            ALL_SIDES,
+            lambda side: [bare("buffered", side), ours("callers-memory", side), mpi(side)],
+        ),
         [
-            Comparison(size, peer, target, target, ours="dtensor, caller's memory")
-            for peer, target in [("Open MPI", 1), ("Open MPI, tuned", None)]
+            Comparison(size, peer, mean_targets.get(size), case_target, "dtensor, caller's memory")
+            for peer, mean_targets, case_target in [
+                ("Open MPI, tuned", {"1 MiB": 1.5, "64 MiB": 2}, 1),
+                ("bare loop, buffered", {}, None),
+            ]
             for size in ALL_SIZES
         ],
     ),

@@ -71,7 +71,7 @@ def measure(
     most_crowded_repeats: int = 9,
     is_on_links: bool = False,
 ) -> None:
-    """The contenders of `ways` take turns, so that a change in the machine's speed meets them all."""
+    """The contenders of `ways` take turns, so that a slow spell meets them all."""
     turns = itertools.cycle(ways.values())
 
     def sign(repeat: int) -> int:

@@ -47,7 +47,8 @@ absl::Status CompareValues(std::vector<Pair>& pairs, const ExtentStore& first_st
     return absl::OkStatus();
   };
   DT_RETURN_IF_ERROR(Streamer(std::move(streams), options,
-                              {first_store.files().is_remote() || second_store.files().is_remote(), first_store.expanded_bytes + second_store.expanded_bytes})
+                              {first_store.files().is_remote() || second_store.files().is_remote(),
+                               first_store.expanded_bytes + second_store.expanded_bytes})
                          .Run(compare));
   DT_RETURN_IF_ERROR(first_checksums.Check());
   return second_checksums.Check();

@@ -81,11 +81,11 @@ class S3Test(CommandTest):
         self.assertGreaterEqual(read, 8)
 
     def test_a_compressed_checkpoint_needs_no_disk(self):
-        url = self.server.put_folder(f"{self.key}/zstd", GOLDEN / "torch_files/zstd")
+        url = self.server.put_folder(f"{self.key}/zstd", GOLDEN / "trainer_files/zstd")
         with mock.patch.dict(os.environ, TMPDIR="/no/such/folder"):
             self.dtensor("reshard", url, f"{self.url}/plain", "--format", "dcp")
             for each in (url, f"{self.url}/plain"):
-                self.dtensor("diff", each, GOLDEN / "torch_files/zstd.pt")
+                self.dtensor("diff", each, GOLDEN / "trainer_files/zstd.pt")
             self.refuses(["reshard", url, "small", "--memory", "40MiB"], "needs 66 MiB")
         self.assertFalse(Path("small").exists())
 

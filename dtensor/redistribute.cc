@@ -9,8 +9,8 @@
 #include "dtensor/dtensor/distributed_tensor.h"
 #include "dtensor/dtensor/internal/cause.h"
 #include "dtensor/dtensor/internal/graph.h"
-#include "dtensor/redistribute/internal/redistribution.h"
 #include "dtensor/dtensor/prepared_move.h"
+#include "dtensor/redistribute/internal/redistribution.h"
 
 namespace dtensor {
 namespace {

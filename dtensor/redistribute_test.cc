@@ -5,9 +5,9 @@
 #include "absl/strings/str_cat.h"
 #include "dtensor/collectives/collectives.h"
 #include "dtensor/dtensor/internal/cause.h"
+#include "dtensor/dtensor/prepared_move.h"
 #include "dtensor/testing/ranks.h"
 #include "dtensor/testing/redistribute_checker.h"
-#include "dtensor/dtensor/prepared_move.h"
 
 namespace dtensor::testing {
 namespace {
@@ -90,9 +90,10 @@ TEST(Redistribute, APreparedMoveTakesTheValuesOfEachRunFromPeersOfAnyKind) {
         source.local().CopyFrom(values.local());
         output.local().Fill(-1);
         if (run % 2 == 0) OrThrow(Barrier(world, world.ranks()));
-        OrThrow(world.rank() == 0 && run > 2
-                    ? MakeSource(world, move, DType::kF32, kMemories[run % 4]).RedistributeInto(output)
-                    : prepared.Run());
+        OrThrow(
+            world.rank() == 0 && run > 2
+                ? MakeSource(world, move, DType::kF32, kMemories[run % 4]).RedistributeInto(output)
+                : prepared.Run());
         ASSERT_TRUE(HoldsSource(output, move)) << "seed " << seed << ", run " << run;
       }
     }

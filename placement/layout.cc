@@ -153,10 +153,6 @@ std::optional<Reduction> Layout::reduction() const {
   return std::nullopt;
 }
 
-std::vector<std::string> Layout::partial_axes() const {
-  return VectorOf(AxesOf<Partial>(), [&](int axis) { return mesh().names()[axis]; });
-}
-
 int Layout::AddendOf(int rank) const {
   const std::optional<Dims> coordinates = mesh().CoordinatesOf(rank);
   if (!coordinates) return 0;

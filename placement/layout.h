@@ -81,8 +81,6 @@ class Layout {
   const std::vector<int>& ranks() const { return mesh().ranks(); }
   // The reduction of its Partial placements, if it has any.
   std::optional<Reduction> reduction() const;
-  // The names of its Partial axes.
-  std::vector<std::string> partial_axes() const;
   // The axes whose placement is a `Kind`: Shard, Replicate or Partial. A sharding spec has none.
   template <typename Kind>
   std::vector<int> AxesOf() const {

@@ -86,7 +86,8 @@ class Plan {
   Plan(BoundLayout from, BoundLayout to, DType dtype, const PlanOptions& options);
 
   // Of every reduction, and of its way onward, it lists only the part for this round.
-  void VisitShare(int rank, int64_t round, int64_t rounds, absl::FunctionRef<void(const Transfer&)> visit) const;
+  void VisitShare(int rank, int64_t round, int64_t rounds,
+                  absl::FunctionRef<void(const Transfer&)> visit) const;
 
   BoundLayout from_;
   BoundLayout to_;

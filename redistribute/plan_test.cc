@@ -114,7 +114,8 @@ TEST(Plan, SavesAStepOnlyForASmallAllReduceBetweenHosts) {
     }
     EXPECT_GT(saved, 0) << mesh;
   }
-  // The second step moves 1.5 times the tensor less through each link, and a latency is 12,500 bytes.
+  // The second step moves 1.5 times the tensor less through each link, and a latency is 12,500
+  // bytes.
   EXPECT_EQ(SummaryOf({8332}, "a=4:P", "a=4:R", 1).bytes_received, 12 * 8332);
   EXPECT_EQ(SummaryOf({8336}, "a=4:P", "a=4:R", 1).bytes_received, 6 * 8336);
   EXPECT_EQ(StepsOf({64}, "a=4:P", "a=4:R", 1), "all_reduce(a)");

@@ -2,10 +2,10 @@
 
 #include <filesystem>
 #include <map>
-#include <string>
-#include <vector>
 #include <optional>
 #include <set>
+#include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "dtensor/base/hash.h"

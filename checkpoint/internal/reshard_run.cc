@@ -102,8 +102,7 @@ class ReshardRun {
       Stream& stream = streams.emplace_back(StreamOf(item, Box::Whole(item.shape), 2));
       stream.hints.runs = std::max(stream.hints.runs, destinations[index].map->columns);
     }
-    const Streamer streamer(std::move(streams), options_.streaming,
-                            contents_.store->costs());
+    const Streamer streamer(std::move(streams), options_.streaming, contents_.store->costs());
     const auto copy_slab = [&](int index, const Box& slab, Workspace& workspace) {
       const Item& item = contents_.items[index];
       const Workspace::Buffer buffer(workspace, slab.volume() * item.type->size());

@@ -66,7 +66,8 @@ Range UploadParts::BytesOf(int file, int64_t number) const {
   return {begin, std::min(begin + PartBytesFor(size), size)};
 }
 
-absl::StatusOr<int> UploadParts::ThreadsFor(const StreamingOptions& given, SourceCosts source) const {
+absl::StatusOr<int> UploadParts::ThreadsFor(const StreamingOptions& given,
+                                            SourceCosts source) const {
   DT_ASSIGN_OR_RETURN(const StreamingOptions options, LeftForBuffers(given, source));
   int64_t largest = 0;
   for (const Output::DataFile& file : output_.files()) largest = std::max(largest, file.bytes);
@@ -76,7 +77,8 @@ absl::StatusOr<int> UploadParts::ThreadsFor(const StreamingOptions& given, Sourc
   const int64_t each = std::min(PartBytesFor(largest), largest) +
                        (source.is_remote ? 5 * kRemoteRunBytes : 4 * kRunBytes);
   if (options.memory_budget < kLeastUploadThreads * each) {
-    return Invalid("writing this to S3 needs ", FormatBytes(kLeastUploadThreads * each + source.expanded_bytes),
+    return Invalid("writing this to S3 needs ",
+                   FormatBytes(kLeastUploadThreads * each + source.expanded_bytes),
                    " for its parts; give that much with --memory");
   }
   const int wanted =

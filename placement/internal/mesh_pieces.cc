@@ -111,52 +111,11 @@ class MeshPieces final : public PieceSource {
   }
 
   Tiling MakeTiling() const override {
-    Tiling tiling;
-    if (NumElements(shape_) == 0) return tiling;
-    // Per dim: every held run, and where each group of equal runs starts in that list.
-    std::vector<std::vector<HeldRun>> runs(ndim());
-    std::vector<std::vector<int>> starts(ndim());
-    Dims counts;
-    for (int dim = 0; dim < ndim(); ++dim) {
-      int64_t parts = 1;
-      for (const Cut& cut : cuts_[dim]) parts *= cut.parts;
-      runs[dim].reserve(parts);
-      starts[dim].reserve(parts + 1);
-      CollectRuns(cuts_[dim], WholeDim(shape_[dim]), 0, runs[dim]);
-      SeparateRuns(runs[dim]);
-      for (int i = 0; i < std::ssize(runs[dim]); ++i) {
-        if (i == 0 || runs[dim][i].run != runs[dim][i - 1].run) starts[dim].push_back(i);
-      }
-      counts.push_back(std::ssize(starts[dim]));
-      starts[dim].push_back(static_cast<int>(runs[dim].size()));
-    }
+    if (NumElements(shape_) == 0) return {};
     const std::vector<int> uncut_axes =
         IndicesExcept(layout_.mesh().ndim(), layout_.AxesOf<Shard>());
-    const std::vector<int> uncut_offsets = AxisOffsets(layout_.mesh().shape(), uncut_axes);
-
-    tiling.Reserve(NumElements(counts), ndim(), layout_.mesh().size());
-    Dims choice(ndim(), 0);
-    Box box = Box::Whole(shape_);
-    std::vector<int> replicas;
-    do {
-      replicas.clear();
-      for (const int offset : uncut_offsets) replicas.push_back(offset);
-      int turn = 0;
-      for (int dim = 0; dim < ndim(); ++dim) {
-        const HeldRun* equal = &runs[dim][starts[dim][choice[dim]]];
-        const int repeats = starts[dim][choice[dim] + 1] - starts[dim][choice[dim]];
-        box.offsets[dim] = equal->run.begin;
-        box.sizes[dim] = equal->run.size();
-        turn += static_cast<int>(choice[dim]);
-        const size_t count = replicas.size();
-        for (int repeat = 1; repeat < repeats; ++repeat) {
-          for (size_t i = 0; i < count; ++i) replicas.push_back(replicas[i] + equal[repeat].offset);
-        }
-        for (size_t i = 0; i < count; ++i) replicas[i] += equal->offset;
-      }
-      tiling.Add(box, replicas, turn);
-    } while (Advance(choice, counts));
-    return tiling;
+    return Tiling::Grid(VectorOf(Indices(ndim()), [&](int dim) { return RunsOf(dim); }),
+                        AxisOffsets(layout_.mesh().shape(), uncut_axes));
   }
 
  private:
@@ -170,6 +129,26 @@ class MeshPieces final : public PieceSource {
     return held;
   }
 
+  Tiling::Runs RunsOf(int dim) const {
+    int64_t parts = 1;
+    for (const Cut& cut : cuts_[dim]) parts *= cut.parts;
+    std::vector<HeldRun> held;
+    held.reserve(parts);
+    CollectRuns(cuts_[dim], WholeDim(shape_[dim]), 0, held);
+    SeparateRuns(held);
+    Tiling::Runs runs{std::vector<Range>(held.size()), std::vector<int>(held.size() + 1),
+                      VectorOf(held, &HeldRun::offset)};
+    size_t count = 0;
+    for (int i = 0; i < std::ssize(held); ++i) {
+      if (i > 0 && held[i].run == held[i - 1].run) continue;
+      runs.ranges[count] = held[i].run;
+      runs.starts[count++] = i;
+    }
+    runs.ranges.resize(count);
+    runs.starts[count] = static_cast<int>(held.size());
+    return runs;
+  }
+
   void CollectRuns(absl::Span<const Cut> cuts, const Segments& held, int offset,
                    std::vector<HeldRun>& runs) const {
     if (cuts.empty()) {
@@ -179,9 +158,10 @@ class MeshPieces final : public PieceSource {
     const Cut& cut = cuts.front();
     if (cuts.size() == 1 && held.size() == 1 && cut.is_plain()) {
       const int64_t size = CeilDiv(held[0].size(), cut.parts);
-      for (Range rest = held[0]; !rest.empty(); offset += static_cast<int>(mesh_strides_[cut.axis])) {
+      for (Range rest = held[0]; !rest.empty();
+           offset += static_cast<int>(mesh_strides_[cut.axis])) {
         const int64_t taken = std::min(size, rest.size());
-        runs.push_back({{rest.begin, rest.begin + taken}, offset});
+        runs.emplace_back(Range{rest.begin, rest.begin + taken}, offset);
         rest.begin += taken;
       }
       return;

@@ -17,12 +17,94 @@ void EncloseInLast(BoxView box, std::vector<int64_t>& boxes) {
   }
 }
 
+// Calls visit(tile, its run) for a dim of `runs`, each of which lasts for `inner` tiles.
+template <typename Visit>
+void ForEachInGrid(int64_t tiles, int64_t runs, int64_t inner, Visit visit) {
+  for (int64_t tile = 0, run = 0, left = inner; tile < tiles; ++tile) {
+    visit(tile, static_cast<int>(run));
+    if (--left > 0) continue;
+    left = inner;
+    run = run + 1 < runs ? run + 1 : 0;
+  }
+}
+
+std::vector<int64_t> BoundsOfBlocks(const std::vector<int64_t>& boxes, int ndim) {
+  const int64_t pitch = 2 * ndim, block = Tiling::kBlockSize * pitch, all = std::ssize(boxes);
+  std::vector<int64_t> bounds(ndim == 0 ? 0 : CeilDiv(all, block) * pitch);
+  for (int64_t first = 0, to = 0; first < all; first += block, to += pitch) {
+    for (int dim = 0; dim < ndim; ++dim) {
+      int64_t begin = INT64_MAX, end = 0;
+      for (int64_t at = first + dim; at < std::min(first + block, all); at += pitch) {
+        begin = std::min(begin, boxes[at]);
+        end = std::max(end, boxes[at] + boxes[at + ndim]);
+      }
+      bounds[to + dim] = begin;
+      bounds[to + ndim + dim] = end - begin;
+    }
+  }
+  return bounds;
+}
+
 }  // namespace
 
-void Tiling::Reserve(int64_t tiles, int ndim, int64_t replicas) {
-  tiles_.reserve(tiles);
-  boxes_.reserve(2 * tiles * ndim);
-  replicas_.reserve(replicas);
+Tiling Tiling::Grid(absl::Span<const Runs> dims, absl::Span<const int> offsets) {
+  Tiling grid;
+  const int ndim = grid.ndim_ = static_cast<int>(dims.size());
+  int64_t count = 1;
+  for (const Runs& runs : dims) count *= std::ssize(runs.ranges);
+  grid.tiles_.resize(count);
+  grid.boxes_.resize(2 * ndim * count);
+  // A dim at a time, in loops that carry nothing from one tile to the next.
+  int64_t inner = count;
+  for (int dim = 0; dim < ndim; ++dim) {
+    inner /= std::ssize(dims[dim].ranges);
+    ForEachInGrid(count, std::ssize(dims[dim].ranges), inner, [&](int64_t tile, int run) {
+      grid.boxes_[2 * ndim * tile + dim] = dims[dim].ranges[run].begin;
+      grid.boxes_[2 * ndim * tile + ndim + dim] = dims[dim].ranges[run].size();
+      grid.tiles_[tile].turn += run;
+    });
+  }
+  grid.block_bounds_ = BoundsOfBlocks(grid.boxes_, ndim);
+  grid.group_bounds_ = BoundsOfBlocks(grid.block_bounds_, ndim);
+  grid.AddGridReplicas(dims, offsets);
+  return grid;
+}
+
+void Tiling::AddGridReplicas(absl::Span<const Runs> dims, absl::Span<const int> offsets) {
+  const auto is_held_once = [](const Runs& runs) {
+    return runs.offsets.size() == runs.ranges.size();
+  };
+  const int64_t count = size(), each = std::ssize(offsets);
+  if (std::ranges::all_of(dims, is_held_once)) {
+    std::vector<int> sums(count);
+    int64_t inner = count;
+    for (const Runs& runs : dims) {
+      inner /= std::ssize(runs.ranges);
+      ForEachInGrid(count, std::ssize(runs.ranges), inner,
+                    [&](int64_t tile, int run) { sums[tile] += runs.offsets[run]; });
+    }
+    replicas_.resize(count * each);
+    for (int64_t tile = 0; tile < count; ++tile) {
+      for (int64_t i = 0; i < each; ++i) replicas_[tile * each + i] = sums[tile] + offsets[i];
+      tiles_[tile].replicas_end = (tile + 1) * each;
+    }
+    return;
+  }
+  for (int64_t tile = 0; tile < count; ++tile) {
+    const size_t first = replicas_.size();
+    replicas_.insert(replicas_.end(), offsets.begin(), offsets.end());
+    int64_t inner = count;
+    for (const Runs& runs : dims) {
+      inner /= std::ssize(runs.ranges);
+      const size_t run = tile / inner % runs.ranges.size(), end = replicas_.size();
+      for (int repeat = runs.starts[run] + 1; repeat < runs.starts[run + 1]; ++repeat) {
+        for (size_t i = first; i < end; ++i)
+          replicas_.push_back(replicas_[i] + runs.offsets[repeat]);
+      }
+      for (size_t i = first; i < end; ++i) replicas_[i] += runs.offsets[runs.starts[run]];
+    }
+    tiles_[tile].replicas_end = replicas_.size();
+  }
 }
 
 void Tiling::Add(BoxView box, absl::Span<const int> replicas, int turn) {

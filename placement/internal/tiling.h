@@ -12,7 +12,8 @@ namespace dtensor {
 
 // A box whose numbers lie elsewhere, which is quick to make and to pass.
 struct BoxView {
-  BoxView(const Box& box) : offsets(box.offsets.data()), sizes(box.sizes.data()), ndim(box.ndim()) {}
+  BoxView(const Box& box)
+      : offsets(box.offsets.data()), sizes(box.sizes.data()), ndim(box.ndim()) {}
   // The offsets, and then the sizes.
   BoxView(const int64_t* numbers, int dims) : offsets(numbers), sizes(numbers + dims), ndim(dims) {}
 
@@ -42,7 +43,17 @@ class Tiling {
   // Searches skip a block of this many tiles at a time, so add tiles in roughly row-major order.
   static constexpr int kBlockSize = 64;
 
-  void Reserve(int64_t tiles, int ndim, int64_t replicas);
+  // The runs into which one dim is cut. Run i is held at the offsets from starts[i] to starts[i +
+  // 1].
+  struct Runs {
+    std::vector<Range> ranges;
+    std::vector<int> starts;
+    std::vector<int> offsets;
+  };
+  // Every combination of a run of each dim, in row-major order. A tile's replicas are every sum of
+  // one of `offsets` and an offset of each of its runs.
+  static Tiling Grid(absl::Span<const Runs> dims, absl::Span<const int> offsets);
+
   // `box` is not empty. Tiles that follow each other along any dim should have consecutive turns.
   void Add(BoxView box, absl::Span<const int> replicas, int turn);
 
@@ -98,10 +109,13 @@ class Tiling {
     return {boxes.data() + size_t{2} * ndim_ * index, ndim_};
   }
 
+  void AddGridReplicas(absl::Span<const Runs> dims, absl::Span<const int> offsets);
+
   int ndim_ = 0;
   std::vector<Tile> tiles_;
   std::vector<int> replicas_;
-  // Lists of boxes, as for BoxView. A Box takes several times the memory, and a plan has one a rank.
+  // Lists of boxes, as for BoxView. A Box takes several times the memory, and a plan has one a
+  // rank.
   std::vector<int64_t> boxes_;
   std::vector<int64_t> block_bounds_;
   // Each is around kBlockSize blocks.

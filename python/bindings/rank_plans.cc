@@ -75,7 +75,8 @@ void BindRankPlans(nb::module_& module) {
            [](BatchPlanner* self, const std::vector<int>& hosts, int64_t memory, size_t tensors) {
              new (self)
                  BatchPlanner({.hosts = hosts.empty() ? Hosts() : OrThrow(Hosts::FromList(hosts)),
-                               .memory_budget = memory}, tensors);
+                               .memory_budget = memory},
+                              tensors);
            })
       .def("plan", [](BatchPlanner& self, std::string_view dtype, const BoundLayout& from,
                       const BoundLayout& to) {

@@ -24,10 +24,16 @@ int64_t PositionIn(BoxView tile, BoxView other) {
 
 Slices SliceEvenly(Range range, int64_t start, int64_t total, int64_t parts, int takers) {
   Slices slices;
-  for (int64_t part = EvenPartAt(total, parts, start + range.begin); !range.empty(); ++part) {
-    const int64_t end = std::min(range.end, EvenPart(total, parts, part).end - start);
-    slices.push_back({static_cast<int>(part % takers), {range.begin, end}});
-    range.begin = end;
+  const int64_t size = total / parts, larger = total % parts;
+  int64_t part = EvenPartAt(total, parts, start + range.begin);
+  for (auto taker = static_cast<int>(part % takers); !range.empty();) {
+    ++part;
+    const int64_t end = std::min(range.end, part * size + std::min(part, larger) - start);
+    Slice& slice = slices.emplace_back();
+    slice.index = taker;
+    slice.range.begin = std::exchange(range.begin, end);
+    slice.range.end = end;
+    taker = taker + 1 < takers ? taker + 1 : 0;
   }
   return slices;
 }
@@ -61,6 +67,10 @@ void Cell::SetDestinations(const ReplicaGroup& group) {
 }
 
 int Cell::NthLacking(const HostRun& run, int64_t n) const {
+  if (is_partial || both.size() <= 1) {
+    const auto position = static_cast<int>(run.begin + n);
+    return position + SuppliedBefore(position + 1) - SuppliedBefore(run.begin);
+  }
   return *std::ranges::partition_point(std::views::iota(run.begin, run.end), [&](int destination) {
     return LackingIn({.begin = run.begin, .end = destination + 1}) <= n;
   });
@@ -74,12 +84,12 @@ const HostReductions::ReducingHost* Cell::ReductionOn(const InBoth& host) const 
 }
 
 Slices Cell::SliceByPosition(Range range, const Side& side, int takers, int most_cycles) const {
-  if (takers == 1) return {{0, range}};
+  if (takers == 1) return OneSlice(0, range);
   const bool is_source = &side == &problem.source;
   const Tiling& other_tiles = (is_source ? problem.target : problem.source).tiles();
   const int other_tile = is_source ? target_tile : source_tile;
   if (problem.is_dense)
-    return {{other_tiles.turn(other_tile) % side.largest_group() % takers, range}};
+    return OneSlice(other_tiles.turn(other_tile) % side.largest_group() % takers, range);
   const BoxView box = side.tiles().view(is_source ? source_tile : target_tile);
   const int64_t total = box.volume();
   const int64_t cycles = std::min<int64_t>(most_cycles, total / range.size());

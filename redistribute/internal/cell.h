@@ -32,6 +32,12 @@ struct Slice {
 };
 using Slices = absl::InlinedVector<Slice, 9>;
 
+inline Slices OneSlice(int index, Range range) {
+  Slices one;
+  one.emplace_back(index, range);
+  return one;
+}
+
 // The index of the EvenPart that has `position` in it.
 inline int64_t EvenPartAt(int64_t total, int64_t parts, int64_t position) {
   const int64_t size = total / parts;

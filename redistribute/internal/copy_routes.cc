@@ -49,7 +49,7 @@ int CopyRoutes::SendToFarHosts(Range range, Runs hosts, int64_t far_ordinal) {
     for (const auto& [sender, part] :
          is_shared_out
              ? SliceEvenly(slice, start, line, sources, sources)
-             : Slices{{cell_.ReplicaReadBy(run.begin + index).overall % sources, slice}}) {
+             : OneSlice(cell_.ReplicaReadBy(run.begin + index).overall % sources, slice)) {
       sink_.Enter(cell_, Stage::kFirstCopy, part, cell_.SourceAt(sender), hosts, index);
     }
   }

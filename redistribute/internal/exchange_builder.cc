@@ -60,8 +60,9 @@ void ExchangeBuilder::Add(const Plan& plan, int64_t first_round,
   for (int64_t round = 0; round < plan.rounds(); ++round) {
     current_->scratch_pieces.clear();
     current_->last_received.reset();
-    plan.ForEachTransferOf(
-        rank_, round, [&](const Transfer& transfer) { AddTransfer(transfer, first_round + round); });
+    plan.ForEachTransferOf(rank_, round, [&](const Transfer& transfer) {
+      AddTransfer(transfer, first_round + round);
+    });
   }
   if (plan.identity_fill() &&
       current_->elements_written < NumElements(exchange_.outputs.back().shape)) {

@@ -111,8 +111,8 @@ int64_t LargestLocalTensor(const Side& side, int ranks) {
   return std::ranges::max(elements);
 }
 
-// Whether an all-reduce between hosts is quicker if every rank reads every addend, by the estimate of
-// CostModel. A plan can't know its links, so it must be quicker even on a slow one.
+// Whether an all-reduce between hosts is quicker if every rank reads every addend, by the estimate
+// of CostModel. A plan can't know its links, so it must be quicker even on a slow one.
 bool IsOneStepQuicker(const Problem& problem, DType dtype) {
   constexpr double kLatencySeconds = 50e-6, kBytesPerSecond = 250e6;
   // With its header, and TCP's.
@@ -126,7 +126,8 @@ bool IsOneStepQuicker(const Problem& problem, DType dtype) {
       std::max(LargestLocalTensor(problem.target, pattern.to->mesh.size()) * SizeOf(dtype),
                kLeastMessageBytes));
   const double owners = problem.target.largest_group();
-  const double one_step = bytes * (addends - 1), two_steps = bytes * (addends + owners - 2) / owners;
+  const double one_step = bytes * (addends - 1),
+               two_steps = bytes * (addends + owners - 2) / owners;
   return (one_step - two_steps) / kBytesPerSecond < kLatencySeconds;
 }
 
@@ -146,7 +147,8 @@ Problem::Problem(const BoundLayout& from, const BoundLayout& to, DType dtype,
       host_reductions(source),
       hosts_reduce_first(
           HoldsPartialResults(dtype, from.layout().reduction().value_or(Reduction::kSum))),
-      saves_a_step(options.may_save_a_step && !options.is_in_place && IsOneStepQuicker(*this, dtype)),
+      saves_a_step(options.may_save_a_step && !options.is_in_place &&
+                   IsOneStepQuicker(*this, dtype)),
       reduces_everywhere(saves_a_step || (source.addend_count() == 2 && !options.is_in_place)),
       identity_fill(target.addend_count() > 1 ? to.layout().reduction() : std::nullopt),
       replica_indices(

@@ -45,7 +45,8 @@ std::string Describe(const std::vector<Plan>& plans) {
 }
 
 absl::StatusOr<std::vector<Plan>> PlanAll(const World& world, absl::Span<const Request> requests) {
-  BatchPlanner planner({.hosts = world.hosts(), .memory_budget = world.options().memory_budget}, requests.size());
+  BatchPlanner planner({.hosts = world.hosts(), .memory_budget = world.options().memory_budget},
+                       requests.size());
   std::vector<Plan> plans;
   for (const Request& request : requests) {
     const absl::Status fits = CheckRanksInWorld(*request.to, world);

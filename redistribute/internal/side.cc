@@ -19,6 +19,11 @@ std::vector<int> PositionsAlong(const DeviceMesh& mesh, const std::vector<int>& 
   return positions;
 }
 
+bool HasOneRankForEachTile(const Tiling& tiles) {
+  return tiles.size() > 0 &&
+         tiles.replicas(tiles.size() - 1).end() - tiles.replicas(0).begin() == tiles.size();
+}
+
 }  // namespace
 
 Side::Side(const BoundLayout& layout, const Options& options)
@@ -37,6 +42,23 @@ Side::Side(const BoundLayout& layout, const Options& options)
         (int64_t{options.hosts.HostOf(rank)} * kMaxRanks + addend_of_index[index]) * kMaxRanks +
         index;
   }
+  const auto member_at = [&](int index) {
+    const int rank = mesh.ranks()[index];
+    const int64_t key = key_of_rank_[rank];
+    return Member{key, rank, static_cast<int>(key / kMaxRanks / kMaxRanks), addend_of_index[index]};
+  };
+  if (HasOneRankForEachTile(tiles_) && lanes_ * addends_ == 1) {
+    members_.resize(tiles_.size());
+    runs_.resize(tiles_.size());
+    group_starts_.resize(tiles_.size() + 1);
+    for (int tile = 0; tile < tiles_.size(); ++tile) {
+      const Member member = member_at(tiles_.replicas(tile)[0]);
+      members_[tile] = member;
+      runs_[tile] = {member.host, 0, 1};
+      group_starts_[tile + 1] = {tile + 1, tile + 1};
+    }
+    return;
+  }
   members_.reserve(mesh.size());
   runs_.reserve(tiles_.size());
   group_starts_.reserve(tiles_.size() + 1);
@@ -46,37 +68,32 @@ Side::Side(const BoundLayout& layout, const Options& options)
     return std::pair(lane_of_index_[IndexOf(member.key)], member.key);
   };
   for (int tile = 0; tile < tiles_.size(); ++tile) {
-    sources.clear();
-    for (const int index : tiles_.replicas(tile)) {
-      const int rank = mesh.ranks()[index];
-      const int64_t key = key_of_rank_[rank];
-      sources.push_back(
-          {key, rank, static_cast<int>(key / kMaxRanks / kMaxRanks), addend_of_index[index]});
-    }
+    const absl::Span<const int> replicas = tiles_.replicas(tile);
+    sources.resize(replicas.size());
+    std::ranges::transform(replicas, sources.begin(), member_at);
     if (!std::ranges::is_sorted(sources, {}, by_lane)) std::ranges::sort(sources, {}, by_lane);
     const size_t lane_size = sources.size() / lanes_;
     for (int lane = 0; lane < lanes_; ++lane) {
       const absl::Span<Member> group(&sources[lane * lane_size], lane_size);
       AddGroup(group);
       if (groups_per_lane_ == 1) continue;
-      std::ranges::stable_sort(group, {}, &Member::addend);
-      const size_t replicas = lane_size / addends_;
-      for (int addend = 0; addend < addends_; ++addend) {
-        AddGroup(group.subspan(addend * replicas, replicas));
-      }
+      if (!std::ranges::is_sorted(group, {}, &Member::addend))
+        std::ranges::stable_sort(group, {}, &Member::addend);
+      const size_t each = lane_size / addends_;
+      for (int addend = 0; addend < addends_; ++addend)
+        AddGroup(group.subspan(addend * each, each));
     }
   }
 }
 
 void Side::AddGroup(absl::Span<const Member> members) {
-  for (int position = 0; position < std::ssize(members); ++position) {
-    if (position == 0 || members[position].host != runs_.back().host) {
-      runs_.push_back({members[position].host, position, position});
-    }
-    ++runs_.back().end;
-    members_.push_back(members[position]);
+  const int size = static_cast<int>(members.size());
+  for (int begin = 0, end = 0; begin < size; begin = end) {
+    while (end < size && members[end].host == members[begin].host) ++end;
+    runs_.emplace_back(members[begin].host, begin, end);
   }
-  group_starts_.push_back({static_cast<int>(members_.size()), static_cast<int>(runs_.size())});
+  members_.insert(members_.end(), members.begin(), members.end());
+  group_starts_.emplace_back(static_cast<int>(members_.size()), static_cast<int>(runs_.size()));
   largest_group_ = std::max(largest_group_, static_cast<int>(members.size()));
 }
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <vector>
 #include <functional>
+#include <vector>
 
 #include "absl/types/span.h"
 #include "dtensor/mesh/hosts.h"

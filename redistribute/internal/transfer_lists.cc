@@ -32,7 +32,7 @@ class TransferLister : public RouteSink {
         box_(Box::Whole(plan.from().shape())),
         transfer_{box_} {}
 
-  void List(int source_tile, int target_tile, int lane) {
+  [[gnu::flatten]] void List(int source_tile, int target_tile, int lane) {
     const BoxView source = problem_.source.tiles().view(source_tile),
                   target = problem_.target.tiles().view(target_tile);
     int64_t *const offsets = box_.offsets.data(), *const sizes = box_.sizes.data();
@@ -41,7 +41,10 @@ class TransferLister : public RouteSink {
       offsets[dim] = std::max(source.offsets[dim], target.offsets[dim]);
       volume_ *= sizes[dim] = std::min(source.end(dim), target.end(dim)) - offsets[dim];
     }
-    router_.Route(source_tile, target_tile, lane, volume_);
+    if (!is_one_to_one_) return router_.Route(source_tile, target_tile, lane, volume_);
+    Copy(Stage::kFirstCopy, {0, volume_},
+         {problem_.source.members()[source_tile].rank, 0, Place::kSource},
+         {&problem_.target.members()[target_tile], 1});
   }
 
   void Begin(const Cell& cell, Range range) override {
@@ -57,7 +60,8 @@ class TransferLister : public RouteSink {
 
   void Copy(Stage stage, Range range, const Origin& from, absl::Span<const Member> to) final {
     ForEachBox(range, [&] {
-      for (const Member& member : to) Emit(stage, from.rank, from.place, member.rank, Place::kTarget);
+      for (const Member& member : to)
+        Emit(stage, from.rank, from.place, member.rank, Place::kTarget);
     });
   }
 
@@ -89,6 +93,10 @@ class TransferLister : public RouteSink {
   }
 
   const Problem& problem_;
+  // Each cell then has one way to go, as in an all-to-all.
+  const bool is_one_to_one_ =
+      std::ssize(problem_.source.members()) == problem_.source.tiles().size() &&
+      std::ssize(problem_.target.members()) == problem_.target.tiles().size();
   Router router_;
   const Visit visit_;
   // The cell's.
@@ -101,7 +109,11 @@ class TransferLister : public RouteSink {
 class ShareLister final : public TransferLister {
  public:
   ShareLister(const Plan& plan, Visit visit, int rank, int64_t round, int64_t rounds)
-      : TransferLister(plan, visit), rank_(rank), host_(plan.problem().hosts.Covers(rank) ? plan.problem().hosts.HostOf(rank) : -1), round_(round), rounds_(rounds) {}
+      : TransferLister(plan, visit),
+        rank_(rank),
+        host_(plan.problem().hosts.Covers(rank) ? plan.problem().hosts.HostOf(rank) : -1),
+        round_(round),
+        rounds_(rounds) {}
 
   void Begin(const Cell& cell, Range range) override {
     window_ = range;
@@ -214,19 +226,22 @@ void Plan::ForEachTransfer(absl::FunctionRef<void(const Transfer&)> visit) const
 void Plan::VisitShare(int rank, int64_t round, int64_t rounds, Visit visit) const {
   const Side& source = problem().source;
   const Side& target = problem().target;
-  std::vector<std::pair<int, int>> sent, received;
+  // In the order of their source tiles, and then of their target tiles.
+  std::vector<uint64_t> sent, received;
+  sent.reserve(target.tiles().size());
+  received.reserve(source.tiles().size());
   ForEachCellOf(from_, rank, source, target,
-                [&](int own, int other) { sent.emplace_back(own, other); });
+                [&](uint64_t own, uint64_t other) { sent.push_back(own << 32 | other); });
   ForEachCellOf(to_, rank, target, source,
-                [&](int own, int other) { received.emplace_back(other, own); });
+                [&](uint64_t own, uint64_t other) { received.push_back(other << 32 | own); });
   for (auto* cells : {&sent, &received}) {
     if (!std::ranges::is_sorted(*cells)) std::ranges::sort(*cells);
   }
   ShareLister lister(*this, visit, rank, round, rounds);
   const int lane = source.KeyOf(rank) >= 0 ? source.LaneOf(rank) : 0;
   for (auto a = sent.begin(), b = received.begin(); a != sent.end() || b != received.end();) {
-    const auto cell = b == received.end() || (a != sent.end() && *a < *b) ? *a : *b;
-    lister.List(cell.first, cell.second, lane);
+    const uint64_t cell = b == received.end() || (a != sent.end() && *a < *b) ? *a : *b;
+    lister.List(static_cast<int>(cell >> 32), static_cast<int>(cell & UINT32_MAX), lane);
     while (a != sent.end() && *a == cell) ++a;
     while (b != received.end() && *b == cell) ++b;
   }

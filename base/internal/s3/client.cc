@@ -20,6 +20,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "dtensor/base/internal/s3/lent_buffers.h"
 #include "dtensor/base/internal/s3/library.h"
 #include "dtensor/base/internal/s3/objects.h"
 #include "dtensor/base/internal/s3/settings.h"
@@ -28,7 +29,6 @@
 #include "dtensor/base/interrupt.h"
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
-#include "dtensor/base/internal/s3/lent_buffers.h"
 
 namespace dtensor::s3 {
 namespace {
@@ -246,7 +246,10 @@ class Client {
         .throughput_target_gbps = 25,
         .retry_strategy = OneTry(),
         .monitoring_options = &stalls,
-        .buffer_pool_factory_fn = [](aws_allocator*, aws_s3_buffer_pool_config, void* buffers) { return static_cast<LentBuffers*>(buffers)->pool(); },
+        .buffer_pool_factory_fn =
+            [](aws_allocator*, aws_s3_buffer_pool_config, void* buffers) {
+              return static_cast<LentBuffers*>(buffers)->pool();
+            },
         .buffer_pool_user_data = &buffers_};
     client_ = DT_AWS(aws_s3_client_new)(Heap(), &config);
     return Unless(client_ != nullptr, "start its client");
@@ -305,7 +308,8 @@ class Client {
         .request_body = request.body.empty() ? aws_byte_cursor{} : Cursor(request.body),
         .endpoint = &endpoint};
     attempt.SetCallbacks(options);
-    aws_s3_meta_request* running = buffers_.Lend(request.into, [&] { return DT_AWS(aws_s3_client_make_meta_request)(client_, &options); });
+    aws_s3_meta_request* running = buffers_.Lend(
+        request.into, [&] { return DT_AWS(aws_s3_client_make_meta_request)(client_, &options); });
     absl::Status status =
         running != nullptr ? attempt.Await(running, buffers_) : Unless(false, "make a request");
     DT_AWS(aws_uri_clean_up)(&endpoint);

@@ -27,8 +27,9 @@ absl::StatusOr<Range> Decompress(const ExtentStore& store, int extent, const Fil
                    "; copy the file again");
   };
   const int64_t length = store.extent(extent).length;
-  std::string input(
-      std::min<int64_t>(length, store.files().is_remote() ? s3::kBytesPerRequest : ZSTD_DStreamInSize()), '\0');
+  std::string input(std::min<int64_t>(length, store.files().is_remote() ? s3::kBytesPerRequest
+                                                                        : ZSTD_DStreamInSize()),
+                    '\0');
   std::string output(ZSTD_DStreamOutSize(), '\0');
   Range filled{room.begin, room.begin};
   for (int64_t done = 0; done < length; done += std::ssize(input)) {
@@ -42,7 +43,9 @@ absl::StatusOr<Range> Decompress(const ExtentStore& store, int extent, const Fil
       const auto bytes = static_cast<int64_t>(out.pos);
       if (bytes > room.end - filled.end) return damaged("it expands to more than it can hold");
       DT_RETURN_IF_ERROR(WithContext(to.Write(filled.end, bytes, output.data()),
-                                     store.files().is_remote() ? "expanding a compressed chunk" : "expanding a compressed chunk in TMPDIR"));
+                                     store.files().is_remote()
+                                         ? "expanding a compressed chunk"
+                                         : "expanding a compressed chunk in TMPDIR"));
       filled.end += bytes;
       has_more = in.pos < in.size || out.pos == out.size;
     }
@@ -191,7 +194,8 @@ SharedValues ZstdChunks::ValuesOf(int extent, const Item& tensor, const Shape& s
 absl::StatusOr<ZstdChunks::Expanded> ZstdChunks::ExpandEntry(int extent) {
   if (entries_file_ < 0) {
     DT_ASSIGN_OR_RETURN(auto file, CreateScratchFile(store_));
-    entries_file_ = store_.files().Adopt(std::move(file), store_.files().path(store_.extent(extent).file));
+    entries_file_ =
+        store_.files().Adopt(std::move(file), store_.files().path(store_.extent(extent).file));
   }
   DT_ASSIGN_OR_RETURN(const auto file, store_.files().Open(entries_file_));
   DT_ASSIGN_OR_RETURN(

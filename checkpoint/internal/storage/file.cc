@@ -8,11 +8,11 @@
 #include <sys/statfs.h>
 #include <unistd.h>
 
+#include <sys/mman.h>
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <random>
-#include <sys/mman.h>
 
 #include "dtensor/base/internal/descriptor.h"
 #include "dtensor/base/status_util.h"

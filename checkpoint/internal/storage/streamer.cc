@@ -27,7 +27,8 @@ constexpr int kMostDefaultThreads = 8;
 int ChooseThreads(const StreamingOptions& options, bool is_remote) {
   const int usual = is_remote ? kRequestsAtOnce : std::min(AvailableCores(), kMostDefaultThreads);
   // Room for a whole request and a packed copy of it, and for a strided read.
-  const int64_t least = is_remote ? 2 * s3::kBytesPerRequest + kRemoteRunBytes : kLeastBytesPerThread;
+  const int64_t least =
+      is_remote ? 2 * s3::kBytesPerRequest + kRemoteRunBytes : kLeastBytesPerThread;
   return static_cast<int>(std::clamp<int64_t>(options.memory_budget / least, 1,
                                               options.threads > 0 ? options.threads : usual));
 }
@@ -81,9 +82,8 @@ int64_t Streamer::SlabElements(const Stream& stream) const {
       (is_remote_ ? std::max(s3::kBytesPerRequest, stream.hints.runs * kRemoteRunBytes)
                   : std::max(kSmallestSlabBytes, stream.hints.runs * kBytesPerRun)) /
       stream.element_bytes;
-  const int64_t usable =
-      std::max(bytes_per_thread_ - (is_remote_ ? kRemoteRunBytes : kReadBufferBytes),
-               bytes_per_thread_ / 2);
+  const int64_t usable = std::max(
+      bytes_per_thread_ - (is_remote_ ? kRemoteRunBytes : kReadBufferBytes), bytes_per_thread_ / 2);
   const int64_t fitting =
       std::max<int64_t>(usable / std::max<int64_t>(stream.hints.scratch_bytes, 1), 1);
   Dims units = ContiguousStrides(stream.box.sizes);

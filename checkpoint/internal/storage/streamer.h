@@ -6,8 +6,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "dtensor/checkpoint/internal/storage/elements.h"
-#include "dtensor/checkpoint/options.h"
 #include "dtensor/checkpoint/internal/storage/extent_store.h"
+#include "dtensor/checkpoint/options.h"
 
 namespace dtensor::checkpoint {
 

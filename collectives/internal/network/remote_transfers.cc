@@ -151,7 +151,7 @@ void RemoteTransfers::PostSend(int index, int place) {
   // Otherwise the rounds of a long phase could pile up at the receiver, beyond its budget.
   const bool is_paced = !round_->begins_phase && round_->peers[place].receives.empty();
   unsent_parts_[place] += requests_.Post({message.peer, kDataTag, true, place, is_paced},
-                     sends_[index].data, message.bytes);
+                                         sends_[index].data, message.bytes);
 }
 
 void RemoteTransfers::PostReceives(int place) {

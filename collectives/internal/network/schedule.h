@@ -8,8 +8,8 @@
 
 namespace dtensor::network {
 
-// What two ranks on different hosts tell each other before each phase. A short first message travels
-// inside it, since each send costs a system call. Only the bytes that are used are sent.
+// What two ranks on different hosts tell each other before each phase. A short first message
+// travels inside it, since each send costs a system call. Only the bytes that are used are sent.
 struct Header {
   // Of a rank that has left the world.
   static constexpr uint64_t kGoodbye = 0;

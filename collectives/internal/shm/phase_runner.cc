@@ -78,7 +78,8 @@ absl::Status PhaseRunner::Finish() {
 [[gnu::flatten]] absl::Status PhaseRunner::RunAgain(const PhaseSchedule& phase,
                                                     const BoundTensors& tensors, KeptLoops& kept) {
   Begin(phase, tensors, /*stream=*/false, {});
-  if (kept.local.size() != phase.local_receives.size()) SetUpLoops(phase.local_receives, kept.local);
+  if (kept.local.size() != phase.local_receives.size())
+    SetUpLoops(phase.local_receives, kept.local);
   for (const cpu::StridedLoop& loop : kept.local) loop.RunAll();
   local_.receive = kept.local.size();
   DT_RETURN_IF_ERROR(AwaitPosts());

@@ -67,7 +67,8 @@ PhaseSchedule PhaseSchedule::Of(const Exchange& exchange, const Exchange::Phase&
       }
       arranged.sources.push_back(place_of(source));
       schedule.peers[arranged.sources.back()].is_source = reads_peer = true;
-      schedule.peers[arranged.sources.back()].their_descriptor_words += 1 + receive.region.box.ndim();
+      schedule.peers[arranged.sources.back()].their_descriptor_words +=
+          1 + receive.region.box.ndim();
     }
     (reads_peer ? schedule.remote_receives : schedule.local_receives)
         .push_back(std::move(arranged));

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
-#include <atomic>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -45,7 +45,9 @@ class Waiter {
       : segment_(*membership.segment),
         rank_(membership.local_rank),
         has_own_core_(membership.cores.has_own_core()),
-        other_hosts_(other_hosts) {}
+        other_hosts_(other_hosts) {
+    unwoken_.reserve(size_t{2} * segment_.size());
+  }
 
   // Call when a poll has found something new, before telling any peer anything.
   void Reset() {

@@ -124,9 +124,8 @@ void ReduceVectors(const Rows& shared, int64_t divisor) {
         hn::StoreU(total(load), stored, to + at);
       }
       if (rest == 0) continue;
-      const auto load = [&](const Stored* from) HWY_ATTR {
-        return hn::LoadN(stored, from + whole, rest);
-      };
+      const auto load = [&](const Stored* from)
+                            HWY_ATTR { return hn::LoadN(stored, from + whole, rest); };
       hn::StoreN(total(load), stored, to + whole, rest);
     }
     return;
