@@ -122,6 +122,13 @@ class S3Test(CommandTest):
         self.assertEqual(len(list(Path("out").glob("log-*"))), 1005)
         self.assertTrue(any("continuation-token" in request for request in self.proxy.requests))
 
+    def test_a_text_file_that_takes_several_requests(self):
+        write_noise("tiny", {"v": (4, 4), "w": (4, 4)})
+        self.dtensor("reshard", "tiny", "split", "--max-file-size", "64B", "--no-sync")
+        index = Path("split/model.safetensors.index.json")
+        index.write_text(" " * 9 * MIB + index.read_text())
+        self.dtensor("diff", self.server.put_folder(self.key, Path("split")), "tiny")
+
     def test_faults_are_retried(self):
         self.large_model()
         self.dtensor("reshard", "large", "ranks", "--to", "a=3:S(0)", "--no-sync")

@@ -62,7 +62,7 @@ class StepNamer {
         steps_.back().last_stage > Stage::kFirstCopy) {
       return false;
     }
-    if (problem_.saves_a_step) return pattern_.kept_replicas.empty();
+    if (problem_.saves_a_step) return true;
     int64_t held = 0;
     for (int tile = 0; tile < problem_.target.tiles().size(); ++tile) {
       held += problem_.target.tiles().view(tile).volume() *

@@ -119,6 +119,7 @@ TEST(Plan, SavesAStepOnlyForASmallAllReduceBetweenHosts) {
   EXPECT_EQ(SummaryOf({8332}, "a=4:P", "a=4:R", 1).bytes_received, 12 * 8332);
   EXPECT_EQ(SummaryOf({8336}, "a=4:P", "a=4:R", 1).bytes_received, 6 * 8336);
   EXPECT_EQ(StepsOf({64}, "a=4:P", "a=4:R", 1), "all_reduce(a)");
+  EXPECT_EQ(StepsOf({64}, "a=2,b=3:R,P", "a=2,b=3:R,R", 1), "all_reduce(b)");
   EXPECT_FALSE(PlanOf({64}, "a=4:P", "a=4:R").saves_a_step());
   EXPECT_FALSE(PlanOf({1}, "a=1024:P", "a=1024:R", 1).saves_a_step());
   for (const size_t tensors : {1, 2}) {

@@ -21,7 +21,7 @@ struct TestBackend {
 
   Backend backend = Backend::kShm;
   // A sweep over ranks takes every n-th case.
-  int sweep_stride = kSweepStride;
+  int sweep_stride = kSweepStride == 1 ? 1 : 11;
   // The most ranks that a test may ask for. At least 8.
   int most_ranks = 8;
   // For tests that wait for the deadline. The ranks must be able to join within it.

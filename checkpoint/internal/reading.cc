@@ -21,6 +21,9 @@ absl::Status FillTensors(const Contents& contents, const std::vector<Fill>& fill
   const int64_t earlier_uses = files.uses();
   // Our own replicas were written from one copy, which their checksums vouch for.
   const bool compares_replicas = checksums != nullptr && contents.format != "ranks";
+  // The tensors are in memory beyond the budget, and so may the chunks that they come from be.
+  const SourceCosts costs = contents.store->costs();
+  options.memory_budget = std::max(options.memory_budget, LeastBudgetFor(costs));
   std::vector<Stream> streams;
   streams.reserve(fills.size());
   for (const Fill& fill : fills) {
@@ -30,7 +33,7 @@ absl::Status FillTensors(const Contents& contents, const std::vector<Fill>& fill
     streams.push_back(StreamOf(*fill.item, fill.box, is_on_host ? 0 : 1));
   }
   absl::Status status =
-      Streamer(std::move(streams), std::move(options), contents.store->costs())
+      Streamer(std::move(streams), std::move(options), costs)
           .Run([&](int index, const Box& slab, Workspace& workspace) {
             const Fill& fill = fills[index];
             const Reading reading{workspace, checksums, fill.counts,

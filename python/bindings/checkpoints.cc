@@ -104,15 +104,22 @@ void BindCheckpoint(nb::module_& module) {
              });
              return values;
            })
-      .def("verify",
-           [](const Checkpoint& self) { RunLong([&] { return self.Verify(Streaming({})); }); })
-      .def("diff", [](const Checkpoint& self, const Checkpoint& other) {
-        nb::dict details;
-        for (const TensorDifference& one :
-             RunLong([&] { return Diff(self, other, Streaming({})); }))
-          details[nb::cast(one.name)] = one.detail;
-        return details;
-      });
+      .def(
+          "verify",
+          [](const Checkpoint& self, const Text& memory) {
+            RunLong([&] { return self.Verify(Streaming(memory)); });
+          },
+          nb::arg().none())
+      .def(
+          "diff",
+          [](const Checkpoint& self, const Checkpoint& other, const Text& memory) {
+            nb::dict details;
+            for (const TensorDifference& one :
+                 RunLong([&] { return Diff(self, other, Streaming(memory)); }))
+              details[nb::cast(one.name)] = one.detail;
+            return details;
+          },
+          nb::arg(), nb::arg().none());
 }
 
 nb::dict ToPython(const ReshardReport& report) {

@@ -86,9 +86,9 @@ class Checkpoint(Mapping[str, StoredTensor]):
         self._entries = native.entries()
         self.format = native.format()
 
-    def verify(self) -> None:
+    def verify(self, *, memory: Size | None = None) -> None:
         """Reads everything, checks every checksum, and compares all replicas."""
-        self._native.verify()
+        self._native.verify(None if memory is None else str(memory))
 
     def __getitem__(self, name: str) -> StoredTensor:
         return StoredTensor(self._native, name, *self._entries[name])
@@ -123,10 +123,12 @@ def open(
     return Checkpoint(native)
 
 
-def diff(first: PathLike | Checkpoint, second: PathLike | Checkpoint) -> dict[str, str]:
+def diff(
+    first: PathLike | Checkpoint, second: PathLike | Checkpoint, *, memory: Size | None = None
+) -> dict[str, str]:
     """Compares two checkpoints bit for bit. Says, by name, how each entry differs that does."""
     one, other = (each if isinstance(each, Checkpoint) else open(each) for each in (first, second))
-    return one._native.diff(other._native)
+    return one._native.diff(other._native, None if memory is None else str(memory))
 
 
 def reshard(

@@ -51,7 +51,7 @@ void Router::RouteToAddends(const ReplicaGroup& whole) {
   }
 }
 
-[[gnu::flatten]] void Router::RouteTo(const ReplicaGroup& destinations, Range range) {
+void Router::RouteTo(const ReplicaGroup& destinations, Range range) {
   if (range.empty()) return;
   cell_.SetDestinations(destinations);
   sink_.Begin(cell_, range);

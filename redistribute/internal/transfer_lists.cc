@@ -32,7 +32,7 @@ class TransferLister : public RouteSink {
         box_(Box::Whole(plan.from().shape())),
         transfer_{box_} {}
 
-  [[gnu::flatten]] void List(int source_tile, int target_tile, int lane) {
+  void List(int source_tile, int target_tile, int lane) {
     const BoxView source = problem_.source.tiles().view(source_tile),
                   target = problem_.target.tiles().view(target_tile);
     int64_t *const offsets = box_.offsets.data(), *const sizes = box_.sizes.data();

@@ -84,17 +84,18 @@ absl::StatusOr<std::vector<Object>> List(const std::string& folder) {
 }
 
 absl::Status Get(const Object& object, int64_t offset, absl::Span<char> into) {
-  if (into.empty()) return absl::OkStatus();
-  const std::string range = absl::StrCat("bytes=", offset, "-", offset + std::ssize(into) - 1);
-  return Send({"GetObject",
-               "GET",
-               object.url,
-               false,
-               {},
-               {{"Range", range}, {"If-Match", object.etag}},
-               {},
-               into})
-      .status();
+  for (int64_t done = 0; done < std::ssize(into); done += kBytesPerRequest) {
+    const absl::Span<char> part = into.subspan(done, kBytesPerRequest);
+    const std::string range =
+        absl::StrCat("bytes=", offset + done, "-", offset + done + std::ssize(part) - 1);
+    DT_RETURN_IF_ERROR(Send({.operation = "GetObject",
+                             .method = "GET",
+                             .url = object.url,
+                             .headers = {{"Range", range}, {"If-Match", object.etag}},
+                             .into = part})
+                           .status());
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::string> GetWhole(const std::string& url) {

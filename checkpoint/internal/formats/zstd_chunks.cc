@@ -185,7 +185,8 @@ SharedValues ZstdChunks::ValuesOf(int extent, const Item& tensor, const Shape& s
   // end. A slab may meet all of a tensor's chunks.
   if (store_.files().is_remote()) {
     const int64_t bytes = std::min(tensor.bytes(), int64_t{1} << 60);
-    store_.expanded_bytes = std::max(store_.expanded_bytes, 2 * bytes + kMostFrameBytes);
+    store_.expanded_bytes =
+        std::max(store_.expanded_bytes, entries_end_ + 2 * bytes + kMostFrameBytes);
   }
   return std::make_shared<Chunk>(store_, scratch_, extent,
                                  Item{.name = tensor.name, .type = tensor.type, .shape = sizes});
@@ -198,9 +199,12 @@ absl::StatusOr<ZstdChunks::Expanded> ZstdChunks::ExpandEntry(int extent) {
         store_.files().Adopt(std::move(file), store_.files().path(store_.extent(extent).file));
   }
   DT_ASSIGN_OR_RETURN(const auto file, store_.files().Open(entries_file_));
-  DT_ASSIGN_OR_RETURN(
-      const Range bytes,
-      Decompress(store_, extent, *file, {entries_end_, entries_end_ + kMostEntryBytes}));
+  // In memory, the limit is for all of them together.
+  const bool is_remote = store_.files().is_remote();
+  DT_ASSIGN_OR_RETURN(const Range bytes,
+                      Decompress(store_, extent, *file,
+                                 {entries_end_, (is_remote ? 0 : entries_end_) + kMostEntryBytes}));
+  if (is_remote) store_.expanded_bytes += bytes.size();
   entries_end_ = bytes.end;
   return Expanded{entries_file_, bytes};
 }

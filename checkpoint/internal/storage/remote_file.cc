@@ -124,11 +124,7 @@ absl::Status RemoteFile::Read(int64_t offset, absl::Span<char> into) const {
   const int64_t bytes = std::ssize(into);
   if (bytes > object_.size - offset) return Damaged("a read goes past the end of ", object_.url);
   if (bytes == 0 || WindowCache::Get().Read(object_, offset, into)) return absl::OkStatus();
-  if (bytes >= kShortReadBytes) {
-    for (int64_t done = 0; done < bytes; done += s3::kBytesPerRequest)
-      DT_RETURN_IF_ERROR(s3::Get(object_, offset + done, into.subspan(done, s3::kBytesPerRequest)));
-    return absl::OkStatus();
-  }
+  if (bytes >= kShortReadBytes) return s3::Get(object_, offset, into);
   const std::vector<Range> windows = WindowsFor({offset, offset + bytes});
   return InParallel(std::ssize(windows), [&](int64_t i) {
     std::string fetched(windows[i].size(), '\0');

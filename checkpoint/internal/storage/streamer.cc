@@ -50,12 +50,16 @@ struct Lane {
 
 }  // namespace
 
-absl::StatusOr<StreamingOptions> LeftForBuffers(StreamingOptions options, SourceCosts source) {
+int64_t LeastBudgetFor(SourceCosts source) {
   constexpr int64_t kLeastLeft = 64 << 20;
+  return source.expanded_bytes > 0 ? source.expanded_bytes + kLeastLeft : 0;
+}
+
+absl::StatusOr<StreamingOptions> LeftForBuffers(StreamingOptions options, SourceCosts source) {
   if (source.expanded_bytes == 0) return options;
-  if (options.memory_budget < source.expanded_bytes + kLeastLeft) {
+  if (options.memory_budget < LeastBudgetFor(source)) {
     return Invalid("this checkpoint is compressed, and reading it from S3 needs ",
-                   CeilDiv(source.expanded_bytes + kLeastLeft, 1 << 20),
+                   CeilDiv(LeastBudgetFor(source), 1 << 20),
                    " MiB to expand its largest tensor; give that much with --memory");
   }
   options.memory_budget -= source.expanded_bytes;

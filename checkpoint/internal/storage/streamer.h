@@ -19,6 +19,7 @@ struct Stream {
   Values::Hints hints;
 };
 
+int64_t LeastBudgetFor(SourceCosts source);
 // The options for buffers, once the source's expanded chunks have had their share of the memory.
 absl::StatusOr<StreamingOptions> LeftForBuffers(StreamingOptions options, SourceCosts source);
 

@@ -17,6 +17,9 @@ constexpr std::chrono::milliseconds kLongestWaitForCause(100);
 // A round this small is still in the cache when it is unpacked, and its messages are still long.
 constexpr int64_t kRoundBytesPerRank = 1 << 20;
 
+// Each round has a slice of every tensor that shares its phase.
+constexpr int64_t kMostRoundsOfABatch = 8;
+
 // What must exist before the shared-memory transport, which refers to it.
 struct Connection {
   Connection(std::unique_ptr<Network> opened, const Membership& membership)
@@ -35,7 +38,9 @@ class NetworkTransport final : private Connection, public shm::ShmTransport {
             membership, options,
             membership.segment->size() < membership.world_size ? &status_messages : nullptr),
         has_one_host_(membership.segment->size() == membership.world_size),
-        round_bytes_(has_one_host_ ? 0 : RoundBytesFor(options.memory_budget)),
+        round_bytes_(has_one_host_ ? 0
+                                   : std::min(RoundBytesFor(options.memory_budget),
+                                              kMostRoundsOfABatch * size() * kRoundBytesPerRank)),
         transfers_{{*network, this->membership(), status_messages},
                    {*network, this->membership(), status_messages}},
         is_in_touch_(membership.world_size, membership.world_size <= kMostRanksAllInTouch) {}

@@ -173,7 +173,7 @@ bool PhaseRunner::AreDescribedAs(const std::vector<int64_t>& descriptors) const 
     channel.posted.store(link.phase, std::memory_order_release);
     waiter_.WakeLater(peer.rank);
   }
-  if (!phase_->is_short) waiter_.WakePeers();
+  if (!phase_->is_short || !outflows_.empty()) waiter_.WakePeers();
 }
 
 bool PhaseRunner::DescribeSends(const PhaseSchedule::Peer& peer, int64_t*& descriptor,

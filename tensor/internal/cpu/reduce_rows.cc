@@ -110,6 +110,10 @@ void ReduceVectors(const Rows& shared, int64_t divisor) {
     const int64_t first_stride = rows.source_strides[0], second_stride = rows.source_strides[1];
     const int64_t ahead = IsWorthPrefetching(rows) ? kPrefetchDistance : 0;
     const int64_t rest = rows.length % lanes, whole = rows.length - rest;
+    // A masked store is slow on some processors. A whole one may run on into the rows that follow.
+    const bool may_run_on = rows.destination_stride == rows.length * kSize &&
+                            first != rows.destination && second != rows.destination;
+    const int64_t unmasked_rows = may_run_on ? rows.count - lanes : 0;
     for (int64_t row = 0; row < rows.count; ++row) {
       const auto* a = reinterpret_cast<const Stored*>(first + row * first_stride);
       const auto* b = reinterpret_cast<const Stored*>(second + row * second_stride);
@@ -126,7 +130,8 @@ void ReduceVectors(const Rows& shared, int64_t divisor) {
       if (rest == 0) continue;
       const auto load = [&](const Stored* from)
                             HWY_ATTR { return hn::LoadN(stored, from + whole, rest); };
-      hn::StoreN(total(load), stored, to + whole, rest);
+      row < unmasked_rows ? hn::StoreU(total(load), stored, to + whole)
+                          : hn::StoreN(total(load), stored, to + whole, rest);
     }
     return;
   }
