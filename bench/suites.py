@@ -39,7 +39,7 @@ def in_turns(sides: Sequence[str], commands: Callable[[str], list[Command]]) -> 
     return [
         command
         for side in sides
-        for _ in range(9 if int(side) <= 1024 else 1)
+        for _ in range(5 if int(side) <= 1024 else 1)
         for command in commands(side)
     ]
 
