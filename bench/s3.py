@@ -19,7 +19,7 @@ S3 = f"s3://{BUCKET}"
 TENSORS, TENSOR_BYTES = 16, 1 << 27
 # S3 takes no more than 5 GiB in one request.
 LARGE_TENSORS, LARGE_URL = 41, f"{S3}/large.safetensors"
-REQUESTS_AT_ONCE = 16
+PARTS_AT_ONCE, PART_BYTES = 16, 8 << 20
 BY_ROWS = "tp=4:S(0)"
 # As many requests at once as we make, and no MD5, which would cost it a pass over the files.
 RCLONE_OPTIONS = (
@@ -82,15 +82,16 @@ def measure_times(server: S3Server) -> None:
         shutil.rmtree("result", ignore_errors=True)
         server.remove("result")
 
-    def count_data_requests() -> int:
-        return sum(".safetensors" in each and "POST" not in each for each in server.proxy.requests)
+    def is_nearly_done(*_: str) -> bool:
+        """A part counts once it is stored, which its thread's next request shows."""
+        stored = sum("partNumber" in each for each in server.proxy.requests) - PARTS_AT_ONCE
+        return max(server.proxy.fetched, stored * PART_BYTES) >= 0.9 * TENSORS * TENSOR_BYTES
 
-    def time_resuming(command: list[str], requests: int) -> float:
-        """`requests` is how many the whole run makes for its data."""
+    def time_resuming(command: list[str]) -> float:
         delay = server.proxy.delay
-        server.proxy.requests.clear()
-        due = 0.9 * requests + REQUESTS_AT_ONCE
-        if not server.proxy.kill_at(command, lambda *_: count_data_requests() >= due):
+        server.proxy.reset()
+        server.proxy.delay = delay
+        if not server.proxy.kill_at(command, is_nearly_done):
             sys.exit("bench: the run ended before it was killed")
         server.proxy.delay = delay
         return microseconds(command)
@@ -103,10 +104,9 @@ def measure_times(server: S3Server) -> None:
         for case, delay in {"no delay": 0, "30 ms": 0.03}.items():
             server.proxy.delay = delay
             for contender, command in {"rclone": theirs, "dtensor": own}.items():
-                server.proxy.requests.clear()
                 report(work, case, contender, whole := microseconds(command))
                 clear()
-            resumed = time_resuming(own, count_data_requests())
+            resumed = time_resuming(own)
             report("resuming at 90%", f"{work}, {case}", "dtensor", resumed)
             report("resuming at 90%", f"{work}, {case}", "dtensor, the whole", whole)
             clear()

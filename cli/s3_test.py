@@ -1,5 +1,6 @@
 """The checkpoint commands on a real S3 server. The reference is the same command on a disk."""
 
+import array
 import itertools
 import json
 import os
@@ -11,23 +12,27 @@ from unittest import mock
 
 from testing import jobs
 from testing.checkpoint_files import GOLDEN, CommandTest
-from testing.s3_server import BUCKET, KEYS, S3Server
+from testing.s3_server import BUCKET, KEYS, S3Server, bytes_in_memory_files
 
 MIB = 1 << 20
 TRAIN = str(Path(jobs.DTENSOR).parents[1] / "examples/train")
 S3 = f"s3://{BUCKET}"
 
 
-def write_noise(folder, shapes, seed=0):
+def write_integers(folder, shapes, make_data):
     header, end = {}, 0
     for name, (rows, columns) in shapes.items():
         offsets = [end, end := end + 4 * rows * columns]
         header[name] = {"dtype": "I32", "shape": [rows, columns], "data_offsets": offsets}
     text = json.dumps(header).encode()
     Path(folder).mkdir(exist_ok=True)
-    data = len(text).to_bytes(8, "little") + text + random.Random(seed).randbytes(end)
+    data = len(text).to_bytes(8, "little") + text + make_data(end)
     Path(folder, "model.safetensors").write_bytes(data)
     return end
+
+
+def write_noise(folder, shapes, seed=0):
+    return write_integers(folder, shapes, random.Random(seed).randbytes)
 
 
 def files_of(folder):
@@ -88,6 +93,28 @@ class S3Test(CommandTest):
                 self.dtensor("diff", each, GOLDEN / "trainer_files/zstd.pt")
             self.refuses(["reshard", url, "small", "--memory", "40MiB"], "needs 66 MiB")
         self.assertFalse(Path("small").exists())
+
+    def test_compressed_chunks_that_are_read_in_part_make_room_for_the_next(self):
+        url = self.server.put_folder(f"{self.key}/zstd", GOLDEN / "trainer_files/zstd_large")
+        cycles = (array.array("i", range(n, n + 251)).tobytes() * 8400 for n in range(6))
+        data = b"".join(cycle[: 8 * MIB] for cycle in cycles)
+        write_integers("plain", {f"w{n}": (2048, 1024) for n in range(6)}, lambda _: data)
+        trim = ["--transform", [{"trim": "w*", "size": 5}]]
+        for name, words in {"trimmed": trim, "ranks": ["--to", "a=3:S(1)"]}.items():
+            self.dtensor("reshard", "plain", name, "--no-sync", *words)
+            texts = [json.dumps(word) if isinstance(word, list) else word for word in words]
+            process = jobs.start(
+                [jobs.DTENSOR, "reshard", url, f"{self.url}/{name}", "--memory", "120MiB", *texts]
+            )
+            held = []
+            self.proxy.fault = lambda *_, pid=process.pid, held=held: held.append(
+                bytes_in_memory_files(pid)
+            )
+            ran = jobs.finish(process)
+            self.assertEqual(ran.returncode, 0, ran.stderr)
+            self.dtensor("diff", f"{self.url}/{name}", name)
+            # Two of the six tensors, and their frames.
+            self.assertIn(max(held), range(4 * MIB, 17 * MIB))
 
     def test_every_format_is_written_as_to_a_disk(self):
         self.large_model()

@@ -46,6 +46,16 @@ def read_head(connection: socket.socket) -> bytes:
     return connection.recv(head.find(b"\r\n\r\n") + 4) if head else b""
 
 
+def bytes_in_memory_files(process: int) -> int:
+    """What a process keeps in files with no name, which its resident size leaves out."""
+    total = 0
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        for file in Path(f"/proc/{process}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                total += 512 * file.stat().st_blocks if "memfd:" in str(file.readlink()) else 0
+    return total
+
+
 class Proxy(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 256
@@ -208,13 +218,18 @@ class S3Server:
             "no_proxy": "127.0.0.1",
         }
 
-    def ask(self, method: str, key: str, query: str = "", body: bytes | None = None) -> bytes:
+    def ask(
+        self, method: str, key: str, query: str = "", body: bytes | None = None, **headers: str
+    ) -> bytes:
         path = urllib.parse.quote(f"/buckets/{BUCKET}/{key}")
         url = f"http://127.0.0.1:{self.ports['filer.port']}{path}?{query}"
-        headers = {"Accept": "application/json", "Content-Type": "application/octet-stream"}
+        headers |= {"Accept": "application/json", "Content-Type": "application/octet-stream"}
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(urllib.request.Request(url, body, headers, method=method)) as reply:
             return bytes(reply.read())
+
+    def read(self, key: str, offset: int, most: int) -> bytes:
+        return self.ask("GET", key, Range=f"bytes={offset}-{offset + most - 1}")
 
     def put(self, key: str, contents: bytes) -> None:
         self.ask("PUT", key, body=contents)

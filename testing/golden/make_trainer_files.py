@@ -97,6 +97,10 @@ def save_on_ranks(rank: int, store: str) -> None:
     some = {name: state[name] for name in ("pair1", "1.bias")}
     writer = dcp.FileSystemWriter("zstd", _extensions=[ZStandard()])
     dcp.save(some | {"step": 7}, storage_writer=writer)
+    # Large once it is expanded. Element i of tensor n is i % 251 + n.
+    cycle = torch.arange(2048 * 1024, dtype=torch.int32).view(2048, 1024) % 251
+    large = {f"w{n}": distribute_tensor(cycle + n, stage_mesh, [Shard(n % 2)]) for n in range(6)}
+    dcp.save(large, storage_writer=dcp.FileSystemWriter("zstd_large", _extensions=[ZStandard()]))
     if rank == 0:
         torch.save({"sum": partial}, "partial.pt")
         save_file(whole, "dtensors.safetensors")

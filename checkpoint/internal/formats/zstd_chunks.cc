@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <list>
+#include <thread>
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/checkpoint/internal/formats/chunks.h"
@@ -80,27 +81,47 @@ struct Copy {
 // One sparse file for each process, since ranks are forked with a checkpoint open.
 class ZstdChunks::Scratch {
  public:
-  // Room for `bytes` of elements, which is kept until Drop, or until a limit needs it.
+  // Room for `bytes` of elements, which is kept until Drop, or until a limit needs it. It may wait
+  // for other threads to finish reading, so the caller must hold no copy.
   absl::StatusOr<std::shared_ptr<Copy>> Reserve(const ExtentStore& source, int64_t bytes) {
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (owner_ != getpid() || end_ > kLongestFile) {
       DT_ASSIGN_OR_RETURN(file_, CreateScratchFile(source));
-      owner_ = getpid();
+      if (std::exchange(owner_, getpid()) != getpid()) {
+        while (!oldest_first_.empty()) Erase(oldest_first_.begin());
+      }
       end_ = 0;
     }
     bytes = std::min(bytes, kLongestFile);
     while (source.expanded_bytes > 0 && !oldest_first_.empty() &&
-           kept_bytes_ + PagesFor(bytes) > source.expanded_bytes)
-      Erase(oldest_first_.begin());
+           kept_bytes_ + PagesFor(bytes) > source.expanded_bytes) {
+      const auto idle = std::ranges::find(oldest_first_, 1, &std::shared_ptr<Copy>::use_count);
+      if (idle != oldest_first_.end()) {
+        Erase(idle);
+        continue;
+      }
+      lock.unlock();
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      lock.lock();
+    }
     const int64_t begin = std::exchange(end_, end_ + PagesFor(bytes) + kMostFrameBytes);
     kept_bytes_ += PagesFor(bytes);
     return oldest_first_.emplace_back(std::make_shared<Copy>(file_, Range{begin, end_}));
   }
 
-  void Drop(const std::shared_ptr<Copy>& copy) {
+  // Null unless this process still has it.
+  std::shared_ptr<Copy> Hold(const std::weak_ptr<Copy>& earlier) {
     const std::scoped_lock lock(mutex_);
-    if (const auto found = std::ranges::find(oldest_first_, copy); found != oldest_first_.end())
-      Erase(found);
+    std::shared_ptr<Copy> copy = earlier.lock();
+    return copy != nullptr && copy->owner == getpid() ? copy : nullptr;
+  }
+
+  // Unless another thread holds it too.
+  void Drop(std::shared_ptr<Copy> copy) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = std::ranges::find(oldest_first_, copy);
+    copy.reset();
+    if (found->use_count() == 1) Erase(found);
   }
 
  private:
@@ -128,27 +149,28 @@ class ZstdChunks::Chunk final : public Values {
       : store_(store), scratch_(std::move(scratch)), extent_(extent), item_(std::move(described)) {}
 
   absl::Status Read(const Box& box, const View& to, const Reading& reading) const override {
-    DT_ASSIGN_OR_RETURN(const std::shared_ptr<const Copy> copy, Take(box.volume()));
-    return copy->values->Read(box, to, {reading.workspace});
+    DT_ASSIGN_OR_RETURN(std::shared_ptr<Copy> copy, Take());
+    const absl::Status status = copy->values->Read(box, to, {reading.workspace});
+    const std::scoped_lock lock(mutex_);
+    unread_ -= box.volume();
+    unread_ > 0 ? copy.reset() : scratch_->Drop(std::move(copy));
+    return status;
   }
 
   Hints hints() const override { return {}; }
 
  private:
-  absl::StatusOr<std::shared_ptr<const Copy>> Take(int64_t elements) const {
+  absl::StatusOr<std::shared_ptr<Copy>> Take() const {
     const std::scoped_lock lock(mutex_);
-    std::shared_ptr<Copy> copy = copy_.lock();
-    if (copy == nullptr || copy->owner != getpid()) {
-      DT_ASSIGN_OR_RETURN(copy, scratch_->Reserve(store_, item_.bytes()));
-      if (absl::Status expanded = Expand(*copy); !expanded.ok()) {
-        scratch_->Drop(copy);
-        return expanded;
-      }
-      copy_ = copy;
-      unread_ = NumElements(item_.shape);
+    std::shared_ptr<Copy> copy = scratch_->Hold(copy_);
+    if (copy != nullptr) return copy;
+    DT_ASSIGN_OR_RETURN(copy, scratch_->Reserve(store_, item_.bytes()));
+    if (absl::Status expanded = Expand(*copy); !expanded.ok()) {
+      scratch_->Drop(std::move(copy));
+      return expanded;
     }
-    unread_ -= elements;
-    if (unread_ <= 0) scratch_->Drop(copy);
+    copy_ = copy;
+    unread_ = NumElements(item_.shape);
     return copy;
   }
 
