@@ -43,13 +43,8 @@ void MeasureOneTensor(const char* from, const char* to, int64_t side = 16384) {
                                   OrThrow(Layout::Parse(to)), options));
     };
     double share = 0;
-    int64_t transfers = 0;
     for (const int rank : {0, 9001}) {
-      const auto list = [&] {
-        const Plan planned = plan();
-        transfers = 0;
-        planned.ForEachTransferOf(rank, 0, [&](const Transfer&) { ++transfers; });
-      };
+      const auto list = [&] { plan().ForEachTransferOf(rank, 0, [](const Transfer&) {}); };
       share = std::max(share, MedianSeconds(5, list));
     }
     const double summary = MedianSeconds(1, [&] { OrThrow(PlanReport::Create({plan()})); });

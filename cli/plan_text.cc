@@ -91,8 +91,8 @@ void PrintSteps(const PlanFile& moves, const PlanReport& report,
       has_shares |= step.after.find("S(*)") != std::string::npos;
       PrintDetails(plan, step, options, world_size, out);
     }
-    if (plan.saves_a_step())
-      out << "     more than the fewest bytes: between hosts, one step is quicker than two here\n";
+    if (plan.saves_messages())
+      out << "     chosen for time, not bytes: a tensor this small is quicker in fewer messages\n";
   }
   if (has_shares) {
     out << "S(*): each element is reduced on just one rank of the axis, which the planner picks.\n";

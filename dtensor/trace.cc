@@ -24,9 +24,9 @@ Trace::Record DescribeMoves(const World& world, const Redistribution& moves) {
   std::vector<std::string_view> steps;
   int moved = 0;
   for (const Redistribution::Item& item : moves.items) {
-    const Plan plan =
-        OrThrow(Plan::Create(item.dtype, item.from, item.to,
-                             {.hosts = world.hosts(), .may_save_a_step = moves.items.size() == 1}));
+    const Plan plan = OrThrow(
+        Plan::Create(item.dtype, item.from, item.to,
+                     {.hosts = world.hosts(), .may_save_messages = moves.items.size() == 1}));
     const PlanReport report = OrThrow(PlanReport::Create({plan}));
     if (report.summary.bytes_received == 0) continue;
     for (const Step& step : report.steps[0]) {

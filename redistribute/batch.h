@@ -18,7 +18,7 @@ class BatchPlanner {
  public:
   // `tensors` is how many the batch has, if that is known.
   explicit BatchPlanner(PlanOptions options, size_t tensors = 0) : options_(std::move(options)) {
-    options_.may_save_a_step &= tensors == 1;
+    options_.may_save_messages &= tensors == 1;
   }
 
   absl::StatusOr<Plan> PlanFor(DimsView shape, DType dtype, const Layout& from, const Layout& to);

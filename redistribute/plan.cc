@@ -1,12 +1,26 @@
 #include "dtensor/redistribute/plan.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "dtensor/base/status_util.h"
 #include "dtensor/base/text.h"
+#include "dtensor/redistribute/internal/native_share.h"
 #include "dtensor/redistribute/internal/problem.h"
 
 namespace dtensor {
+
+struct Plan::Shared {
+  Shared(const BoundLayout& from, const BoundLayout& to, DType dtype, const PlanOptions& options)
+      : pattern(Pattern::Of(from, to)),
+        native(NativeShare::Of(from, to, pattern, dtype, options)) {}
+
+  const Pattern pattern;
+  const std::optional<NativeShare> native;
+  // A native collective seldom needs it.
+  std::once_flag has_problem;
+  std::optional<Problem> problem;
+};
 
 absl::Status CheckDType(const BoundLayout& layout, DType dtype) {
   DT_RETURN_IF_ERROR(CheckShape(layout.shape(), dtype));
@@ -64,22 +78,49 @@ Plan::Plan(BoundLayout from, BoundLayout to, DType dtype, const PlanOptions& opt
       to_(std::move(to)),
       dtype_(dtype),
       options_(options),
-      problem_(std::make_shared<const Problem>(from_, to_, dtype, options)),
+      shared_(std::make_shared<Shared>(from_, to_, dtype, options)),
       rounds_(std::max<int64_t>(
-          1, CeilDiv(problem_->scratch_bound * SizeOf(dtype), options.memory_budget / 2))) {}
+          1, CeilDiv(scratch_bound() * SizeOf(dtype), options.memory_budget / 2))) {}
+
+const Pattern& Plan::pattern() const { return shared_->pattern; }
+
+const Problem& Plan::problem() const {
+  std::call_once(shared_->has_problem,
+                 [&] { shared_->problem.emplace(from_, to_, pattern(), dtype_, options_); });
+  return *shared_->problem;
+}
 
 int Plan::world_size() const {
   return 1 +
          std::max(std::ranges::max(from_.layout().ranks()), std::ranges::max(to_.layout().ranks()));
 }
 
-bool Plan::is_identity() const { return problem_->pattern.is_identity; }
-bool Plan::saves_a_step() const { return problem_->saves_a_step; }
-int Plan::addend_count() const { return problem_->source.addend_count(); }
-std::optional<Reduction> Plan::identity_fill() const { return problem_->identity_fill; }
+bool Plan::is_identity() const { return pattern().is_identity; }
+
+bool Plan::saves_messages() const {
+  return !shared_->native && problem().short_route.kind != ShortRoute::kNone;
+}
+
+int Plan::addend_count() const {
+  return shared_->native ? shared_->native->addend_count : problem().source.addend_count();
+}
+
+std::optional<Reduction> Plan::identity_fill() const {
+  return shared_->native ? std::nullopt : problem().identity_fill;
+}
+
+int64_t Plan::scratch_bound() const {
+  return shared_->native ? shared_->native->scratch_bound : problem().scratch_bound;
+}
 
 int64_t Plan::scratch_bytes_per_round() const {
-  return CeilDiv(problem_->scratch_bound, rounds_) * SizeOf(dtype_);
+  return CeilDiv(scratch_bound(), rounds_) * SizeOf(dtype_);
+}
+
+void Plan::VisitShare(int rank, int64_t round, int64_t rounds,
+                      absl::FunctionRef<void(const Transfer&)> visit) const {
+  if (rounds == 1 && shared_->native && shared_->native->Visit(*this, rank, visit)) return;
+  RouteShare(rank, round, rounds, visit);
 }
 
 std::vector<Transfer> Plan::TransfersOf(int rank) const {

@@ -13,6 +13,7 @@
 
 namespace dtensor {
 
+struct Pattern;
 struct Problem;
 
 #pragma GCC visibility push(default)
@@ -24,9 +25,9 @@ struct PlanOptions {
   // What a rank may use beyond its source and its result. Half is for the plan's scratch memory,
   // and half for the backend's buffers.
   int64_t memory_budget = int64_t{256} << 20;
-  // Whether a small reduction between hosts may move more bytes, to save a step. The tensors of a
-  // batch share their steps, so it doesn't pay there.
-  bool may_save_a_step = true;
+  // Whether a small collective between hosts may take a route with fewer messages. The tensors of a
+  // batch share their messages, so it doesn't pay there.
+  bool may_save_messages = true;
   // Internal. Past about this many overlaps of a source piece with a target piece, each travels
   // whole.
   int64_t most_sliced_overlaps = int64_t{1} << 19;
@@ -38,10 +39,10 @@ struct PlanOptions {
 // device and no running rank, and every rank computes the same one. Immutable and cheap to copy.
 //
 // On one host, with no Partial in the target, no plan receives fewer bytes. With several hosts,
-// the bytes between hosts come first, unless it saves_a_step.
+// the bytes between hosts come first, unless it saves_messages.
 class Plan {
  public:
-  // Takes time and memory in proportion to the ranks.
+  // Takes time and memory at most in proportion to the ranks.
   static absl::StatusOr<Plan> Create(DType dtype, BoundLayout from, BoundLayout to,
                                      const PlanOptions& options = {});
   // The same, for layouts that are not yet bound to the shape.
@@ -57,8 +58,8 @@ class Plan {
 
   // Whether every rank keeps its local tensor as it is.
   bool is_identity() const;
-  // Whether it moves more than the fewest bytes, since one step is then quicker than two.
-  bool saves_a_step() const;
+  // Whether it takes such a route. An all-reduce then moves more than the fewest bytes.
+  bool saves_messages() const;
   // How many addends each reduction combines; 1 if there is none.
   int addend_count() const;
   // If set, the elements of a result that no transfer writes hold this reduction's identity.
@@ -80,20 +81,26 @@ class Plan {
   void ForEachTransfer(absl::FunctionRef<void(const Transfer&)> visit) const;
 
   // Internal.
-  const Problem& problem() const { return *problem_; }
+  const Pattern& pattern() const;
+  const Problem& problem() const;
 
  private:
+  struct Shared;
+
   Plan(BoundLayout from, BoundLayout to, DType dtype, const PlanOptions& options);
 
   // Of every reduction, and of its way onward, it lists only the part for this round.
   void VisitShare(int rank, int64_t round, int64_t rounds,
                   absl::FunctionRef<void(const Transfer&)> visit) const;
+  void RouteShare(int rank, int64_t round, int64_t rounds,
+                  absl::FunctionRef<void(const Transfer&)> visit) const;
+  int64_t scratch_bound() const;
 
   BoundLayout from_;
   BoundLayout to_;
   DType dtype_;
   PlanOptions options_;
-  std::shared_ptr<const Problem> problem_;
+  std::shared_ptr<Shared> shared_;
   int64_t rounds_;
 };
 

@@ -64,7 +64,7 @@ absl::StatusOr<PlanFile> PlanFile::Parse(std::string_view text) {
   std::set<std::string> names;
   for (const JsonValue& tensor : tensors) {
     DT_RETURN_IF_ERROR(tensor.CheckKeys({"name", "shape", "dtype", "from", "to", "addends",
-                                         "saves_a_step", "rounds", "from_pieces", "to_pieces",
+                                         "saves_messages", "rounds", "from_pieces", "to_pieces",
                                          "identity_of", "to_values", "steps"}));
     DT_ASSIGN_OR_RETURN(std::string name, tensor["name"].AsString());
     if (!names.insert(name).second) {

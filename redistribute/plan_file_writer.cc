@@ -92,7 +92,7 @@ void PlanFile::Write(const PlanReport& report, const WriteOptions& write_options
     WriteLayout(plan.from().layout(), json.Key("from"));
     WriteLayout(plan.to().layout(), json.Key("to"));
     if (plan.addend_count() > 1) json.Field("addends", plan.addend_count());
-    if (plan.saves_a_step()) json.Field("saves_a_step", true);
+    if (plan.saves_messages()) json.Field("saves_messages", true);
     if (plan.rounds() > 1) json.Field("rounds", plan.rounds());
     if (write_options.transfers) {
       WritePieces(plan.from(), json.Key("from_pieces"));

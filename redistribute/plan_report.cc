@@ -62,7 +62,7 @@ class StepNamer {
         steps_.back().last_stage > Stage::kFirstCopy) {
       return false;
     }
-    if (problem_.saves_a_step) return true;
+    if (problem_.short_route.kind == ShortRoute::kOneStep) return true;
     int64_t held = 0;
     for (int tile = 0; tile < problem_.target.tiles().size(); ++tile) {
       held += problem_.target.tiles().view(tile).volume() *
@@ -76,7 +76,8 @@ class StepNamer {
 
   void LabelAlone(Step& step) const {
     if (step.first_stage < Stage::kFirstCopy) {
-      step.op = Step::Op::kReduceScatter;
+      step.op = is_on_grid_ && pattern_.scattered.empty() ? Step::Op::kAllReduce
+                                                          : Step::Op::kReduceScatter;
       const Layout& from = plan_.from().layout();
       for (const int axis : from.AxesOf<Partial>()) {
         if (from.mesh().shape()[axis] > 1 && !absl::c_contains(pattern_.kept_partial, axis)) {
@@ -134,7 +135,10 @@ class StepNamer {
   }
 
   std::string DescribeAfter(Stage stage) const {
-    if (stage == Stage::kHostReduce) return "(addends reduced within each host)";
+    if (stage == Stage::kHostReduce) {
+      return problem_.every_rank_has_own_host ? "(addends reduced within each row of a grid)"
+                                              : "(addends reduced within each host)";
+    }
     if (stage != Stage::kReduce) return "(some target ranks hold parts, to pass on)";
     const MeshSpec& from = *plan_.from().layout().mesh_spec();
     std::vector<std::string> placements;
@@ -155,6 +159,7 @@ class StepNamer {
   const Plan& plan_;
   const Problem& problem_;
   const Pattern& pattern_;
+  const bool is_on_grid_ = problem_.short_route.kind == ShortRoute::kGrid;
   std::vector<Step> steps_;
 };
 

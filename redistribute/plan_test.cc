@@ -1,8 +1,12 @@
 #include "dtensor/redistribute/plan.h"
 
+#include <set>
+
 #include "absl/strings/str_join.h"
 #include "dtensor/placement/internal/layout_json.h"
 #include "dtensor/redistribute/batch.h"
+#include "dtensor/redistribute/internal/native_share.h"
+#include "dtensor/redistribute/internal/problem.h"
 #include "dtensor/redistribute/plan_report.h"
 #include "dtensor/testing/matchers.h"
 #include "dtensor/testing/plan_checker.h"
@@ -87,6 +91,32 @@ TEST(Plan, IsRightForEveryPairOnSmallMeshes) {
   EXPECT_GT(count, 10000);
 }
 
+// Even shards along one axis, for which a share is a formula, and the whole plan is routed.
+TEST(Plan, IsRightForNativeCollectivesOnAnyHosts) {
+  int count = 0;
+  for (const char* mesh : {"a=6", "a=6,b=2", "b=2,a=3@1", "a=4@[2,3,0,1]"}) {
+    const std::vector<Layout> layouts = EveryLayout(mesh, 2, {Reduction::kSum, Reduction::kAvg});
+    for (const int ranks_per_host : {0, 1, 2, 3, 4, 6}) {
+      PlanOptions options{.may_save_messages = false};
+      if (ranks_per_host > 0) options.hosts = *Hosts::WithRanksPerHost(ranks_per_host);
+      for (const Layout& from : layouts) {
+        for (const Layout& to : layouts) {
+          const Plan plan = OrThrow(Plan::Create({12, 12}, DType::kF32, from, to, options));
+          if (!NativeShare::Of(plan.from(), plan.to(), plan.pattern(), plan.dtype(), options))
+            continue;
+          ASSERT_EQ(plan.scratch_bytes_per_round(), 4 * plan.problem().scratch_bound);
+          ASSERT_EQ(plan.addend_count(), plan.problem().source.addend_count());
+          ASSERT_FALSE(plan.problem().identity_fill);
+          if (++count % kSweepStride != 0) continue;
+          ASSERT_TRUE(PlansCorrectly({{12, 12}, from, to}, options));
+          ASSERT_TRUE(PlansCorrectly({{6, 5}, from, to}, options));
+        }
+      }
+    }
+  }
+  EXPECT_GT(count, 500);
+}
+
 TEST(Plan, IsRightForRandomLayoutsOfEveryKind) {
   for (int seed = 0; seed < 12000; seed += kSweepStride) {
     Generator random(seed);
@@ -100,31 +130,54 @@ TEST(Plan, IsRightForRandomLayoutsOfEveryKind) {
   }
 }
 
-TEST(Plan, SavesAStepOnlyForASmallAllReduceBetweenHosts) {
-  const Hosts own_hosts = *Hosts::WithRanksPerHost(1);
-  for (const char* mesh : {"a=3", "a=2,b=2", "a=3,b=2", "a=2,b=2,c=2"}) {
+TEST(Plan, IsRightWhereItSavesMessages) {
+  for (const auto& [mesh, ranks_per_host] : {std::pair{"a=3", 1},
+                                             {"a=2,b=2", 1},
+                                             {"a=2,b=2", 2},
+                                             {"a=3,b=2", 1},
+                                             {"a=3,b=2", 2},
+                                             {"a=2,b=2,c=2", 1},
+                                             {"a=2,b=2,c=2", 4},
+                                             {"a=12", 1}}) {
+    const PlanOptions options{.hosts = *Hosts::WithRanksPerHost(ranks_per_host)};
     const std::vector<Layout> layouts = EveryLayout(mesh, 1, {Reduction::kSum, Reduction::kAvg});
     int saved = 0;
     for (const Layout& from : layouts) {
       for (const Layout& to : layouts) {
-        const Plan plan = OrThrow(Plan::Create({5}, DType::kBF16, from, to, {.hosts = own_hosts}));
-        if (!plan.saves_a_step() || saved++ % kSweepStride != 0) continue;
-        ASSERT_TRUE(PlansCorrectly({{5}, from, to}, {.hosts = own_hosts}));
+        const Plan plan = OrThrow(Plan::Create({13}, DType::kF32, from, to, options));
+        if (!plan.saves_messages() || saved++ % kSweepStride != 0) continue;
+        ASSERT_TRUE(PlansCorrectly({{13}, from, to}, options));
       }
     }
     EXPECT_GT(saved, 0) << mesh;
   }
-  // The second step moves 1.5 times the tensor less through each link, and a latency is 12,500
-  // bytes.
-  EXPECT_EQ(SummaryOf({8332}, "a=4:P", "a=4:R", 1).bytes_received, 12 * 8332);
-  EXPECT_EQ(SummaryOf({8336}, "a=4:P", "a=4:R", 1).bytes_received, 6 * 8336);
+}
+
+TEST(Plan, SavesMessagesOnlyForASmallCollectiveBetweenHosts) {
+  const Hosts own_hosts = *Hosts::WithRanksPerHost(1);
+  const auto peers_of_rank = [&](int64_t size, std::string_view from, std::string_view to) {
+    std::set<int> peers;
+    for (const Transfer& transfer :
+         OrThrow(Plan::Create({size}, DType::kF32, L(from), L(to), {.hosts = own_hosts}))
+             .TransfersOf(9))
+      peers.insert(transfer.to_rank);
+    return std::ssize(peers) - 1;
+  };
+  for (const auto& [from, to] :
+       {std::pair{"a=64:P", "a=64:R"}, {"a=64:P", "a=64:S(0)"}, {"a=64:S(0)", "a=64:R"}}) {
+    EXPECT_EQ(peers_of_rank(1 << 10, from, to), 7 + 7) << from << " to " << to;
+    EXPECT_EQ(peers_of_rank(1 << 20, from, to), 63) << from << " to " << to;
+  }
+  EXPECT_EQ(SummaryOf({4096}, "a=3:P", "a=3:R", 1).bytes_received, 6 * 4096);
+  EXPECT_EQ(SummaryOf({65536}, "a=3:P", "a=3:R", 1).bytes_received, 4 * 65536);
   EXPECT_EQ(StepsOf({64}, "a=4:P", "a=4:R", 1), "all_reduce(a)");
   EXPECT_EQ(StepsOf({64}, "a=2,b=3:R,P", "a=2,b=3:R,R", 1), "all_reduce(b)");
-  EXPECT_FALSE(PlanOf({64}, "a=4:P", "a=4:R").saves_a_step());
-  EXPECT_FALSE(PlanOf({1}, "a=1024:P", "a=1024:R", 1).saves_a_step());
+  EXPECT_EQ(StepsOf({64}, "a=4:P", "a=4:R", 2), "all_reduce(a) + all_reduce(a)");
+  EXPECT_FALSE(PlanOf({64}, "a=4:P", "a=4:R").saves_messages());
+  EXPECT_FALSE(PlanOf({64}, "a=4:P", "a=4:R", 4).saves_messages());
   for (const size_t tensors : {1, 2}) {
     BatchPlanner planner({.hosts = own_hosts}, tensors);
-    EXPECT_EQ(OrThrow(planner.PlanFor({8}, DType::kF32, L("a=4:P"), L("a=4:R"))).saves_a_step(),
+    EXPECT_EQ(OrThrow(planner.PlanFor({8}, DType::kF32, L("a=4:P"), L("a=4:R"))).saves_messages(),
               tensors == 1);
   }
 }
@@ -300,7 +353,7 @@ TEST(Plan, BytesBetweenHostsComeFirst) {
   EXPECT_EQ(separate.lower_bound, 7 * 60);
   EXPECT_EQ(StepsOf({60}, "dp=2,tp=3:R,P", "dp=2,tp=3:R,R", 3), "all_reduce(tp)");
   // One partial sum leaves each other host, and one finished value comes back.
-  EXPECT_EQ(SummaryOf({60}, "a=12:P", "a=12:R", 4).cross_host_bytes, 4 * 60);
+  EXPECT_EQ(SummaryOf({60'000}, "a=12:P", "a=12:R", 4).cross_host_bytes, 4 * 60'000);
   EXPECT_EQ(SummaryOf({60}, "a=12:P", "a=12:S(0)", 4).cross_host_bytes, 2 * 60);
   EXPECT_EQ(SummaryOf({60}, "a=12:S(0)", "a=12:R", 4).cross_host_bytes, 2 * 60);
   EXPECT_EQ(SummaryOf({60}, "a=2,b=4:P,R", "a=2,b=4:R,R", 4).cross_host_bytes, 2 * 60);
@@ -328,7 +381,7 @@ TEST(Plan, EstimatesTimeFromTheLinks) {
     return OrThrow(PlanReport::Create({plan}, costs)).summary.estimated_seconds;
   };
   EXPECT_DOUBLE_EQ(seconds(PlanOf({400}, "a=4:S(0)", "a=4:R")), 1 + 300 / 100.0);
-  EXPECT_DOUBLE_EQ(seconds(PlanOf({400}, "a=4:S(0)", "a=4:R", 1)), 5 + 300 / 10.0);
+  EXPECT_DOUBLE_EQ(seconds(PlanOf({400'000}, "a=4:S(0)", "a=4:R", 1)), 5 + 300'000 / 10.0);
   EXPECT_DOUBLE_EQ(seconds(PlanOf({400}, "a=4:R", "a=4:S(0)")), 0);
 }
 

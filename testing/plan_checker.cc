@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "dtensor/redistribute/internal/pattern.h"
 #include "dtensor/redistribute/plan_report.h"
 #include "dtensor/tensor/error.h"
 #include "dtensor/testing/dense_reference.h"
@@ -18,9 +19,6 @@ namespace {
 // One bit for each addend that a value includes. Meshes in tests have at most 64 ranks.
 using Addends = uint64_t;
 using Key = std::tuple<Stage, int, int, Place, Place, int64_t>;
-
-// Both of the dtypes that are checked have this size.
-constexpr int64_t kElementBytes = 2;
 
 template <typename... Parts>
 void Require(bool holds, const Parts&... parts) {
@@ -133,7 +131,7 @@ class Checker {
     int64_t total = 0;
     int64_t crossing = 0;
     for (const Transfer& transfer : transfers_) {
-      const int64_t bytes = transfer.box.volume() * kElementBytes;
+      const int64_t bytes = transfer.box.volume() * SizeOf(plan_.dtype());
       if (transfer.from_rank == transfer.to_rank) {
         if (transfer.to_place == Place::kScratch) scratch[transfer.to_rank] += bytes;
         continue;
@@ -156,11 +154,11 @@ class Checker {
     Require(summary.lower_bound.has_value() == !move_.to.reduction().has_value(),
             "only a Partial target has no bound");
     if (!summary.lower_bound) return;
-    Require(*summary.lower_bound == BruteForceBound(from_, to_) * kElementBytes,
+    Require(*summary.lower_bound == BruteForceBound(from_, to_) * SizeOf(plan_.dtype()),
             "the bound is wrong");
     const bool has_hosts = hosts_.ranks_per_host() > 1 || !hosts_.list().empty();
-    Require(plan_.saves_a_step()
-                ? total > *summary.lower_bound && report_.steps[0].size() == 1 && crossing == total
+    Require(plan_.saves_messages() && !plan_.pattern().all_reduced.empty()
+                ? total > *summary.lower_bound && crossing > 0
                 : total == *summary.lower_bound || (has_hosts && from_.addends > 1),
             "it receives ", total, ", and the bound is ", *summary.lower_bound);
   }
@@ -217,7 +215,7 @@ class Checker {
           Require(entered.insert({to_host, element}).second, "an element enters host ", to_host,
                   " twice");
         }
-        if (transfer.reduces() && from_.addends > 2 && !may_overflow() && !plan_.saves_a_step()) {
+        if (transfer.reduces() && from_.addends > 2 && !may_overflow() && !plan_.saves_messages()) {
           Require(left_unfinished.insert({from_host, element}).second,
                   "addends leave a host unreduced");
         }
@@ -230,7 +228,7 @@ class Checker {
     int64_t bytes = 0;
     std::map<std::pair<int, int>, std::vector<int64_t>> between;
     ForEachTransferOfStep(plan_, step, [&](const Transfer& transfer) {
-      bytes += transfer.box.volume() * kElementBytes;
+      bytes += transfer.box.volume() * SizeOf(plan_.dtype());
       for (const int64_t element : Elements(transfer)) {
         between[{transfer.from_rank, transfer.to_rank}].push_back(element);
       }
@@ -276,6 +274,11 @@ class Checker {
     const bool has_hosts = options.hosts.ranks_per_host() > 1 || !options.hosts.list().empty();
     if (has_hosts && move.from.addend_count() > 2) {
       dtype = DType::kF16;
+      Checker(move, dtype, options).Check();
+    }
+    // Only wide types are reduced on a grid of hosts.
+    if (options.hosts.ranks_per_host() == 1 && move.from.addend_count() > 3) {
+      dtype = DType::kF32;
       Checker(move, dtype, options).Check();
     }
     return ::testing::AssertionSuccess();

@@ -55,10 +55,10 @@ absl::Status CheckTilesCover(const PartMap& map, DimsView shape,
 void PartMap::ForEachSpot(const Box& box,
                           absl::FunctionRef<void(const Spot&, const Box&, int64_t)> visit) const {
   tiles.ForEachOverlap(box, [&](int tile, int64_t /*volume*/) {
-    const Box overlap = Intersect(tiles.box(tile), box);
+    const Box held = tiles.box(tile), overlap = Intersect(held, box);
     for (const int replica : tiles.replicas(tile)) {
       const Spot& spot = spots[replica];
-      visit(spot, overlap, spot.start + DistanceTo(overlap, tiles.box(tile), spot.strides));
+      visit(spot, overlap, spot.start + DistanceTo(overlap, held, spot.strides));
     }
   });
 }
@@ -66,7 +66,7 @@ void PartMap::ForEachSpot(const Box& box,
 bool PartMap::HasSameTiles(const PartMap& other) const {
   bool is_same = tiles.size() == other.tiles.size();
   for (int tile = 0; tile < tiles.size() && is_same; ++tile) {
-    other.tiles.ForEachOverlap(tiles.box(tile), [&](int met, int64_t /*volume*/) {
+    other.tiles.ForEachOverlap(tiles.view(tile), [&](int met, int64_t /*volume*/) {
       is_same &= other.tiles.box(met) == tiles.box(tile);
     });
   }

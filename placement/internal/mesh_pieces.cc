@@ -27,7 +27,7 @@ struct HeldRun {
 
 // Splits runs wherever another one starts or ends, so that any two are equal or disjoint, and sorts
 // them. Only `repeat` under a second cut makes runs that partly overlap.
-void SeparateRuns(std::vector<HeldRun>& runs) {
+void SeparateRuns(PooledVector<HeldRun>& runs) {
   const auto misplaced = [](const HeldRun& a, const HeldRun& b) {
     return a.run.end > b.run.begin && a.run != b.run;
   };
@@ -38,7 +38,7 @@ void SeparateRuns(std::vector<HeldRun>& runs) {
 
   std::set<int64_t> edges;
   for (const HeldRun& held : runs) edges.insert({held.run.begin, held.run.end});
-  std::vector<HeldRun> separate;
+  PooledVector<HeldRun> separate;
   for (const HeldRun& held : runs) {
     for (auto edge = edges.find(held.run.begin); *edge < held.run.end; ++edge) {
       separate.push_back({{*edge, *std::next(edge)}, held.offset});
@@ -132,14 +132,15 @@ class MeshPieces final : public PieceSource {
   Tiling::Runs RunsOf(int dim) const {
     int64_t parts = 1;
     for (const Cut& cut : cuts_[dim]) parts *= cut.parts;
-    std::vector<HeldRun> held;
+    PooledVector<HeldRun> held;
     held.reserve(parts);
     CollectRuns(cuts_[dim], WholeDim(shape_[dim]), 0, held);
     SeparateRuns(held);
-    Tiling::Runs runs{std::vector<Range>(held.size()), std::vector<int>(held.size() + 1),
-                      VectorOf(held, &HeldRun::offset)};
+    Tiling::Runs runs{PooledVector<Range>(held.size()), PooledVector<int>(held.size() + 1),
+                      PooledVector<int>(held.size())};
     size_t count = 0;
     for (int i = 0; i < std::ssize(held); ++i) {
+      runs.offsets[i] = held[i].offset;
       if (i > 0 && held[i].run == held[i - 1].run) continue;
       runs.ranges[count] = held[i].run;
       runs.starts[count++] = i;
@@ -150,7 +151,7 @@ class MeshPieces final : public PieceSource {
   }
 
   void CollectRuns(absl::Span<const Cut> cuts, const Segments& held, int offset,
-                   std::vector<HeldRun>& runs) const {
+                   PooledVector<HeldRun>& runs) const {
     if (cuts.empty()) {
       for (const Range& run : held) runs.push_back({run, offset});
       return;

@@ -3,12 +3,12 @@
 namespace dtensor {
 namespace {
 
-void Append(BoxView box, std::vector<int64_t>& boxes) {
+void Append(BoxView box, PooledVector<int64_t>& boxes) {
   for (int dim = 0; dim < box.ndim; ++dim) boxes.push_back(box.offsets[dim]);
   for (int dim = 0; dim < box.ndim; ++dim) boxes.push_back(box.sizes[dim]);
 }
 
-void EncloseInLast(BoxView box, std::vector<int64_t>& boxes) {
+void EncloseInLast(BoxView box, PooledVector<int64_t>& boxes) {
   int64_t *const sizes = boxes.data() + boxes.size() - box.ndim, *const offsets = sizes - box.ndim;
   for (int dim = 0; dim < box.ndim; ++dim) {
     const int64_t end = std::max(offsets[dim] + sizes[dim], box.end(dim));
@@ -28,9 +28,9 @@ void ForEachInGrid(int64_t tiles, int64_t runs, int64_t inner, Visit visit) {
   }
 }
 
-std::vector<int64_t> BoundsOfBlocks(const std::vector<int64_t>& boxes, int ndim) {
+PooledVector<int64_t> BoundsOfBlocks(const PooledVector<int64_t>& boxes, int ndim) {
   const int64_t pitch = 2 * ndim, block = Tiling::kBlockSize * pitch, all = std::ssize(boxes);
-  std::vector<int64_t> bounds(ndim == 0 ? 0 : CeilDiv(all, block) * pitch);
+  PooledVector<int64_t> bounds(ndim == 0 ? 0 : CeilDiv(all, block) * pitch);
   for (int64_t first = 0, to = 0; first < all; first += block, to += pitch) {
     for (int dim = 0; dim < ndim; ++dim) {
       int64_t begin = INT64_MAX, end = 0;
@@ -76,7 +76,7 @@ void Tiling::AddGridReplicas(absl::Span<const Runs> dims, absl::Span<const int> 
   };
   const int64_t count = size(), each = std::ssize(offsets);
   if (std::ranges::all_of(dims, is_held_once)) {
-    std::vector<int> sums(count);
+    PooledVector<int> sums(count);
     int64_t inner = count;
     for (const Runs& runs : dims) {
       inner /= std::ssize(runs.ranges);

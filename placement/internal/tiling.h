@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include "absl/types/span.h"
+#include "dtensor/placement/internal/pooled_vector.h"
 #include "dtensor/tensor/box.h"
 
 namespace dtensor {
@@ -46,9 +46,9 @@ class Tiling {
   // The runs into which one dim is cut. Run i is held at the offsets from starts[i] to starts[i +
   // 1].
   struct Runs {
-    std::vector<Range> ranges;
-    std::vector<int> starts;
-    std::vector<int> offsets;
+    PooledVector<Range> ranges;
+    PooledVector<int> starts;
+    PooledVector<int> offsets;
   };
   // Every combination of a run of each dim, in row-major order. A tile's replicas are every sum of
   // one of `offsets` and an offset of each of its runs.
@@ -64,7 +64,7 @@ class Tiling {
   int turn(int tile) const { return tiles_[tile].turn; }
   // Positions in the layout's mesh.
   absl::Span<const int> replicas(int tile) const {
-    const size_t begin = tile == 0 ? 0 : tiles_[tile - 1].replicas_end;
+    const uint32_t begin = tile == 0 ? 0 : tiles_[tile - 1].replicas_end;
     return {replicas_.data() + begin, tiles_[tile].replicas_end - begin};
   }
 
@@ -101,25 +101,25 @@ class Tiling {
 
  private:
   struct Tile {
-    size_t replicas_end;
+    uint32_t replicas_end;
     int turn;
   };
 
-  BoxView ViewIn(const std::vector<int64_t>& boxes, int index) const {
+  BoxView ViewIn(const PooledVector<int64_t>& boxes, int index) const {
     return {boxes.data() + size_t{2} * ndim_ * index, ndim_};
   }
 
   void AddGridReplicas(absl::Span<const Runs> dims, absl::Span<const int> offsets);
 
   int ndim_ = 0;
-  std::vector<Tile> tiles_;
-  std::vector<int> replicas_;
+  PooledVector<Tile> tiles_;
+  PooledVector<int> replicas_;
   // Lists of boxes, as for BoxView. A Box takes several times the memory, and a plan has one a
   // rank.
-  std::vector<int64_t> boxes_;
-  std::vector<int64_t> block_bounds_;
+  PooledVector<int64_t> boxes_;
+  PooledVector<int64_t> block_bounds_;
   // Each is around kBlockSize blocks.
-  std::vector<int64_t> group_bounds_;
+  PooledVector<int64_t> group_bounds_;
 };
 
 }  // namespace dtensor

@@ -10,10 +10,9 @@ namespace {
 int64_t PositionIn(BoxView tile, BoxView other) {
   int64_t position = 0;
   int64_t outer = 1;
-  int64_t inner = tile.volume();
   for (int dim = 0; dim < tile.ndim; ++dim) {
     const int64_t begin = std::max(tile.offsets[dim], other.offsets[dim]);
-    inner /= tile.sizes[dim];
+    const int64_t inner = NumElements({tile.sizes + dim + 1, tile.ndim - dim - size_t{1}});
     position += outer * (begin - tile.offsets[dim]) * inner;
     outer *= std::min(tile.end(dim), other.end(dim)) - begin;
   }
@@ -24,15 +23,13 @@ int64_t PositionIn(BoxView tile, BoxView other) {
 
 Slices SliceEvenly(Range range, int64_t start, int64_t total, int64_t parts, int takers) {
   Slices slices;
-  const int64_t size = total / parts, larger = total % parts;
+  if (range.size() == total) slices.reserve(std::min(parts, total));
   int64_t part = EvenPartAt(total, parts, start + range.begin);
-  for (auto taker = static_cast<int>(part % takers); !range.empty();) {
-    ++part;
-    const int64_t end = std::min(range.end, part * size + std::min(part, larger) - start);
+  for (auto taker = static_cast<int>(part % takers); !range.empty(); ++part) {
     Slice& slice = slices.emplace_back();
     slice.index = taker;
-    slice.range.begin = std::exchange(range.begin, end);
-    slice.range.end = end;
+    slice.range.begin = range.begin;
+    slice.range.end = range.begin = std::min(range.end, EvenPart(total, parts, part).end - start);
     taker = taker + 1 < takers ? taker + 1 : 0;
   }
   return slices;
@@ -41,7 +38,21 @@ Slices SliceEvenly(Range range, int64_t start, int64_t total, int64_t parts, int
 // Each search goes through the smaller of the two.
 void Cell::SetDestinations(const ReplicaGroup& group) {
   destinations = group;
+  shared_hosts.clear();
+  bool hosts_meet = false;
+  const bool has_fewer_destinations = destinations.runs.size() <= sources.runs.size();
+  const ReplicaGroup& fewer = has_fewer_destinations ? destinations : sources;
+  const ReplicaGroup& more = has_fewer_destinations ? sources : destinations;
+  for (int run = 0; run < std::ssize(fewer.runs); ++run) {
+    const int other = more.FindRun(fewer.runs[run].host);
+    if (other < 0) continue;
+    hosts_meet = true;
+    const InBoth host = has_fewer_destinations ? InBoth{other, run} : InBoth{run, other};
+    if (!is_partial || ReductionOn(host) != nullptr) shared_hosts.push_back(host);
+  }
+
   both.clear();
+  if (!hosts_meet) return;
   if (destinations.size() <= sources.size()) {
     for (int destination = 0; destination < destinations.size(); ++destination) {
       const int source = sources.Find(problem.source.KeyOf(destinations[destination].rank));
@@ -53,16 +64,6 @@ void Cell::SetDestinations(const ReplicaGroup& group) {
       if (destination >= 0) both.push_back({source, destination});
     }
     std::ranges::sort(both, {}, &InBoth::destination);
-  }
-
-  shared_hosts.clear();
-  const bool has_fewer_destinations = destinations.runs.size() <= sources.runs.size();
-  const ReplicaGroup& fewer = has_fewer_destinations ? destinations : sources;
-  const ReplicaGroup& more = has_fewer_destinations ? sources : destinations;
-  for (int run = 0; run < std::ssize(fewer.runs); ++run) {
-    const int other = more.FindRun(fewer.runs[run].host);
-    const InBoth host = has_fewer_destinations ? InBoth{other, run} : InBoth{run, other};
-    if (other >= 0 && (!is_partial || ReductionOn(host) != nullptr)) shared_hosts.push_back(host);
   }
 }
 
@@ -78,6 +79,7 @@ int Cell::NthLacking(const HostRun& run, int64_t n) const {
 
 const HostReductions::ReducingHost* Cell::ReductionOn(const InBoth& host) const {
   const int number = sources.runs[host.source].host;
+  if (cover.reducing_hosts.size() == sources.runs.size()) return &cover.reducing_hosts[host.source];
   const auto* found = std::ranges::lower_bound(cover.reducing_hosts, number, {},
                                                &HostReductions::ReducingHost::host);
   return found != cover.reducing_hosts.end() && found->host == number ? found : nullptr;

@@ -92,7 +92,7 @@ struct Cell {
     return {destinations[position].rank, destinations[position].host, Place::kTarget, position};
   }
   const Problem::ReplicaIndex& ReplicaReadBy(int destination) const {
-    return problem.replica_indices[Side::IndexOf(destinations[destination].key)];
+    return problem.replica_indices[destinations[destination].index];
   }
   // Null unless a whole part of the addends is there.
   const HostReductions::ReducingHost* ReductionOn(const InBoth& host) const;

@@ -46,18 +46,20 @@ int CopyRoutes::SendToFarHosts(Range range, Runs hosts, int64_t far_ordinal) {
   }
   const HostRun& run = cell_.destinations.runs[hosts.first];
   for (const auto& [index, slice] : EntrySlices(range, run.size())) {
-    for (const auto& [sender, part] :
-         is_shared_out
-             ? SliceEvenly(slice, start, line, sources, sources)
-             : OneSlice(cell_.ReplicaReadBy(run.begin + index).overall % sources, slice)) {
-      sink_.Enter(cell_, Stage::kFirstCopy, part, cell_.SourceAt(sender), hosts, index);
+    if (!is_shared_out) {
+      const int sender = sources > 1 ? cell_.ReplicaReadBy(run.begin + index).overall % sources : 0;
+      sink_.Enter(cell_, Stage::kFirstCopy, slice, cell_.SourceAt(sender), hosts, index);
+      continue;
     }
+    for (const auto& [sender, part] : SliceEvenly(slice, start, line, sources, sources))
+      sink_.Enter(cell_, Stage::kFirstCopy, part, cell_.SourceAt(sender), hosts, index);
   }
   return hosts.last;
 }
 
 void CopyRoutes::Spread(Stage stage, Range range, const Origin& origin, FarHosts far) {
   const absl::Span<const HostRun> runs = cell_.destinations.runs;
+  if (cell_.destinations.size() == 1) return sink_.FanOut(cell_, stage, range, origin, 0, 1);
   const int own_run = cell_.destinations.FindRun(origin.host);
   if (own_run >= 0)
     sink_.FanOut(cell_, stage, range, origin, runs[own_run].begin, runs[own_run].end);

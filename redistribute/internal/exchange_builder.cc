@@ -103,7 +103,7 @@ void ExchangeBuilder::AddTransfer(const Transfer& transfer, int64_t round) {
 }
 
 void ExchangeBuilder::JoinWave(const Plan& plan) {
-  const auto [load, is_new] = load_of_problem_.try_emplace(&plan.problem());
+  const auto [load, is_new] = load_of_pattern_.try_emplace(&plan.pattern());
   if (is_new) load->second = LoadOf(plan);
   const int64_t bytes = load->second * SizeOf(plan.dtype()) / plan.rounds();
   if (load_of_wave_.back() > 0 && load_of_wave_.back() + bytes > round_bytes_) {

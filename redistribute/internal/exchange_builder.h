@@ -53,7 +53,7 @@ class ExchangeBuilder {
   std::map<std::tuple<int64_t, Stage, size_t>, Exchange::Phase> phases_;
   // A wave is a run of tensors that share their phases.
   std::vector<int64_t> load_of_wave_ = {0};
-  std::map<const Problem*, int64_t> load_of_problem_;
+  std::map<const Pattern*, int64_t> load_of_pattern_;
   std::optional<Current> current_;
   std::vector<int64_t> scratch_bytes_by_round_;
 };

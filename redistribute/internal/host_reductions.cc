@@ -16,14 +16,19 @@ void ForEachAddend(const ReplicaGroup& group, const HostRun& run, Visit visit) {
 }
 
 template <typename T>
-absl::Span<const T> Between(const std::vector<T>& items, size_t begin, size_t end) {
+absl::Span<const T> Between(const PooledVector<T>& items, size_t begin, size_t end) {
   return {items.data() + begin, end - begin};
 }
 
 }  // namespace
 
 HostReductions::HostReductions(const Side& source) {
-  for (int id = 0; source.addend_count() > 1 && id < source.group_count(); ++id) {
+  if (source.addend_count() == 1) return;
+  starts_.reserve(source.group_count() + 1);
+  for (auto* table : {&reducers_, &set_ranks_}) table->reserve(source.members().size());
+  roles_.reserve(source.members().size());
+  reducing_hosts_.reserve(source.runs().size());
+  for (int id = 0; id < source.group_count(); ++id) {
     const ReplicaGroup group = source.GroupAt(id);
     const CoverStart start = starts_.back();
     roles_.resize(roles_.size() + group.size());

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "absl/types/span.h"
 #include "dtensor/redistribute/internal/side.h"
 
@@ -90,7 +88,7 @@ class HostReductions {
             static_cast<size_t>(reducing_host.set_size)};
   }
   // Of all teams, which are spans of it.
-  const std::vector<int>& set_ranks() const { return set_ranks_; }
+  const PooledVector<int>& set_ranks() const { return set_ranks_; }
 
  private:
   struct CoverStart {
@@ -104,17 +102,17 @@ class HostReductions {
   void AddHostIfWhole(const ReplicaGroup& group, const HostRun& run, const CoverStart& start);
   void IndexByPart(const CoverStart& start);
 
-  std::vector<CoverStart> starts_ = {{}};
-  std::vector<ReducingHost> reducing_hosts_;
-  std::vector<int> reducers_;
-  std::vector<Role> roles_;
-  std::vector<int> by_part_;
-  std::vector<int> part_starts_;
-  std::vector<int> set_ranks_;
+  PooledVector<CoverStart> starts_ = {{}};
+  PooledVector<ReducingHost> reducing_hosts_;
+  PooledVector<int> reducers_;
+  PooledVector<Role> roles_;
+  PooledVector<int> by_part_;
+  PooledVector<int> part_starts_;
+  PooledVector<int> set_ranks_;
 
   // For the group being added.
-  std::vector<int> part_of_addend_;
-  std::vector<int> part_sizes_;
+  PooledVector<int> part_of_addend_;
+  PooledVector<int> part_sizes_;
 };
 
 }  // namespace dtensor

@@ -4,7 +4,7 @@
 
 #include "dtensor/base/hash.h"
 #include "dtensor/base/internal/vectors.h"
-#include "dtensor/redistribute/internal/problem.h"
+#include "dtensor/redistribute/internal/pattern.h"
 
 namespace dtensor {
 namespace {
@@ -31,7 +31,7 @@ std::vector<Box> EqualParts(const BoundLayout& parts, const BoundLayout& whole,
 // The plan lets rows that are replicas of each other share their work. Whether each may instead run
 // a collective of its own.
 bool RowsMayActAlone(const Plan& plan, int world_size) {
-  const Pattern& pattern = plan.problem().pattern;
+  const Pattern& pattern = plan.pattern();
   const DeviceMesh& mesh = pattern.from->mesh;
   // With more than two addends they would move more, and might round differently. All of them must
   // choose alike, which they can only if the whole world makes the call.
@@ -48,7 +48,7 @@ bool RowsMayActAlone(const Plan& plan, int world_size) {
 }  // namespace
 
 std::optional<Collective> AsCollective(const Plan& plan, int rank, int world_size, int slot) {
-  const Pattern& pattern = plan.problem().pattern;
+  const Pattern& pattern = plan.pattern();
   if (!pattern.is_regular || pattern.changed.empty() || !pattern.from->mesh.Contains(rank)) {
     return std::nullopt;
   }

@@ -10,32 +10,19 @@ namespace {
 // Up to this size, an all-gather stays one, however uneven its shards are.
 constexpr int64_t kLargestUncheckedGather = 8;
 
-bool EveryRankHasOwnHost(const BoundLayout& from, const BoundLayout& to, const Hosts& hosts) {
-  if (hosts.ranks_per_host() == 0 && hosts.list().empty()) return false;
-  std::vector<int> rank_on_host;
-  for (const BoundLayout* layout : {&from, &to}) {
-    for (const int rank : layout->layout().ranks()) {
-      const size_t host = hosts.HostOf(rank);
-      if (host >= rank_on_host.size()) rank_on_host.resize(host + 1, -1);
-      if (rank_on_host[host] >= 0 && rank_on_host[host] != rank) return false;
-      rank_on_host[host] = rank;
-    }
-  }
-  return true;
-}
-
 std::vector<int> AddendAxes(const Layout& layout, const Pattern& pattern) {
   std::vector<int> axes = layout.AxesOf<Partial>();
   std::erase_if(axes, [&](int axis) { return std::ranges::count(pattern.kept_partial, axis) > 0; });
   return axes;
 }
 
-std::vector<Problem::ReplicaIndex> FindReplicaIndices(const Layout& from, const DeviceMesh& to,
-                                                      int largest_group, const Hosts& hosts) {
-  std::vector<Problem::ReplicaIndex> replica_indices(to.size());
+PooledVector<Problem::ReplicaIndex> FindReplicaIndices(const Layout& from, const DeviceMesh& to,
+                                                       int largest_group, const Hosts& hosts) {
+  PooledVector<Problem::ReplicaIndex> replica_indices(to.size());
   if (largest_group == 1) return replica_indices;
-  for (int index = 0; index < to.size(); ++index) {
-    replica_indices[index] = {index % largest_group, index % largest_group};
+  for (int index = 0, replica = 0; index < std::ssize(replica_indices); ++index) {
+    replica_indices[index] = {replica, replica};
+    replica = replica + 1 < largest_group ? replica + 1 : 0;
   }
   if (from.mesh_spec() == nullptr) return replica_indices;
 
@@ -60,12 +47,12 @@ std::vector<Problem::ReplicaIndex> FindReplicaIndices(const Layout& from, const 
   return replica_indices;
 }
 
-std::vector<int> CountAlikeRuns(const Problem& problem) {
+PooledVector<int> CountAlikeRuns(const Problem& problem) {
   const Side& target = problem.target;
-  std::vector<int> counts(target.runs().size(), 1);
+  PooledVector<int> counts(target.runs().size(), 1);
   const auto replica_index_of = [&](const Member& member) {
     return problem.keeps_to_rows && problem.source.addend_count() == 1
-               ? problem.replica_indices[Side::IndexOf(member.key)].overall
+               ? problem.replica_indices[member.index].overall
                : 0;
   };
   for (int id = 0; id < target.group_count() && !problem.has_one_host; ++id) {
@@ -101,41 +88,37 @@ int64_t LargestTile(const Side& side) {
   return largest;
 }
 
-int64_t LargestLocalTensor(const Side& side, int ranks) {
-  std::vector<int64_t> elements(ranks);
-  for (int tile = 0; tile < side.tiles().size(); ++tile) {
-    for (const int index : side.tiles().replicas(tile)) {
-      elements[index] += side.tiles().view(tile).volume();
-    }
-  }
-  return std::ranges::max(elements);
-}
-
-// Whether an all-reduce between hosts is quicker if every rank reads every addend, by the estimate
-// of CostModel. A plan can't know its links, so it must be quicker even on a slow one.
-bool IsOneStepQuicker(const Problem& problem, DType dtype) {
-  constexpr double kLatencySeconds = 50e-6, kBytesPerSecond = 250e6;
-  // With its header, and TCP's.
-  constexpr int64_t kLeastMessageBytes = 256;
-  const Pattern& pattern = problem.pattern;
-  const int addends = problem.source.addend_count();
-  if (!problem.every_rank_has_own_host || addends <= 2 || !pattern.is_regular ||
-      pattern.changed != pattern.all_reduced || problem.target.tiles().size() == 0)
-    return false;
-  const auto bytes = static_cast<double>(
-      std::max(LargestLocalTensor(problem.target, pattern.to->mesh.size()) * SizeOf(dtype),
-               kLeastMessageBytes));
-  const double owners = problem.target.largest_group();
-  const double one_step = bytes * (addends - 1),
-               two_steps = bytes * (addends + owners - 2) / owners;
-  return (one_step - two_steps) / kBytesPerSecond < kLatencySeconds;
-}
-
 }  // namespace
 
-Problem::Problem(const BoundLayout& from, const BoundLayout& to, DType dtype,
-                 const PlanOptions& options)
-    : pattern(Pattern::Of(from, to)),
+bool EveryRankHasOwnHost(const BoundLayout& from, const BoundLayout& to, const Hosts& hosts) {
+  if (hosts.ranks_per_host() == 0 && hosts.list().empty()) return false;
+  std::vector<int> rank_on_host;
+  for (const BoundLayout* layout : {&from, &to}) {
+    for (const int rank : layout->layout().ranks()) {
+      const size_t host = hosts.HostOf(rank);
+      if (host >= rank_on_host.size()) rank_on_host.resize(host + 1, -1);
+      if (rank_on_host[host] >= 0 && rank_on_host[host] != rank) return false;
+      rank_on_host[host] = rank;
+    }
+  }
+  return true;
+}
+
+bool HasOneHost(const BoundLayout& from, const BoundLayout& to, const Hosts& hosts) {
+  if (hosts.ranks_per_host() == 0 && hosts.list().empty()) return true;
+  const int first_host = hosts.HostOf(from.layout().ranks().front());
+  const auto is_on_first_host = [&](int rank) { return hosts.HostOf(rank) == first_host; };
+  return std::ranges::all_of(from.layout().ranks(), is_on_first_host) &&
+         std::ranges::all_of(to.layout().ranks(), is_on_first_host);
+}
+
+bool HostsReduceFirst(const BoundLayout& from, DType dtype) {
+  return HoldsPartialResults(dtype, from.layout().reduction().value_or(Reduction::kSum));
+}
+
+Problem::Problem(const BoundLayout& from, const BoundLayout& to, const Pattern& of_both,
+                 DType dtype, const PlanOptions& options)
+    : pattern(of_both),
       every_rank_has_own_host(EveryRankHasOwnHost(from, to, options.hosts)),
       hosts(every_rank_has_own_host ? Hosts() : options.hosts),
       source(from, {hosts, pattern.kept_partial, AddendAxes(from.layout(), pattern)}),
@@ -145,20 +128,13 @@ Problem::Problem(const BoundLayout& from, const BoundLayout& to, DType dtype,
                                                              : AddendAxes(to.layout(), pattern),
                   /*group_per_addend=*/true}),
       host_reductions(source),
-      hosts_reduce_first(
-          HoldsPartialResults(dtype, from.layout().reduction().value_or(Reduction::kSum))),
-      saves_a_step(options.may_save_a_step && !options.is_in_place &&
-                   IsOneStepQuicker(*this, dtype)),
-      reduces_everywhere(saves_a_step || (source.addend_count() == 2 && !options.is_in_place)),
+      has_one_host(HasOneHost(from, to, hosts)),
+      hosts_reduce_first(HostsReduceFirst(from, dtype)),
       identity_fill(target.addend_count() > 1 ? to.layout().reduction() : std::nullopt),
-      replica_indices(
-          FindReplicaIndices(from.layout(), to.layout().mesh(), source.largest_group(), hosts)),
+      replica_indices(FindReplicaIndices(from.layout(), to.layout().mesh(),
+                                         source.addend_count() > 1 ? 1 : source.largest_group(),
+                                         hosts)),
       is_dense(CountCells(source, target) > options.most_sliced_overlaps) {
-  const int first_host = hosts.HostOf(from.layout().ranks().front());
-  const auto is_on_first_host = [&](int rank) { return hosts.HostOf(rank) == first_host; };
-  has_one_host = std::ranges::all_of(from.layout().ranks(), is_on_first_host) &&
-                 std::ranges::all_of(to.layout().ranks(), is_on_first_host);
-
   const int64_t gather_size = pattern.is_regular ? pattern.SizeOf(pattern.gathered) : 1;
   const bool is_balanced_gather =
       gather_size > 1 && (gather_size <= kLargestUncheckedGather ||
@@ -169,10 +145,14 @@ Problem::Problem(const BoundLayout& from, const BoundLayout& to, DType dtype,
       (pattern.from && pattern.sliced.empty() && !identity_fill && !pattern.source_repeats);
 
   alike_runs = CountAlikeRuns(*this);
+  short_route = ShortRoute::For(*this, dtype, options);
+  reduces_everywhere = short_route.kind == ShortRoute::kOneStep ||
+                       (source.addend_count() == 2 && !options.is_in_place);
 
-  const bool destinations_reduce = pattern.is_regular && has_one_host;
+  const bool destinations_reduce =
+      pattern.is_regular && has_one_host && short_route.kind != ShortRoute::kGrid;
   if (source.addend_count() > 1 && !destinations_reduce) {
-    scratch_bound = LargestLocalTensor(source, from.layout().mesh().size());
+    scratch_bound = source.LargestLocalTensor();
   }
 }
 

@@ -2,15 +2,19 @@
 
 #include <cstdint>
 #include <optional>
-#include <vector>
 
 #include "dtensor/redistribute/internal/host_reductions.h"
 #include "dtensor/redistribute/internal/pattern.h"
+#include "dtensor/redistribute/internal/short_routes.h"
 #include "dtensor/redistribute/internal/side.h"
 #include "dtensor/redistribute/plan.h"
 #include "dtensor/tensor/dtype.h"
 
 namespace dtensor {
+
+bool EveryRankHasOwnHost(const BoundLayout& from, const BoundLayout& to, const Hosts& hosts);
+bool HasOneHost(const BoundLayout& from, const BoundLayout& to, const Hosts& hosts);
+bool HostsReduceFirst(const BoundLayout& from, DType dtype);
 
 // All that routing needs to know of two layouts. Its size is in proportion to the ranks.
 //
@@ -24,9 +28,10 @@ struct Problem {
     int overall;
   };
 
-  Problem(const BoundLayout& from, const BoundLayout& to, DType dtype, const PlanOptions& options);
+  Problem(const BoundLayout& from, const BoundLayout& to, const Pattern& of_both, DType dtype,
+          const PlanOptions& options);
 
-  Pattern pattern;
+  const Pattern& pattern;
   // Routing sees one host if there is one, and also if every rank has its own: there is then no
   // way to keep traffic off the links.
   bool every_rank_has_own_host;
@@ -37,14 +42,13 @@ struct Problem {
   bool has_one_host;
   // A host reduces the addends that it has before they cross, unless that result might not fit.
   bool hosts_reduce_first;
-  // See Plan.
-  bool saves_a_step;
+  ShortRoute short_route;
   // Each destination reads all the addends. With two, that costs no more than reading the result.
   bool reduces_everywhere;
   // The reduction of the target's addends, if it has new ones that hold an identity.
   std::optional<Reduction> identity_fill;
   // By place in the target's mesh.
-  std::vector<ReplicaIndex> replica_indices;
+  PooledVector<ReplicaIndex> replica_indices;
 
   // With this many cells, whole cells taken in rotation balance the load, and none is sliced.
   bool is_dense;
@@ -54,7 +58,7 @@ struct Problem {
   bool may_relay;
   // For each of the target's runs: how many from it on, in its group, have the same size and
   // replica indices.
-  std::vector<int> alike_runs;
+  PooledVector<int> alike_runs;
   // The most elements that any rank keeps in scratch memory, or more.
   int64_t scratch_bound = 0;
 };

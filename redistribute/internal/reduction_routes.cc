@@ -8,6 +8,10 @@ void ReduceAmong(const Cell& cell, Range range, RouteSink& sink, absl::Span<cons
                  bool into_targets, int most_cycles, FarHosts far) {
   const Problem& problem = cell.problem;
   const int count = static_cast<int>(owners.size());
+  if (into_targets && cell.destinations.size() == 1) {
+    sink.BeginShare(cell, range, 0);
+    return sink.Reduce(cell, range, owners.front(), Place::kTarget);
+  }
   const Slices shares = into_targets
                             ? SliceEvenly(range, -range.begin, range.size(), count, count)
                             : cell.SliceByPosition(range, problem.source, count, most_cycles);

@@ -13,8 +13,9 @@ constexpr int kMostTilesForTrees = 8;
 
 // Whether `senders` who made `copies` of `range` between them would be hot.
 bool RelayRoutes::IsTooMuch(Range range, int64_t copies, int64_t senders) const {
-  return range.size() * copies >
-         2 * senders * cell_.problem.target.tiles().view(cell_.target_tile).volume();
+  return copies > 2 * senders &&
+         range.size() * copies >
+             2 * senders * cell_.problem.target.tiles().view(cell_.target_tile).volume();
 }
 
 bool RelayRoutes::AreSourcesHot(Range range) const {

@@ -56,6 +56,23 @@ void RouteSink::Reduce(const Cell& cell, Range range, int owner, Place place) {
   ReduceParts(cell, range, owner, place, {0, cell.cover.part_count()});
 }
 
+void RouteSink::ReduceInColumn(const Cell& cell, Range range, int column, int owner) {
+  const int width = cell.problem.short_route.width;
+  others_.clear();
+  for (int at = column; at < cell.sources.size(); at += width) {
+    const absl::Span<const int> row =
+        cell.problem.host_reductions.AddendSet(cell.cover.HostOf(at), 0)
+            .subspan(cell.cover.roles[at].slot - column, width);
+    others_.push_back({cell.sources[at].rank, cell.sources[at].host, Place::kScratch});
+    Combine(Stage::kHostReduce, range, others_.back(), row, {});
+  }
+  for (int at = column; at < cell.sources.size(); at += width) {
+    if (owner != kEveryRow && owner != at) continue;
+    Combine(Stage::kReduce, range, {cell.sources[at].rank, cell.sources[at].host, Place::kTarget},
+            {}, others_);
+  }
+}
+
 // The owner reads another part as its leader's result, or else as its addends.
 void RouteSink::ReduceParts(const Cell& cell, Range range, int owner, Place place, Range parts) {
   const HostReductions::Cover& cover = cell.cover;

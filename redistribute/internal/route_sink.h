@@ -13,6 +13,7 @@ namespace dtensor {
 class RouteSink {
  public:
   static constexpr int kAnySource = -1;
+  static constexpr int kEveryRow = -1;
 
   virtual ~RouteSink() = default;
 
@@ -41,6 +42,9 @@ class RouteSink {
                                const HostRun& destinations);
   // The source at `owner` combines the addends on its own host with every other part of them.
   virtual void Reduce(const Cell& cell, Range range, int owner, Place place);
+  // In a grid, each source of one column combines its row's addends, and then the source at `owner`
+  // combines those results. Every owner takes them in the same order, and gets the same bits.
+  void ReduceInColumn(const Cell& cell, Range range, int column, int owner);
 
  protected:
   // The ranks `to` copy into their targets. `range` is not empty.

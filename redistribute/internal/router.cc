@@ -11,8 +11,11 @@ void Router::Route(int source_tile, int target_tile, int lane, int64_t volume) {
   cell_.source_tile = source_tile;
   cell_.target_tile = target_tile;
   cell_.volume = volume;
-  cell_.sources = problem.source.GroupOf(source_tile, lane);
-  if (cell_.is_partial) cell_.cover = problem.host_reductions.CoverOf(cell_.sources);
+  if (const ReplicaGroup sources = problem.source.GroupOf(source_tile, lane);
+      sources.id != cell_.sources.id) {
+    cell_.sources = sources;
+    if (cell_.is_partial) cell_.cover = problem.host_reductions.CoverOf(sources);
+  }
   const ReplicaGroup destinations = problem.target.GroupOf(target_tile, lane);
   problem.identity_fill ? RouteToAddends(destinations) : RouteTo(destinations, {0, volume});
 }
@@ -55,6 +58,7 @@ void Router::RouteTo(const ReplicaGroup& destinations, Range range) {
   if (range.empty()) return;
   cell_.SetDestinations(destinations);
   sink_.Begin(cell_, range);
+  if (cell_.problem.short_route.kind == ShortRoute::kGrid) return RouteOnGrid(cell_, range, sink_);
   if (cell_.is_partial) return RouteReduction(cell_, range, sink_, owners_);
   if (std::ssize(cell_.both) == destinations.size()) return;
   CopyRoutes copies(cell_, sink_);

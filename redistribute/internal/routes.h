@@ -68,4 +68,7 @@ class RelayRoutes {
 // it can, also needs the result. `owners` is a buffer.
 void RouteReduction(const Cell& cell, Range range, RouteSink& sink, std::vector<int>& owners);
 
+// See ShortRoute::kGrid.
+void RouteOnGrid(const Cell& cell, Range range, RouteSink& sink);
+
 }  // namespace dtensor

@@ -6,10 +6,10 @@
 namespace dtensor {
 namespace {
 
-// Each rank's row-major position along `axes`, by its place in the mesh.
-std::vector<int> PositionsAlong(const DeviceMesh& mesh, const std::vector<int>& axes) {
-  std::vector<int> positions(mesh.size());
-  if (axes.empty()) return positions;
+// Each rank's row-major position along `axes`, by its place in the mesh. Empty for no axes.
+PooledVector<int> PositionsAlong(const DeviceMesh& mesh, const std::vector<int>& axes) {
+  if (axes.empty()) return {};
+  PooledVector<int> positions(mesh.size());
   const std::vector<int> along = AxisOffsets(mesh.shape(), axes);
   for (const int start : AxisOffsets(mesh.shape(), IndicesExcept(mesh.ndim(), axes))) {
     for (int position = 0; position < std::ssize(along); ++position) {
@@ -30,23 +30,19 @@ Side::Side(const BoundLayout& layout, const Options& options)
     : tiles_(layout.source().MakeTiling()) {
   const DeviceMesh& mesh = layout.layout().mesh();
   lane_of_index_ = PositionsAlong(mesh, options.lane_axes);
-  const std::vector<int> addend_of_index = PositionsAlong(mesh, options.addend_axes);
-  lanes_ = lane_of_index_.back() + 1;
-  addends_ = addend_of_index.back() + 1;
+  const PooledVector<int> addend_of_index = PositionsAlong(mesh, options.addend_axes);
+  lanes_ = lane_of_index_.empty() ? 1 : lane_of_index_.back() + 1;
+  addends_ = addend_of_index.empty() ? 1 : addend_of_index.back() + 1;
   groups_per_lane_ = options.group_per_addend && addends_ > 1 ? 1 + addends_ : 1;
 
-  key_of_rank_.assign(std::ranges::max(mesh.ranks()) + 1, -1);
-  for (int index = 0; index < mesh.size(); ++index) {
-    const int rank = mesh.ranks()[index];
-    key_of_rank_[rank] =
-        (int64_t{options.hosts.HostOf(rank)} * kMaxRanks + addend_of_index[index]) * kMaxRanks +
-        index;
-  }
+  const absl::Span<const int> ranks = mesh.ranks();
   const auto member_at = [&](int index) {
-    const int rank = mesh.ranks()[index];
-    const int64_t key = key_of_rank_[rank];
-    return Member{key, rank, static_cast<int>(key / kMaxRanks / kMaxRanks), addend_of_index[index]};
+    return Member{ranks[index], options.hosts.HostOf(ranks[index]),
+                  addends_ > 1 ? addend_of_index[index] : 0, index};
   };
+  key_of_rank_.assign(1 + (mesh.is_consecutive() ? ranks.back() : std::ranges::max(ranks)), -1);
+  for (int index = 0; index < std::ssize(ranks); ++index)
+    key_of_rank_[ranks[index]] = member_at(index).key();
   if (HasOneRankForEachTile(tiles_) && lanes_ * addends_ == 1) {
     members_.resize(tiles_.size());
     runs_.resize(tiles_.size());
@@ -59,13 +55,14 @@ Side::Side(const BoundLayout& layout, const Options& options)
     }
     return;
   }
-  members_.reserve(mesh.size());
-  runs_.reserve(tiles_.size());
-  group_starts_.reserve(tiles_.size() + 1);
+  members_.reserve(size_t{groups_per_lane_ > 1 ? 2U : 1U} * mesh.size());
+  // Pages that stay unused cost nothing, where growing would copy.
+  runs_.reserve(members_.capacity());
+  group_starts_.reserve(static_cast<size_t>(tiles_.size()) * lanes_ * groups_per_lane_ + 1);
 
-  std::vector<Member> sources;
+  PooledVector<Member> sources;
   const auto by_lane = [&](const Member& member) {
-    return std::pair(lane_of_index_[IndexOf(member.key)], member.key);
+    return std::pair(lanes_ > 1 ? lane_of_index_[member.index] : 0, member.key());
   };
   for (int tile = 0; tile < tiles_.size(); ++tile) {
     const absl::Span<const int> replicas = tiles_.replicas(tile);
@@ -84,6 +81,15 @@ Side::Side(const BoundLayout& layout, const Options& options)
         AddGroup(group.subspan(addend * each, each));
     }
   }
+}
+
+int64_t Side::LargestLocalTensor() const {
+  PooledVector<int64_t> elements(key_of_rank_.size());
+  for (int tile = 0; tile < tiles_.size(); ++tile) {
+    const int64_t volume = tiles_.view(tile).volume();
+    for (const int index : tiles_.replicas(tile)) elements[index] += volume;
+  }
+  return std::ranges::max(elements);
 }
 
 void Side::AddGroup(absl::Span<const Member> members) {

@@ -15,10 +15,13 @@ namespace dtensor {
 // A rank in a group.
 struct Member {
   // Orders a group by host, then addend, then place in the mesh.
-  int64_t key;
+  int64_t key() const { return (int64_t{host} * kMaxRanks + addend) * kMaxRanks + index; }
+
   int rank;
   int host;
   int addend;
+  // Its place in the mesh.
+  int index;
 };
 
 // The members of a group that share a host, as positions in the group.
@@ -38,9 +41,13 @@ struct ReplicaGroup {
 
   // Positions in `members` and in `runs`, or -1.
   int Find(int64_t key) const {
-    return Search(members, key, &Member::key, [](int64_t any) { return any & (kMaxRanks - 1); });
+    return Search(
+        members, key, [](const Member& member) { return member.key(); },
+        [](int64_t any) { return any & (kMaxRanks - 1); });
   }
-  int FindRun(int host) const { return Search(runs, host, &HostRun::host, std::identity()); }
+  int FindRun(int host) const {
+    return Search(runs, host, [](const HostRun& run) { return run.host; }, std::identity());
+  }
 
   absl::Span<const Member> members;
   absl::Span<const HostRun> runs;
@@ -49,16 +56,16 @@ struct ReplicaGroup {
 
  private:
   // Most groups are evenly spaced in `place`, so that one guess finds an item.
-  template <typename T, typename Key, typename Place>
-  static int Search(absl::Span<const T> items, Key key, Key T::* field, Place place) {
-    if (key < items.front().*field || key > items.back().*field) return -1;
-    if (items.size() == 1) return 0;
-    const int64_t first = place(items[0].*field), step = place(items[1].*field) - first;
+  template <typename T, typename Key, typename KeyOf, typename Place>
+  static int Search(absl::Span<const T> items, Key key, KeyOf key_of, Place place) {
+    const Key front = key_of(items.front());
+    if (key <= front || items.size() == 1) return key == front ? 0 : -1;
+    if (key > key_of(items.back())) return -1;
+    const int64_t first = place(front), step = place(key_of(items[1])) - first;
     const size_t guess = step > 1 ? (place(key) - first) / step : place(key) - first;
-    if (guess < items.size() && items[guess].*field == key) return static_cast<int>(guess);
-    const auto found = std::ranges::lower_bound(items, key, {}, field);
-    return found != items.end() && (*found).*field == key ? static_cast<int>(found - items.begin())
-                                                          : -1;
+    if (guess < items.size() && key_of(items[guess]) == key) return static_cast<int>(guess);
+    const auto found = std::ranges::lower_bound(items, key, {}, key_of);
+    return key_of(*found) == key ? static_cast<int>(found - items.begin()) : -1;
   }
 };
 
@@ -84,9 +91,11 @@ class Side {
   int addend_count() const { return addends_; }
   int largest_group() const { return largest_group_; }
   int group_count() const { return static_cast<int>(group_starts_.size()) - 1; }
+  // In elements.
+  int64_t LargestLocalTensor() const;
   // Of all groups, which are spans of it.
-  const std::vector<Member>& members() const { return members_; }
-  const std::vector<HostRun>& runs() const { return runs_; }
+  const PooledVector<Member>& members() const { return members_; }
+  const PooledVector<HostRun>& runs() const { return runs_; }
 
   ReplicaGroup GroupAt(int id) const {
     const GroupStart &start = group_starts_[id], &end = group_starts_[id + 1];
@@ -105,8 +114,7 @@ class Side {
   int64_t KeyOf(int rank) const {
     return rank < std::ssize(key_of_rank_) ? key_of_rank_[rank] : -1;
   }
-  int LaneOf(int rank) const { return lane_of_index_[IndexOf(KeyOf(rank))]; }
-  static int IndexOf(int64_t key) { return static_cast<int>(key % kMaxRanks); }
+  int LaneOf(int rank) const { return lanes_ > 1 ? lane_of_index_[KeyOf(rank) % kMaxRanks] : 0; }
 
  private:
   struct GroupStart {
@@ -121,11 +129,11 @@ class Side {
   int addends_;
   int groups_per_lane_;
   int largest_group_ = 1;
-  std::vector<int64_t> key_of_rank_;
-  std::vector<int> lane_of_index_;
-  std::vector<Member> members_;
-  std::vector<HostRun> runs_;
-  std::vector<GroupStart> group_starts_ = {{0, 0}};
+  PooledVector<int64_t> key_of_rank_;
+  PooledVector<int> lane_of_index_;
+  PooledVector<Member> members_;
+  PooledVector<HostRun> runs_;
+  PooledVector<GroupStart> group_starts_ = {{0, 0}};
 };
 
 }  // namespace dtensor

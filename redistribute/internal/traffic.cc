@@ -15,7 +15,7 @@ namespace {
 template <typename T>
 class SpanTotals {
  public:
-  explicit SpanTotals(const std::vector<T>& list) : list_(list) {}
+  explicit SpanTotals(const PooledVector<T>& list) : list_(list) {}
 
   void Add(absl::Span<const T> span, int64_t amount) {
     if (changes_.empty()) changes_.resize(list_.size() + 1);
@@ -30,7 +30,7 @@ class SpanTotals {
   }
 
  private:
-  const std::vector<T>& list_;
+  const PooledVector<T>& list_;
   std::vector<int64_t> changes_;
 };
 
@@ -74,12 +74,22 @@ class TrafficCounter final : public RouteSink {
   }
 
   void Combine(Stage stage, Range range, const Origin& at, absl::Span<const int> addend_set,
-               absl::Span<const Origin> /*others: see Reduce*/) override {
+               absl::Span<const Origin> others) override {
     if (!sources_count_) return;
     StageTraffic& traffic = Reach(stage);
-    sent_[static_cast<int>(stage)].Add(addend_set, range.size());
-    traffic.sent_by_rank[at.rank] -= range.size();  // It is in its own addend set.
-    traffic.received_by_rank[at.rank] += range.size() * (std::ssize(addend_set) - 1);
+    if (!addend_set.empty()) {
+      sent_[static_cast<int>(stage)].Add(addend_set, range.size());
+      traffic.sent_by_rank[at.rank] -= range.size();  // It is in its own addend set.
+      traffic.received_by_rank[at.rank] += range.size() * (std::ssize(addend_set) - 1);
+    }
+    for (const Origin& other : others) {
+      if (other.rank == at.rank) continue;
+      traffic.sent_by_rank[other.rank] += range.size();
+      traffic.received_by_rank[at.rank] += range.size();
+      if (other.host == at.host) continue;
+      traffic.leaving_host[other.host] += range.size();
+      traffic.entering_host[at.host] += range.size();
+    }
     if (at.place == Place::kScratch) traffic_.scratch_by_rank[at.rank] += range.size();
   }
 
@@ -282,8 +292,7 @@ class DenseLane {
     for (const HostRun& run : group.runs) {
       traits.push_back(run.size());
       for (int at = run.begin; at < run.end; ++at) {
-        const Problem::ReplicaIndex& replica =
-            problem_.replica_indices[Side::IndexOf(group[at].key)];
+        const Problem::ReplicaIndex& replica = problem_.replica_indices[group[at].index];
         traits.insert(traits.end(), {group[at].addend, is_partial              ? 0
                                                        : problem_.has_one_host ? replica.on_host
                                                                                : replica.overall});

@@ -41,10 +41,8 @@ class TransferLister : public RouteSink {
       offsets[dim] = std::max(source.offsets[dim], target.offsets[dim]);
       volume_ *= sizes[dim] = std::min(source.end(dim), target.end(dim)) - offsets[dim];
     }
-    if (!is_one_to_one_) return router_.Route(source_tile, target_tile, lane, volume_);
-    Copy(Stage::kFirstCopy, {0, volume_},
-         {problem_.source.members()[source_tile].rank, 0, Place::kSource},
-         {&problem_.target.members()[target_tile], 1});
+    boxed_ = {};
+    router_.Route(source_tile, target_tile, lane, volume_);
   }
 
   void Begin(const Cell& cell, Range range) override {
@@ -78,7 +76,11 @@ class TransferLister : public RouteSink {
   template <typename Then>
   void ForEachBox(Range range, Then then) {
     while (!range.empty()) {
-      range.begin += FirstBoxOfRange(box_, volume_, range, transfer_.box);
+      // A share is often passed on by the next steps.
+      if (range != boxed_) {
+        boxed_ = {range.begin, range.begin + FirstBoxOfRange(box_, volume_, range, transfer_.box)};
+      }
+      range.begin = boxed_.end;
       then();
     }
   }
@@ -93,16 +95,14 @@ class TransferLister : public RouteSink {
   }
 
   const Problem& problem_;
-  // Each cell then has one way to go, as in an all-to-all.
-  const bool is_one_to_one_ =
-      std::ssize(problem_.source.members()) == problem_.source.tiles().size() &&
-      std::ssize(problem_.target.members()) == problem_.target.tiles().size();
   Router router_;
   const Visit visit_;
   // The cell's.
   Box box_;
   int64_t volume_ = 0;
   Transfer transfer_;
+  // The part of the cell that is the transfer's box.
+  Range boxed_;
 };
 
 // Narrows each step to what involves one rank, without visiting the rest.
@@ -117,9 +117,12 @@ class ShareLister final : public TransferLister {
 
   void Begin(const Cell& cell, Range range) override {
     window_ = range;
-    source_ = cell.sources.Find(cell.problem.source.KeyOf(rank_));
-    destination_ = cell.destinations.Find(cell.problem.target.KeyOf(rank_));
-    run_ = cell.destinations.FindRun(host_);
+    if (std::exchange(sources_id_, cell.sources.id) != cell.sources.id)
+      source_ = cell.sources.Find(cell.problem.source.KeyOf(rank_));
+    if (std::exchange(destinations_id_, cell.destinations.id) != cell.destinations.id) {
+      run_ = cell.destinations.FindRun(host_);
+      destination_ = run_ < 0 ? -1 : cell.destinations.Find(cell.problem.target.KeyOf(rank_));
+    }
     const bool is_reducer =
         cell.is_partial && source_ >= 0 && cell.cover.roles[source_].reducing_host >= 0;
     role_ = is_reducer ? &cell.cover.roles[source_] : nullptr;
@@ -147,6 +150,15 @@ class ShareLister final : public TransferLister {
     }
     range = Clip(range);
     if (begin < end && !range.empty()) RouteSink::FanOut(cell, stage, range, from, begin, end);
+  }
+
+  void Enter(const Cell& cell, Stage stage, Range range, const Origin& from, Runs hosts,
+             int index) override {
+    const int entry = cell.destinations.runs[hosts.first].begin + index;
+    if (from.rank == rank_ || entry == destination_ || hosts.last - hosts.first > 1)
+      return RouteSink::Enter(cell, stage, range, from, hosts, index);
+    if (hosts.first == run_ && destination_ >= 0)
+      FanOut(cell, After(stage), range, cell.TargetAt(entry), destination_, destination_ + 1);
   }
 
   void CopyByRows(const Cell& cell, Range range, const HostRun& sources,
@@ -183,7 +195,8 @@ class ShareLister final : public TransferLister {
   void Combine(Stage stage, Range range, const Origin& at, absl::Span<const int> addend_set,
                absl::Span<const Origin> others) override {
     if (at.rank == rank_) return TransferLister::Combine(stage, range, at, addend_set, others);
-    if (role_->slot < std::ssize(addend_set) && addend_set[role_->slot] == rank_) {
+    // A grid's row is a part of an addend set.
+    if (!addend_set.empty() && addend_set[role_->slot % addend_set.size()] == rank_) {
       TransferLister::Combine(stage, range, at, {&rank_, 1}, {});
     } else if (const auto* own = std::ranges::find(others, rank_, &Origin::rank);
                own != others.end()) {
@@ -201,7 +214,9 @@ class ShareLister final : public TransferLister {
   const int64_t rounds_;
   // The part of the cell that is in this round.
   Range window_;
-  // The rank's positions in the two groups, and its host's in the destinations' runs, or -1.
+  int sources_id_ = -1;
+  int destinations_id_ = -1;
+  // The rank's positions in those two groups, and its host's in the destinations' runs, or -1.
   int source_ = -1;
   int destination_ = -1;
   int run_ = -1;
@@ -212,7 +227,7 @@ class ShareLister final : public TransferLister {
 }  // namespace
 
 void Plan::ForEachTransfer(absl::FunctionRef<void(const Transfer&)> visit) const {
-  const Problem& problem = *problem_;
+  const Problem& problem = this->problem();
   TransferLister lister(*this, visit);
   const Tiling& tiles = problem.source.tiles();
   for (int source_tile = 0; source_tile < tiles.size(); ++source_tile) {
@@ -223,11 +238,11 @@ void Plan::ForEachTransfer(absl::FunctionRef<void(const Transfer&)> visit) const
   }
 }
 
-void Plan::VisitShare(int rank, int64_t round, int64_t rounds, Visit visit) const {
+void Plan::RouteShare(int rank, int64_t round, int64_t rounds, Visit visit) const {
   const Side& source = problem().source;
   const Side& target = problem().target;
   // In the order of their source tiles, and then of their target tiles.
-  std::vector<uint64_t> sent, received;
+  PooledVector<uint64_t> sent, received;
   sent.reserve(target.tiles().size());
   received.reserve(source.tiles().size());
   ForEachCellOf(from_, rank, source, target,

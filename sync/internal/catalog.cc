@@ -133,10 +133,9 @@ void Catalog::ForEachRead(int source, const Box& box, const std::vector<bool>& i
       if (is_near[rank_of(other)]) chosen = other;
     }
     const models::PartMap::Spot& spot = map.spots[chosen];
-    const Box overlap = Intersect(map.tiles.box(tile), box);
+    const Box held = map.tiles.box(tile), overlap = Intersect(held, box);
     visit(rank_of(chosen), overlap,
-          {source, entry.type->dtype,
-           spot.start + models::DistanceTo(overlap, map.tiles.box(tile), spot.strides),
+          {source, entry.type->dtype, spot.start + models::DistanceTo(overlap, held, spot.strides),
            overlap.sizes, spot.strides});
   });
 }

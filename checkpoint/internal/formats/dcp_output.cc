@@ -193,8 +193,9 @@ class DcpOutput final : public Output {
     const Tiling& tiles = destinations_[item].map->tiles;
     for (int tile = 0; tile < tiles.size(); ++tile) {
       pickle.BeginObject(kMetadataModule, "ChunkStorageMetadata");
-      WriteSize(tiles.box(tile).offsets, pickle.String("offsets"));
-      WriteSize(tiles.box(tile).sizes, pickle.String("sizes"));
+      const Box box = tiles.box(tile);
+      WriteSize(box.offsets, pickle.String("offsets"));
+      WriteSize(box.sizes, pickle.String("sizes"));
       pickle.EndObject();
     }
     pickle.Op(kAppends).EndObject();
