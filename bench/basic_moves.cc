@@ -39,6 +39,7 @@ std::vector<double> TimePrepared(World& world, const Case& which, int64_t side) 
 }
 
 // From one std::vector to another, as Open MPI has them.
+template <bool kIsPrepared>
 std::vector<double> TimeInVectors(World& world, const Case& which, int64_t side) {
   std::vector<float> from(side * side), to(side * side);
   const auto borrowed = [&](std::vector<float>& values, Held held) {
@@ -48,8 +49,9 @@ std::vector<double> TimeInVectors(World& world, const Case& which, int64_t side)
     return OrThrow(DTensor::FromLocal(world, local, LayoutOf(held), {side, side}));
   };
   const DTensor source = borrowed(from, which.from), result = borrowed(to, which.to);
+  const PreparedMove move = OrThrow(PreparedMove::Create(source, result));
   return TimeCase(which, side, world.rank(), from.data(), BarrierOf(world), [&] {
-    OrThrow(source.RedistributeInto(result));
+    OrThrow(kIsPrepared ? move.Run() : source.RedistributeInto(result));
     return to.data();
   });
 }
@@ -73,10 +75,11 @@ void MeasureCases(const std::vector<int64_t>& sides) {
 
 void MeasurePreparedCases(const std::vector<int64_t>& sides) {
   MeasureEachCase(sides, TimePrepared, "dtensor, prepared");
+  MeasureEachCase(sides, TimeInVectors<true>, "dtensor, caller's memory, prepared");
 }
 
 void MeasureCasesOnCallersMemory(const std::vector<int64_t>& sides) {
-  MeasureEachCase(sides, TimeInVectors, "dtensor, caller's memory");
+  MeasureEachCase(sides, TimeInVectors<false>, "dtensor, caller's memory");
 }
 
 void MeasureCasesWithAvx2(const std::vector<int64_t>& sides) {

@@ -13,6 +13,11 @@ namespace {
 
 constexpr int kRanks = 4;
 
+double Largest(double value) {
+  MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  return value;
+}
+
 class Collectives {
  public:
   Collectives(std::string work, int side, int rank)
@@ -61,8 +66,7 @@ class Collectives {
       }
     };
     std::vector<double> times = TimeRepeats(
-        RepeatsOnLinks(int64_t{4} * whole_), rewrite, [] { MPI_Barrier(MPI_COMM_WORLD); }, work,
-        check, 1);
+        RepeatsOnLinks(int64_t{4} * whole_), rewrite, [] { MeetQuietly(Largest); }, work, check, 1);
     // All count from the first start, as in other_moves.cc.
     starts.erase(starts.begin());
     for (size_t i = 0; i < times.size(); ++i) times[i] += starts[i];
@@ -90,6 +94,7 @@ int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  dtensor::bench::BindToCore(rank);
   for (int at = 1; at + 1 < argc; at += 2)
     dtensor::bench::Collectives(argv[at], static_cast<int>(std::strtol(argv[at + 1], nullptr, 10)),
                                 rank)

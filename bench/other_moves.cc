@@ -84,6 +84,7 @@ void MeasureMoves(World& world, const Measurement& what, const std::vector<Move>
   std::vector<double> starts;
   const auto work = [&] {
     starts.push_back(NowInMicroseconds());
+    if (moves.size() == 1) return results.push_back(OrThrow(sources[0].Redistribute(targets[0])));
     results = OrThrow(Redistribute(sources, targets));
   };
   const auto check = [&](int repeat) {
@@ -92,9 +93,14 @@ void MeasureMoves(World& world, const Measurement& what, const std::vector<Move>
   };
   const bool is_local = world.backend() == Backend::kShm;
   const int warm_ups = is_local ? kWarmUps : 1;
+  const auto largest = [&](double value) {
+    const Tensor own = Tensor::FromVector({1}, std::vector{value});
+    return OrThrow(AllReduce(world, world.ranks(), own, Reduction::kMax)).ToVector<double>()[0];
+  };
+  const auto meet = [&] { is_local ? BarrierOf(world)() : MeetQuietly(largest); };
   std::vector<double> times =
-      TimeRepeats(is_local ? std::min(RepeatsFor(bytes), 51) : RepeatsOnLinks(bytes), rewrite,
-                  BarrierOf(world), work, check, warm_ups);
+      TimeRepeats(is_local ? std::min(RepeatsFor(bytes), 51) : RepeatsOnLinks(bytes), rewrite, meet,
+                  work, check, warm_ups);
   // Ranks that share a core start at different times, so all count from the first start.
   const Tensor own_starts = Tensor::FromVector({std::ssize(starts)}, starts);
   const auto firsts =
@@ -193,6 +199,7 @@ void MeasureCrowdedMoves() {
 void MeasureMovesBetweenHosts(const std::string& backend, char** words) {
   const auto world = OrThrow(
       JoinWorld({.backend = OrThrow(ParseBackend(backend)), .world = {.compute_threads = 1}}));
+  BindToCore(world->rank());
   for (; *words != nullptr; words += 5) {
     const int64_t count = std::stoll(words[1]), side = std::stoll(words[2]);
     const std::string name =

@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
 // The one way in which every C++ contender is timed, and the rows that it prints. peer.py is the
@@ -31,7 +32,7 @@ inline int RepeatsFor(int64_t bytes) {
 }
 
 inline int RepeatsOnLinks(int64_t bytes) {
-  return static_cast<int>(std::clamp<int64_t>((int64_t{12} << 20) / bytes, 1, 101));
+  return static_cast<int>(std::clamp<int64_t>((int64_t{12} << 20) / bytes, 3, 101));
 }
 
 // The same clock in every process of this machine.
@@ -46,15 +47,25 @@ inline std::string SizeName(int64_t bytes) {
                             : std::to_string(bytes >> 10) + " KiB";
 }
 
-// Each rank gets one of the cores that the process may use.
+// The ranks take in turn the cores that the process may use.
 inline void BindToCore(int rank) {
   cpu_set_t allowed, own;
   sched_getaffinity(0, sizeof(allowed), &allowed);
   CPU_ZERO(&own);
   for (int core = 0, seen = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &allowed) && seen++ == rank) CPU_SET(core, &own);
+    if (CPU_ISSET(core, &allowed) && seen++ == rank % CPU_COUNT(&allowed)) CPU_SET(core, &own);
   }
   sched_setaffinity(0, sizeof(own), &own);
+}
+
+// A barrier for ranks that share cores, whose own messages would count in the time of the slower
+// ranks: they wait for the work to end, and leave by the clock. `largest` reduces over the ranks.
+template <typename Largest>
+void MeetQuietly(const Largest& largest) {
+  constexpr int kQuietMicroseconds = 400;
+  std::this_thread::sleep_for(std::chrono::microseconds(kQuietMicroseconds));
+  const double start = largest(NowInMicroseconds()) + kQuietMicroseconds;
+  while (NowInMicroseconds() < start) sched_yield();
 }
 
 // Returns this rank's time for each repeat, in microseconds. Only `work` is timed. `rewrite` gives

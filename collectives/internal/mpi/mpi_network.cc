@@ -54,9 +54,12 @@ class MpiNetwork final : public Network {
     for (const Request request : requests) own.push_back(ToMpi(request));
     absl::InlinedVector<int, 32> indices(own.size());
     absl::InlinedVector<MPI_Status, 32> statuses(own.size());
-    int count = 0;
-    const int code = MPI_Testsome(static_cast<int>(own.size()), own.data(), &count, indices.data(),
-                                  statuses.data());
+    int count = 0, code = MPI_SUCCESS;
+    // Open MPI looks first and moves data after, so what that ends shows only in the next call.
+    for (int call = 0; call < 2 && count == 0 && code == MPI_SUCCESS; ++call) {
+      code = MPI_Testsome(static_cast<int>(own.size()), own.data(), &count, indices.data(),
+                          statuses.data());
+    }
     if (code != MPI_ERR_IN_STATUS) Check(code, "a transfer");
     for (int i = 0; i < count; ++i) {
       requests[indices[i]] = Request::kNone;

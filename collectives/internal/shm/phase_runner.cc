@@ -17,6 +17,17 @@ void AddOperand(const RegionView& view, cpu::StridedLoop& loop) {
   loop.AddOperand(view.data, view.strides);
 }
 
+// The lines of an inline message are in the other core's cache. This has them all come at once,
+// while the loop that uses them is set up.
+template <bool kForWriting>
+#if defined(__x86_64__)
+[[gnu::target("prfchw")]]
+#endif
+void Prefetch(const void* data, int64_t bytes) {
+  for (int64_t at = 0; at < std::min<int64_t>(bytes, 4096); at += 64)
+    __builtin_prefetch(static_cast<const char*>(data) + at, kForWriting);
+}
+
 // A line that is not written stays in the reader's cache from the last call.
 void StoreIfChanged(int64_t& word, int64_t value) {
   if (word != value) word = value;
@@ -211,7 +222,10 @@ const int64_t* PhaseRunner::PackInline(const PhaseSchedule::Peer& peer, uint32_t
   int64_t* descriptor = descriptors;
   packed += InWholeLines(peer.descriptor_words * kWordBytes);
   for (const Exchange::Region* region : peer.sends) {
-    SetUpPacking(*region, RegionView(*tensors_, *region), /*stream=*/false);
+    const RegionView view(*tensors_, *region);
+    if (!IsContiguous(region->box.sizes, view.strides))
+      Prefetch<true>(packed, region->box.volume() * SizeOf((*tensors_)[region->slot].dtype()));
+    SetUpPacking(*region, view, /*stream=*/false);
     side_loop_.MovePacked(0, 0, packed);
     side_loop_.Run({0, region->box.volume()});
     StoreIfChanged(*descriptor++, segment_.OffsetOf(packed));
@@ -328,6 +342,11 @@ absl::Status PhaseRunner::AwaitPosts() {
     link.descriptor = reinterpret_cast<const int64_t*>(segment_.At(post.descriptors));
     const Channel::Terms terms = channel.terms[link.phase % 2];
     link.reads_inline = terms.is_inline;
+    if (terms.is_inline) {
+      Prefetch<false>(
+          segment_.At(post.descriptors) + InWholeLines(peer.their_descriptor_words * kWordBytes),
+          peer.their_bytes);
+    }
     link.reads_direct = terms.offers_direct && link.terms.accepts_direct;
     if (terms.offers_direct && !peer.long_copies.empty()) private_reader_.Try(peer.rank);
     link.has_ring = post.ring != 0;

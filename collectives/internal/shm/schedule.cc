@@ -69,6 +69,7 @@ PhaseSchedule PhaseSchedule::Of(const Exchange& exchange, const Exchange::Phase&
       schedule.peers[arranged.sources.back()].is_source = reads_peer = true;
       schedule.peers[arranged.sources.back()].their_descriptor_words +=
           1 + receive.region.box.ndim();
+      schedule.peers[arranged.sources.back()].their_bytes += exchange.BytesOf(receive.region);
     }
     (reads_peer ? schedule.remote_receives : schedule.local_receives)
         .push_back(std::move(arranged));

@@ -19,6 +19,7 @@ struct PhaseSchedule {
     int64_t packed_bytes = 0;
     int64_t descriptor_words = 0;
     int64_t their_descriptor_words = 0;
+    int64_t their_bytes = 0;
     // Whether every send is worth a system call.
     bool sends_are_long = true;
     // The receives that read it, if they are all copies that are worth a system call each.
