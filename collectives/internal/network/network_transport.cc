@@ -14,6 +14,9 @@ namespace {
 // A rank that has failed tells the others so as it leaves, and its host's ranks may leave first.
 constexpr std::chrono::milliseconds kLongestWaitForCause(100);
 
+// Half the time for which a failed rank keeps its connections. A look costs a system call.
+constexpr std::chrono::milliseconds kLookInterval(10);
+
 // A round this small is still in the cache when it is unpacked, and its messages are still long.
 constexpr int64_t kRoundBytesPerRank = 1 << 20;
 
@@ -117,7 +120,7 @@ class NetworkTransport final : private Connection, public shm::ShmTransport {
     // A send to a rank that has failed and gone would break the connection before its cause is
     // read.
     if (next_look_.has_passed()) {
-      next_look_ = Deadline(std::chrono::milliseconds(1));
+      next_look_ = Deadline(kLookInterval);
       status_messages.Poll();
       OrThrow(status());
     }
