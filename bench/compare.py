@@ -4,11 +4,20 @@ import argparse
 import json
 import os
 import re
+import sys
+import time
 from pathlib import Path
 
 from bench import chart, publish, ratios, surveys, tables
-from bench.programs import ROOT, deadline
+from bench.programs import ROOT, Row, deadline
 from bench.suites import SUITES
+
+
+def measure(name: str, rounds: int, seconds_per_round: int) -> list[Row]:
+    with deadline(name, seconds_per_round * rounds):
+        if name in SUITES:
+            return ratios.measure(SUITES[name], rounds)
+        return surveys.SURVEYS[name](rounds)
 
 
 def main() -> None:
@@ -32,14 +41,19 @@ def main() -> None:
     if os.geteuid() != 0:
         names = [name for name in names if name not in SUITES or not SUITES[name].needs_root]
         names.remove("sync-memory")
+    failed = []
     for name in arguments.suites or names:
-        with deadline(name, arguments.deadline * arguments.rounds):
-            if name in SUITES:
-                results[name] = ratios.measure(SUITES[name], arguments.rounds)
-            else:
-                results[name] = surveys.SURVEYS[name](arguments.rounds)
+        start = time.monotonic()
+        try:
+            results[name] = measure(name, arguments.rounds, arguments.deadline)
+        except SystemExit as error:
+            # The other suites' hour is not lost.
+            print(error, file=sys.stderr)
+            failed.append(name)
+            continue
         if not arguments.json:
-            print(f"\n{name}\n\n{tables.of_suite(name, results[name])}", end="", flush=True)
+            table = tables.of_suite(name, results[name])
+            print(f"\n{name} ({time.monotonic() - start:.0f} s)\n\n{table}", end="", flush=True)
     if arguments.json:
         print(json.dumps(results, indent=2))
     if arguments.chart:
@@ -48,6 +62,8 @@ def main() -> None:
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
         machine = f"{len(os.sched_getaffinity(0))} cores of an {processor}"
         publish.update(ROOT, results, machine, arguments.rounds)
+    if failed:
+        sys.exit(f"bench: {', '.join(failed)} failed")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 // Operators, a training step, generation and float8 casts. torch_models.py does the same work.
 
+#include <array>
 #include <cstring>
 #include <numeric>
 
@@ -31,6 +32,34 @@ void MeasureStep(World& world, int64_t width, int64_t tokens, DType dtype) {
   const std::vector<double> times =
       TimeRepeats(width > 1024 ? 3 : 21, rewrite, BarrierOf(world), step, keep_digest);
   ReportSlowest(world, what, times);
+}
+
+// The limit of a step: each of a rank's seven matrices takes one product forward, and two backward.
+void MeasureMatMuls(World& world, int64_t width, int64_t tokens, DType dtype) {
+  const auto noise = [&](int64_t rows, int64_t columns) {
+    return DTensor::Local(world, Noise({rows, columns}, 1, 1).To(dtype));
+  };
+  const int64_t heads = width / 2, hidden = width * 11 / 8;
+  std::vector<std::array<DTensor, 3>> layers;
+  for (const auto& [in, out] : {std::pair{width, heads},
+                                {width, heads},
+                                {width, heads},
+                                {heads, width},
+                                {width, hidden},
+                                {width, hidden},
+                                {hidden, width}})
+    layers.push_back({noise(tokens, in), noise(out, in), noise(tokens, out)});
+  const auto multiply = [&] {
+    for (const auto& [input, weight, gradient] : layers) {
+      MatMul(input, Transpose(weight, 0, 1));
+      MatMul(gradient, weight);
+      MatMul(Transpose(gradient, 0, 1), input);
+    }
+  };
+  ReportSlowest(
+      world,
+      {absl::StrCat("training, hidden ", width), std::string(ToString(dtype)), "only the matmuls"},
+      TimeRepeats(21, Nothing, BarrierOf(world), multiply, Nothing));
 }
 
 void MeasureTokens(World& world, const std::string& folder, const std::string& contender) {
@@ -114,6 +143,7 @@ void MeasureTraining() {
   OnRanks(2, [](World& world) {
     for (const DType dtype : {DType::kF32, DType::kBF16}) {
       MeasureStep(world, 512, 128, dtype);
+      MeasureMatMuls(world, 512, 128, dtype);
       MeasureStep(world, 2048, 1024, dtype);
     }
   });

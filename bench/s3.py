@@ -12,8 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench.programs import BUILT, ROOT, Command, ours
-from testing.s3_server import BUCKET, S3Server
+from bench.programs import BUILT, ROOT, Command, ours, python
+from testing.s3_server import BUCKET, S3Server, bytes_in_memory_files
 
 S3 = f"s3://{BUCKET}"
 TENSORS, TENSOR_BYTES = 16, 1 << 27
@@ -69,15 +69,16 @@ def report(work: str, case: str, contender: str, us: float) -> None:
     print(json.dumps({"work": work, "case": case, "contender": contender, "us": us}), flush=True)
 
 
-def measure_times(server: S3Server) -> None:
+def copy(source: str, destination: str) -> list[str]:
     rclone = subprocess.check_output(
         [ROOT / "dev", "peers", "--rclone", "which", "rclone"], text=True
     ).strip()
     remote = f":s3,provider=SeaweedFS,env_auth,endpoint='{os.environ['AWS_ENDPOINT_URL']}':{BUCKET}"
+    paths = [path.replace(S3, remote) for path in (source, destination)]
+    return [rclone, "copy", *paths, *RCLONE_OPTIONS.split()]
 
-    def copy(source: str, destination: str) -> list[str]:
-        return [rclone, "copy", source, destination, *RCLONE_OPTIONS.split()]
 
+def measure_times(server: S3Server) -> None:
     def clear() -> None:
         shutil.rmtree("result", ignore_errors=True)
         server.remove("result")
@@ -97,8 +98,8 @@ def measure_times(server: S3Server) -> None:
         return microseconds(command)
 
     works = {
-        "S3 to disk": (reshard(f"{S3}/model", "result"), copy(f"{remote}/model", "result")),
-        "disk to S3": (reshard("model", f"{S3}/result"), copy("model", f"{remote}/result")),
+        "S3 to disk": (reshard(f"{S3}/model", "result"), copy(f"{S3}/model", "result")),
+        "disk to S3": (reshard("model", f"{S3}/result"), copy("model", f"{S3}/result")),
     }
     for work, (own, theirs) in works.items():
         for case, delay in {"no delay": 0, "30 ms": 0.03}.items():
@@ -124,24 +125,36 @@ def measure_bytes(server: S3Server) -> None:
         )
 
 
+def peak_mebibytes(command: Command) -> int:
+    """Its resident memory, and its files in memory."""
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    in_files = 0
+    while (ended := os.wait4(process.pid, os.WNOHANG))[0] == 0:
+        in_files = max(in_files, bytes_in_memory_files(process.pid))
+        time.sleep(0.01)
+    if ended[1] != 0:
+        sys.exit(f"bench: {command} failed")
+    return (ended[2].ru_maxrss >> 10) + (in_files >> 20)
+
+
 def measure_memory(server: S3Server) -> None:
+    microseconds(python("torch_zstd", "model/model.safetensors", "zstd"))
+    microseconds(copy("zstd", f"{S3}/zstd"))
     write_model(Path("large"), LARGE_TENSORS)
     command = BUILT / "cli/dtensor"
     cut = ["--to", BY_ROWS, "--no-sync"]
     for work, budgets, words in [
         ("2 GiB, S3 to disk", (64, 256), ["reshard", f"{S3}/model", "result", *cut]),
         ("2 GiB, S3 to S3", (64, 256), ["reshard", f"{S3}/model", f"{S3}/result", *cut]),
+        ("as a zstd DCP, S3 to disk", (384,), ["reshard", f"{S3}/zstd", "result", *cut]),
         ("one object of 5.1 GiB, from disk", (64,), ["reshard", "large", LARGE_URL]),
         ("that object, compared with its source", (64,), ["diff", "large", LARGE_URL]),
         ("listing the tensors, with no buffers", (0,), ["inspect", LARGE_URL]),
     ]:
         for budget in budgets:
             memory = ["--memory", f"{budget}MiB"] if budget else []
-            process = subprocess.Popen([command, *words, *memory], stdout=subprocess.DEVNULL)
-            _, status, usage = os.wait4(process.pid, 0)
-            if status != 0:
-                sys.exit(f"bench: {work} failed")
-            print(json.dumps({"work": work, "budget": budget, "peak": usage.ru_maxrss >> 10}))
+            peak = peak_mebibytes([command, *words, *memory])
+            print(json.dumps({"work": work, "budget": budget, "peak": peak}))
             shutil.rmtree("result", ignore_errors=True)
             server.remove("result")
 

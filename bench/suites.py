@@ -85,15 +85,23 @@ SUITES = {
     "callers-memory": Suite(
         lambda: in_turns(
             ALL_SIDES,
-            lambda side: [bare("buffered", side), ours("callers-memory", side), mpi(side)],
+            lambda side: [
+                bare("buffered", side),
+                ours("callers-memory", side),
+                *([ours("prepared", side)] if side == SIDES[0] else []),
+                mpi(side),
+            ],
         ),
         [
-            Comparison(size, peer, mean_targets.get(size), case_target, "dtensor, caller's memory")
-            for peer, mean_targets, case_target in [
-                ("Open MPI, tuned", {"1 MiB": 1.5, "64 MiB": 2}, 1),
-                ("bare loop, buffered", {}, None),
-            ]
-            for size in ALL_SIZES
+            *(
+                Comparison(size, peer, means.get(size), case_target, "dtensor, caller's memory")
+                for peer, means, case_target in [
+                    ("Open MPI, tuned", {"1 MiB": 1.5, "64 MiB": 2}, 1),
+                    ("bare loop, buffered", {}, None),
+                ]
+                for size in ALL_SIZES
+            ),
+            Comparison("4 KiB", "Open MPI, tuned", None, 1, "dtensor, caller's memory, prepared"),
         ],
     ),
     "awkward": Suite(
@@ -124,6 +132,7 @@ SUITES = {
         lambda: [ours("training"), python("torch_models", "training")],
         [
             Comparison("training, hidden 512", "PyTorch", case_target=2),
+            Comparison("training, hidden 512", "PyTorch", ours="only the matmuls"),
             Comparison("training, hidden 2048", "PyTorch", case_target=1),
         ],
         # A step's loss, times the norm of the input's gradient. bf16 has 8 bits.

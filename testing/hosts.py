@@ -42,10 +42,15 @@ def ip(*words: str) -> str:
         raise Unavailable("iproute2 is not installed") from error
 
 
+def use_network_of(host: int) -> None:
+    with open(f"/run/netns/{HOSTS[host]}") as namespace:
+        if ctypes.CDLL(None).setns(namespace.fileno(), 0) != 0:
+            raise Unavailable(f"can't enter {HOSTS[host]}")
+
+
 def enter(host: int) -> None:
     """Moves this thread, and those that it starts, to that host. It needs Python 3.12."""
-    with open(f"/run/netns/{HOSTS[host]}") as namespace:
-        os.setns(namespace)  # type: ignore[attr-defined]
+    use_network_of(host)
     # UCX looks for the link in /sys, so the thread gets its own, as `ip netns exec` would give it.
     os.unshare(os.CLONE_NEWNS)  # type: ignore[attr-defined]
     for words in (["--make-rslave", "/"], ["-t", "sysfs", HOSTS[host], "/sys"]):
@@ -57,15 +62,9 @@ def enter(host: int) -> None:
 
 def socket_on(host: int) -> socket.socket:
     """A socket stays on the host where it was made, whichever thread uses it."""
-
-    def make() -> socket.socket:
-        with open(f"/run/netns/{HOSTS[host]}") as namespace:
-            if ctypes.CDLL(None).setns(namespace.fileno(), 0) != 0:
-                raise Unavailable(f"can't enter {HOSTS[host]}")
-        return socket.socket()
-
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(make).result()
+        thread.submit(use_network_of, host).result()
+        return thread.submit(socket.socket).result()
 
 
 def resent_segments(host: str) -> int:

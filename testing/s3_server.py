@@ -49,9 +49,9 @@ def read_head(connection: socket.socket) -> bytes:
 def bytes_in_memory_files(process: int) -> int:
     """What a process keeps in files with no name, which its resident size leaves out."""
     total = 0
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+    with contextlib.suppress(OSError):
         for file in Path(f"/proc/{process}/fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):
                 total += 512 * file.stat().st_blocks if "memfd:" in str(file.readlink()) else 0
     return total
 

@@ -4,11 +4,11 @@
 #include <linux/fs.h>
 #include <linux/magic.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <unistd.h>
 
-#include <sys/mman.h>
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
