@@ -1,4 +1,4 @@
 #pragma once
 
 // The build and the packages read it from here too.
-#define DTENSOR_VERSION "1.0.0"
+#define DTENSOR_VERSION "1.1.0"
