@@ -274,7 +274,7 @@ TEST(Collectives, AsynchronousCallsRunInOrderIntoTheCallersTensors) {
   });
 }
 
-TEST(Collectives, EachValueEntersAHostOnce) {
+TEST(Collectives, EachValueOfALargeTensorEntersAHostOnce) {
   RunOptions options = TestOptions();
   options.world.hosts = *Hosts::WithRanksPerHost(3);
   if (TestBackend::Current().backend != Backend::kMpi &&
@@ -283,14 +283,14 @@ TEST(Collectives, EachValueEntersAHostOnce) {
   OnRanks(
       6,
       [](World& world) {
-        const Tensor own = Tensor::Full({600}, 1, DType::kF32, world.allocator());
+        const Tensor own = Tensor::Full({6000}, 1, DType::kF32, world.allocator());
         // In tensors of that size, over both directions.
         const auto crossing = [&](auto call) {
           const int64_t before = world.stats().cross_host_bytes;
           OrThrow(call());
           const Tensor bytes =
               Tensor::Full({}, world.stats().cross_host_bytes - before, DType::kF64);
-          return OrThrow(AllReduce(world, world.ranks(), bytes)).At({}).ToDouble() / 2400;
+          return OrThrow(AllReduce(world, world.ranks(), bytes)).At({}).ToDouble() / 24000;
         };
         EXPECT_EQ(crossing([&] { return AllGather(world, world.ranks(), own); }), 6);
         EXPECT_EQ(crossing([&] { return ReduceScatter(world, world.ranks(), own); }), 1);
@@ -299,6 +299,32 @@ TEST(Collectives, EachValueEntersAHostOnce) {
         EXPECT_EQ(crossing([&] { return Broadcast(world, world.ranks(), own, 4); }), 1);
       },
       options);
+}
+
+TEST(Collectives, SmallOnesBetweenHostsAreRightAndAgreeInEveryBit) {
+  for (const int ranks_per_host : {1, 2, 3}) {
+    RunOptions options = TestOptions();
+    options.world.hosts = *Hosts::WithRanksPerHost(ranks_per_host);
+    const auto body = [](World& world) {
+      const auto on_device = [&](const std::vector<float>& values) {
+        return Tensor::FromVector({std::ssize(values)}, values).Clone(world.allocator());
+      };
+      const auto r = static_cast<float>(world.rank());
+      const Tensor own = on_device({r, 2 * r, 3 * r, 4 * r, 5 * r, 6 * r});
+      EXPECT_EQ(OrThrow(AllGather(world, world.ranks(), on_device({r}))).ToVector<float>(),
+                (std::vector<float>{0, 1, 2, 3, 4, 5}));
+      EXPECT_EQ(OrThrow(ReduceScatter(world, world.ranks(), own)).ToVector<float>(),
+                std::vector<float>{15 * (r + 1)});
+      EXPECT_EQ(OrThrow(AllReduce(world, world.ranks(), own, Reduction::kAvg)).ToVector<float>(),
+                (std::vector<float>{2.5, 5, 7.5, 10, 12.5, 15}));
+      // Its sum depends on the order.
+      const float addend = world.rank() % 3 == 0 ? 1 : world.rank() % 3 == 1 ? 1e8F : -1e8F;
+      const Tensor sum = OrThrow(AllReduce(world, world.ranks(), on_device({addend})));
+      EXPECT_EQ(OrThrow(AllGather(world, world.ranks(), sum)).ToVector<float>(),
+                std::vector<float>(6, sum.ToVector<float>()[0]));
+    };
+    OnRanks(6, body, options);
+  }
 }
 
 TEST(Collectives, ASourceMayBeReusedAsSoonAsItsCallReturns) {

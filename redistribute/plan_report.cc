@@ -75,9 +75,10 @@ class StepNamer {
   }
 
   void LabelAlone(Step& step) const {
+    if (problem_.short_route.kind == ShortRoute::kGrid && !pattern_.all_reduced.empty())
+      return Label(step, Step::Op::kAllReduce, {});
     if (step.first_stage < Stage::kFirstCopy) {
-      step.op = is_on_grid_ && pattern_.scattered.empty() ? Step::Op::kAllReduce
-                                                          : Step::Op::kReduceScatter;
+      step.op = Step::Op::kReduceScatter;
       const Layout& from = plan_.from().layout();
       for (const int axis : from.AxesOf<Partial>()) {
         if (from.mesh().shape()[axis] > 1 && !absl::c_contains(pattern_.kept_partial, axis)) {
@@ -159,7 +160,6 @@ class StepNamer {
   const Plan& plan_;
   const Problem& problem_;
   const Pattern& pattern_;
-  const bool is_on_grid_ = problem_.short_route.kind == ShortRoute::kGrid;
   std::vector<Step> steps_;
 };
 

@@ -172,7 +172,11 @@ TEST(Plan, SavesMessagesOnlyForASmallCollectiveBetweenHosts) {
   EXPECT_EQ(SummaryOf({65536}, "a=3:P", "a=3:R", 1).bytes_received, 4 * 65536);
   EXPECT_EQ(StepsOf({64}, "a=4:P", "a=4:R", 1), "all_reduce(a)");
   EXPECT_EQ(StepsOf({64}, "a=2,b=3:R,P", "a=2,b=3:R,R", 1), "all_reduce(b)");
-  EXPECT_EQ(StepsOf({64}, "a=4:P", "a=4:R", 2), "all_reduce(a) + all_reduce(a)");
+  EXPECT_EQ(StepsOf({64}, "a=4:P", "a=4:R", 2), "all_reduce() + all_reduce()");
+  EXPECT_LE(SummaryOf({1, 4096}, "a=64:S(0)", "a=64:R", 1).max_rank_bytes_sent, 2 * 4096);
+  EXPECT_FALSE(OrThrow(Plan::Create({1024}, DType::kF32, L("a=64:P"), L("a=64:R"),
+                                    {.hosts = own_hosts, .memory_budget = 128 << 10}))
+                   .saves_messages());
   EXPECT_FALSE(PlanOf({64}, "a=4:P", "a=4:R").saves_messages());
   EXPECT_FALSE(PlanOf({64}, "a=4:P", "a=4:R", 4).saves_messages());
   for (const size_t tensors : {1, 2}) {

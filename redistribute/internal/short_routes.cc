@@ -46,6 +46,8 @@ ShortRoute ShortRoute::For(const Problem& problem, DType dtype, const PlanOption
   const int64_t bytes =
       SizeOf(dtype) * (gathers ? problem.target : problem.source).LargestLocalTensor();
   if (!IsPossible(ranks, bytes, options)) return {};
+  // A rank with most of the tensor would send it to every peer.
+  if (gathers && SizeOf(dtype) * problem.source.LargestLocalTensor() * ranks > 2 * bytes) return {};
 
   // With its header, and TCP's.
   const auto sent = static_cast<double>(std::max<int64_t>(bytes, 256));
@@ -55,6 +57,9 @@ ShortRoute ShortRoute::For(const Problem& problem, DType dtype, const PlanOption
   // It must be clearly quicker than the route of the fewest bytes.
   double least = 0.95 * passes * EstimateMicroseconds(1, hosts - 1, sent * (hosts - 1) / hosts);
   const auto consider = [&](ShortRoute route, double microseconds) {
+    // A round is sized for one tensor, and an all-reduce receives one from each peer at once.
+    const int at_once = route.kind == kOneStep ? ranks : std::max(route.width, ranks / route.width);
+    if (is_all_reduce && bytes * at_once > options.memory_budget / 8) return;
     if (microseconds < least) best = route, least = microseconds;
   };
   const bool may_use_grid =
