@@ -24,7 +24,7 @@ MPI_ENVIRONMENT = {
     "OMPI_MCA_btl_sm_backing_directory": SCRATCH,
     "PRTE_MCA_prte_tmpdir_base": SCRATCH,
     # MPI keeps memory until the process ends.
-    "ASAN_OPTIONS": "detect_leaks=0",
+    "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":detect_leaks=0",
     # Open MPI's patches of mmap and munmap would overwrite AddressSanitizer's.
     "OMPI_MCA_memory": "^patcher",
 }

@@ -199,6 +199,8 @@ class Outside(unittest.TestCase):
         flags = "build --compilation_mode=fastbuild --repo_env=DTENSOR_CUDA=off\n"
         flags += "build --repo_env=CC=clang-22 --linkopt=--driver-mode=g++\n"
         flags += "build --copt=-fpch-instantiate-templates --copt=-Xclang=-fno-validate-pch\n"
+        # The toolchain may be under /tmp, which the sandbox would hide.
+        flags += "build --noincompatible_sandbox_hermetic_tmp\n"
         (self.project / ".bazelrc").write_text(documented(".bazelrc") + flags)
         bazel = [ROOT / "dev", "env", "bazel", f"--output_base={self.folder}/output"]
         self.addCleanup(run, *bazel, "shutdown", cwd=self.project)

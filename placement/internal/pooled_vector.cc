@@ -31,7 +31,7 @@ void* TakePooledBlock(size_t bytes) {
 void ReturnPooledBlock(void* block, size_t bytes) {
   if (!IsPooled(bytes)) return ::operator delete(block);
   bytes = std::bit_ceil(bytes);
-  if ((idle_bytes += bytes) <= kMostIdleBytes) {
+  if (idle_bytes.fetch_add(bytes) + bytes <= kMostIdleBytes) {
     for (std::atomic<void*>& slot : idle_blocks[std::countr_zero(bytes)]) {
       if (void* empty = nullptr; slot.compare_exchange_strong(empty, block)) return;
     }

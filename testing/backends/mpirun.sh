@@ -14,7 +14,7 @@ export PRTE_MCA_hwloc_default_binding_policy=none
 # Sandboxes number their processes alike and share /dev/shm, so two jobs would map the same files.
 export OMPI_MCA_btl_sm_backing_directory=$TEST_TMPDIR PRTE_MCA_prte_tmpdir_base=$TEST_TMPDIR
 # MPI keeps memory until the process ends.
-export ASAN_OPTIONS=detect_leaks=0
+export ASAN_OPTIONS=${ASAN_OPTIONS:-}:detect_leaks=0
 # Open MPI's patches of mmap and munmap would overwrite AddressSanitizer's.
 export OMPI_MCA_memory=^patcher
 
