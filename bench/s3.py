@@ -19,7 +19,9 @@ S3 = f"s3://{BUCKET}"
 TENSORS, TENSOR_BYTES = 16, 1 << 27
 # S3 takes no more than 5 GiB in one request.
 LARGE_TENSORS, LARGE_URL = 41, f"{S3}/large.safetensors"
-PARTS_AT_ONCE, PART_BYTES = 16, 8 << 20
+# With the default --memory, and each for 8 MiB.
+REQUESTS_AT_ONCE = {"PUT": 16, "GET": 14}
+REQUESTS = TENSORS * TENSOR_BYTES >> 23
 BY_ROWS = "tp=4:S(0)"
 # As many requests at once as we make, and no MD5, which would cost it a pass over the files.
 RCLONE_OPTIONS = (
@@ -83,10 +85,12 @@ def measure_times(server: S3Server) -> None:
         shutil.rmtree("result", ignore_errors=True)
         server.remove("result")
 
-    def is_nearly_done(*_: str) -> bool:
-        """A part counts once it is stored, which its thread's next request shows."""
-        stored = sum("partNumber" in each for each in server.proxy.requests) - PARTS_AT_ONCE
-        return max(server.proxy.fetched, stored * PART_BYTES) >= 0.9 * TENSORS * TENSOR_BYTES
+    def is_nearly_done(method: str, _target: str) -> bool:
+        """A request counts once it has ended, which its thread's next one shows."""
+        begun = sum(
+            each.startswith(method) and ".safetensors" in each for each in server.proxy.requests
+        )
+        return begun - REQUESTS_AT_ONCE.get(method, begun) >= 0.9 * REQUESTS
 
     def time_resuming(command: list[str]) -> float:
         delay = server.proxy.delay

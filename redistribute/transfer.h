@@ -10,7 +10,7 @@ namespace dtensor {
 
 // When a transfer happens. A plan uses only the stages that it needs.
 enum class Stage : uint16_t {
-  kHostReduce,  // Addends that share a host are reduced, so that one value crosses.
+  kHostReduce,  // The addends of one host, or of one row of a grid, become one value.
   kReduce,      // Each element gets its final value, on one rank.
   kFirstCopy,
   kSecondCopy,  // Ranks pass on what the copy before brought them.
