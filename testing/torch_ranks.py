@@ -9,6 +9,7 @@ import pickle
 import sys
 import tempfile
 import traceback
+import unittest
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -19,6 +20,25 @@ import torch.distributed as dist
 import dtensor.torch  # noqa: F401
 
 _LONGEST_SECONDS = 100
+
+# The usual check starts CUDA, and a process that has done so can't fork ranks that use it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+needs_gpu = unittest.skipUnless(torch.cuda.is_available(), "it needs a GPU")
+
+
+def device() -> str:
+    """The type of this rank's tensors and meshes."""
+    return str(torch.get_default_device().type)
+
+
+def _use_gpu(rank: int, count: int) -> None:
+    gpus = torch.cuda.device_count()
+    if count > gpus:
+        # NCCL refuses two ranks with one host and one GPU.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket", NCCL_MNNVL_ENABLE="0")
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    torch.cuda.set_device(rank % gpus)
+    torch.set_default_device("cuda")
 
 
 def _rank(
@@ -36,11 +56,13 @@ def _rank(
     torch.set_num_threads(1)
     logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)
     try:
+        if backend == "nccl":
+            _use_gpu(rank, count)
         dist.init_process_group(
             backend, f"file://{folder}/store", timedelta(seconds=timeout), count, rank
         )
         result = body(rank)
-        if backend == "gloo":
+        if backend in ("gloo", "nccl"):
             dist.barrier()
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -59,7 +81,7 @@ def on_ranks(
     timeout: float = 60,
     may_die: bool = False,
 ) -> list[Any]:
-    """Returns what each rank does. They start in one empty folder."""
+    """Returns what each rank does. They start in one empty folder, and on nccl with a GPU."""
     context = multiprocessing.get_context("fork")
     results: list[Any] = [None] * count
     processes, pipes = [], {}

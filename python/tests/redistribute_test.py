@@ -21,7 +21,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import dtensor
 import dtensor.torch
 from dtensor.torch import _messages, redistribute, redistribute_state
-from testing.torch_ranks import failure_of, on_ranks
+from testing.torch_ranks import device, failure_of, needs_gpu, on_ranks
 
 BACKENDS = ("dtensor", "gloo")
 S0, S1, R, P = Shard(0), Shard(1), Replicate(), Partial()
@@ -60,15 +60,15 @@ def check(result, whole, mesh, placements, case=None):
         assert result.to_local().equal(cut(whole, mesh, placements).to_local()), case
 
 
-class Redistribute(unittest.TestCase):
+class OnAnyBackend:
     def on_each_backend(self, ranks, body):
-        for backend in BACKENDS:
+        for backend in self.backends:
             with self.subTest(backend):
                 on_ranks(ranks, body, backend)
 
     def test_all_pairs_of_a_2x2_mesh_match_full_tensor(self):
         def body(rank):
-            mesh = init_device_mesh("cpu", (2, 2))
+            mesh = init_device_mesh(device(), (2, 2))
             layouts = list(itertools.product([S0, S1, R, P], repeat=2))
             for shape, source in itertools.product([(8, 4), (5, 1)], layouts):
                 x = cut(counting(*shape), mesh, source)
@@ -92,7 +92,7 @@ class Redistribute(unittest.TestCase):
                 [[0], [3]],
                 [2],
             ]
-            meshes = [DeviceMesh("cpu", grid) for grid in grids]
+            meshes = [DeviceMesh(device(), grid) for grid in grids]
             seeded = random.Random(17)
             for case in range(250):
                 shape = [
@@ -128,7 +128,7 @@ class Redistribute(unittest.TestCase):
 
     def test_strided_shards_and_any_shard_order(self):
         def body(rank):
-            grid, line = init_device_mesh("cpu", (2, 2)), init_device_mesh("cpu", (4,))
+            grid, line = init_device_mesh(device(), (2, 2)), init_device_mesh(device(), (4,))
             strided = [
                 (grid, [_StridedShard(0, split_factor=2), S0]),
                 (grid, [S1, _StridedShard(0, split_factor=3)]),
@@ -165,7 +165,7 @@ class Redistribute(unittest.TestCase):
 
     def test_other_partials_dtypes_and_strides(self):
         def body(rank):
-            mesh = init_device_mesh("cpu", (2,))
+            mesh = init_device_mesh(device(), (2,))
             whole = counting(6, 4)
             norm = torch.linalg.vector_norm(cut(whole, mesh, [S0]))
             torch.testing.assert_close(redistribute(norm, mesh, [R]).to_local(), whole.norm())
@@ -180,9 +180,29 @@ class Redistribute(unittest.TestCase):
 
         self.on_each_backend(2, body)
 
+    def test_reductions_keep_nans_and_the_range_of_float16(self):
+        def body(rank):
+            mesh = DeviceMesh(device(), [0, 1, 2])
+            nans = torch.where(torch.arange(96) % 3 == rank, torch.nan, 1.0)
+            large = torch.tensor([6e4, 6e4, -6e4], dtype=torch.float16).roll(rank).repeat(32)
+            for local, kind, expected in [
+                (nans, "max", torch.nan),
+                (nans, "min", torch.nan),
+                (large, "sum", 6e4),
+                (large.abs(), "avg", 6e4),
+            ]:
+                for target in (R, S0):
+                    addends = DTensor.from_local(local, mesh, [Partial(kind)])
+                    result = redistribute(addends, mesh, [target]).to_local()
+                    torch.testing.assert_close(
+                        result, torch.full_like(result, expected), rtol=0, atol=0, equal_nan=True
+                    )
+
+        self.on_each_backend(3, body)
+
     def test_gradients_are_the_dense_ones_within_and_between_meshes(self):
         def body(rank):
-            grid, line = init_device_mesh("cpu", (2, 2)), DeviceMesh("cpu", [1, 2, 3])
+            grid, line = init_device_mesh(device(), (2, 2)), DeviceMesh(device(), [1, 2, 3])
             whole = counting(5, 6)
             for held, (mesh, wanted) in itertools.product(
                 [[S0, S1], [P, S0], [R, R]], [(grid, [S1, R]), (line, [S0])]
@@ -198,6 +218,57 @@ class Redistribute(unittest.TestCase):
             assert torch.autograd.grad(first.sum(), x)[0].full_tensor().equal(6 * whole)
 
         self.on_each_backend(4, body)
+
+    def test_a_state_dict_moves_as_one_batch(self):
+        def body(rank):
+            grid, line = init_device_mesh(device(), (2, 2)), DeviceMesh(device(), [0, 1, 3])
+            wholes = [
+                counting(size, 5, dtype=[torch.float32, torch.int16, torch.bfloat16][size % 3])
+                for size in range(12)
+            ]
+            state = {
+                "step": 7,
+                "layers": [
+                    {"w": cut(whole, grid, [P if len(whole) % 3 == 0 else S1, S0])}
+                    for whole in wholes
+                ],
+            }
+            like = {"layers": [{"w": cut(whole, line, [S1])} for whole in wholes]}
+            state["whole"], like["whole"] = cut(wholes[3], grid, [S0, S1]), torch.empty(3, 5)
+            moved = redistribute_state(state, like=like)
+            assert moved["step"] == 7 and moved["whole"].equal(wholes[3])
+            for whole, layer in zip(wholes, moved["layers"], strict=True):
+                check(layer["w"], whole, line, [S1])
+
+        self.on_each_backend(4, body)
+
+    def test_mistakes_are_named_on_every_rank(self):
+        def body(rank):
+            both, first = init_device_mesh(device(), (2,)), DeviceMesh(device(), [0])
+            x = cut(counting(4, 4), both, [S0])
+            unknown_shape = DTensor.from_local(torch.ones(4 * (1 - rank)), first, [S0])
+            wrong_part = DTensor.from_local(torch.ones(3), both, [S0], shape=(4,), stride=(1,))
+            for words, call in {
+                "one placement for each": lambda: redistribute(x, both, [R, R]),
+                "doesn't fit": lambda: redistribute(x, both, [Shard(2)]),
+                "takes a DTensor": lambda: redistribute(torch.ones(2), both, [R]),
+                "at least 1024": lambda: redistribute(x, both, [R], memory=5),
+                "its placements give": lambda: redistribute(wrong_part, both, [R]),
+                "rank 0 and rank 1 ask for different moves": lambda: redistribute(
+                    unknown_shape, both, [R]
+                ),
+                "no tensor 'a'": lambda: redistribute_state({"a": x}, like={}),
+                "different moves; give": lambda: redistribute_state(
+                    {str(rank): x}, like={str(rank): x}
+                ),
+            }.items():
+                assert words in (failure := failure_of(call)), failure
+
+        self.on_each_backend(2, body)
+
+
+class Redistribute(OnAnyBackend, unittest.TestCase):
+    backends = BACKENDS
 
     def test_gloo_carries_the_fewest_bytes_within_the_budget(self):
         def body(rank):
@@ -256,52 +327,10 @@ class Redistribute(unittest.TestCase):
         }
         self.assertEqual(on_ranks(4, body, "gloo"), [expected] * 4)
 
-    def test_a_state_dict_moves_as_one_batch(self):
-        def body(rank):
-            grid, line = init_device_mesh("cpu", (2, 2)), DeviceMesh("cpu", [0, 1, 3])
-            wholes = [
-                counting(size, 5, dtype=[torch.float32, torch.int16, torch.bfloat16][size % 3])
-                for size in range(12)
-            ]
-            state = {
-                "step": 7,
-                "layers": [
-                    {"w": cut(whole, grid, [P if len(whole) % 3 == 0 else S1, S0])}
-                    for whole in wholes
-                ],
-            }
-            like = {"layers": [{"w": cut(whole, line, [S1])} for whole in wholes]}
-            state["whole"], like["whole"] = cut(wholes[3], grid, [S0, S1]), torch.empty(3, 5)
-            moved = redistribute_state(state, like=like)
-            assert moved["step"] == 7 and moved["whole"].equal(wholes[3])
-            for whole, layer in zip(wholes, moved["layers"], strict=True):
-                check(layer["w"], whole, line, [S1])
 
-        self.on_each_backend(4, body)
-
-    def test_mistakes_are_named_on_every_rank(self):
-        def body(rank):
-            both, first = init_device_mesh("cpu", (2,)), DeviceMesh("cpu", [0])
-            x = cut(counting(4, 4), both, [S0])
-            unknown_shape = DTensor.from_local(torch.ones(4 * (1 - rank)), first, [S0])
-            wrong_part = DTensor.from_local(torch.ones(3), both, [S0], shape=(4,), stride=(1,))
-            for words, call in {
-                "one placement for each": lambda: redistribute(x, both, [R, R]),
-                "doesn't fit": lambda: redistribute(x, both, [Shard(2)]),
-                "takes a DTensor": lambda: redistribute(torch.ones(2), both, [R]),
-                "at least 1024": lambda: redistribute(x, both, [R], memory=5),
-                "its placements give": lambda: redistribute(wrong_part, both, [R]),
-                "rank 0 and rank 1 ask for different moves": lambda: redistribute(
-                    unknown_shape, both, [R]
-                ),
-                "no tensor 'a'": lambda: redistribute_state({"a": x}, like={}),
-                "different moves; give": lambda: redistribute_state(
-                    {str(rank): x}, like={str(rank): x}
-                ),
-            }.items():
-                assert words in (failure := failure_of(call)), failure
-
-        self.on_each_backend(2, body)
+@needs_gpu
+class RedistributeOnGpus(OnAnyBackend, unittest.TestCase):
+    backends = ("nccl",)
 
 
 class Accelerate(unittest.TestCase):

@@ -23,15 +23,7 @@ _COMBINE = {
     "max": torch.maximum,
     "min": torch.minimum,
 }
-_OPS = {"sum": "SUM", "avg": "AVG", "prod": "PRODUCT", "max": "MAX", "min": "MIN"}
-_NATIVELY_REDUCED = {
-    torch.float64,
-    torch.float32,
-    torch.float16,
-    torch.bfloat16,
-    torch.int64,
-    torch.int32,
-}
+_OPS = {"sum": "SUM", "avg": "SUM", "prod": "PRODUCT", "max": "MAX", "min": "MIN"}
 _OWN = -1
 
 
@@ -220,6 +212,8 @@ class Collective:
         self._kind = kind
         self._group = weakref.ref(group)
         self._op = getattr(dist.ReduceOp, _OPS[reduction])
+        # NCCL's own average rounds each addend's share.
+        self._divides = kind != "all_gather" and reduction == "avg"
         # Of the output or the input, in the group's order.
         self._parts = parts
         self.needs_buffer = any(
@@ -247,6 +241,17 @@ class Collective:
             gather(as_bytes(whole), as_bytes(source.contiguous()), self._group())
             for part, values in zip(self._parts, whole, strict=True) if self.needs_buffer else ():
                 part.view(slots).copy_(values)
+        if self._divides:
+            result.div_(dist.get_world_size(self._group()))
+
+
+def _reduces_natively(backend: str, dtype: torch.dtype, reduction: str) -> bool:
+    """Rounded at every hop, float16 overflows where the sum would fit. NCCL's max drops a NaN."""
+    if backend == "gloo" and reduction != "sum":
+        return False
+    if dtype in (torch.float64, torch.float32, torch.bfloat16):
+        return reduction not in ("max", "min")
+    return dtype in (torch.int64, torch.int32)
 
 
 def _native_collective(
@@ -257,9 +262,9 @@ def _native_collective(
     if not found:
         return None
     kind, members, reduction, boxes = found[0]
-    if kind != "all_gather" and dtype not in _NATIVELY_REDUCED:
+    if kind != "all_gather" and not _reduces_natively(wire.backend, dtype, reduction):
         return None
-    if wire.backend == "gloo" and (kind not in GLOO_NATIVE or reduction != "sum"):
+    if wire.backend == "gloo" and kind != "all_reduce":
         return None
     ranks = [wire.ranks[member] for member in members]
     for group in groups:
@@ -276,9 +281,6 @@ def _native_collective(
         collective = Collective(kind, group, reduction, parts)
         return None if collective.needs_buffer and buffer_bytes > memory else collective
     return None
-
-
-GLOO_NATIVE = {"all_reduce"}
 
 
 class MessagePlan:
