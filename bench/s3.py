@@ -6,6 +6,7 @@ Usage: s3.py times | bytes | memory
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,8 @@ LARGE_TENSORS, LARGE_URL = 41, f"{S3}/large.safetensors"
 # With the default --memory, and each for 8 MiB.
 REQUESTS_AT_ONCE = {"PUT": 16, "GET": 14}
 REQUESTS = TENSORS * TENSOR_BYTES >> 23
+# In a virtual machine, the page cache for a download may cost more than all the rest, or little.
+TURNS = {"S3 to disk": 5, "disk to S3": 1}
 BY_ROWS = "tp=4:S(0)"
 # As many requests at once as we make, and no MD5, which would cost it a pass over the files.
 RCLONE_OPTIONS = (
@@ -108,9 +111,14 @@ def measure_times(server: S3Server) -> None:
     for work, (own, theirs) in works.items():
         for case, delay in {"no delay": 0, "30 ms": 0.03}.items():
             server.proxy.delay = delay
-            for contender, command in {"rclone": theirs, "dtensor": own}.items():
-                report(work, case, contender, whole := microseconds(command))
-                clear()
+            times: dict[str, list[float]] = {"rclone": [], "dtensor": []}
+            for _ in range(TURNS[work]):
+                for taken, command in zip(times.values(), (theirs, own), strict=True):
+                    taken.append(microseconds(command))
+                    clear()
+            for contender, taken in times.items():
+                report(work, case, contender, statistics.median(taken))
+            whole = statistics.median(times["dtensor"])
             resumed = time_resuming(own)
             report("resuming at 90%", f"{work}, {case}", "dtensor", resumed)
             report("resuming at 90%", f"{work}, {case}", "dtensor, the whole", whole)
