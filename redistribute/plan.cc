@@ -13,9 +13,11 @@ namespace dtensor {
 struct Plan::Shared {
   Shared(const BoundLayout& from, const BoundLayout& to, DType dtype, const PlanOptions& options)
       : pattern(Pattern::Of(from, to)),
-        native(NativeShare::Of(from, to, pattern, dtype, options)) {}
+        hosts(from, to, options.hosts),
+        native(NativeShare::Of(from, to, pattern, hosts, dtype, options)) {}
 
   const Pattern pattern;
+  const RoutedHosts hosts;
   const std::optional<NativeShare> native;
   // A native collective seldom needs it.
   std::once_flag has_problem;
@@ -85,8 +87,9 @@ Plan::Plan(BoundLayout from, BoundLayout to, DType dtype, const PlanOptions& opt
 const Pattern& Plan::pattern() const { return shared_->pattern; }
 
 const Problem& Plan::problem() const {
-  std::call_once(shared_->has_problem,
-                 [&] { shared_->problem.emplace(from_, to_, pattern(), dtype_, options_); });
+  std::call_once(shared_->has_problem, [&] {
+    shared_->problem.emplace(from_, to_, pattern(), shared_->hosts, dtype_, options_);
+  });
   return *shared_->problem;
 }
 
@@ -99,6 +102,10 @@ bool Plan::is_identity() const { return pattern().is_identity; }
 
 bool Plan::saves_messages() const {
   return !shared_->native && problem().short_route.kind != ShortRoute::kNone;
+}
+
+bool Plan::takes_grid() const {
+  return !shared_->native && problem().short_route.kind == ShortRoute::kGrid;
 }
 
 int Plan::addend_count() const {

@@ -83,6 +83,7 @@ class Plan {
   // Internal.
   const Pattern& pattern() const;
   const Problem& problem() const;
+  bool takes_grid() const;
 
  private:
   struct Shared;

@@ -102,7 +102,8 @@ TEST(Plan, IsRightForNativeCollectivesOnAnyHosts) {
       for (const Layout& from : layouts) {
         for (const Layout& to : layouts) {
           const Plan plan = OrThrow(Plan::Create({12, 12}, DType::kF32, from, to, options));
-          if (!NativeShare::Of(plan.from(), plan.to(), plan.pattern(), plan.dtype(), options))
+          if (!NativeShare::Of(plan.from(), plan.to(), plan.pattern(), plan.problem(), plan.dtype(),
+                               options))
             continue;
           ASSERT_EQ(plan.scratch_bytes_per_round(), 4 * plan.problem().scratch_bound);
           ASSERT_EQ(plan.addend_count(), plan.problem().source.addend_count());
@@ -177,6 +178,8 @@ TEST(Plan, SavesMessagesOnlyForASmallCollectiveBetweenHosts) {
   EXPECT_FALSE(OrThrow(Plan::Create({1024}, DType::kF32, L("a=64:P"), L("a=64:R"),
                                     {.hosts = own_hosts, .memory_budget = 128 << 10}))
                    .saves_messages());
+  EXPECT_TRUE(PlanOf({64}, "a=4:P", "a=4:R", 2).takes_grid());
+  EXPECT_FALSE(PlanOf({64}, "a=3:P", "a=3:R", 1).takes_grid());
   EXPECT_FALSE(PlanOf({64}, "a=4:P", "a=4:R").saves_messages());
   EXPECT_FALSE(PlanOf({64}, "a=4:P", "a=4:R", 4).saves_messages());
   for (const size_t tensors : {1, 2}) {

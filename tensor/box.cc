@@ -53,12 +53,17 @@ int64_t FirstBoxOfRange(const Box& box, int64_t volume, Range range, Box& part) 
     part_offsets[dim] = offsets[dim];
     part_sizes[dim] = sizes[dim];
     if (taken > 0 || sizes[dim] == 1) continue;
-    const int64_t slab = volume /= sizes[dim], index = position / slab;
-    position %= slab;
+    const int64_t slab = volume = dim + 1 == ndim ? 1 : volume / sizes[dim];
+    // Most of a call's time goes on dividing.
+    const auto in_slabs = [&](int64_t elements) {
+      return dim + 1 == ndim ? elements : elements / slab;
+    };
+    const int64_t index = in_slabs(position);
+    position -= index * slab;
     part_offsets[dim] += index;
     part_sizes[dim] = 1;
     if (position != 0 || range.size() < slab) continue;
-    part_sizes[dim] = std::min(range.size() / slab, sizes[dim] - index);
+    part_sizes[dim] = std::min(in_slabs(range.size()), sizes[dim] - index);
     taken = part_sizes[dim] * slab;
   }
   return taken;

@@ -35,9 +35,15 @@ Slices SliceEvenly(Range range, int64_t start, int64_t total, int64_t parts, int
   return slices;
 }
 
+void Cell::SetSources(int id) {
+  if (id == sources.id) return;
+  sources = problem.source.GroupAt(id);
+  if (is_partial) cover = problem.host_reductions.CoverOf(sources);
+}
+
 // Each search goes through the smaller of the two.
-void Cell::SetDestinations(const ReplicaGroup& group) {
-  destinations = group;
+void Cell::SetDestinations(int id) {
+  if (id != destinations.id) destinations = problem.target.GroupAt(id);
   shared_hosts.clear();
   bool hosts_meet = false;
   const bool has_fewer_destinations = destinations.runs.size() <= sources.runs.size();

@@ -60,8 +60,9 @@ struct Cell {
 
   explicit Cell(const Problem& of) : problem(of), is_partial(of.source.addend_count() > 1) {}
 
-  // Comes after the sources and their cover are set.
-  void SetDestinations(const ReplicaGroup& group);
+  // They take a group's id, and come in this order.
+  void SetSources(int id);
+  void SetDestinations(int id);
 
   // How many of the destinations before `position` have the finished value already.
   int SuppliedBefore(int position) const {

@@ -9,7 +9,6 @@
 #include "dtensor/collectives/internal/shared_error.h"
 #include "dtensor/collectives/internal/transport.h"
 #include "dtensor/redistribute/internal/exchange_builder.h"
-#include "dtensor/redistribute/internal/problem.h"
 
 namespace dtensor::group_call {
 namespace {
@@ -92,7 +91,7 @@ absl::Status Builder::Move(DimsView shape, const Layout& from, const Layout& to,
   ExchangeBuilder builder(world_.rank(), world_.communicator().round_bytes());
   builder.Add(plan, 0, std::move(collective));
   // On a grid, a call's own messages join all its ranks.
-  if (!plan.saves_messages() || plan.problem().short_route.kind != ShortRoute::kGrid)
+  if (!plan.takes_grid())
     builder.Meet(group_, from.reduction() ? Stage::kReduce : Stage::kFirstCopy);
   exchange_ = std::move(builder).Build(std::move(exchange_.description), exchange_.fingerprint);
   if (is_in_place) MakeInPlace(exchange_, to.mesh().Contains(world_.rank()));

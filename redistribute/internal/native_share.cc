@@ -123,26 +123,23 @@ class MemberLister {
 }  // namespace
 
 std::optional<NativeShare> NativeShare::Of(const BoundLayout& from, const BoundLayout& to,
-                                           const Pattern& pattern, DType dtype,
-                                           const PlanOptions& options) {
+                                           const Pattern& pattern, const RoutedHosts& routed,
+                                           DType dtype, const PlanOptions& options) {
   const MeshSpec *const before = from.layout().mesh_spec(), *const after = to.layout().mesh_spec();
   if (pattern.changed.size() != 1 || before == nullptr || after == nullptr ||
       !before->mesh.SameArrangement(after->mesh) || !HasOnlyPlainCuts(*before) ||
       !HasOnlyPlainCuts(*after) || before->mesh.size() > options.most_sliced_overlaps)
     return std::nullopt;
   const int axis = pattern.changed[0], size = static_cast<int>(before->mesh.shape()[axis]);
-  const bool has_own_hosts = EveryRankHasOwnHost(from, to, options.hosts);
   NativeShare share{axis, DimCutBy(before->placements[axis]), DimCutBy(after->placements[axis]),
-                    has_own_hosts ? Hosts() : options.hosts};
-  const bool has_one_host = HasOneHost(from, to, share.hosts);
+                    routed.hosts};
   // With plain cuts, the first rank has the most.
   const int64_t largest =
       NumElements((pattern.gathered.empty() ? from : to).LocalShape(before->mesh.ranks()[0]));
-  if (pattern.is_regular && (has_own_hosts || (!has_one_host && !pattern.all_reduced.empty())) &&
-      ShortRoute::IsPossible(size, largest * SizeOf(dtype), options))
+  if (ShortRoute::IsPossible(pattern, routed, largest * SizeOf(dtype), options))
     return std::nullopt;
   // Otherwise rows that are replicas of each other share their work.
-  if (!pattern.kept_replicas.empty() && !(has_one_host && share.joined_dim >= 0))
+  if (!pattern.kept_replicas.empty() && !(routed.has_one_host && share.joined_dim >= 0))
     return std::nullopt;
   if (share.joined_dim >= 0) {
     const bool is_all_to_all = share.cut_dim >= 0 && share.cut_dim != share.joined_dim;
@@ -151,7 +148,7 @@ std::optional<NativeShare> NativeShare::Of(const BoundLayout& from, const BoundL
   // An all-reduce of two addends takes one step.
   if (pattern.scattered.empty() && (pattern.all_reduced.empty() || size == 2)) return std::nullopt;
   share.addend_count = size;
-  if (!has_one_host) share.scratch_bound = largest;
+  if (!routed.has_one_host) share.scratch_bound = largest;
   return share;
 }
 

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "dtensor/redistribute/internal/pattern.h"
+#include "dtensor/redistribute/internal/routed_hosts.h"
 #include "dtensor/redistribute/plan.h"
 
 namespace dtensor {
@@ -11,8 +12,8 @@ namespace dtensor {
 // then a formula, so a rank's share needs no tilings, and takes time only for its own group.
 struct NativeShare {
   static std::optional<NativeShare> Of(const BoundLayout& from, const BoundLayout& to,
-                                       const Pattern& pattern, DType dtype,
-                                       const PlanOptions& options);
+                                       const Pattern& pattern, const RoutedHosts& routed,
+                                       DType dtype, const PlanOptions& options);
 
   // As for one round. Returns false, having visited nothing, unless the rank's group has equal
   // shards, and equally many ranks on each of its hosts.
@@ -22,7 +23,7 @@ struct NativeShare {
   // The dims that the axis cuts before and after, or -1.
   int joined_dim;
   int cut_dim;
-  // See Problem.
+  // As routing sees them.
   Hosts hosts;
   int addend_count = 1;
   int64_t scratch_bound = 0;

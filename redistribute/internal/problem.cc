@@ -90,37 +90,14 @@ int64_t LargestTile(const Side& side) {
 
 }  // namespace
 
-bool EveryRankHasOwnHost(const BoundLayout& from, const BoundLayout& to, const Hosts& hosts) {
-  if (hosts.ranks_per_host() == 0 && hosts.list().empty()) return false;
-  std::vector<int> rank_on_host;
-  for (const BoundLayout* layout : {&from, &to}) {
-    for (const int rank : layout->layout().ranks()) {
-      const size_t host = hosts.HostOf(rank);
-      if (host >= rank_on_host.size()) rank_on_host.resize(host + 1, -1);
-      if (rank_on_host[host] >= 0 && rank_on_host[host] != rank) return false;
-      rank_on_host[host] = rank;
-    }
-  }
-  return true;
-}
-
-bool HasOneHost(const BoundLayout& from, const BoundLayout& to, const Hosts& hosts) {
-  if (hosts.ranks_per_host() == 0 && hosts.list().empty()) return true;
-  const int first_host = hosts.HostOf(from.layout().ranks().front());
-  const auto is_on_first_host = [&](int rank) { return hosts.HostOf(rank) == first_host; };
-  return std::ranges::all_of(from.layout().ranks(), is_on_first_host) &&
-         std::ranges::all_of(to.layout().ranks(), is_on_first_host);
-}
-
 bool HostsReduceFirst(const BoundLayout& from, DType dtype) {
   return HoldsPartialResults(dtype, from.layout().reduction().value_or(Reduction::kSum));
 }
 
 Problem::Problem(const BoundLayout& from, const BoundLayout& to, const Pattern& of_both,
-                 DType dtype, const PlanOptions& options)
-    : pattern(of_both),
-      every_rank_has_own_host(EveryRankHasOwnHost(from, to, options.hosts)),
-      hosts(every_rank_has_own_host ? Hosts() : options.hosts),
+                 const RoutedHosts& routed, DType dtype, const PlanOptions& options)
+    : RoutedHosts(routed),
+      pattern(of_both),
       source(from, {hosts, pattern.kept_partial, AddendAxes(from.layout(), pattern)}),
       // The addends of an avg are all copies, so they are routed as replicas.
       target(to, {hosts, pattern.kept_partial,
@@ -128,7 +105,6 @@ Problem::Problem(const BoundLayout& from, const BoundLayout& to, const Pattern& 
                                                              : AddendAxes(to.layout(), pattern),
                   /*group_per_addend=*/true}),
       host_reductions(source),
-      has_one_host(HasOneHost(from, to, hosts)),
       hosts_reduce_first(HostsReduceFirst(from, dtype)),
       identity_fill(target.addend_count() > 1 ? to.layout().reduction() : std::nullopt),
       replica_indices(FindReplicaIndices(from.layout(), to.layout().mesh(),

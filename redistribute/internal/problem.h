@@ -5,6 +5,7 @@
 
 #include "dtensor/redistribute/internal/host_reductions.h"
 #include "dtensor/redistribute/internal/pattern.h"
+#include "dtensor/redistribute/internal/routed_hosts.h"
 #include "dtensor/redistribute/internal/short_routes.h"
 #include "dtensor/redistribute/internal/side.h"
 #include "dtensor/redistribute/plan.h"
@@ -12,15 +13,13 @@
 
 namespace dtensor {
 
-bool EveryRankHasOwnHost(const BoundLayout& from, const BoundLayout& to, const Hosts& hosts);
-bool HasOneHost(const BoundLayout& from, const BoundLayout& to, const Hosts& hosts);
 bool HostsReduceFirst(const BoundLayout& from, DType dtype);
 
 // All that routing needs to know of two layouts. Its size is in proportion to the ranks.
 //
 // A cell is the overlap of a source tile and a target tile. All its elements have the same sources
 // and the same destinations, so the planner routes one cell at a time.
-struct Problem {
+struct Problem : RoutedHosts {
   // Which replica a destination reads when it keeps to its own row of the mesh: its place among the
   // sources of its own source tile, on its host and overall.
   struct ReplicaIndex {
@@ -28,18 +27,13 @@ struct Problem {
     int overall;
   };
 
-  Problem(const BoundLayout& from, const BoundLayout& to, const Pattern& of_both, DType dtype,
-          const PlanOptions& options);
+  Problem(const BoundLayout& from, const BoundLayout& to, const Pattern& of_both,
+          const RoutedHosts& routed, DType dtype, const PlanOptions& options);
 
   const Pattern& pattern;
-  // Routing sees one host if there is one, and also if every rank has its own: there is then no
-  // way to keep traffic off the links.
-  bool every_rank_has_own_host;
-  Hosts hosts;
   Side source;
   Side target;
   HostReductions host_reductions;
-  bool has_one_host;
   // A host reduces the addends that it has before they cross, unless that result might not fit.
   bool hosts_reduce_first;
   ShortRoute short_route;

@@ -11,21 +11,18 @@ void Router::Route(int source_tile, int target_tile, int lane, int64_t volume) {
   cell_.source_tile = source_tile;
   cell_.target_tile = target_tile;
   cell_.volume = volume;
-  if (const ReplicaGroup sources = problem.source.GroupOf(source_tile, lane);
-      sources.id != cell_.sources.id) {
-    cell_.sources = sources;
-    if (cell_.is_partial) cell_.cover = problem.host_reductions.CoverOf(sources);
-  }
-  const ReplicaGroup destinations = problem.target.GroupOf(target_tile, lane);
+  cell_.SetSources(problem.source.IdOf(source_tile, lane));
+  const int destinations = problem.target.IdOf(target_tile, lane);
   problem.identity_fill ? RouteToAddends(destinations) : RouteTo(destinations, {0, volume});
 }
 
 // One addend of a Partial target gets the value, and the rest keep the identity that they are
 // filled with. It is the addend with the most ranks that hold something already.
-void Router::RouteToAddends(const ReplicaGroup& whole) {
+void Router::RouteToAddends(int destinations) {
   const Problem& problem = cell_.problem;
   const Side& target = problem.target;
-  cell_.SetDestinations(whole);
+  const ReplicaGroup whole = target.GroupAt(destinations);
+  cell_.SetDestinations(destinations);
   addends_.clear();
   for (const Cell::InBoth& both : cell_.both) addends_.push_back(whole[both.destination].addend);
   std::ranges::sort(addends_);
@@ -40,7 +37,7 @@ void Router::RouteToAddends(const ReplicaGroup& whole) {
   }
   if (best_count == 0) {
     const int turn = problem.source.tiles().turn(cell_.source_tile) % target.largest_group();
-    return RouteTo(target.AddendOf(whole, cell_.is_partial ? turn % target.addend_count() : 0),
+    return RouteTo(Side::IdOfAddend(whole, cell_.is_partial ? turn % target.addend_count() : 0),
                    {0, cell_.volume});
   }
   // Equally good addends share the work of reducing. Copies don't change a max or a min, so there
@@ -49,18 +46,18 @@ void Router::RouteToAddends(const ReplicaGroup& whole) {
       most == whole.size() / target.addend_count() &&
       (problem.identity_fill == Reduction::kMax || problem.identity_fill == Reduction::kMin);
   for (int i = 0; i < (cell_.is_partial || all_keep ? best_count : 1); ++i) {
-    RouteTo(target.AddendOf(whole, addends_[i]),
+    RouteTo(Side::IdOfAddend(whole, addends_[i]),
             cell_.is_partial ? EvenPart(cell_.volume, best_count, i) : Range{0, cell_.volume});
   }
 }
 
-void Router::RouteTo(const ReplicaGroup& destinations, Range range) {
+void Router::RouteTo(int destinations, Range range) {
   if (range.empty()) return;
   cell_.SetDestinations(destinations);
   sink_.Begin(cell_, range);
   if (cell_.problem.short_route.kind == ShortRoute::kGrid) return RouteOnGrid(cell_, range, sink_);
   if (cell_.is_partial) return RouteReduction(cell_, range, sink_, owners_);
-  if (std::ssize(cell_.both) == destinations.size()) return;
+  if (std::ssize(cell_.both) == cell_.destinations.size()) return;
   CopyRoutes copies(cell_, sink_);
   RelayRoutes relays(cell_, sink_, copies);
   cell_.problem.may_relay&& relays.AreSourcesHot(range) ? relays.FromSources(range)

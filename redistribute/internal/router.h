@@ -17,8 +17,9 @@ class Router {
   void Route(int source_tile, int target_tile, int lane, int64_t volume);
 
  private:
-  void RouteToAddends(const ReplicaGroup& whole);
-  void RouteTo(const ReplicaGroup& destinations, Range range);
+  // `destinations` is the id of a group.
+  void RouteToAddends(int destinations);
+  void RouteTo(int destinations, Range range);
 
   Cell cell_;
   RouteSink& sink_;

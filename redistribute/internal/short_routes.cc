@@ -27,25 +27,28 @@ int WidthOfGrid(int ranks) {
 
 }  // namespace
 
-bool ShortRoute::IsPossible(int64_t ranks, int64_t bytes, const PlanOptions& options) {
-  return options.may_save_messages && !options.is_in_place && ranks > 2 && ranks <= kMostRanks &&
-         bytes <= std::min(kMostBytes, options.memory_budget / 2);
+bool ShortRoute::IsPossible(const Pattern& pattern, const RoutedHosts& hosts, int64_t bytes,
+                            const PlanOptions& options) {
+  if (!options.may_save_messages || options.is_in_place || !pattern.is_regular) return false;
+  const int64_t ranks = pattern.SizeOf(pattern.changed);
+  if (ranks <= 2 || ranks > kMostRanks || bytes > std::min(kMostBytes, options.memory_budget / 2))
+    return false;
+  if (pattern.changed == pattern.all_reduced)
+    return hosts.every_rank_has_own_host || !hosts.has_one_host;
+  return hosts.every_rank_has_own_host &&
+         (pattern.changed == pattern.gathered || pattern.changed == pattern.scattered);
 }
 
 ShortRoute ShortRoute::For(const Problem& problem, DType dtype, const PlanOptions& options) {
   const Pattern& pattern = problem.pattern;
-  if (!pattern.is_regular || problem.source.tiles().size() == 0 ||
-      (problem.has_one_host && !problem.every_rank_has_own_host))
-    return {};
+  // Finding the bytes takes time for each rank.
+  if (problem.source.tiles().size() == 0 || !IsPossible(pattern, problem, 0, options)) return {};
   const bool gathers = pattern.changed == pattern.gathered,
              is_all_reduce = pattern.changed == pattern.all_reduced;
   const auto ranks = static_cast<int>(pattern.SizeOf(pattern.changed));
-  if (!(gathers || is_all_reduce || pattern.changed == pattern.scattered) ||
-      !IsPossible(ranks, 0, options))
-    return {};
   const int64_t bytes =
       SizeOf(dtype) * (gathers ? problem.target : problem.source).LargestLocalTensor();
-  if (!IsPossible(ranks, bytes, options)) return {};
+  if (!IsPossible(pattern, problem, bytes, options)) return {};
   // A rank with most of the tensor would send it to every peer.
   if (gathers && SizeOf(dtype) * problem.source.LargestLocalTensor() * ranks > 2 * bytes) return {};
 
@@ -73,7 +76,7 @@ ShortRoute ShortRoute::For(const Problem& problem, DType dtype, const PlanOption
                EstimateMicroseconds(2, peers,
                                     is_all_reduce ? sent * peers : sent * (ranks - 1) / ranks));
     }
-  } else if (is_all_reduce && may_use_grid && each > 1 && hosts > 1 &&
+  } else if (may_use_grid && each > 1 && hosts > 1 &&
              std::ranges::all_of(problem.source.runs(),
                                  [&](const HostRun& run) { return run.size() == each; })) {
     consider({kGrid, each}, EstimateMicroseconds(1, hosts - 1, sent * each * (hosts - 1)));

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "dtensor/redistribute/internal/routed_hosts.h"
 #include "dtensor/redistribute/plan.h"
 
 namespace dtensor {
@@ -18,8 +19,9 @@ struct ShortRoute {
 
   // The quickest by an estimate of time. `problem` has all else that routing needs.
   static ShortRoute For(const Problem& problem, DType dtype, const PlanOptions& options);
-  // Whether For may find one, in a group of `ranks` whose largest local tensor has `bytes`.
-  static bool IsPossible(int64_t ranks, int64_t bytes, const PlanOptions& options);
+  // Whether For may find one, where the largest local tensor has `bytes`.
+  static bool IsPossible(const Pattern& pattern, const RoutedHosts& hosts, int64_t bytes,
+                         const PlanOptions& options);
 
   Kind kind = kNone;
   int width = 0;

@@ -55,15 +55,20 @@ struct ReplicaGroup {
   int id = -1;
 
  private:
-  // Most groups are evenly spaced in `place`, so that one guess finds an item.
+  // Most groups are evenly spaced in `place`, so that one guess finds an item or its gap.
   template <typename T, typename Key, typename KeyOf, typename Place>
   static int Search(absl::Span<const T> items, Key key, KeyOf key_of, Place place) {
     const Key front = key_of(items.front());
     if (key <= front || items.size() == 1) return key == front ? 0 : -1;
     if (key > key_of(items.back())) return -1;
-    const int64_t first = place(front), step = place(key_of(items[1])) - first;
-    const size_t guess = step > 1 ? (place(key) - first) / step : place(key) - first;
-    if (guess < items.size() && key_of(items[guess]) == key) return static_cast<int>(guess);
+    const auto first = static_cast<int>(place(front));
+    const int step = static_cast<int>(place(key_of(items[1]))) - first,
+              distance = static_cast<int>(place(key)) - first;
+    const size_t guess = step > 1 ? distance / step : distance;
+    if (guess < items.size() && key_of(items[guess]) <= key) {
+      if (key_of(items[guess]) == key) return static_cast<int>(guess);
+      if (key < key_of(items[guess + 1])) return -1;
+    }
     const auto found = std::ranges::lower_bound(items, key, {}, key_of);
     return key_of(*found) == key ? static_cast<int>(found - items.begin()) : -1;
   }
@@ -103,12 +108,9 @@ class Side {
             .runs = {&runs_[start.run], static_cast<size_t>(end.run - start.run)},
             .id = id};
   }
-  ReplicaGroup GroupOf(int tile, int lane) const {
-    return GroupAt((tile * lanes_ + lane) * groups_per_lane_);
-  }
-  ReplicaGroup AddendOf(const ReplicaGroup& whole, int addend) const {
-    return GroupAt(whole.id + 1 + addend);
-  }
+  int IdOf(int tile, int lane) const { return (tile * lanes_ + lane) * groups_per_lane_; }
+  ReplicaGroup GroupOf(int tile, int lane) const { return GroupAt(IdOf(tile, lane)); }
+  static int IdOfAddend(const ReplicaGroup& whole, int addend) { return whole.id + 1 + addend; }
 
   // -1 for a rank outside the layout.
   int64_t KeyOf(int rank) const {
