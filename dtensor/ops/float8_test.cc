@@ -1,5 +1,7 @@
 #include "dtensor/dtensor/ops/float8.h"
 
+#include <hwy/targets.h>
+
 #include <cmath>
 #include <cstring>
 
@@ -59,8 +61,12 @@ TEST(Float8, CastsAndWidensAsPyTorchBitForBit) {
                 FromTorchao(dtype, "boundary_codes").ToVector<uint8_t>());
       const DTensor every = Float8FromParts(DTensor::Local(world, EveryValue<uint8_t>(dtype)), one,
                                             DType::kF32, {dtype});
-      EXPECT_TRUE(IsClose(FromFloat8(every), FromTorchao(dtype, "widened"), 0));
-      EXPECT_TRUE(IsClose(Cast(every, DType::kBF16), FromTorchao(dtype, "widened"), 0));
+      // The baseline has no instruction for it.
+      for (const int64_t targets : {int64_t{HWY_STATIC_TARGET}, int64_t{0}}) {
+        hwy::SetSupportedTargetsForTest(targets);
+        EXPECT_TRUE(IsClose(FromFloat8(every), FromTorchao(dtype, "widened"), 0));
+        EXPECT_TRUE(IsClose(Cast(every, DType::kBF16), FromTorchao(dtype, "widened"), 0));
+      }
     }
   });
 }

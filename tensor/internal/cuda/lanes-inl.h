@@ -249,6 +249,12 @@ DT_KERNEL void ForEachLanes(const Stream& row, int64_t length, Step step) {
   for (Lanes at(length); at; ++at) step(at, row);
 }
 
+template <typename Step>
+DT_KERNEL void ForEachLanes(const Stream& row, const Float8Stream& payload, const Stream& scale,
+                            int64_t length, Step step) {
+  for (Lanes at(length); at; ++at) step(at, row, payload, scale);
+}
+
 #include "dtensor/tensor/internal/math/bodies-inl.h"
 
 // Map and MapGradient for one function.

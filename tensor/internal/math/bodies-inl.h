@@ -3,7 +3,7 @@
 //
 //   Reals      a float for each lane of this thread, with operators, Select, Exp and so on
 //   Lanes      a loop over a row, whose Load and Store take the lanes' elements
-//   ForEachLanes   the same loop, for a lambda marked DT_STEP
+//   ForEachLanes   the same loop, for a lambda marked DT_STEP; also beside float8 and its scale
 //   Stream     a Row that is ready for Lanes, and Float8Stream, for one of float8
 //   Thread(), GroupThreads(), GroupSum, GroupMax, GroupFold: the threads that share a row
 //

@@ -13,12 +13,7 @@ DT_KERNEL Reals LargerMagnitude(Reals total, Reals x) {
 }
 
 struct Float8Stream : Row {
-  DT_KERNEL explicit Float8Stream(const Row& row)
-      : Row(row),
-        is_e4m3(element == Element::kE4M3),
-        dropped_bits(is_e4m3 ? 20 : 21),
-        least_normal(is_e4m3 ? 0x1p-6f : 0x1p-14f),
-        largest(is_e4m3 ? 448 : 57344) {}
+  DT_KERNEL explicit Float8Stream(const Row& row) : Row(row) {}
 
   // Adding a power of two whose last bit is worth one float8 step leaves the number of steps,
   // rounded to even, in the low bits.
@@ -32,22 +27,26 @@ struct Float8Stream : Row {
     return hn::TruncateTo(kByteTag, hn::OrAnd(code, hn::ShiftRight<24>(BitsOf(x)), Repeated(0x80)));
   }
 
-  // A subnormal is read with the least exponent, less the leading one that this gives it. No f32
-  // subnormal arises, which would be slow.
+  // Through f16, of which e5m2 is the upper byte. e4m3 has one bit less of exponent, and so is 256
+  // times what it reads as. Only its NaN carries into that bit.
   DT_KERNEL Reals Decode(Bytes bytes) const {
-    const Bits stored = hn::PromoteTo(kBitsTag, bytes), code = stored & Repeated(0x7f);
-    const Bits shifted = (code << Repeated(dropped_bits)) + BitsOf(least_normal);
-    const Reals subnormal = Reals(hn::BitCast(kTag, shifted)) - least_normal;
-    const Reals normal = hn::BitCast(kTag, shifted - Repeated(1 << 23));
-    Reals value = Select(subnormal < least_normal, subnormal, normal);
-    value = Select(value > largest, Select(value == 65536.0f, INFINITY, NAN), value);
-    return hn::Or(value.lanes, hn::BitCast(kTag, hn::ShiftLeft<24>(stored ^ code)));
+    constexpr hn::Rebind<int16_t, Tag> kHalves;
+    const auto stored = hn::PromoteTo(kHalves, hn::BitCast(hn::Rebind<int8_t, Tag>(), bytes));
+    auto half = hn::And(hn::ShiftLeftSame(stored, dropped_bits - 13), hn::Set(kHalves, kept_bits));
+    half = hn::OrAnd(half, half + hn::Set(kHalves, 0x80), hn::Set(kHalves, nan_bit));
+    Reals value = hn::PromoteTo(kTag, hn::BitCast(hn::Rebind<hwy::float16_t, Tag>(), half));
+    // Where no instruction widens f16, Highway takes its highest exponent for a finite one.
+    if constexpr (HWY_TARGET != HWY_AVX2 && HWY_TARGET != HWY_AVX3)
+      value = Select(Abs(value) < 65536.0f, value, hn::Or(value.lanes, hn::Inf(kTag)));
+    return value * (least_normal * 0x1p14f);
   }
 
-  bool is_e4m3;
-  uint32_t dropped_bits;
-  float least_normal;
-  float largest;
+  bool is_e4m3 = element == Element::kE4M3;
+  int dropped_bits = is_e4m3 ? 20 : 21;
+  float least_normal = is_e4m3 ? 0x1p-6f : 0x1p-14f;
+  float largest = is_e4m3 ? 448 : 57344;
+  int16_t nan_bit = is_e4m3 ? 0x4000 : 0;
+  int16_t kept_bits = static_cast<int16_t>(~nan_bit);
 };
 
 HWY_NOINLINE Bytes LoadSomeBytes(Row row, int64_t at, int64_t count) {

@@ -229,3 +229,20 @@ DT_KERNEL void ForEachLanes(const Stream& row, int64_t length, Step step) {
   run_as(Stream::kBFloats, 2);
   for (Lanes rest(length, at); rest; ++rest) step(rest, row);
 }
+
+// The same for `step(lanes, row, payload, scale)`. The usual case has one scale for a plain row.
+template <typename Step>
+DT_KERNEL void ForEachLanes(const Stream& row, const Float8Stream& payload, const Stream& scale,
+                            int64_t length, Step step) {
+  if (payload.step != 1 || scale.access != Stream::kRepeated) {
+    return ForEachLanes(row, length, [=](const Lanes& at, const Stream& known) DT_STEP {
+      step(at, known, payload, scale);
+    });
+  }
+  Float8Stream plain = payload;
+  plain.step = 1;
+  Stream one = scale;
+  one.access = Stream::kRepeated;
+  ForEachLanes(row, length,
+               [=](const Lanes& at, const Stream& known) DT_STEP { step(at, known, plain, one); });
+}

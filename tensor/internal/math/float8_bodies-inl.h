@@ -17,20 +17,17 @@ DT_KERNEL void ScaleOfAmax(const Task& task) {
 
 // payload, x, scale
 DT_KERNEL void Quantize(const Task& task) {
-  const Float8Stream out(task.row(0));
-  const Stream x = task.row(1), scale = task.row(2);
-  ForEachLanes(x, task.length(), [=](const Lanes& at, const Stream& row) DT_STEP {
-    at.StoreSaturated(out, at.Load(row) * at.Load(scale));
-  });
+  ForEachLanes(task.row(1), Float8Stream(task.row(0)), task.row(2), task.length(),
+               [](const Lanes& at, const Stream& x, const Float8Stream& out, const Stream& scale)
+                   DT_STEP { at.StoreSaturated(out, at.Load(x) * at.Load(scale)); });
 }
 
 // out, payload, inverse scale
 DT_KERNEL void Dequantize(const Task& task) {
-  const Stream out = task.row(0), inverse = task.row(2);
-  const Float8Stream payload(task.row(1));
-  ForEachLanes(out, task.length(), [=](const Lanes& at, const Stream& row) DT_STEP {
-    at.Store(row, at.Load(payload) * at.Load(inverse));
-  });
+  ForEachLanes(
+      task.row(0), Float8Stream(task.row(1)), task.row(2), task.length(),
+      [](const Lanes& at, const Stream& out, const Float8Stream& payload, const Stream& inverse)
+          DT_STEP { at.Store(out, at.Load(payload) * at.Load(inverse)); });
 }
 
 // out, sums, two inverse scales, bias
