@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -17,6 +18,9 @@ enum Tag : uint8_t { kHeaderTag, kDataTag, kTrailerTag, kStatusTag };
 
 // In a larger world, telling every rank something from every rank costs too much.
 inline constexpr int kMostRanksAllInTouch = 256;
+
+// A rank that has failed keeps its connections this long, so that the others can read its cause.
+inline constexpr std::chrono::milliseconds kLinger(20);
 
 // A library that sends bytes between hosts: MPI or UCX. Data moves only while it is polled. Methods
 // throw Error.

@@ -14,8 +14,8 @@ namespace {
 // A rank that has failed tells the others so as it leaves, and its host's ranks may leave first.
 constexpr std::chrono::milliseconds kLongestWaitForCause(100);
 
-// Half the time for which a failed rank keeps its connections. A look costs a system call.
-constexpr std::chrono::milliseconds kLookInterval(10);
+// A look for other ranks' failures costs a system call.
+constexpr std::chrono::milliseconds kLookInterval = kLinger / 2;
 
 // A round this small is still in the cache when it is unpacked, and its messages are still long.
 constexpr int64_t kRoundBytesPerRank = 1 << 20;

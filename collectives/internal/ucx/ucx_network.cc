@@ -22,8 +22,6 @@ constexpr int kTagBits = 2;
 constexpr ucp_tag_t kSenderMask = (ucp_tag_t{1} << kSenderBits) - 1;
 
 constexpr milliseconds kLongestFlush(200);
-// After a failure, for the others to read its cause before their connections break.
-constexpr milliseconds kLinger(20);
 
 class UcxNetwork final : public Network {
  public:
@@ -109,7 +107,7 @@ class UcxNetwork final : public Network {
     const std::lock_guard lock(mutex_);
     Linger();
     worker_->Disconnect(peer);
-    return worker_->Finish(ToUcx(request), kLinger) != UCS_INPROGRESS;
+    return worker_->Finish(ToUcx(request), network::kLinger) != UCS_INPROGRESS;
   }
 
   void Abandon() override {
@@ -136,7 +134,7 @@ class UcxNetwork final : public Network {
   }
 
   void Linger() {
-    for (Deadline deadline(std::exchange(has_lingered_, true) ? milliseconds() : kLinger);
+    for (Deadline deadline(std::exchange(has_lingered_, true) ? milliseconds() : network::kLinger);
          deadline.Nap();) {
       while (ucp_worker_progress(worker_->get()) != 0 && !deadline.has_passed()) {
       }
