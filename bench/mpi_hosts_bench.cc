@@ -41,18 +41,41 @@ class Collectives {
       MPI_Reduce_scatter_block(source_.data(), result_.data(), part, MPI_FLOAT, MPI_SUM,
                                MPI_COMM_WORLD);
     });
-    Measure("S(0),S(0)->S(1),S(1)", part, part / kRanks, [&] {
+    const int block = part / kRanks;
+    const auto pack = [&] {
       for (int64_t run = 0; run < side_; ++run)
         std::memcpy(&packed_[run * width], &source_[run % width * side_ + run / width * width],
                     width * sizeof(float));
-      MPI_Alltoall(packed_.data(), part / kRanks, MPI_FLOAT, result_.data(), part / kRanks,
-                   MPI_FLOAT, MPI_COMM_WORLD);
+    };
+    Measure("S(0),S(0)->S(1),S(1)", part, block, [&] {
+      pack();
+      MPI_Alltoall(packed_.data(), block, MPI_FLOAT, result_.data(), block, MPI_FLOAT,
+                   MPI_COMM_WORLD);
     });
+    Measure(
+        "S(0),S(0)->S(1),S(1)", part, block, [&] { pack(), SwapBlocks(block); }, "bare messages");
   }
 
  private:
+  // The limit for a backend on MPI's point-to-point calls.
+  void SwapBlocks(int block) {
+    std::copy_n(&packed_[rank_ * block], block, &result_[rank_ * block]);
+    MPI_Request requests[2 * kRanks];
+    int count = 0;
+    for (int peer = 0; peer < kRanks; ++peer) {
+      if (peer == rank_) continue;
+      MPI_Irecv(&result_[peer * block], block, MPI_FLOAT, peer, 0, MPI_COMM_WORLD,
+                &requests[count++]);
+      MPI_Isend(&packed_[peer * block], block, MPI_FLOAT, peer, 0, MPI_COMM_WORLD,
+                &requests[count++]);
+    }
+    for (int left = count, ended = 0, places[2 * kRanks]; left > 0; left -= ended)
+      MPI_Testsome(count, requests, &ended, places, MPI_STATUSES_IGNORE);
+  }
+
   // The result has `count` elements: `each` from every rank in turn, or with 0 their sums.
-  void Measure(const char* name, int count, int each, const std::function<void()>& move) {
+  void Measure(const char* name, int count, int each, const std::function<void()>& move,
+               const char* contender = "Open MPI") {
     std::vector<double> starts;
     const auto rewrite = [&](int repeat) { std::ranges::fill(source_, repeat + rank_); };
     const auto work = [&] {
@@ -75,7 +98,7 @@ class Collectives {
     MPI_Allreduce(MPI_IN_PLACE, starts.data(), static_cast<int>(times.size()), MPI_DOUBLE, MPI_MIN,
                   MPI_COMM_WORLD);
     for (size_t i = 0; i < times.size(); ++i) times[i] -= starts[i];
-    if (rank_ == 0) Report({work_, name, "Open MPI"}, times);
+    if (rank_ == 0) Report({work_, name, contender}, times);
   }
 
   const std::string work_;

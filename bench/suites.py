@@ -264,6 +264,10 @@ SUITES = {
                 ("between meshes", "bare TCP", None, None),
             ]
             for backend in ("ucx", "mpi")
+        ]
+        + [
+            Comparison(f"{place}, 4 KiB", "Open MPI", ours="bare messages")
+            for place in ("4x1", "2x2")
         ],
         needs_root=True,
     ),

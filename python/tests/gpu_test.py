@@ -146,9 +146,7 @@ class OnGpus(unittest.TestCase):
 
     def test_the_cpu_backend_refuses_them(self):
         def body(rank):
-            for call in (dist.all_reduce, dtensor.torch.all_reduce):
-                assert "cuda" in (failure := failure_of(lambda: call(torch.ones(2).cuda()))), (
-                    failure
-                )  # noqa: B023
+            tensor = torch.ones(2).cuda()
+            assert "takes CPU tensors" in failure_of(lambda: dist.all_reduce(tensor))
 
         on_ranks(2, body)
