@@ -9,8 +9,8 @@
 namespace dtensor::checkpoint {
 namespace {
 
-// Skipping a gap costs a system call, and saves nothing unless it skips a page.
-constexpr int64_t kLongGapBytes = 4 << 10;
+// Skipping a gap costs a system call, and saves nothing unless it is sure to skip a whole page.
+constexpr int64_t kLongGapBytes = 8 << 10;
 // On S3 it costs a request, in whose time this much would have come.
 constexpr int64_t kLongRemoteGapBytes = 256 << 10;
 
