@@ -111,18 +111,22 @@ def measure_times(server: S3Server) -> None:
     for work, (own, theirs) in works.items():
         for case, delay in {"no delay": 0, "30 ms": 0.03}.items():
             server.proxy.delay = delay
-            times: dict[str, list[float]] = {"rclone": [], "dtensor": []}
+            turns = []
             for _ in range(TURNS[work]):
-                for taken, command in zip(times.values(), (theirs, own), strict=True):
-                    taken.append(microseconds(command))
+                times = []
+                for measure, command in [
+                    (microseconds, theirs),
+                    (microseconds, own),
+                    (time_resuming, own),
+                ]:
+                    times.append(measure(command))
                     clear()
-            for contender, taken in times.items():
-                report(work, case, contender, statistics.median(taken))
-            whole = statistics.median(times["dtensor"])
-            resumed = time_resuming(own)
+                turns.append(times)
+            peer, whole, resumed = map(statistics.median, zip(*turns, strict=True))
+            report(work, case, "rclone", peer)
+            report(work, case, "dtensor", whole)
             report("resuming at 90%", f"{work}, {case}", "dtensor", resumed)
             report("resuming at 90%", f"{work}, {case}", "dtensor, the whole", whole)
-            clear()
 
 
 def measure_bytes(server: S3Server) -> None:

@@ -68,16 +68,16 @@ absl::Status Journal::SaveNow() {
 }
 
 absl::Status Journal::SaveAndRelock(std::unique_lock<std::mutex>& lock) {
-  // The other threads wait while it is encoded, so that gets a small share of the time.
-  constexpr int kWorkPerEncoding = 100;
+  // The other threads wait while it is encoded, so a long one is saved less often. A clock would
+  // also count the time for which a busy machine stops this thread.
+  constexpr std::chrono::microseconds kPausePerByte(1);
   if (!save_) return absl::OkStatus();
-  const Clock::time_point began = Clock::now();
   std::string body = absl::StrCat(AsWord(reads_.Encode()), "\n", AsWord(writes_.Encode()), "\n");
   for (const auto& [begin, end] : done_) absl::StrAppend(&body, "d ", begin, " ", end, "\n");
   for (const auto& [start, note] : notes_)
     absl::StrAppend(&body, "n ", start, " ", AsWord(note), "\n");
   const Clock::duration pause =
-      std::max(least_interval_, kWorkPerEncoding * (Clock::now() - began));
+      std::max<Clock::duration>(least_interval_, kPausePerByte * std::ssize(body));
   next_save_ = Clock::time_point::max();
   lock.unlock();
   absl::Status saved = save_(SealOf(job_, body) + body);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -13,6 +15,14 @@ class Workspace {
   // Pages that are never used cost nothing.
   explicit Workspace(int64_t capacity)
       : block_(std::make_unique_for_overwrite<std::byte[]>(capacity)), capacity_(capacity) {}
+
+  // For a block of many megabytes that will be filled, whose page faults would outlast the filling.
+  void PreferHugePages() const {
+    constexpr size_t kHugePageBytes = 2 << 20;
+    void* first = block_.get();
+    if (size_t left = capacity_; std::align(kHugePageBytes, kHugePageBytes, first, left) != nullptr)
+      madvise(first, left / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
+  }
 
   // Aligned for any dtype. It comes from the heap if the block is full.
   class Buffer {

@@ -161,6 +161,7 @@ absl::Status Streamer::Run(const std::vector<Range>& runs, int64_t done_after, i
   const auto drain_lanes = [&](size_t own) {
     Workspace workspace(scratch_bytes + kReadBufferBytes +
                         (is_remote_ ? kRemoteRunBytes : kReadBufferBytes));
+    if (is_remote_) workspace.PreferHugePages();
     for (size_t turn = 0; turn < lanes.size(); ++turn) {
       Lane& lane = lanes[(own + turn) % lanes.size()];
       for (int64_t slab = lane.next++; slab < lane.end && !failed; slab = lane.next++) {
