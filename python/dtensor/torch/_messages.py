@@ -245,10 +245,8 @@ class Collective:
             result.div_(dist.get_world_size(self._group()))
 
 
-def _reduces_natively(backend: str, dtype: torch.dtype, reduction: str) -> bool:
+def _reduces_natively(dtype: torch.dtype, reduction: str) -> bool:
     """Rounded at every hop, float16 overflows where the sum would fit. NCCL's max drops a NaN."""
-    if backend == "gloo" and reduction != "sum":
-        return False
     if dtype in (torch.float64, torch.float32, torch.bfloat16):
         return reduction not in ("max", "min")
     return dtype in (torch.int64, torch.int32)
@@ -262,9 +260,9 @@ def _native_collective(
     if not found:
         return None
     kind, members, reduction, boxes = found[0]
-    if kind != "all_gather" and not _reduces_natively(wire.backend, dtype, reduction):
+    if kind != "all_gather" and not _reduces_natively(dtype, reduction):
         return None
-    if wire.backend == "gloo" and kind != "all_reduce":
+    if wire.backend == "gloo" and (kind, reduction) != ("all_reduce", "sum"):
         return None
     ranks = [wire.ranks[member] for member in members]
     for group in groups:
