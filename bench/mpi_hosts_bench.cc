@@ -52,8 +52,11 @@ class Collectives {
       MPI_Alltoall(packed_.data(), block, MPI_FLOAT, result_.data(), block, MPI_FLOAT,
                    MPI_COMM_WORLD);
     });
-    Measure(
-        "S(0),S(0)->S(1),S(1)", part, block, [&] { pack(), SwapBlocks(block); }, "bare messages");
+    // Bare TCP is the limit for large tensors.
+    if (work_.ends_with("KiB")) {
+      Measure(
+          "S(0),S(0)->S(1),S(1)", part, block, [&] { pack(), SwapBlocks(block); }, "bare messages");
+    }
   }
 
  private:
