@@ -12,34 +12,21 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor, init_device_mesh
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import dtensor
 from dtensor.torch import load, save
+from testing.torch_mlp import step, trainer
 from testing.torch_ranks import failure_of, on_ranks
 
 
-def trainer(seed, kind):
-    torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 5))
-    if kind in ("tp", "both"):
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-        parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
-    if kind in ("fsdp", "both"):
-        fully_shard(model, mesh=mesh["dp"] if kind == "both" else init_device_mesh("cpu", (4,)))
-    return model, torch.optim.AdamW(model.parameters(), lr=0.01 * (1 + seed), foreach=False)
-
-
-def step(model, optimizer):
-    model(torch.arange(10.0).view(2, 5)).square().sum().backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    return [
-        each.full_tensor() if isinstance(each, DTensor) else each.clone()
-        for each in model.state_dict().values()
-    ]
+def sharded(seed, kind):
+    if kind == "fsdp":
+        return trainer(seed, dp=init_device_mesh("cpu", (4,)))
+    if kind == "whole":
+        return trainer(seed)
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    return trainer(seed, dp=mesh["dp"] if kind == "both" else None, tp=mesh["tp"])
 
 
 class Checkpoints(unittest.TestCase):
@@ -58,7 +45,7 @@ class Checkpoints(unittest.TestCase):
                 ("whole", save, "tp", load),
             ]
             for at, (first, saver, second, loader) in enumerate(cases):
-                before, after = trainer(0, first), trainer(1, second)
+                before, after = sharded(0, first), sharded(1, second)
                 step(*before)
                 saver(
                     dict(zip(("model", "optim"), get_state_dict(*before), strict=True)), f"step{at}"
@@ -77,7 +64,7 @@ class Checkpoints(unittest.TestCase):
 
     def test_a_new_optimiser_gets_its_state_from_any_format(self):
         def body(rank):
-            before = trainer(0, "whole")
+            before = trainer(0)
             step(*before)
             save({"model": before[0], "optim": before[1]}, "ours")
             if rank == 0:
@@ -87,7 +74,7 @@ class Checkpoints(unittest.TestCase):
             dist.barrier()
             expected = step(*before)
             for path in ("ours", "theirs.pt"):
-                after = trainer(1, "fsdp")
+                after = sharded(1, "fsdp")
                 load({"model": after[0], "optim": after[1]}, path)
                 torch.testing.assert_close(step(*after), expected)
 
@@ -193,7 +180,7 @@ class Checkpoints(unittest.TestCase):
     def test_a_failure_on_one_rank_is_raised_on_all_and_the_job_goes_on(self):
         def body(rank):
             good = {"model": {"w": torch.ones(4)}, "code": fractions.Fraction(1, 3)}
-            step(*(trained := trainer(0, "whole")))
+            step(*(trained := trainer(0)))
             save(good | {"optim": trained[1]}, "saved")
             for words, call in {
                 "overwrite": lambda: save(good, "saved"),
@@ -207,7 +194,7 @@ class Checkpoints(unittest.TestCase):
                 "different values for 'epoch'": lambda: save({"epoch": rank}, "other"),
                 "pickled whole": lambda: save({"a": {"model": nn.Linear(2, 2)}}, "other"),
                 "would lose its state": lambda: load(
-                    {"optim": trainer(0, "whole")[1].state_dict()}, "saved"
+                    {"optim": trainer(0)[1].state_dict()}, "saved"
                 ),
                 "it has 'model.w'": lambda: load({"w": torch.ones(4)} if rank else {}, "saved"),
                 "f32[4] in the checkpoint": lambda: load(

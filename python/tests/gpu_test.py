@@ -6,39 +6,13 @@ import uuid
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import dtensor.torch
 from dtensor.sync import Publisher, Subscriber
+from testing.torch_mlp import step, trainer, whole
 from testing.torch_ranks import failure_of, needs_gpu, on_ranks
-
-
-def trainer(seed, *, dp=None, tp=None):
-    torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(7, 12), nn.Tanh(), nn.Linear(12, 7))
-    if tp is not None:
-        parallelize_module(model, tp, {"0": ColwiseParallel(), "2": RowwiseParallel()})
-    if dp is not None:
-        fully_shard(model, mesh=dp)
-    return model, torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False)
-
-
-def values_of(state):
-    return [
-        (each.full_tensor() if isinstance(each, DTensor) else each).to("cpu", copy=True)
-        for each in state.values()
-    ]
-
-
-def step(model, optimizer):
-    model(torch.arange(14.0).view(2, 7) / 14).square().sum().backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    return values_of(model.state_dict())
 
 
 def fill_late(tensor, value):
@@ -130,7 +104,7 @@ class OnGpus(unittest.TestCase):
                 with Subscriber(name, into, group=group) as subscriber:
                     for _ in range(3):
                         subscriber.pull(timeout=60)
-                        seen.append(values_of(into))
+                        seen.append(whole(into.values()))
                         dist.barrier()
                 return seen
             model, optimizer = trainer(0, dp=mesh)

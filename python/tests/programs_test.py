@@ -12,23 +12,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import dtensor.torch
+from testing.torch_mlp import mlp, tensor_parallel, whole
 from testing.torch_ranks import on_ranks
-
-
-def mlp():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(7, 12), nn.Tanh(), nn.Linear(12, 7))
 
 
 def batch(seed):
     return torch.randn(4, 7, generator=torch.Generator().manual_seed(seed))
-
-
-def whole(tensors):
-    return [
-        (each.full_tensor() if isinstance(each, DTensor) else each).detach().clone()
-        for each in tensors
-    ]
 
 
 def train(model, seed):
@@ -38,10 +27,6 @@ def train(model, seed):
         model(batch(10 * step + seed)).square().mean().backward()
         optimizer.step()
     return whole(model.parameters())
-
-
-def tensor_parallel(model, mesh):
-    return parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
 
 
 class Programs(unittest.TestCase):
