@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "dtensor/base/status_util.h"
+#include "dtensor/collectives/internal/native_reductions.h"
 #include "dtensor/collectives/internal/rounds.h"
 #include "dtensor/redistribute/batch.h"
 #include "dtensor/redistribute/internal/exchange_builder.h"
@@ -35,10 +36,15 @@ RankPlan::Round AsMessages(const Exchange& exchange, const Exchange::Phase& part
   return round;
 }
 
-std::optional<Exchange::Collective> WithEqualParts(std::optional<Exchange::Collective> collective) {
-  const bool is_even = collective && (collective->kind == Exchange::Collective::kAllReduce ||
-                                      !collective->parts.empty());
-  return is_even ? std::move(collective) : std::nullopt;
+// The collective, if another library can be trusted with it.
+std::optional<Exchange::Collective> ForLibrary(std::optional<Exchange::Collective> collective,
+                                               DType dtype) {
+  using enum Exchange::Collective::Kind;
+  if (!collective || !IsSoundNatively(*collective, dtype)) return std::nullopt;
+  // Added as bytes, two trues make 2.
+  if (dtype == DType::kBool && collective->kind != kAllGather) return std::nullopt;
+  if (collective->kind != kAllReduce && collective->parts.empty()) return std::nullopt;
+  return collective;
 }
 
 }  // namespace
@@ -54,8 +60,9 @@ absl::StatusOr<RankPlan> RankPlan::Create(absl::Span<const Plan> plans, int rank
     if (plans[i].options().memory_budget != budget)
       return Invalid("plans 0 and ", i, " have different memory budgets; give them the same");
     builder.Add(plans[i], schedule.first_round[i],
-                world_size > 0 ? WithEqualParts(AsCollective(plans[i], rank, world_size, i))
-                               : std::nullopt);
+                world_size > 0
+                    ? ForLibrary(AsCollective(plans[i], rank, world_size, i), plans[i].dtype())
+                    : std::nullopt);
   }
   Exchange exchange = std::move(builder).Build("", 0);
   RankPlan result{exchange.inputs, exchange.outputs, exchange.scratch, exchange.fills,

@@ -21,7 +21,8 @@ namespace dtensor {
 struct RankPlan {
   struct Options {
     // If not 0, a plan that is a native collective with equal parts goes into `collectives`, and
-    // has no messages. It is the number of ranks, all of which must then make the call.
+    // has no messages. It is the number of ranks, all of which must then make the call. The
+    // reductions that such libraries get wrong stay messages; docs/plans.md lists them.
     int world_size_for_collectives = 0;
   };
 

@@ -5,6 +5,7 @@
 #include <deque>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "dtensor/testing/dense_reference.h"
 #include "dtensor/testing/layouts.h"
@@ -200,6 +201,26 @@ TEST(RankPlan, LeavesNativeCollectivesToTheCallerIfAsked) {
   ASSERT_EQ(own.rounds.size(), 1);
   EXPECT_EQ(own.rounds[0].writes.size(), 3);
   EXPECT_TRUE(FailsWith(RankPlan::Create(plans, -1), "ranks count from 0"));
+}
+
+TEST(RankPlan, KeepsReductionsThatALibraryWouldGetWrong) {
+  const auto is_native = [](DType dtype, const char* from, const char* to) {
+    const std::vector plans = {OrThrow(Plan::Create({8}, dtype, L(from), L(to)))};
+    const RankPlan own = OrThrow(RankPlan::Create(plans, 1, {.world_size_for_collectives = 4}));
+    EXPECT_NE(own.collectives.empty(), own.rounds.empty());
+    return own.rounds.empty();
+  };
+  using enum DType;
+  for (DType dtype : kAllDTypes) {
+    SCOPED_TRACE(ToString(dtype));
+    const auto is_among = [&](const std::set<DType>& dtypes) { return dtypes.contains(dtype); };
+    EXPECT_TRUE(is_native(dtype, "a=4:S(0)", "a=4:R"));
+    for (const char* to : {"a=4:R", "a=4:S(0)"}) {
+      EXPECT_EQ(is_native(dtype, "a=4:P", to), is_among({kF64, kF32, kBF16, kI64, kI32, kI8, kU8}));
+      for (const char* from : {"a=4:P(max)", "a=4:P(min)"})
+        EXPECT_EQ(is_native(dtype, from, to), is_among({kI64, kI32, kI8, kU8}));
+    }
+  }
 }
 
 }  // namespace

@@ -180,7 +180,7 @@ class OnAnyBackend:
 
         self.on_each_backend(2, body)
 
-    def test_reductions_keep_nans_and_the_range_of_float16(self):
+    def test_reductions_keep_nans_bools_and_the_range_of_narrow_types(self):
         def body(rank):
             mesh = DeviceMesh(device(), [0, 1, 2])
             nans = torch.where(torch.arange(96) % 3 == rank, torch.nan, 1.0)
@@ -190,6 +190,10 @@ class OnAnyBackend:
                 (nans, "min", torch.nan),
                 (large, "sum", 6e4),
                 (large.abs(), "avg", 6e4),
+                (torch.full((96,), True), "sum", True),
+                (torch.full((96,), -40, dtype=torch.int8), "sum", -120),
+                (torch.full((96,), 80, dtype=torch.uint8), "sum", 240),
+                (torch.full((96,), 10000, dtype=torch.int16), "sum", 30000),
             ]:
                 for target in (R, S0):
                     addends = DTensor.from_local(local, mesh, [Partial(kind)])
@@ -197,6 +201,7 @@ class OnAnyBackend:
                     torch.testing.assert_close(
                         result, torch.full_like(result, expected), rtol=0, atol=0, equal_nan=True
                     )
+                    assert result.dtype != torch.bool or result.view(torch.uint8).eq(1).all()
 
         self.on_each_backend(3, body)
 

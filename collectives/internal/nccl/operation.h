@@ -29,13 +29,4 @@ struct Operation {
   int peer = 0;
 };
 
-// Whether NCCL's reduction gives what Reduction promises. An avg is its sum, divided afterwards,
-// since NCCL would multiply by a rounded 1/n first.
-constexpr bool CanReduce(DType dtype, Reduction reduction) {
-  // It has no i16, and rounds to the dtype at every hop.
-  if (dtype == DType::kI16 || !HoldsPartialResults(dtype, reduction)) return false;
-  // Its max and min drop a NaN.
-  return !IsFloating(dtype) || (reduction != Reduction::kMax && reduction != Reduction::kMin);
-}
-
 }  // namespace dtensor::nccl

@@ -5,6 +5,7 @@
 
 #include "absl/algorithm/container.h"
 #include "dtensor/base/internal/vectors.h"
+#include "dtensor/collectives/internal/native_reductions.h"
 #include "dtensor/collectives/internal/pairing.h"
 #include "dtensor/collectives/internal/rounds.h"
 
@@ -400,9 +401,8 @@ Program Program::Compile(const Exchange& exchange, const BoundTensors& tensors, 
 }
 
 bool NcclHas(const Exchange& exchange, const Collective& collective) {
-  const bool reduces =
-      collective.kind == Collective::kReduceScatter || collective.kind == Collective::kAllReduce;
-  return !reduces || CanReduce(exchange.slot(collective.from).dtype, collective.reduction);
+  return collective.kind == Collective::kBarrier ||
+         IsSoundNatively(collective, exchange.slot(collective.from).dtype);
 }
 
 }  // namespace dtensor::nccl

@@ -245,13 +245,6 @@ class Collective:
             result.div_(dist.get_world_size(self._group()))
 
 
-def _reduces_natively(dtype: torch.dtype, reduction: str) -> bool:
-    """Rounded at every hop, float16 overflows where the sum would fit. NCCL's max drops a NaN."""
-    if dtype in (torch.float64, torch.float32, torch.bfloat16):
-        return reduction not in ("max", "min")
-    return dtype in (torch.int64, torch.int32)
-
-
 def _native_collective(
     plan: _native.Plan, dtype: torch.dtype, wire: Wire, groups: Sequence[Any], memory: int
 ) -> Collective | None:
@@ -260,8 +253,6 @@ def _native_collective(
     if not found:
         return None
     kind, members, reduction, boxes = found[0]
-    if kind != "all_gather" and not _reduces_natively(dtype, reduction):
-        return None
     if wire.backend == "gloo" and (kind, reduction) != ("all_reduce", "sum"):
         return None
     ranks = [wire.ranks[member] for member in members]
