@@ -80,9 +80,8 @@ void HostReductions::AddHostIfWhole(const ReplicaGroup& group, const HostRun& ru
   // Only a host's last part can be whole on it: with one before that, it would have been taken
   // then.
   ReducingHost reducing_host{.host = run.host, .part = 0};
-  ForEachAddend(group, run, [&](int addend, int, int) {
-    reducing_host.part = std::max(reducing_host.part, part_of_addend_[addend]);
-  });
+  for (int at = run.begin; at < run.end; ++at)
+    reducing_host.part = std::max(reducing_host.part, part_of_addend_[group[at].addend]);
   const auto each_addend_of_part = [&](auto visit) {
     ForEachAddend(group, run, [&](int addend, int first, int count) {
       if (part_of_addend_[addend] == reducing_host.part) visit(first, count);

@@ -81,9 +81,11 @@ void RouteSink::ReduceParts(const Cell& cell, Range range, int owner, Place plac
                                                   cover.roles[source].addend_set);
   };
   others_.clear();
+  const int own_part = cover.HostOf(owner).part;
+  const auto own_place = cover.PlaceOf(owner);
   for (auto part = static_cast<int>(parts.begin); part < parts.end; ++part) {
-    if (part == cover.HostOf(owner).part) continue;
-    const int leader = cover.LeaderOf(part, cover.PlaceOf(owner));
+    if (part == own_part) continue;
+    const int leader = cover.LeaderOf(part, own_place);
     const Origin at{cell.sources[leader].rank, cell.sources[leader].host, Place::kScratch};
     const absl::Span<const int> addends = addend_set_of(leader);
     if (addends.size() > 1 && cell.problem.hosts_reduce_first) {
