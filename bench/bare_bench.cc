@@ -11,6 +11,7 @@
 
 #include <atomic>
 #include <csignal>
+#include <numeric>
 
 #include "dtensor/bench/cases.h"
 
@@ -54,18 +55,16 @@ struct Pass {
   }
 }
 
-// From eight places at once, which is as fast as a core reads.
-[[gnu::target_clones("avx512f", "avx2", "default")]] float SumOf(const float* values,
-                                                                 int64_t count) {
-  using Line = float __attribute__((vector_size(64)));
-  const auto* lines = reinterpret_cast<const Line*>(values);
-  const int64_t apart = count / 16 / 8;
-  Line sum = {};
-  for (int64_t at = 0; at < apart; ++at) {
-    for (int place = 0; place < 8; place += 2)
-      sum += lines[place * apart + at] + lines[(place + 1) * apart + at];
+// Fetches every cache line, from eight places at once, which is as fast as a core reads.
+float SumOfLines(const float* values, int64_t count) {
+  constexpr int kLine = 16, kPlaces = 8;
+  const int64_t apart = count / kLine / kPlaces * kLine;
+  float sums[kPlaces] = {};
+  for (int64_t at = 0; at < apart; at += kLine) {
+#pragma GCC unroll 8
+    for (int place = 0; place < kPlaces; ++place) sums[place] += values[place * apart + at];
   }
-  return sum[0];
+  return std::accumulate(sums, sums + kPlaces, 0.0f);
 }
 
 template <typename T>
@@ -102,7 +101,8 @@ class Pair {
     const auto nothing = [](int) {};
     ReportSlowest(
         {"generation", "GPT-2", "reading the weights"},
-        TimeRepeats(33, nothing, [&] { Meet(); }, [&] { own[0] = SumOf(own, elements); }, nothing));
+        TimeRepeats(
+            33, nothing, [&] { Meet(); }, [&] { own[0] = SumOfLines(own, elements); }, nothing));
   }
 
  private:
