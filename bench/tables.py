@@ -38,9 +38,12 @@ def main_cases(rows: Sequence[Row]) -> list[Row]:
     for group in groups.values():
         cases = [row for row in group if row["case"] != MEAN]
         if len(cases) > 3:
-            worst = min(cases, key=lambda row: row["ratio"])
+            worst, *_, highest = sorted(cases, key=lambda row: row["ratio"])
             cases = [row for row in group if row["case"] == MEAN]
             cases.append(worst | {"case": f"worst: {worst['case']}"})
+            # An estimate can be wrong either way.
+            if highest["peer"] == "the estimate":
+                cases.append(highest | {"case": f"highest: {highest['case']}", "target": None})
         kept += cases
     return kept
 
