@@ -27,6 +27,8 @@ COLLECTIVES = [
     ("S(0),S(0)", "S(1),S(1)"),
 ]
 COLLECTIVE_SIDES = {"4 KiB": 32, "64 MiB": 4096}
+# A small move's time drifts by 2x within a minute, so its contenders take short turns.
+SMALL_TURNS = 5
 
 
 class Move(NamedTuple):
@@ -118,26 +120,26 @@ def run_together(commands: Sequence[Command]) -> None:
 def compare(hosts: Hosts) -> None:
     each = 4 // hosts.count
     place = f"{hosts.count}x{each}"
-    words: list[str] = []
+    small: list[str] = []
+    large: list[str] = []
     with contextlib.closing(BareTcp(4, each)) as wire:
         rate = measure_rate(wire, each)
         for move in moves_for(place):
             plan = plan_of(move, each, rate)
             if plan["summary"]["cross_host_bytes"] > 0:
                 report_limits(move, plan, each, wire)
-                words += map(str, move)
+                (small if move.side == COLLECTIVE_SIDES["4 KiB"] else large).extend(map(str, move))
     on_hosts = [hosts.as_torchrun(rank, each) for rank in range(4)]
     mpirun = hosts.spanning(MPIRUN, each)
-    run_together([[*start, *ours("between-hosts", "ucx", *words)] for start in on_hosts])
-    run_together([[*mpirun, *ours("between-hosts", "mpi", *words)]])
-    sides = [
-        word for size, side in COLLECTIVE_SIDES.items() for word in (f"{place}, {size}", str(side))
-    ]
-    run_together([[*mpirun, *KEEP_PAGES, BUILT / "bench/mpi_hosts_bench", *sides]])
+    for size, words in [("64 MiB", large), *SMALL_TURNS * [("4 KiB", small)]]:
+        run_together([[*start, *ours("between-hosts", "ucx", *words)] for start in on_hosts])
+        run_together([[*mpirun, *ours("between-hosts", "mpi", *words)]])
+        case = [f"{place}, {size}", str(COLLECTIVE_SIDES[size])]
+        run_together([[*mpirun, *KEEP_PAGES, BUILT / "bench/mpi_hosts_bench", *case]])
     # PyTorch can't move between meshes, which is the last case.
     run_together(
         [
-            [*start, "GLOO_SOCKET_IFNAME=wire", *python("torch_moves", "hosts", *words[:-5])]
+            [*start, "GLOO_SOCKET_IFNAME=wire", *python("torch_moves", "hosts", *large[:-5])]
             for start in on_hosts
         ]
     )
@@ -147,6 +149,8 @@ def main() -> None:
     try:
         for count in (4, 2):
             with linked_hosts("2gbit", count) as hosts:
+                # Linux's default. With BBR, any contender stalls now and then for 100 ms.
+                hosts.use_congestion_control("cubic")
                 compare(hosts)
     except Unavailable as error:
         sys.exit(f"bench: several hosts need root, and iproute2: {error}")

@@ -44,6 +44,15 @@ def measure_growth(rounds: int) -> list[Row]:
     return rows
 
 
+def measure_planner(rounds: int) -> list[Row]:
+    """Each time is the median of the rounds."""
+    times = {"seconds", "share_ms", "summary_s"}
+    return [
+        rows[0] | {key: statistics.median(row[key] for row in rows) for key in times & set(rows[0])}
+        for rows in zip(*(run([BUILT / "bench/planner_bench"]) for _ in range(rounds)), strict=True)
+    ]
+
+
 def beside_cp(command: Command) -> list[Row]:
     """One row per contender, with its time over that of cp in the same round, if that ran."""
     runs: dict[tuple[str, str], list[Row]] = defaultdict(list)
@@ -109,7 +118,7 @@ def measure_many_tensors(_: int) -> list[Row]:
 
 SURVEYS: dict[str, Callable[[int], list[Row]]] = {
     "growth": measure_growth,
-    "planner": lambda _: run([BUILT / "bench/planner_bench"]),
+    "planner": measure_planner,
     "memory": lambda _: run(ours("memory")),
     "activation-memory": lambda _: run(ours("activation-memory", download(SMOLLM2))),
     "sync-plan": lambda _: run([BUILT / "bench/sync_plan_bench"]),

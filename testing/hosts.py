@@ -112,6 +112,10 @@ class Hosts:
         ]
         return [*command, *(f"{name}={value}" for name, value in variables.items())]
 
+    def use_congestion_control(self, name: str) -> None:
+        for host in HOSTS[: self.count]:
+            ip("-n", host, "route", "replace", "10.77.0.0/24", "dev", "wire", "congctl", name)
+
     def link_bytes(self) -> int:
         """Without what TCP sent again, as it does when two cores reorder the link's packets."""
         (wire,) = json.loads(ip("-n", HOSTS[0], "-json", "-stats", "link", "show", "wire"))
