@@ -49,6 +49,15 @@ class BareTcp:
         for end in self._ends.values():
             end.close()
 
+    def least_microseconds(self, steps: Sequence[Step], repeats: int) -> float:
+        """The faster of each step's flows all at once, and with one peer at a time."""
+        pairwise = [
+            {pair: size for pair, size in step.items() if pair[0] ^ pair[1] == distance}
+            for step in steps
+            for distance in sorted({source ^ target for source, target in step})
+        ]
+        return min(self.microseconds(order, repeats) for order in (steps, pairwise))
+
     def microseconds(self, steps: Sequence[Step], repeats: int) -> float:
         """The median, after one run to warm up."""
         times = []

@@ -83,7 +83,7 @@ def report_limits(move: Move, plan: Any, ranks_per_host: int, wire: BareTcp) -> 
         "the estimate": move.tensors * plan["summary"]["estimated_seconds"] * 1e6,
     }
     if move.side == COLLECTIVE_SIDES["64 MiB"]:
-        times["bare TCP"] = wire.microseconds(steps, 3)
+        times["bare TCP"] = wire.least_microseconds(steps, 3)
     case = f"{move.source}->{move.target}".replace(MESH, "")
     for contender, us in times.items():
         row = {"work": move.work, "case": case, "contender": contender, "us": us}

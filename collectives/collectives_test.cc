@@ -327,6 +327,34 @@ TEST(Collectives, SmallOnesBetweenHostsAreRightAndAgreeInEveryBit) {
   }
 }
 
+// On a network, some of these go one at a time, on all the ranks or on only a few.
+TEST(Collectives, LargeSwapsArriveWhoeverSwapsAndWhoeverIsLate) {
+  OnRanks(8, [](World& world) {
+    for (int seed = 0; seed < 24; ++seed) {
+      Generator random(seed);
+      const int distances = random.Below(256), members = seed % 2 == 0 ? 8 : 3 + random.Below(5);
+      const int uneven = random.Below(16), late = random.Below(16), rank = world.rank();
+      if (rank >= members) continue;
+      std::vector<Tensor> inputs(members), outputs(members);
+      for (int peer = 0; peer < members; ++peer) {
+        if ((distances >> (rank ^ peer) & 1) == 0) continue;
+        const Shape shape = {rank + peer == uneven ? 50'000 : 20'000};
+        inputs[peer] =
+            Tensor::Full(shape, 100 * seed + 10 * rank + peer, DType::kI32, world.allocator());
+        outputs[peer] = Tensor::Full(shape, -1, DType::kI32, world.allocator());
+      }
+      if (rank == late) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      ASSERT_OK(AllToAll(world, GroupView(world.ranks()).first(members), inputs, outputs));
+      for (int peer = 0; peer < members; ++peer) {
+        if ((distances >> (rank ^ peer) & 1) == 0) continue;
+        ASSERT_EQ(outputs[peer].ToVector<int32_t>(),
+                  std::vector<int32_t>(outputs[peer].num_elements(), 100 * seed + 10 * peer + rank))
+            << seed;
+      }
+    }
+  });
+}
+
 TEST(Collectives, ASourceMayBeReusedAsSoonAsItsCallReturns) {
   OnRanks(2, [](World& world) {
     const Tensor buffer = Tensor::Empty({5000}, DType::kI32, world.allocator());

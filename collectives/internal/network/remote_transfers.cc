@@ -27,6 +27,7 @@ void RemoteTransfers::Begin(const Round& round, std::string_view description,
     headers_.resize(round.peers.size());
   Place(arena);
   unsent_parts_.assign(round.peers.size(), 0);
+  is_pairwise_ = !round.pairwise.empty();
   for (int place = 0; place < std::ssize(round.peers); ++place) {
     if (round.begins_phase) {
       PostHeaders(place, description);
@@ -47,7 +48,8 @@ void RemoteTransfers::Begin(const Round& round, std::string_view description,
 }
 
 absl::Span<const std::byte* const> RemoteTransfers::Finish() {
-  requests_.Finish([this](const Requests::Entry& done) { Advance(done); });
+  requests_.Finish([this](const Requests::Entry& done) { Advance(done); },
+                   [this] { ReleaseSwaps(); });
   return staged_;
 }
 
@@ -134,10 +136,11 @@ void RemoteTransfers::PostHeaders(int place, std::string_view description) {
   auto& [own, theirs] = headers_[place];
   own.fingerprint = (peer.fingerprint + tensors_->subject_hash()) | 1;
   own.data_bytes = 0;
+  own.pairwise_hash = round_->pairwise_hash;
   if (peer.send_in_header >= 0) {
     const Message& message = round_->messages.sends[peer.send_in_header];
     Pack(message, own.data());
-    own.data_bytes = message.bytes;
+    own.data_bytes = static_cast<int32_t>(message.bytes);
   }
   CopyText(description, {own.rest + own.data_bytes, Header::kMostCallBytes});
   const int64_t bytes = offsetof(Header, rest) + own.data_bytes + std::strlen(own.call()) + 1;
@@ -161,10 +164,30 @@ void RemoteTransfers::PostReceives(int place) {
   }
   const bool is_paced = !round_->begins_phase && peer.sends.empty();
   for (const int index : peer.receives) {
-    requests_.Post({peer.rank, kDataTag, false, place, is_paced}, receives_[index].data,
-                   round_->messages.receives[index].bytes);
+    const int parts = requests_.Post({peer.rank, kDataTag, false, place, is_paced},
+                                     receives_[index].data, round_->messages.receives[index].bytes);
+    if (peer.is_swap) unreceived_parts_ += parts;
   }
   if (peer.awaits_trailer) requests_.Post({peer.rank, kTrailerTag, false, place}, nullptr, 0);
+}
+
+void RemoteTransfers::HoldSwap(int place) {
+  held_swaps_.push_back(place);
+  if (headers_[place].theirs.pairwise_hash != round_->pairwise_hash) return ReleaseSwaps();
+  if (held_swaps_.size() < round_->pairwise.size()) return;
+  held_swaps_.assign(round_->pairwise.rbegin(), round_->pairwise.rend());
+  PostNextSwap();
+}
+
+void RemoteTransfers::PostNextSwap() {
+  if (held_swaps_.empty()) return;
+  PostReceives(held_swaps_.back());
+  held_swaps_.pop_back();
+}
+
+void RemoteTransfers::ReleaseSwaps() {
+  is_pairwise_ = false;
+  while (!held_swaps_.empty()) PostNextSwap();
 }
 
 void RemoteTransfers::Advance(const Requests::Entry& done) {
@@ -173,13 +196,22 @@ void RemoteTransfers::Advance(const Requests::Entry& done) {
       peer.sends_trailer) {
     requests_.Post({peer.rank, kTrailerTag, true, done.number}, nullptr, 0);
   }
-  if (done.tag != kHeaderTag || done.is_send) return;
-  const auto& [own, header] = headers_[done.number];
-  if (header.fingerprint == own.fingerprint) return PostReceives(done.number);
+  if (done.is_send) return;
+  if (done.tag == kDataTag && peer.is_swap && --unreceived_parts_ == 0) PostNextSwap();
+  if (done.tag != kHeaderTag) return;
+  CheckHeader(done.number);
+  if (peer.is_swap && is_pairwise_) return HoldSwap(done.number);
+  PostReceives(done.number);
+}
+
+void RemoteTransfers::CheckHeader(int place) const {
+  const auto& [own, header] = headers_[place];
+  if (header.fingerprint == own.fingerprint) return;
+  const int peer = round_->peers[place].rank;
   const RankInCall self = shm::CallOf(*membership_.segment, membership_.local_rank);
   membership_.segment->Poison(header.fingerprint == Header::kGoodbye
-                                  ? FinishedEarlyError(peer.rank, self)
-                                  : DifferentCallsError(self, {peer.rank, header.call()}));
+                                  ? FinishedEarlyError(peer, self)
+                                  : DifferentCallsError(self, {peer, header.call()}));
   throw Error(membership_.segment->status());
 }
 

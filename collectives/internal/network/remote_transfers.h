@@ -18,6 +18,12 @@ namespace dtensor::network {
 // leave, and the answer shares a connection with the data. In any other order, one rank's answer
 // can queue behind its data, and the two directions then take turns.
 //
+// Swaps with several peers at once crowd some links while others idle. So they go pairwise, one at
+// a time in order of the distance `rank ^ peer`, if the headers show that those peers all have the
+// same distances: then each distance pairs them all up. Both ends of a swap have the same distance,
+// so the nearest that is left can always go on, whatever each rank has chosen. If a peer is late,
+// no swap is held back, since the links would idle meanwhile.
+//
 // A rank that gives up can't take back a send, and its caller may then overwrite the tensor that
 // the network is still reading. So only large messages are sent in place, and an empty trailer
 // follows once all of a phase's have left. Without the trailer, the receiver fails too.
@@ -44,7 +50,11 @@ class RemoteTransfers {
   void PostSend(int index, int place);
   // And a swap's sends.
   void PostReceives(int place);
+  void HoldSwap(int place);
+  void PostNextSwap();
+  void ReleaseSwaps();
   void Advance(const Requests::Entry& done);
+  void CheckHeader(int place) const;
   int PlaceOf(int rank) const;
 
   struct Buffer {
@@ -70,6 +80,11 @@ class RemoteTransfers {
   // By place in the round's peers.
   std::vector<Headers> headers_;
   std::vector<int> unsent_parts_;
+  bool is_pairwise_ = false;
+  // The places of swaps whose headers have come, and that wait their turn.
+  std::vector<int> held_swaps_;
+  // Of all swaps.
+  int unreceived_parts_ = 0;
 };
 
 }  // namespace dtensor::network

@@ -46,7 +46,8 @@ int Requests::Post(const Entry& entry, const void* data, int64_t bytes) {
   return parts;
 }
 
-void Requests::Finish(absl::FunctionRef<void(const Entry&)> on_done) {
+void Requests::Finish(absl::FunctionRef<void(const Entry&)> on_done,
+                      absl::FunctionRef<void()> on_late_peer) {
   Clock::time_point last_progress = Clock::now();
   Clock::time_point last_attendance = last_progress;
   bool awaits_peer = false;
@@ -64,6 +65,7 @@ void Requests::Finish(absl::FunctionRef<void(const Entry&)> on_done) {
       awaits_peer = blocker.tag == kHeaderTag;
       if (AwaitsLostPeer()) throw Error(absl::UnavailableError("a connection has broken"));
       Diagnose(blocker.peer, waited);
+      if (awaits_peer && waited > kLongestPollForPeer) on_late_peer();
     }
     if (waited > (awaits_peer ? kLongestPollForPeer : kLongestPollForData)) {
       std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, kLongestNap));

@@ -27,8 +27,10 @@ class Requests {
   int Post(const Entry& entry, const void* data, int64_t bytes);
 
   // Waits for them all, and calls `on_done` for each part, which may post more. It gives up if the
-  // world is poisoned, a rank dies, or nothing completes before the timeout.
-  void Finish(absl::FunctionRef<void(const Entry&)> on_done);
+  // world is poisoned, a rank dies, or nothing completes before the timeout. `on_late_peer` may
+  // post more too, and is called now and then while a header is long in coming.
+  void Finish(absl::FunctionRef<void(const Entry&)> on_done,
+              absl::FunctionRef<void()> on_late_peer);
 
   // Waits for ranks that may just be busy, and returns false at a failure or the timeout, for which
   // it blames nobody.

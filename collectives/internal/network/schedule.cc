@@ -12,10 +12,10 @@ namespace {
 // Over TCP, a network sends less than this without asking the receiver first.
 constexpr int64_t kLeastSwappedBytes = 64 << 10;
 
-bool AreMuch(const std::vector<Message>& messages, const std::vector<int>& chosen) {
+int64_t BytesOf(const std::vector<Message>& messages, const std::vector<int>& chosen) {
   int64_t bytes = 0;
   for (const int index : chosen) bytes += messages[index].bytes;
-  return bytes >= kLeastSwappedBytes;
+  return bytes;
 }
 
 int MoveToHeader(const std::vector<Message>& messages, std::vector<int>& chosen) {
@@ -49,9 +49,27 @@ void ListPeers(const std::map<int, uint64_t>& fingerprints, absl::FunctionRef<bo
       listed.send_in_header = MoveToHeader(round.messages.sends, listed.sends);
       listed.receive_in_header = MoveToHeader(round.messages.receives, listed.receives);
     }
-    listed.is_swap = AreMuch(round.messages.sends, listed.sends) &&
-                     AreMuch(round.messages.receives, listed.receives);
+    listed.is_swap = BytesOf(round.messages.sends, listed.sends) >= kLeastSwappedBytes &&
+                     BytesOf(round.messages.receives, listed.receives) >= kLeastSwappedBytes;
     round.peers.push_back(std::move(listed));
+  }
+}
+
+void ListPairwiseSwaps(int rank, Round& round) {
+  std::map<int, int> place_by_distance;
+  std::set<int64_t> sizes;
+  for (int place = 0; place < std::ssize(round.peers); ++place) {
+    const Round::Peer& peer = round.peers[place];
+    if (!peer.is_swap) continue;
+    place_by_distance[peer.rank ^ rank] = place;
+    sizes.insert({BytesOf(round.messages.sends, peer.sends),
+                  BytesOf(round.messages.receives, peer.receives)});
+  }
+  // A link would idle while the other direction, or another pair, ends a longer transfer.
+  if (place_by_distance.size() < 2 || *sizes.rbegin() > *sizes.begin() * 9 / 8) return;
+  for (const auto& [distance, place] : place_by_distance) {
+    round.pairwise.push_back(place);
+    round.pairwise_hash = round.pairwise_hash * 1'000'003 + distance;
   }
 }
 
@@ -90,6 +108,8 @@ Schedule::Schedule(Exchange exchange, int rank, absl::Span<const int> local_rank
       round.inside = shm::PhaseSchedule::Of(kept, round.phase, rank, local_ranks, fingerprints);
       fingerprints.clear();
     }
+    // The rounds of a longer phase overlap, and gain nothing from it.
+    if (rounds.back().begins_phase) ListPairwiseSwaps(rank, rounds.back());
   }
   KeepLastTrailers(rounds);
   streams = shm::ShouldStream(kept);

@@ -20,7 +20,8 @@ struct Header {
   const char* call() const { return rest + data_bytes; }
 
   uint64_t fingerprint;
-  int64_t data_bytes;
+  int32_t data_bytes;
+  uint32_t pairwise_hash;
   // The message, and then the call's description.
   alignas(16) char rest[kMostDataBytes + kMostCallBytes];
 };
@@ -50,6 +51,10 @@ struct Round {
   Messages messages = {};
   // On other hosts, in order.
   std::vector<Peer> peers = {};
+  // The places of the swaps, in order, if they may go one at a time; see RemoteTransfers. The hash
+  // is of the distances to those peers, or else 0.
+  std::vector<int> pairwise = {};
+  uint32_t pairwise_hash = 0;
   // For each receive, how many sources on other hosts come before it; and then their total.
   std::vector<int> first_staged = {};
   shm::PhaseSchedule inside = {};
