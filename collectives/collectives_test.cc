@@ -335,18 +335,23 @@ TEST(Collectives, LargeSwapsArriveWhoeverSwapsAndWhoeverIsLate) {
       const int distances = random.Below(256), members = seed % 2 == 0 ? 8 : 3 + random.Below(5);
       const int uneven = random.Below(16), late = random.Below(16), rank = world.rank();
       if (rank >= members) continue;
+      const int one_way = random.Below(8);
+      const auto sends = [&](int from, int to) {
+        return (from ^ to) == one_way ? from < to : (distances >> (from ^ to) & 1) != 0;
+      };
       std::vector<Tensor> inputs(members), outputs(members);
       for (int peer = 0; peer < members; ++peer) {
-        if ((distances >> (rank ^ peer) & 1) == 0) continue;
-        const Shape shape = {rank + peer == uneven ? 50'000 : 20'000};
-        inputs[peer] =
-            Tensor::Full(shape, 100 * seed + 10 * rank + peer, DType::kI32, world.allocator());
-        outputs[peer] = Tensor::Full(shape, -1, DType::kI32, world.allocator());
+        const auto full = [&](int value) {
+          return Tensor::Full({rank + peer == uneven ? 50'000 : 20'000}, value, DType::kI32,
+                              world.allocator());
+        };
+        if (sends(rank, peer)) inputs[peer] = full(100 * seed + 10 * rank + peer);
+        if (sends(peer, rank)) outputs[peer] = full(-1);
       }
       if (rank == late) std::this_thread::sleep_for(std::chrono::milliseconds(5));
       ASSERT_OK(AllToAll(world, GroupView(world.ranks()).first(members), inputs, outputs));
       for (int peer = 0; peer < members; ++peer) {
-        if ((distances >> (rank ^ peer) & 1) == 0) continue;
+        if (!sends(peer, rank)) continue;
         ASSERT_EQ(outputs[peer].ToVector<int32_t>(),
                   std::vector<int32_t>(outputs[peer].num_elements(), 100 * seed + 10 * peer + rank))
             << seed;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 
 #include "dtensor/tensor/internal/cpu/strided_loop.h"
 
@@ -17,6 +18,10 @@ bool IsOneLargeRegion(const Message& message) {
   return message.parts.size() == 1 && message.bytes >= Message::kSmallestAlone;
 }
 
+bool SendsWait(const Round& round, const Round::Peer& peer) {
+  return peer.is_swap || round.starts_together;
+}
+
 }  // namespace
 
 void RemoteTransfers::Begin(const Round& round, std::string_view description,
@@ -27,7 +32,9 @@ void RemoteTransfers::Begin(const Round& round, std::string_view description,
     headers_.resize(round.peers.size());
   Place(arena);
   unsent_parts_.assign(round.peers.size(), 0);
-  is_pairwise_ = !round.pairwise.empty();
+  is_holding_ = round.starts_together;
+  held_.clear();
+  unreceived_parts_ = 0;
   for (int place = 0; place < std::ssize(round.peers); ++place) {
     if (round.begins_phase) {
       PostHeaders(place, description);
@@ -40,7 +47,7 @@ void RemoteTransfers::Begin(const Round& round, std::string_view description,
     const int place = PlaceOf(message.peer);
     if (index == round.peers[place].send_in_header) continue;
     if (sends_[index].is_staged && message.same_as < 0) Pack(message, sends_[index].data);
-    if (!round.peers[place].is_swap) PostSend(index, place);
+    if (!SendsWait(round, round.peers[place])) PostSend(index, place);
   }
   for (int place = 0; !round.begins_phase && place < std::ssize(round.peers); ++place) {
     if (round.peers[place].is_swap) PostReceives(place);
@@ -48,8 +55,7 @@ void RemoteTransfers::Begin(const Round& round, std::string_view description,
 }
 
 absl::Span<const std::byte* const> RemoteTransfers::Finish() {
-  requests_.Finish([this](const Requests::Entry& done) { Advance(done); },
-                   [this] { ReleaseSwaps(); });
+  requests_.Finish([this](const Requests::Entry& done) { Advance(done); }, [this] { Release(); });
   return staged_;
 }
 
@@ -159,7 +165,7 @@ void RemoteTransfers::PostSend(int index, int place) {
 
 void RemoteTransfers::PostReceives(int place) {
   const Round::Peer& peer = round_->peers[place];
-  if (peer.is_swap) {
+  if (SendsWait(*round_, peer)) {
     for (const int index : peer.sends) PostSend(index, place);
   }
   const bool is_paced = !round_->begins_phase && peer.sends.empty();
@@ -171,23 +177,31 @@ void RemoteTransfers::PostReceives(int place) {
   if (peer.awaits_trailer) requests_.Post({peer.rank, kTrailerTag, false, place}, nullptr, 0);
 }
 
-void RemoteTransfers::HoldSwap(int place) {
-  held_swaps_.push_back(place);
-  if (headers_[place].theirs.pairwise_hash != round_->pairwise_hash) return ReleaseSwaps();
-  if (held_swaps_.size() < round_->pairwise.size()) return;
-  held_swaps_.assign(round_->pairwise.rbegin(), round_->pairwise.rend());
-  PostNextSwap();
+void RemoteTransfers::Hold(int place) {
+  held_.push_back(place);
+  if (held_.size() < round_->peers.size()) return;
+  const auto is_swap = [&](int held) { return round_->peers[held].is_swap; };
+  for (const int held : held_) {
+    if (!is_swap(held)) PostReceives(held);
+  }
+  std::erase_if(held_, std::not_fn(is_swap));
+  const auto agrees = [&](int held) {
+    return headers_[held].theirs.pairwise_hash == round_->pairwise_hash;
+  };
+  if (round_->pairwise.empty() || !std::ranges::all_of(held_, agrees)) return Release();
+  held_.assign(round_->pairwise.rbegin(), round_->pairwise.rend());
+  PostNextHeld();
 }
 
-void RemoteTransfers::PostNextSwap() {
-  if (held_swaps_.empty()) return;
-  PostReceives(held_swaps_.back());
-  held_swaps_.pop_back();
+void RemoteTransfers::PostNextHeld() {
+  if (held_.empty()) return;
+  PostReceives(held_.back());
+  held_.pop_back();
 }
 
-void RemoteTransfers::ReleaseSwaps() {
-  is_pairwise_ = false;
-  while (!held_swaps_.empty()) PostNextSwap();
+void RemoteTransfers::Release() {
+  is_holding_ = false;
+  while (!held_.empty()) PostNextHeld();
 }
 
 void RemoteTransfers::Advance(const Requests::Entry& done) {
@@ -197,10 +211,10 @@ void RemoteTransfers::Advance(const Requests::Entry& done) {
     requests_.Post({peer.rank, kTrailerTag, true, done.number}, nullptr, 0);
   }
   if (done.is_send) return;
-  if (done.tag == kDataTag && peer.is_swap && --unreceived_parts_ == 0) PostNextSwap();
+  if (done.tag == kDataTag && peer.is_swap && --unreceived_parts_ == 0) PostNextHeld();
   if (done.tag != kHeaderTag) return;
   CheckHeader(done.number);
-  if (peer.is_swap && is_pairwise_) return HoldSwap(done.number);
+  if (is_holding_) return Hold(done.number);
   PostReceives(done.number);
 }
 

@@ -16,13 +16,14 @@ namespace dtensor::network {
 //
 // In a swap, the sends wait too, and are posted just before the receives. A large send asks for
 // leave, and the answer shares a connection with the data. In any other order, one rank's answer
-// can queue behind its data, and the two directions then take turns.
+// can queue behind its data, and the two directions then take turns. It can queue behind data for
+// another peer too, so a round with a swap may start together: all data waits for all headers.
 //
 // Swaps with several peers at once crowd some links while others idle. So they go pairwise, one at
 // a time in order of the distance `rank ^ peer`, if the headers show that those peers all have the
 // same distances: then each distance pairs them all up. Both ends of a swap have the same distance,
 // so the nearest that is left can always go on, whatever each rank has chosen. If a peer is late,
-// no swap is held back, since the links would idle meanwhile.
+// nothing is held back, since the links would idle meanwhile.
 //
 // A rank that gives up can't take back a send, and its caller may then overwrite the tensor that
 // the network is still reading. So only large messages are sent in place, and an empty trailer
@@ -48,11 +49,11 @@ class RemoteTransfers {
   void Pack(const Message& message, std::byte* buffer) const;
   void PostHeaders(int place, std::string_view description);
   void PostSend(int index, int place);
-  // And a swap's sends.
+  // And the sends that waited.
   void PostReceives(int place);
-  void HoldSwap(int place);
-  void PostNextSwap();
-  void ReleaseSwaps();
+  void Hold(int place);
+  void PostNextHeld();
+  void Release();
   void Advance(const Requests::Entry& done);
   void CheckHeader(int place) const;
   int PlaceOf(int rank) const;
@@ -80,9 +81,9 @@ class RemoteTransfers {
   // By place in the round's peers.
   std::vector<Headers> headers_;
   std::vector<int> unsent_parts_;
-  bool is_pairwise_ = false;
-  // The places of swaps whose headers have come, and that wait their turn.
-  std::vector<int> held_swaps_;
+  bool is_holding_ = false;
+  // The places of peers whose headers have come, and that wait their turn.
+  std::vector<int> held_;
   // Of all swaps.
   int unreceived_parts_ = 0;
 };

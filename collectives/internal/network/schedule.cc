@@ -108,8 +108,11 @@ Schedule::Schedule(Exchange exchange, int rank, absl::Span<const int> local_rank
       round.inside = shm::PhaseSchedule::Of(kept, round.phase, rank, local_ranks, fingerprints);
       fingerprints.clear();
     }
-    // The rounds of a longer phase overlap, and gain nothing from it.
-    if (rounds.back().begins_phase) ListPairwiseSwaps(rank, rounds.back());
+    // The rounds of a longer phase overlap, and gain nothing from these.
+    if (Round& last = rounds.back(); last.begins_phase) {
+      last.starts_together = std::ranges::any_of(last.peers, &Round::Peer::is_swap);
+      ListPairwiseSwaps(rank, last);
+    }
   }
   KeepLastTrailers(rounds);
   streams = shm::ShouldStream(kept);

@@ -51,6 +51,8 @@ struct Round {
   Messages messages = {};
   // On other hosts, in order.
   std::vector<Peer> peers = {};
+  // Whether no data is sent until all the headers have come; see RemoteTransfers.
+  bool starts_together = false;
   // The places of the swaps, in order, if they may go one at a time; see RemoteTransfers. The hash
   // is of the distances to those peers, or else 0.
   std::vector<int> pairwise = {};
