@@ -1,5 +1,5 @@
-// Open MPI's own collectives on four ranks, for between_hosts.py. Each two arguments are a work and
-// a side.
+// Open MPI's own collectives on four ranks, for between_hosts.py. The arguments are a work and a
+// side.
 
 #include <mpi.h>
 
@@ -117,13 +117,12 @@ class Collectives {
 }  // namespace dtensor::bench
 
 int main(int argc, char** argv) {
+  if (argc != 3) return 2;
   MPI_Init(&argc, &argv);
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   dtensor::bench::BindToCore(rank);
-  for (int at = 1; at + 1 < argc; at += 2)
-    dtensor::bench::Collectives(argv[at], static_cast<int>(std::strtol(argv[at + 1], nullptr, 10)),
-                                rank)
-        .MeasureAll();
+  const auto side = static_cast<int>(std::strtol(argv[2], nullptr, 10));
+  dtensor::bench::Collectives(argv[1], side, rank).MeasureAll();
   MPI_Finalize();
 }
