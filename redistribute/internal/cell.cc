@@ -25,11 +25,14 @@ Slices SliceEvenly(Range range, int64_t start, int64_t total, int64_t parts, int
   Slices slices;
   if (range.size() == total) slices.reserve(std::min(parts, total));
   int64_t part = EvenPartAt(total, parts, start + range.begin);
+  const int64_t size = total / parts, larger = total % parts;
+  int64_t end = EvenPart(total, parts, part).begin - start;
   for (auto taker = static_cast<int>(part % takers); !range.empty(); ++part) {
+    end += size + (part < larger ? 1 : 0);
     Slice& slice = slices.emplace_back();
     slice.index = taker;
     slice.range.begin = range.begin;
-    slice.range.end = range.begin = std::min(range.end, EvenPart(total, parts, part).end - start);
+    slice.range.end = range.begin = std::min(range.end, end);
     taker = taker + 1 < takers ? taker + 1 : 0;
   }
   return slices;
@@ -96,8 +99,10 @@ Slices Cell::SliceByPosition(Range range, const Side& side, int takers, int most
   const bool is_source = &side == &problem.source;
   const Tiling& other_tiles = (is_source ? problem.target : problem.source).tiles();
   const int other_tile = is_source ? target_tile : source_tile;
-  if (problem.is_dense)
-    return OneSlice(other_tiles.turn(other_tile) % side.largest_group() % takers, range);
+  if (problem.is_dense) {
+    const int turn = other_tiles.turn(other_tile) % side.largest_group();
+    return OneSlice(turn < takers ? turn : turn % takers, range);
+  }
   const BoxView box = side.tiles().view(is_source ? source_tile : target_tile);
   const int64_t total = box.volume();
   const int64_t cycles = std::min<int64_t>(most_cycles, total / range.size());

@@ -59,7 +59,9 @@ class HostReductions {
     // stands on its reducing host as the owner does on its own.
     int LeaderOf(int part, OwnerPlace place) const {
       const ReducingHost& reducing_host = HostFor(part, place.ordinal);
-      return reducers[reducing_host.first_reducer + place.standing % reducing_host.reducer_count];
+      const int count = reducing_host.reducer_count;
+      return reducers[reducing_host.first_reducer +
+                      (place.standing < count ? place.standing : place.standing % count)];
     }
     const ReducingHost& HostOf(int reducer) const {
       return reducing_hosts[roles[reducer].reducing_host];

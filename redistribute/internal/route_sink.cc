@@ -86,13 +86,13 @@ void RouteSink::ReduceParts(const Cell& cell, Range range, int owner, Place plac
   for (auto part = static_cast<int>(parts.begin); part < parts.end; ++part) {
     if (part == own_part) continue;
     const int leader = cover.LeaderOf(part, own_place);
-    const Origin at{cell.sources[leader].rank, cell.sources[leader].host, Place::kScratch};
+    const Member& at = cell.sources[leader];
     const absl::Span<const int> addends = addend_set_of(leader);
     if (addends.size() > 1 && cell.problem.hosts_reduce_first) {
-      Combine(Stage::kHostReduce, range, at, addends, {});
-      others_.push_back(at);
+      Combine(Stage::kHostReduce, range, others_.emplace_back(at.rank, at.host, Place::kScratch),
+              addends, {});
     } else {
-      for (const int rank : addends) others_.push_back({rank, at.host, Place::kSource});
+      for (const int rank : addends) others_.emplace_back(rank, at.host, Place::kSource);
     }
   }
   Combine(Stage::kReduce, range, {cell.sources[owner].rank, cell.sources[owner].host, place},

@@ -51,7 +51,9 @@ void Router::RouteToAddends(int destinations) {
   }
 }
 
-void Router::RouteTo(int destinations, Range range) {
+// A share has tens of thousands of cells, and calls between the routes would take a sixth of its
+// time.
+[[gnu::flatten]] void Router::RouteTo(int destinations, Range range) {
   if (range.empty()) return;
   cell_.SetDestinations(destinations);
   sink_.Begin(cell_, range);

@@ -36,11 +36,13 @@ class TransferLister : public RouteSink {
     const BoxView source = problem_.source.tiles().view(source_tile),
                   target = problem_.target.tiles().view(target_tile);
     int64_t *const offsets = box_.offsets.data(), *const sizes = box_.sizes.data();
-    volume_ = 1;
+    int64_t volume = 1;
     for (int dim = 0; dim < source.ndim; ++dim) {
-      offsets[dim] = std::max(source.offsets[dim], target.offsets[dim]);
-      volume_ *= sizes[dim] = std::min(source.end(dim), target.end(dim)) - offsets[dim];
+      const int64_t begin = std::max(source.offsets[dim], target.offsets[dim]);
+      volume *= sizes[dim] = std::min(source.end(dim), target.end(dim)) - begin;
+      offsets[dim] = begin;
     }
+    volume_ = volume;
     boxed_ = {};
     router_.Route(source_tile, target_tile, lane, volume_);
   }
@@ -63,8 +65,9 @@ class TransferLister : public RouteSink {
     });
   }
 
-  void Combine(Stage stage, Range range, const Origin& at, absl::Span<const int> addend_set,
-               absl::Span<const Origin> others) override {
+  [[gnu::flatten]] void Combine(Stage stage, Range range, const Origin& at,
+                                absl::Span<const int> addend_set,
+                                absl::Span<const Origin> others) override {
     ForEachBox(range, [&] {
       for (const int rank : addend_set) Emit(stage, rank, Place::kSource, at.rank, at.place);
       for (const Origin& other : others) Emit(stage, other.rank, other.place, at.rank, at.place);
@@ -105,7 +108,8 @@ class TransferLister : public RouteSink {
   Range boxed_;
 };
 
-// Narrows each step to what involves one rank, without visiting the rest.
+// Narrows each step to what involves one rank, without visiting the rest. Its steps are flattened,
+// so that their calls of each other are not virtual.
 class ShareLister final : public TransferLister {
  public:
   ShareLister(const Plan& plan, Visit visit, int rank, int64_t round, int64_t rounds)
@@ -142,8 +146,8 @@ class ShareLister final : public TransferLister {
     return {std::max(run_, 0), run_ + 1};
   }
 
-  void FanOut(const Cell& cell, Stage stage, Range range, const Origin& from, int begin,
-              int end) override {
+  [[gnu::flatten]] void FanOut(const Cell& cell, Stage stage, Range range, const Origin& from,
+                               int begin, int end) override {
     if (from.rank != rank_) {
       begin = std::max(begin, destination_);
       end = std::min(end, destination_ + 1);
@@ -152,8 +156,8 @@ class ShareLister final : public TransferLister {
     if (begin < end && !range.empty()) RouteSink::FanOut(cell, stage, range, from, begin, end);
   }
 
-  void Enter(const Cell& cell, Stage stage, Range range, const Origin& from, Runs hosts,
-             int index) override {
+  [[gnu::flatten]] void Enter(const Cell& cell, Stage stage, Range range, const Origin& from,
+                              Runs hosts, int index) override {
     const int entry = cell.destinations.runs[hosts.first].begin + index;
     if (from.rank == rank_ || entry == destination_ || hosts.last - hosts.first > 1)
       return RouteSink::Enter(cell, stage, range, from, hosts, index);
@@ -183,7 +187,7 @@ class ShareLister final : public TransferLister {
     }
   }
 
-  void Reduce(const Cell& cell, Range range, int owner, Place place) override {
+  [[gnu::flatten]] void Reduce(const Cell& cell, Range range, int owner, Place place) override {
     range = Clip(range);
     if (role_ == nullptr || range.empty()) return;
     const int part = cell.cover.HostOf(source_).part;
@@ -192,8 +196,9 @@ class ShareLister final : public TransferLister {
   }
 
  private:
-  void Combine(Stage stage, Range range, const Origin& at, absl::Span<const int> addend_set,
-               absl::Span<const Origin> others) override {
+  [[gnu::flatten]] void Combine(Stage stage, Range range, const Origin& at,
+                                absl::Span<const int> addend_set,
+                                absl::Span<const Origin> others) override {
     if (at.rank == rank_) return TransferLister::Combine(stage, range, at, addend_set, others);
     // A grid's row is a part of an addend set.
     if (!addend_set.empty() && addend_set[role_->slot % addend_set.size()] == rank_) {
