@@ -105,8 +105,10 @@ Handle Communicator::Start(std::shared_ptr<const PreparedExchange> exchange,
   return queue_->Push(std::move(call));
 }
 
-absl::Status Communicator::Run(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
-                               absl::Span<const Tensor> outputs, std::string_view subject) {
+[[gnu::flatten]] absl::Status Communicator::Run(const PreparedExchange& exchange,
+                                                absl::Span<const Tensor> inputs,
+                                                absl::Span<const Tensor> outputs,
+                                                std::string_view subject) {
   for (const Tensor& output : outputs) output.MarkWritten();
   if (observer_ == nullptr && subject.empty()) return RunNow(exchange, inputs, outputs, nullptr);
   const std::optional<CallSubject> named = SubjectOf(exchange, subject);

@@ -67,7 +67,8 @@ class NetworkTransport final : private Connection, public shm::ShmTransport {
     return std::make_shared<const Schedule>(std::move(exchange), rank(), local_ranks(), most);
   }
 
-  absl::Status Execute(const PreparedExchange& prepared, const BoundTensors& tensors) override {
+  [[gnu::flatten]] absl::Status Execute(const PreparedExchange& prepared,
+                                        const BoundTensors& tensors) override {
     if (has_one_host_) return ShmTransport::Execute(prepared, tensors);
     const auto& schedule = static_cast<const Schedule&>(prepared);
     try {

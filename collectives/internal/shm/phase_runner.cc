@@ -17,14 +17,14 @@ void AddOperand(const RegionView& view, cpu::StridedLoop& loop) {
   loop.AddOperand(view.data, view.strides);
 }
 
-// The lines of an inline message are in the other core's cache. This has them all come at once,
-// while the loop that uses them is set up.
+// The lines of an inline message are in the other core's cache. This has the first ones come at
+// once, while the loop that uses them is set up. Asking for more only delays that loop.
 template <bool kForWriting>
 #if defined(__x86_64__)
 [[gnu::target("prfchw")]]
 #endif
 void Prefetch(const void* data, int64_t bytes) {
-  for (int64_t at = 0; at < std::min<int64_t>(bytes, 4096); at += 64)
+  for (int64_t at = 0; at < std::min<int64_t>(bytes, 2048); at += 64)
     __builtin_prefetch(static_cast<const char*>(data) + at, kForWriting);
 }
 
@@ -63,8 +63,9 @@ void PhaseRunner::Begin(const PhaseSchedule& phase, const BoundTensors& tensors,
   Post();
 }
 
-absl::Status PhaseRunner::Run(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream,
-                              absl::Span<const std::byte* const> staged) {
+[[gnu::flatten]] absl::Status PhaseRunner::Run(const PhaseSchedule& phase,
+                                               const BoundTensors& tensors, bool stream,
+                                               absl::Span<const std::byte* const> staged) {
   Begin(phase, tensors, stream, staged);
   // A source that is in this core's cache leaves it once a peer has read it.
   while (!stream && outflows_.empty() && CopyLocally()) {
@@ -295,7 +296,7 @@ bool PhaseRunner::CopyLocally() {
   return true;
 }
 
-[[gnu::noinline]] void PhaseRunner::CopyNextLocally() {
+[[gnu::noinline, gnu::flatten]] void PhaseRunner::CopyNextLocally() {
   const PhaseSchedule::Receive& receive = phase_->local_receives[local_.receive];
   if (const int staged = PhaseSchedule::kFirstStaged - receive.sources.front();
       staged >= 0 && staged_[staged] == nullptr) {
@@ -362,7 +363,7 @@ absl::Status PhaseRunner::Mismatch(int peer) {
   return segment_.status();
 }
 
-[[gnu::noinline]] absl::Status PhaseRunner::ReadFromPeers() {
+[[gnu::noinline, gnu::flatten]] absl::Status PhaseRunner::ReadFromPeers() {
   for (const PhaseSchedule::Receive& receive : phase_->remote_receives) {
     if (const int place = receive.sources.front();
         place >= 0 && links_[place].reads_direct && links_[place].descriptor[0] < 0) {

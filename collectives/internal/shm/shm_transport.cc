@@ -48,7 +48,8 @@ std::shared_ptr<const PreparedExchange> ShmTransport::Prepare(Exchange exchange)
   return schedule;
 }
 
-absl::Status ShmTransport::Execute(const PreparedExchange& prepared, const BoundTensors& tensors) {
+[[gnu::flatten]] absl::Status ShmTransport::Execute(const PreparedExchange& prepared,
+                                                    const BoundTensors& tensors) {
   const auto& schedule = static_cast<const Schedule&>(prepared);
   BeginCall(tensors.Describe(schedule.exchange()));
   for (const PhaseSchedule& phase : schedule.phases) {
