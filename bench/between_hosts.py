@@ -135,7 +135,11 @@ def compare(hosts: Hosts) -> None:
         run_together([[*start, *ours("between-hosts", "ucx", *words)] for start in on_hosts])
         run_together([[*mpirun, *ours("between-hosts", "mpi", *words)]])
         case = [f"{place}, {size}", str(COLLECTIVE_SIDES[size])]
-        run_together([[*mpirun, *KEEP_PAGES, BUILT / "bench/mpi_hosts_bench", *case]])
+        peer = [*mpirun, *KEEP_PAGES, BUILT / "bench/mpi_hosts_bench", *case]
+        run_together([peer])
+        # Bare TCP is the limit for large tensors.
+        if size == "4 KiB":
+            run_together([[*peer, "bare"]])
     # PyTorch can't move between meshes, which is the last case.
     run_together(
         [

@@ -1,5 +1,5 @@
-// Open MPI's own collectives on four ranks, for between_hosts.py. The arguments are a work and a
-// side.
+// Open MPI's own collectives on four ranks, for between_hosts.py: mpi_hosts_bench WORK SIDE [bare].
+// With "bare" it times the limit for a backend on MPI's point-to-point calls.
 
 #include <mpi.h>
 
@@ -29,7 +29,7 @@ class Collectives {
         result_(whole_) {}
 
   void MeasureAll() {
-    const int part = whole_ / kRanks, width = side_ / kRanks;
+    const int part = whole_ / kRanks;
     Measure("S(0),S(0)->R,R", whole_, part, [&] {
       MPI_Allgather(source_.data(), part, MPI_FLOAT, result_.data(), part, MPI_FLOAT,
                     MPI_COMM_WORLD);
@@ -41,26 +41,29 @@ class Collectives {
       MPI_Reduce_scatter_block(source_.data(), result_.data(), part, MPI_FLOAT, MPI_SUM,
                                MPI_COMM_WORLD);
     });
-    const int block = part / kRanks;
-    const auto pack = [&] {
-      for (int64_t run = 0; run < side_; ++run)
-        std::memcpy(&packed_[run * width], &source_[run % width * side_ + run / width * width],
-                    width * sizeof(float));
-    };
-    Measure("S(0),S(0)->S(1),S(1)", part, block, [&] {
-      pack();
+    MeasureAllToAll("Open MPI", [&](int block) {
       MPI_Alltoall(packed_.data(), block, MPI_FLOAT, result_.data(), block, MPI_FLOAT,
                    MPI_COMM_WORLD);
     });
-    // Bare TCP is the limit for large tensors.
-    if (work_.ends_with("KiB")) {
-      Measure(
-          "S(0),S(0)->S(1),S(1)", part, block, [&] { pack(), SwapBlocks(block); }, "bare messages");
-    }
+  }
+
+  void MeasureBareMessages() {
+    MeasureAllToAll("bare messages", [&](int block) { SwapBlocks(block); });
   }
 
  private:
-  // The limit for a backend on MPI's point-to-point calls.
+  template <typename Swap>
+  void MeasureAllToAll(const char* contender, Swap swap) {
+    const int part = whole_ / kRanks, width = side_ / kRanks, block = part / kRanks;
+    const auto move = [&] {
+      for (int64_t run = 0; run < side_; ++run)
+        std::memcpy(&packed_[run * width], &source_[run % width * side_ + run / width * width],
+                    width * sizeof(float));
+      swap(block);
+    };
+    Measure("S(0),S(0)->S(1),S(1)", part, block, move, contender);
+  }
+
   void SwapBlocks(int block) {
     std::copy_n(&packed_[rank_ * block], block, &result_[rank_ * block]);
     MPI_Request requests[2 * kRanks];
@@ -117,12 +120,15 @@ class Collectives {
 }  // namespace dtensor::bench
 
 int main(int argc, char** argv) {
-  if (argc != 3) return 2;
-  MPI_Init(&argc, &argv);
-  int rank = 0;
+  if (argc < 3) return 2;
+  const bool is_bare = argc > 3;
+  int level = 0, rank = 0;
+  // A backend needs threads for its calls in the background. Open MPI is faster without.
+  MPI_Init_thread(&argc, &argv, is_bare ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &level);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   dtensor::bench::BindToCore(rank);
   const auto side = static_cast<int>(std::strtol(argv[2], nullptr, 10));
-  dtensor::bench::Collectives(argv[1], side, rank).MeasureAll();
+  dtensor::bench::Collectives collectives(argv[1], side, rank);
+  is_bare ? collectives.MeasureBareMessages() : collectives.MeasureAll();
   MPI_Finalize();
 }

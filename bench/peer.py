@@ -17,7 +17,7 @@ def repeats_for(size: int) -> int:
 
 
 def repeats_on_links(size: int) -> int:
-    return min(max((12 << 20) // size, 1), 101)
+    return min(max((20 << 20) // size, 1), 101)
 
 
 def size_name(size: int) -> str:

@@ -32,7 +32,7 @@ inline int RepeatsFor(int64_t bytes) {
 }
 
 inline int RepeatsOnLinks(int64_t bytes) {
-  return static_cast<int>(std::clamp<int64_t>((int64_t{12} << 20) / bytes, 3, 101));
+  return static_cast<int>(std::clamp<int64_t>((int64_t{20} << 20) / bytes, 3, 101));
 }
 
 // The same clock in every process of this machine.
