@@ -135,7 +135,7 @@ def compare(hosts: Hosts) -> None:
         run_together([[*start, *ours("between-hosts", "ucx", *words)] for start in on_hosts])
         run_together([[*mpirun, *ours("between-hosts", "mpi", *words)]])
         case = [f"{place}, {size}", str(COLLECTIVE_SIDES[size])]
-        peer = [*mpirun, *KEEP_PAGES, BUILT / "bench/mpi_hosts_bench", *case]
+        peer: Command = [*mpirun, *KEEP_PAGES, BUILT / "bench/mpi_hosts_bench", *case]
         run_together([peer])
         # Bare TCP is the limit for large tensors.
         if size == "4 KiB":
