@@ -25,14 +25,11 @@ Slices SliceEvenly(Range range, int64_t start, int64_t total, int64_t parts, int
   Slices slices;
   if (range.size() == total) slices.reserve(std::min(parts, total));
   int64_t part = EvenPartAt(total, parts, start + range.begin);
-  const int64_t size = total / parts, larger = total % parts;
-  int64_t end = EvenPart(total, parts, part).begin - start;
   for (auto taker = static_cast<int>(part % takers); !range.empty(); ++part) {
-    end += size + (part < larger ? 1 : 0);
     Slice& slice = slices.emplace_back();
     slice.index = taker;
     slice.range.begin = range.begin;
-    slice.range.end = range.begin = std::min(range.end, end);
+    slice.range.end = range.begin = std::min(range.end, EvenPart(total, parts, part).end - start);
     taker = taker + 1 < takers ? taker + 1 : 0;
   }
   return slices;
