@@ -96,8 +96,9 @@ std::vector<Patch> PatchesAfter(const Plan& plan, Stage stage, const Plane& plan
     if (stage == Stage::kHostReduce) {
       if (transfer.stage == Stage::kReduce) held.push_back({extent, {transfer.from_rank}});
     } else if (transfer.stage <= stage &&
-               (stage == Stage::kReduce ? transfer.stage == stage
-                                        : transfer.to_place == Place::kTarget)) {
+               (stage == Stage::kReduce
+                    ? transfer.stage == stage
+                    : transfer.to_place == Place::kTarget || !transfer.reduces())) {
       held.push_back({extent, {transfer.to_rank}});
     }
   });

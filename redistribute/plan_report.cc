@@ -140,6 +140,8 @@ class StepNamer {
       return problem_.every_rank_has_own_host ? "(addends reduced within each row of a grid)"
                                               : "(addends reduced within each host)";
     }
+    if (problem_.short_route.has_relays())
+      return "(each rank holds parts for its column of a grid)";
     if (stage != Stage::kReduce) return "(some target ranks hold parts, to pass on)";
     const MeshSpec& from = *plan_.from().layout().mesh_spec();
     std::vector<std::string> placements;

@@ -154,6 +154,50 @@ TEST(Plan, IsRightWhereItSavesMessages) {
   }
 }
 
+TEST(Plan, IsRightWhereAnAllToAllSavesMessages) {
+  int saved = 0;
+  for (const char* mesh :
+       {"a=4", "a=2,b=2", "a=3,b=2@1", "a=2,b=2,c=2", "a=6@[4,5,0,1,3,2]", "a=12"}) {
+    const std::vector<Layout> layouts = EveryLayout(mesh, 2, {Reduction::kSum});
+    for (const int ranks_per_host : {1, 2, 3, 4}) {
+      const PlanOptions options{.hosts = *Hosts::WithRanksPerHost(ranks_per_host)};
+      for (const Layout& from : layouts) {
+        for (const Layout& to : layouts) {
+          for (const Shape& shape : {Shape{12, 12}, Shape{13, 7}, Shape{3, 3}}) {
+            const Plan plan = OrThrow(Plan::Create(shape, DType::kBF16, from, to, options));
+            if (!plan.pattern().is_all_to_all || !plan.saves_messages() ||
+                saved++ % kSweepStride != 0)
+              continue;
+            ASSERT_TRUE(PlansCorrectly({shape, from, to}, options));
+          }
+        }
+      }
+    }
+  }
+  EXPECT_GT(saved, 100);
+}
+
+TEST(Plan, SavesMessagesInAnAllToAllOnlyIfItIsSmallAndBetweenHosts) {
+  const auto far_peers = [&](int64_t side, int ranks_per_host) {
+    const Hosts hosts = *Hosts::WithRanksPerHost(ranks_per_host);
+    std::set<int> peers;
+    for (const Transfer& transfer : OrThrow(Plan::Create({side, side}, DType::kF32, L("a=64:S(0)"),
+                                                         L("a=64:S(1)"), {.hosts = hosts}))
+                                        .TransfersOf(9)) {
+      if (hosts.HostOf(transfer.to_rank) != hosts.HostOf(9)) peers.insert(transfer.to_rank);
+    }
+    return std::ssize(peers);
+  };
+  EXPECT_EQ(far_peers(64, 1), 7 + 7);
+  EXPECT_EQ(far_peers(64, 8), 7);
+  EXPECT_EQ(far_peers(8192, 1), 63);
+  EXPECT_EQ(far_peers(8192, 8), 56);
+  EXPECT_FALSE(PlanOf({8, 8}, "a=4:S(0)", "a=4:S(1)").saves_messages());
+  EXPECT_FALSE(PlanOf({8, 8}, "a=2,b=4:S(0),S(0)", "a=2,b=4:S(0),S(1)", 4).saves_messages());
+  // Each rank has one peer.
+  EXPECT_FALSE(PlanOf({8, 8}, "a=2,b=2:S(0),S(1)", "a=2,b=2:S(1),S(0)", 1).saves_messages());
+}
+
 TEST(Plan, SavesMessagesOnlyForASmallCollectiveBetweenHosts) {
   const Hosts own_hosts = *Hosts::WithRanksPerHost(1);
   const auto peers_of_rank = [&](int64_t size, std::string_view from, std::string_view to) {

@@ -132,10 +132,10 @@ class Checker {
     int64_t crossing = 0;
     for (const Transfer& transfer : transfers_) {
       const int64_t bytes = transfer.box.volume() * SizeOf(plan_.dtype());
-      if (transfer.from_rank == transfer.to_rank) {
-        if (transfer.to_place == Place::kScratch) scratch[transfer.to_rank] += bytes;
-        continue;
-      }
+      const bool stays = transfer.from_rank == transfer.to_rank;
+      if (transfer.to_place == Place::kScratch && (stays || !transfer.reduces()))
+        scratch[transfer.to_rank] += bytes;
+      if (stays) continue;
       sent[transfer.from_rank] += bytes;
       received[transfer.to_rank] += bytes;
       total += bytes;
@@ -157,6 +157,10 @@ class Checker {
     Require(*summary.lower_bound == BruteForceBound(from_, to_) * SizeOf(plan_.dtype()),
             "the bound is wrong");
     const bool has_hosts = hosts_.ranks_per_host() > 1 || !hosts_.list().empty();
+    if (plan_.saves_messages() && plan_.pattern().is_all_to_all) {
+      return Require(total >= *summary.lower_bound && total <= 2 * *summary.lower_bound,
+                     "an element takes more than two steps");
+    }
     Require(plan_.saves_messages() && !plan_.pattern().all_reduced.empty()
                 ? total > *summary.lower_bound && crossing > 0
                 : total == *summary.lower_bound || (has_hosts && from_.addends > 1),

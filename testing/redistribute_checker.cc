@@ -6,6 +6,7 @@
 #include <map>
 
 #include "dtensor/collectives/collectives.h"
+#include "dtensor/redistribute/internal/pattern.h"
 #include "dtensor/redistribute/plan_report.h"
 #include "dtensor/testing/dense_reference.h"
 #include "dtensor/testing/ranks.h"
@@ -122,7 +123,9 @@ bool RedistributesCorrectly(World& world, const Move& move, DType dtype, Memory 
   EXPECT_EQ(bytes, summary.bytes_received) << move.ToString();
   EXPECT_EQ(totals[1], HasNetwork(world) ? summary.cross_host_bytes : 0) << move.ToString();
   const bool has_one_host = world.hosts().Partition(world.ranks()).size() == 1;
-  if (!move.to.reduction() && (has_one_host || !move.from.reduction())) {
+  if (!move.to.reduction() &&
+      (has_one_host ||
+       !(move.from.reduction() || (plan.saves_messages() && plan.pattern().is_all_to_all)))) {
     EXPECT_EQ(bytes,
               BruteForceBound({move.from, move.shape}, {move.to, move.shape}) * SizeOf(dtype))
         << move.ToString();

@@ -62,6 +62,7 @@ Pattern Pattern::Of(const BoundLayout& from_layout, const BoundLayout& to_layout
     if (pattern.source_repeats || std::ranges::any_of(after, MayRepeat)) pattern.is_regular = false;
   }
 
+  pattern.is_all_to_all = pattern.is_regular;
   for (int axis = 0; axis < from->mesh.ndim(); ++axis) {
     if (from->mesh.shape()[axis] == 1 || cut_is_kept[axis]) continue;
     const Placement& before = from->placements[axis];
@@ -80,6 +81,7 @@ Pattern Pattern::Of(const BoundLayout& from_layout, const BoundLayout& to_layout
       continue;
     }
     pattern.changed.push_back(axis);
+    pattern.is_all_to_all &= was_shard && std::holds_alternative<Shard>(after);
     if (gets_copies) {
       (was_shard ? pattern.gathered : pattern.all_reduced).push_back(axis);
     } else if (std::holds_alternative<Shard>(after) && !was_shard) {
@@ -89,6 +91,7 @@ Pattern Pattern::Of(const BoundLayout& from_layout, const BoundLayout& to_layout
     }
   }
   pattern.is_identity = pattern.changed.empty();
+  pattern.is_all_to_all &= !pattern.is_identity;
   pattern.from = std::move(from);
   pattern.to = std::move(to);
   return pattern;

@@ -34,6 +34,8 @@ struct Pattern {
   // Every changed axis is in one of the last four lists, no dim is both joined and cut, and nothing
   // repeats.
   bool is_regular = false;
+  // Every changed axis goes from S to S, no dim is both joined and cut, and nothing repeats.
+  bool is_all_to_all = false;
   // Every rank keeps its local tensor as it is.
   bool is_identity = false;
 };

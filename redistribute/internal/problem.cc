@@ -130,6 +130,7 @@ Problem::Problem(const BoundLayout& from, const BoundLayout& to, const Pattern& 
   if (source.addend_count() > 1 && !destinations_reduce) {
     scratch_bound = source.LargestLocalTensor();
   }
+  if (short_route.has_relays()) scratch_bound = short_route.relayed_bound;
 }
 
 }  // namespace dtensor

@@ -73,6 +73,11 @@ void RouteSink::ReduceInColumn(const Cell& cell, Range range, int column, int ow
   }
 }
 
+void RouteSink::PassOn(const Cell& cell, Range range, const Origin& relay) {
+  Combine(Stage::kFirstCopy, range, relay, {}, {cell.SourceAt(0)});
+  FanOut(cell, Stage::kSecondCopy, range, relay, 0, 1);
+}
+
 // The owner reads another part as its leader's result, or else as its addends.
 void RouteSink::ReduceParts(const Cell& cell, Range range, int owner, Place place, Range parts) {
   const HostReductions::Cover& cover = cell.cover;

@@ -45,6 +45,8 @@ class RouteSink {
   // In a grid, each source of one column combines its row's addends, and then the source at `owner`
   // combines those results. Every owner takes them in the same order, and gets the same bits.
   void ReduceInColumn(const Cell& cell, Range range, int column, int owner);
+  // The cell's one destination gets the value of its one source by way of `relay`.
+  void PassOn(const Cell& cell, Range range, const Origin& relay);
 
  protected:
   // The ranks `to` copy into their targets. `range` is not empty.

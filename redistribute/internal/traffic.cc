@@ -43,6 +43,11 @@ class TrafficCounter final : public RouteSink {
     for (const Side* side : {&problem.source, &problem.target}) {
       for (const Member& member : side->members()) hosts_ = std::max(hosts_, member.host + 1);
     }
+    // A relay may hold nothing.
+    if (problem.short_route.has_relays()) {
+      for (const int rank : problem.pattern.from->mesh.ranks())
+        hosts_ = std::max(hosts_, problem.hosts.HostOf(rank) + 1);
+    }
     traffic_.scratch_by_rank.resize(ranks);
   }
 

@@ -250,8 +250,17 @@ void Plan::RouteShare(int rank, int64_t round, int64_t rounds, Visit visit) cons
   PooledVector<uint64_t> sent, received;
   sent.reserve(target.tiles().size());
   received.reserve(source.tiles().size());
-  ForEachCellOf(from_, rank, source, target,
-                [&](uint64_t own, uint64_t other) { sent.push_back(own << 32 | other); });
+  const auto add_cells_from = [&](int sender) {
+    ForEachCellOf(from_, sender, source, target,
+                  [&](uint64_t own, uint64_t other) { sent.push_back(own << 32 | other); });
+  };
+  const DeviceMesh& mesh = from_.layout().mesh();
+  if (const ShortRoute& route = problem().short_route; route.has_relays() && mesh.Contains(rank)) {
+    for (int column = 0; column < route.width; ++column)
+      add_cells_from(mesh.ranks()[route.RelayAt(*mesh.IndexOf(rank), column)]);
+  } else {
+    add_cells_from(rank);
+  }
   ForEachCellOf(to_, rank, target, source,
                 [&](uint64_t own, uint64_t other) { received.push_back(other << 32 | own); });
   for (auto* cells : {&sent, &received}) {
