@@ -120,28 +120,47 @@ Handle Communicator::Start(std::shared_ptr<const PreparedExchange> exchange,
 
 std::shared_ptr<RepeatedCall> Communicator::Repeat(const PreparedExchange& exchange,
                                                    const Tensor& input, const Tensor& output) {
-  if (!device_.is_cpu() || !NeedsNoPreparation(exchange.exchange(), {&input, 1}, {&output, 1}))
+  if (!device_.is_cpu() || !ArePlain(exchange.exchange(), {&input, 1}, {&output, 1}))
     return nullptr;
-  return transport_->Repeat(exchange, {{{&input, 1}, {&output, 1}, {}}});
+  return transport_->Repeat(exchange);
 }
 
-absl::Status Communicator::Run(RepeatedCall& call) {
+absl::Status Communicator::Run(RepeatedCall& call, const Tensor& input, const Tensor& output) {
   queue_->WaitForAll();
   absl::Status executed;
-  DT_RETURN_IF_ERROR(PoisonIfThrown("a prepared move", [&] { executed = call.Execute(); }));
+  DT_RETURN_IF_ERROR(PoisonIfThrown(
+      "a prepared move", [&] { executed = call.Execute({{{&input, 1}, {&output, 1}, {}}}); }));
   return executed;
+}
+
+RepeatedCall* Communicator::FindRepeat(const PreparedExchange& exchange, const Tensor& input,
+                                       const Tensor& output) {
+  PreparedExchange::LastRun& last = exchange.last_run();
+  if (!last.call) last.call = transport_->Repeat(exchange);
+  if (last.input != input.bytes() || last.output != output.bytes()) {
+    last.input = input.bytes();
+    last.output = output.bytes();
+    if (*last.call) (*last.call)->ForgetAddresses();
+    return nullptr;
+  }
+  return last.call->get();
 }
 
 absl::Status Communicator::RunNow(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
                                   absl::Span<const Tensor> outputs, const CallSubject* subject) {
   queue_->WaitForAll();
-  if (device_.is_cpu() && NeedsNoPreparation(exchange.exchange(), inputs, outputs)) {
-    absl::Status executed = status();
-    if (!executed.ok()) return executed;
-    DT_RETURN_IF_ERROR(PoisonIfThrown(exchange.exchange().description, [&] {
-      executed = transport_->Execute(exchange, {{inputs, outputs, {}}, subject});
-    }));
-    return executed;
+  if (device_.is_cpu() && ArePlain(exchange.exchange(), inputs, outputs)) {
+    RepeatedCall* const repeat = FindRepeat(exchange, inputs[0], outputs[0]);
+    if (repeat != nullptr || exchange.exchange().scratch.empty()) {
+      absl::Status executed = repeat != nullptr ? absl::OkStatus() : status();
+      if (!executed.ok()) return executed;
+      const BoundTensors tensors{{inputs, outputs, {}}, subject};
+      DT_RETURN_IF_ERROR(PoisonIfThrown(exchange.exchange().description, [&] {
+        executed =
+            repeat != nullptr ? repeat->Execute(tensors) : transport_->Execute(exchange, tensors);
+      }));
+      return executed;
+    }
   }
   GpuOrder order;
   if (device_.is_cpu()) return Execute(exchange, inputs, outputs, subject, order);

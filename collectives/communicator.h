@@ -123,11 +123,12 @@ class Communicator {
   // The same as Start(...).Wait(), without the bookkeeping.
   absl::Status Run(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
                    absl::Span<const Tensor> outputs, std::string_view subject = {});
-  // Internal. A quicker way to Run this again and again, or null. The arguments must outlive it.
+  // Internal. A quicker way to Run this again and again, or null. Each run takes these same
+  // tensors.
   std::shared_ptr<RepeatedCall> Repeat(const PreparedExchange& exchange, const Tensor& input,
                                        const Tensor& output);
   // Internal. It tells no observer, and marks no output as written.
-  absl::Status Run(RepeatedCall& call);
+  absl::Status Run(RepeatedCall& call, const Tensor& input, const Tensor& output);
   // Waits for every call issued so far, as Handle::Wait does, and returns status().
   absl::Status FollowPendingCalls();
   // The same, but the host waits on a GPU too, and for the current stream as well.
@@ -143,6 +144,9 @@ class Communicator {
   bool HasGone(int peer);
 
  private:
+  // Null unless the exchange's last plain tensors were at the same addresses.
+  RepeatedCall* FindRepeat(const PreparedExchange& exchange, const Tensor& input,
+                           const Tensor& output);
   absl::Status RunNow(const PreparedExchange& exchange, absl::Span<const Tensor> inputs,
                       absl::Span<const Tensor> outputs, const CallSubject* subject);
   absl::Status Execute(const PreparedExchange& prepared, absl::Span<const Tensor> inputs,

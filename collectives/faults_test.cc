@@ -67,6 +67,22 @@ TEST(Faults, DifferentArgumentsAreDifferentCalls) {
       2, [](World& w) { return Receive(w, Ones(w, 1), 1 - w.rank()); }, "made different calls");
 }
 
+TEST(Faults, SmallCollectivesThatDifferAreNoticedAfterTheyHaveBeenRepeated) {
+  for (const int scattering : {0b0001, 0b0011, 0b0101, 0b0110}) {
+    ExpectAllToFail(
+        4,
+        [=](World& w) {
+          const Tensor ones = Ones(w, 8);
+          // A rank that is still in these may hear of the later failure, and then fails again.
+          for (int run = 0; run < 3; ++run) AllGather(w, w.ranks(), ones).IgnoreError();
+          for (int run = 0; run < 3; ++run) ReduceScatter(w, w.ranks(), ones).IgnoreError();
+          return (scattering >> w.rank() & 1) != 0 ? ReduceScatter(w, w.ranks(), ones).status()
+                                                   : AllGather(w, w.ranks(), ones).status();
+        },
+        "made different calls");
+  }
+}
+
 TEST(Faults, AMistakeThatOnlyOneRankSeesPoisonsTheWorld) {
   ExpectAllToFail(
       2, [](World& w) { return AllGather(w, w.ranks(), Ones(w, 2), 0, {2, 3}).status(); },

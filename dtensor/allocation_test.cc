@@ -40,7 +40,7 @@ TEST(Redistribute, ACachedPlanAllocatesNothingOnTheHeap) {
           return allocations - before;
         };
         EXPECT_GT(count_allocations(), 0);
-        EXPECT_EQ(count_allocations(), 0) << from << " to " << to;
+        for (int run = 0; run < 3; ++run) EXPECT_EQ(count_allocations(), 0) << from << " to " << to;
       }
     }
   };

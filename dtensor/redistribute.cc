@@ -280,7 +280,7 @@ absl::Status PreparedMove::Run() const {
   if (!data_->call || communicator.observer() != nullptr || !Cause::Current().subject.empty())
     return data_->source.RedistributeInto(data_->output);
   data_->output.local().MarkWritten();
-  return communicator.Run(*data_->call);
+  return communicator.Run(*data_->call, data_->source.local(), data_->output.local());
 }
 
 Handle PreparedMove::Start() const { return data_->source.RedistributeIntoAsync(data_->output); }

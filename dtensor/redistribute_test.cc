@@ -100,6 +100,45 @@ TEST(Redistribute, APreparedMoveTakesTheValuesOfEachRunFromPeersOfAnyKind) {
   });
 }
 
+// Each rank changes between two places at moments of its own, and the moves share buffers.
+TEST(Redistribute, ARepeatedMoveFollowsItsTensorsWhereverTheyAre) {
+  for (const int ranks : {4, 6}) {
+    OnRanks(ranks, [](World& world) {
+      const auto on_line = [&](const char* placement) {
+        return L(absl::StrCat("a=", world.size(), ":", placement));
+      };
+      struct Repeated {
+        Move move;
+        std::vector<DTensor> sources = {}, outputs = {};
+        int source = 0, output = 0;
+      };
+      std::vector<Repeated> all;
+      for (const auto& [from, to] :
+           {std::pair{"S(0)", "R"}, {"P", "R"}, {"P(avg)", "S(1)"}, {"S(0)", "S(1)"}}) {
+        Repeated& one = all.emplace_back(Move{{13, 12}, on_line(from), on_line(to)});
+        for (const Memory memory : {Memory::kArena, Memory::kHeap}) {
+          one.sources.push_back(MakeSource(world, one.move, DType::kF32, memory));
+          one.outputs.push_back(
+              OrThrow(DTensor::Empty(world, one.move.shape, DType::kF32, one.move.to)));
+        }
+      }
+      Generator own(world.rank());
+      for (int run = 0; run < 24; ++run) {
+        for (Repeated& one : all) {
+          one.source ^= own.OneIn(5) ? 1 : 0;
+          one.output ^= own.OneIn(5) ? 1 : 0;
+          for (const DTensor& tensor : {one.sources[1 - one.source], one.outputs[one.output]})
+            tensor.local().Fill(-run);
+          one.sources[one.source].local().CopyFrom(MakeSource(world, one.move).local());
+          OrThrow(one.sources[one.source].RedistributeInto(one.outputs[one.output]));
+          ASSERT_TRUE(HoldsSource(one.outputs[one.output], one.move))
+              << one.move.ToString() << ", run " << run;
+        }
+      }
+    });
+  }
+}
+
 TEST(Redistribute, APreparedMoveIsCheckedLikeAnyOther) {
   const auto body = [](World& world) {
     const DTensor source = MakeSource(world, {{4, 4}, L("a=2:S(0)"), L("a=2:R")});

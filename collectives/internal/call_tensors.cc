@@ -51,8 +51,8 @@ std::vector<Tensor> StageOverlappingInputs(absl::Span<const Tensor> inputs,
   return staged;
 }
 
-[[gnu::flatten]] bool NeedsNoPreparation(const Exchange& exchange, absl::Span<const Tensor> inputs,
-                                         absl::Span<const Tensor> outputs) {
+[[gnu::flatten]] bool ArePlain(const Exchange& exchange, absl::Span<const Tensor> inputs,
+                               absl::Span<const Tensor> outputs) {
   const auto is_plain = [](absl::Span<const Tensor> tensors,
                            const std::vector<Exchange::Slot>& slots) {
     if (tensors.size() != 1 || slots.size() != 1) return false;
@@ -65,7 +65,7 @@ std::vector<Tensor> StageOverlappingInputs(absl::Span<const Tensor> inputs,
   const auto ends_before = [](const Tensor& a, const Tensor& b) {
     return std::less_equal()(a.bytes() + a.num_bytes(), b.bytes());
   };
-  return exchange.scratch.empty() && exchange.fills.empty() && is_plain(inputs, exchange.inputs) &&
+  return exchange.fills.empty() && is_plain(inputs, exchange.inputs) &&
          is_plain(outputs, exchange.outputs) &&
          (ends_before(inputs[0], outputs[0]) || ends_before(outputs[0], inputs[0]));
 }

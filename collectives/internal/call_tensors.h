@@ -19,10 +19,10 @@ absl::Status CheckTensors(absl::Span<const Tensor> tensors,
 std::vector<Tensor> StageOverlappingInputs(absl::Span<const Tensor> inputs,
                                            absl::Span<const Tensor> outputs, Allocator& allocator);
 
-// Whether it is the usual small call, which may skip all the others here: from one contiguous
-// tensor on the CPU to another, both as the exchange wants them.
-bool NeedsNoPreparation(const Exchange& exchange, absl::Span<const Tensor> inputs,
-                        absl::Span<const Tensor> outputs);
+// Whether it is the usual small call, which may skip all the others here but MakeScratch: from one
+// contiguous tensor on the CPU to another, both as the exchange wants them.
+bool ArePlain(const Exchange& exchange, absl::Span<const Tensor> inputs,
+              absl::Span<const Tensor> outputs);
 
 // Gives a copy on the GPU in place of each tensor that is on the host. `copies` holds the new list.
 absl::Span<const Tensor> Upload(absl::Span<const Tensor> tensors, Allocator& gpu,

@@ -2,21 +2,35 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "dtensor/collectives/communicator.h"
 
 namespace dtensor {
 
+class RepeatedCall;
+
 // An exchange with whatever its backend has worked out ahead of time.
 class PreparedExchange : public std::enable_shared_from_this<PreparedExchange> {
  public:
+  // The last run on plain tensors. A loop mostly comes back with the same memory.
+  struct LastRun {
+    const std::byte* input = nullptr;
+    const std::byte* output = nullptr;
+    // Empty until the first, and null if the backend keeps nothing.
+    std::optional<std::shared_ptr<RepeatedCall>> call = std::nullopt;
+  };
+
   explicit PreparedExchange(Exchange exchange) : exchange_(std::move(exchange)) {}
   virtual ~PreparedExchange() = default;
 
   const Exchange& exchange() const { return exchange_; }
+  // Only for the thread that is making the rank's call.
+  LastRun& last_run() const { return last_run_; }
 
  private:
+  mutable LastRun last_run_;
   const Exchange exchange_;
 };
 
@@ -74,12 +88,14 @@ class Counter {
   std::atomic<int64_t> value_ = 0;
 };
 
-// An exchange and its tensors, with whatever a backend keeps between their runs.
+// What a backend keeps between the runs of an exchange on plain tensors at the same addresses.
 class RepeatedCall {
  public:
   virtual ~RepeatedCall() = default;
-  // As Transport::Execute.
-  virtual absl::Status Execute() = 0;
+  // As Transport::Execute, but it brings its own scratch.
+  virtual absl::Status Execute(const BoundTensors& tensors) = 0;
+  // Says that the next run is at other addresses.
+  virtual void ForgetAddresses() = 0;
 };
 
 // What a backend implements. Communicator adds the buffer rules and the order of calls.
@@ -106,9 +122,8 @@ class Transport {
   // A failure poisons the world. On a GPU it returns once that work is enqueued.
   virtual absl::Status Execute(const PreparedExchange& prepared, const BoundTensors& tensors) = 0;
 
-  // Null if Execute is as quick. The arguments must outlive it.
-  virtual std::unique_ptr<RepeatedCall> Repeat(const PreparedExchange& /*prepared*/,
-                                               const BoundTensors& /*tensors*/) {
+  // Null if Execute is as quick. `prepared` must outlive its runs.
+  virtual std::unique_ptr<RepeatedCall> Repeat(const PreparedExchange& /*prepared*/) {
     return nullptr;
   }
 

@@ -56,16 +56,15 @@ class MpiNetwork final : public Network {
     absl::InlinedVector<MPI_Status, 32> statuses(own.size());
     int count = 0, code = MPI_SUCCESS;
     // Open MPI looks first and moves data after, so what that ends shows only in the next call.
-    // The caller yields its core after a poll that shows nothing, so that should be rare.
-    for (int call = 0; call < 4 && count == 0 && code == MPI_SUCCESS; ++call) {
+    for (int call = 0; call < 2 && count == 0 && code == MPI_SUCCESS; ++call) {
       code = MPI_Testsome(static_cast<int>(own.size()), own.data(), &count, indices.data(),
                           statuses.data());
     }
     if (code != MPI_ERR_IN_STATUS) Check(code, "a transfer");
     for (int i = 0; i < count; ++i) {
       requests[indices[i]] = Request::kNone;
-      ended.push_back(
-          {indices[i], StatusOf(code == MPI_SUCCESS ? code : statuses[i].MPI_ERROR, "it")});
+      ended.push_back({indices[i], code == MPI_SUCCESS ? absl::OkStatus()
+                                                       : StatusOf(statuses[i].MPI_ERROR, "it")});
     }
   }
 

@@ -50,8 +50,6 @@ absl::Status StatusOf(int code, std::string_view what) {
   return absl::UnavailableError(absl::StrCat("MPI failed in ", what, ": ", Escaped(text)));
 }
 
-void Check(int code, std::string_view what) { OrThrow(StatusOf(code, what)); }
-
 bool IsFinalised() {
   int flag = 0;
   MPI_Finalized(&flag);

@@ -4,13 +4,16 @@
 
 #include "dtensor/collectives/internal/bootstrap/meeting.h"
 #include "dtensor/collectives/internal/mpi/library.h"
+#include "dtensor/tensor/error.h"
 
 namespace dtensor::mpi {
 
 // With MPI's own words, unless `code` is MPI_SUCCESS.
 absl::Status StatusOf(int code, std::string_view what);
 // Throws that.
-void Check(int code, std::string_view what);
+inline void Check(int code, std::string_view what) {
+  if (code != MPI_SUCCESS) throw Error(StatusOf(code, what));
+}
 bool IsFinalised();
 
 // One world's private copy of an MPI communicator.

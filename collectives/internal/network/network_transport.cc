@@ -5,6 +5,7 @@
 
 #include "dtensor/base/internal/deadline.h"
 #include "dtensor/base/status_util.h"
+#include "dtensor/collectives/internal/call_tensors.h"
 #include "dtensor/collectives/internal/network/remote_transfers.h"
 #include "dtensor/collectives/internal/shm/shm_transport.h"
 
@@ -44,8 +45,8 @@ class NetworkTransport final : private Connection, public shm::ShmTransport {
         round_bytes_(has_one_host_ ? 0
                                    : std::min(RoundBytesFor(options.memory_budget),
                                               kMostRoundsOfABatch * size() * kRoundBytesPerRank)),
-        transfers_{{*network, this->membership(), status_messages},
-                   {*network, this->membership(), status_messages}},
+        transfers_{{*network, this->membership(), status_messages, link_speed_, runner()},
+                   {*network, this->membership(), status_messages, link_speed_, runner()}},
         is_in_touch_(membership.world_size, membership.world_size <= kMostRanksAllInTouch) {}
 
   ~NetworkTransport() override {
@@ -71,21 +72,13 @@ class NetworkTransport final : private Connection, public shm::ShmTransport {
                                         const BoundTensors& tensors) override {
     if (has_one_host_) return ShmTransport::Execute(prepared, tensors);
     const auto& schedule = static_cast<const Schedule&>(prepared);
-    try {
-      RunRounds(schedule, tensors);
-    } catch (const Error& error) {
-      return Fail(error.status(), schedule, tensors);
-    } catch (const std::exception& error) {
-      return Fail(absl::InternalError(error.what()), schedule, tensors);
-    }
-    bytes_received_.Add(schedule.bytes_received);
-    cross_host_bytes_.Add(schedule.cross_host_bytes);
-    return absl::OkStatus();
+    return RunCall(schedule, tensors, [&] { RunRounds(schedule, tensors); });
   }
 
-  std::unique_ptr<RepeatedCall> Repeat(const PreparedExchange& prepared,
-                                       const BoundTensors& tensors) override {
-    return has_one_host_ ? ShmTransport::Repeat(prepared, tensors) : nullptr;
+  std::unique_ptr<RepeatedCall> Repeat(const PreparedExchange& prepared) override {
+    if (has_one_host_) return ShmTransport::Repeat(prepared);
+    const auto& schedule = static_cast<const Schedule&>(prepared);
+    return schedule.is_short ? std::make_unique<Repeated>(*this, schedule) : nullptr;
   }
 
   absl::Status Poison(const absl::Status& cause) override {
@@ -114,40 +107,107 @@ class NetworkTransport final : private Connection, public shm::ShmTransport {
   }
 
  private:
+  class Repeated final : public RepeatedCall {
+   public:
+    Repeated(NetworkTransport& transport, const Schedule& schedule)
+        : transport_(transport), schedule_(schedule) {}
+
+    [[gnu::flatten]] absl::Status Execute(const BoundTensors& given) override {
+      DT_RETURN_IF_ERROR(transport_.status());
+      BoundTensors tensors = given;
+      return transport_.RunCall(schedule_, given, [&] {
+        if (rounds_.empty()) SetUp(tensors);
+        tensors.by_role[Exchange::SlotId::kScratch] = scratch_;
+        const std::string& description = tensors.Describe(schedule_.exchange());
+        for (KeptRound& kept : rounds_) {
+          const Round& round = *kept.round;
+          transport_.CountPhase(round);
+          if (!round.peers.empty())
+            transport_.transfers_[0].RunAgain(round, description, tensors, kept.remote);
+          OrThrow(transport_.RunPhaseAgain(round.inside, tensors, kept.inside, kept.remote.staged));
+        }
+      });
+    }
+
+    void ForgetAddresses() override { rounds_.clear(); }
+
+   private:
+    struct KeptRound {
+      const Round* round;
+      RemoteTransfers::Kept remote;
+      shm::PhaseRunner::KeptLoops inside = {};
+    };
+
+    [[gnu::noinline]] void SetUp(BoundTensors tensors) {
+      Allocator& arena = transport_.allocator();
+      if (const auto& slots = schedule_.exchange().scratch; !slots.empty()) {
+        Storage& shared = transport_.short_scratch_;
+        if (!shared) shared = OrThrow(arena.Allocate(Schedule::kMostShortScratchBytes));
+        scratch_ = MakeScratch(slots, arena, shared);
+      }
+      tensors.by_role[Exchange::SlotId::kScratch] = scratch_;
+      for (const Round& round : schedule_.rounds)
+        rounds_.push_back({&round, transport_.transfers_[0].SetUp(round, tensors, arena)});
+    }
+
+    NetworkTransport& transport_;
+    const Schedule& schedule_;
+    std::vector<KeptRound> rounds_;
+    absl::InlinedVector<Tensor, 2> scratch_;
+  };
+
+  template <typename RunPhases>
+  absl::Status RunCall(const Schedule& schedule, const BoundTensors& tensors,
+                       RunPhases run_phases) {
+    try {
+      BeginCall(tensors.Describe(schedule.exchange()));
+      // A send to a rank that has failed and gone would break the connection before its cause is
+      // read.
+      if (next_look_.has_passed()) {
+        next_look_ = Deadline(kLookInterval);
+        status_messages.Poll();
+        OrThrow(status());
+      }
+      run_phases();
+      status_messages.EndWait();
+    } catch (const Error& error) {
+      return Fail(error.status(), schedule, tensors);
+    } catch (const std::exception& error) {
+      return Fail(absl::InternalError(error.what()), schedule, tensors);
+    }
+    bytes_received_.Add(schedule.bytes_received);
+    cross_host_bytes_.Add(schedule.cross_host_bytes);
+    return absl::OkStatus();
+  }
+
+  void CountPhase(const Round& first) {
+    for (const Round::Peer& peer : first.peers) is_in_touch_[peer.rank] = true;
+    synchronizations_.Add(first.peers.empty() && first.inside.peers.empty() ? 0 : 1);
+  }
+
   // Inside a phase, the next round follows this one with no gap, and crosses while it is unpacked.
   void RunRounds(const Schedule& schedule, const BoundTensors& tensors) {
     const std::string& description = tensors.Describe(schedule.exchange());
-    BeginCall(description);
-    // A send to a rank that has failed and gone would break the connection before its cause is
-    // read.
-    if (next_look_.has_passed()) {
-      next_look_ = Deadline(kLookInterval);
-      status_messages.Poll();
-      OrThrow(status());
-    }
     const std::deque<Round>& rounds = schedule.rounds;
     for (size_t index = 0; index < rounds.size(); ++index) {
       const Round& round = rounds[index];
       if (round.begins_phase) {
-        for (const Round::Peer& peer : round.peers) is_in_touch_[peer.rank] = true;
-        synchronizations_.Add(round.peers.empty() && round.inside.peers.empty() ? 0 : 1);
-        transfers_[index % 2].Begin(round, description, tensors, allocator());
+        CountPhase(round);
+        transfers_[index % 2].Begin(round, description, tensors, allocator(), nullptr);
       }
       const auto begin_next = [&] {
         if (index + 1 < rounds.size() && !rounds[index + 1].begins_phase)
-          transfers_[(index + 1) % 2].Begin(rounds[index + 1], description, tensors, allocator());
+          transfers_[(index + 1) % 2].Begin(rounds[index + 1], description, tensors, allocator(),
+                                            &transfers_[index % 2]);
       };
-      // A first round posts its receives only once the headers have come.
-      if (!round.begins_phase) begin_next();
-      const auto staged = transfers_[index % 2].Finish();
-      if (round.begins_phase) begin_next();
+      const auto staged = transfers_[index % 2].Finish(begin_next);
       OrThrow(RunPhase(round.inside, tensors, schedule.streams, staged));
     }
-    status_messages.EndWait();
   }
 
-  absl::Status Fail(const absl::Status& cause, const Schedule& schedule,
-                    const BoundTensors& tensors) {
+  [[gnu::noinline, gnu::cold]] absl::Status Fail(const absl::Status& cause,
+                                                 const Schedule& schedule,
+                                                 const BoundTensors& tensors) {
     ExplainLostPeers();
     absl::Status first = ShmTransport::Poison(
         WithContext(cause, absl::StrCat("rank ", rank(), ": ", schedule.exchange().description)));
@@ -198,7 +258,10 @@ class NetworkTransport final : private Connection, public shm::ShmTransport {
   const bool has_one_host_;
   const int64_t round_bytes_;
   const std::thread::id thread_ = std::this_thread::get_id();
+  LinkSpeed link_speed_;
   RemoteTransfers transfers_[2];
+  // All repeated calls share it, one at a time.
+  Storage short_scratch_;
   std::vector<bool> is_in_touch_;
   Deadline next_look_{{}};
   Counter bytes_received_;

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <cstring>
-#include <functional>
+#include <ranges>
 
-#include "dtensor/tensor/internal/cpu/strided_loop.h"
+#include "dtensor/base/status_util.h"
 
 namespace dtensor::network {
 namespace {
+
+// A socket's buffer takes this much at once.
+constexpr int64_t kSliceBytes = 256 << 10;
 
 std::byte* IfContiguous(const BoundTensors& tensors, const Exchange::Region& region) {
   const RegionView view(tensors, region);
@@ -25,18 +28,23 @@ bool SendsWait(const Round& round, const Round::Peer& peer) {
 }  // namespace
 
 void RemoteTransfers::Begin(const Round& round, std::string_view description,
-                            const BoundTensors& tensors, Allocator& arena) {
+                            const BoundTensors& tensors, Allocator& arena,
+                            const RemoteTransfers* previous) {
   round_ = &round;
   tensors_ = &tensors;
-  if (round.begins_phase && headers_.size() < round.peers.size())
-    headers_.resize(round.peers.size());
   Place(arena);
   unsent_parts_.assign(round.peers.size(), 0);
   is_holding_ = round.starts_together;
   held_.clear();
+  started_together_.reset();
+  sliced_peers_.clear();
+  if (previous != nullptr) sliced_peers_ = previous->sliced_peers_;
+  goes_pairwise_ = previous != nullptr && previous->goes_pairwise_;
   unreceived_parts_ = 0;
   for (int place = 0; place < std::ssize(round.peers); ++place) {
     if (round.begins_phase) {
+      if (const int index = round.peers[place].send_in_header; index >= 0)
+        Pack(round.messages.sends[index], sends_[index].data);
       PostHeaders(place, description);
     } else if (!round.peers[place].is_swap) {
       PostReceives(place);
@@ -47,22 +55,78 @@ void RemoteTransfers::Begin(const Round& round, std::string_view description,
     const int place = PlaceOf(message.peer);
     if (index == round.peers[place].send_in_header) continue;
     if (sends_[index].is_staged && message.same_as < 0) Pack(message, sends_[index].data);
-    if (!SendsWait(round, round.peers[place])) PostSend(index, place);
+    if (!SendsWait(round, round.peers[place])) PostSend(index, place, {0, message.bytes});
   }
+  if (goes_pairwise_ && !round.pairwise.empty()) return QueuePairwise();
   for (int place = 0; !round.begins_phase && place < std::ssize(round.peers); ++place) {
     if (round.peers[place].is_swap) PostReceives(place);
   }
 }
 
-absl::Span<const std::byte* const> RemoteTransfers::Finish() {
-  requests_.Finish([this](const Requests::Entry& done) { Advance(done); }, [this] { Release(); });
+absl::Span<const std::byte* const> RemoteTransfers::Finish(absl::FunctionRef<void()> begin_next) {
+  bool has_begun_next = false;
+  const auto begin_next_once = [&] {
+    if (!std::exchange(has_begun_next, true)) begin_next();
+  };
+  // A first round posts its receives only once the headers have come.
+  if (!round_->begins_phase && queued_.empty()) begin_next_once();
+  PostQueued();
+  const auto advance = [&](const Requests::Entry& done) {
+    Advance(done);
+    // The kernel now has a slice to send meanwhile.
+    if (goes_pairwise_ && done.is_send && done.tag == kDataTag) begin_next_once();
+  };
+  requests_.Finish(advance, [this] {
+    CheckOwnHost();
+    Release();
+  });
+  if (started_together_) {
+    int64_t bytes = 0;
+    for (const Message& message : round_->messages.receives) bytes += message.bytes;
+    link_speed_.Observe(bytes, LinkSpeed::Clock::now() - *started_together_);
+  }
+  begin_next_once();
   return staged_;
+}
+
+[[gnu::noinline]] RemoteTransfers::Kept RemoteTransfers::SetUp(const Round& round,
+                                                               const BoundTensors& tensors,
+                                                               Allocator& arena) {
+  round_ = &round;
+  tensors_ = &tensors;
+  Place(arena);
+  Kept kept{.staged = staged_};
+  for (size_t index = 0; index < sends_.size(); ++index) {
+    for (const Message::Part& part : round.messages.sends[index].parts) {
+      const Exchange::Region& region = round.phase.sends[part.index].region;
+      const RegionView view(tensors, region);
+      cpu::StridedLoop& loop = kept.packing.emplace_back();
+      loop.Reset(tensors[region.slot].dtype(), region.box.sizes, {});
+      loop.AddOperand(sends_[index].data + part.offset, ContiguousStrides(region.box.sizes).data());
+      loop.AddOperand(view.data, view.strides);
+      loop.Prepare();
+    }
+  }
+  return kept;
+}
+
+void RemoteTransfers::RunAgain(const Round& round, std::string_view description,
+                               const BoundTensors& tensors, const Kept& kept) {
+  round_ = &round;
+  tensors_ = &tensors;
+  for (const cpu::StridedLoop& loop : kept.packing) loop.RunAll();
+  for (int place = 0; place < std::ssize(round.peers); ++place) PostHeaders(place, description);
+  requests_.Finish(
+      [this](const Requests::Entry& done) {
+        if (!done.is_send) CheckHeader(done.number);
+      },
+      [this] { CheckOwnHost(); });
 }
 
 bool RemoteTransfers::Cancel() {
   if (requests_.Cancel()) return true;
-  KeepForever(std::make_shared<std::pair<Storage, std::vector<Headers>>>(std::move(staging_),
-                                                                         std::move(headers_)));
+  KeepForever(std::make_shared<std::pair<Storage, std::deque<Headers>>>(std::move(staging_),
+                                                                        std::move(headers_)));
   staging_bytes_ = 0;
   return false;
 }
@@ -80,6 +144,8 @@ std::byte* RemoteTransfers::PlaceOfReceive(const Message& message) const {
 
 // Gives each message its memory: in a header or a tensor where it can, or else in staging.
 void RemoteTransfers::Place(Allocator& arena) {
+  if (round_->begins_phase && headers_.size() < round_->peers.size())
+    headers_.resize(round_->peers.size());
   const Messages& messages = round_->messages;
   sends_.clear();
   receives_.clear();
@@ -141,81 +207,132 @@ void RemoteTransfers::PostHeaders(int place, std::string_view description) {
   const Round::Peer& peer = round_->peers[place];
   auto& [own, theirs] = headers_[place];
   own.fingerprint = (peer.fingerprint + tensors_->subject_hash()) | 1;
-  own.data_bytes = 0;
-  own.pairwise_hash = round_->pairwise_hash;
-  if (peer.send_in_header >= 0) {
-    const Message& message = round_->messages.sends[peer.send_in_header];
-    Pack(message, own.data());
-    own.data_bytes = static_cast<int32_t>(message.bytes);
-  }
+  own.data_bytes = peer.send_in_header < 0
+                       ? 0
+                       : static_cast<int32_t>(round_->messages.sends[peer.send_in_header].bytes);
+  own.pairwise_hash = link_speed_.is_slow() ? round_->pairwise_hash : 0;
   CopyText(description, {own.rest + own.data_bytes, Header::kMostCallBytes});
   const int64_t bytes = offsetof(Header, rest) + own.data_bytes + std::strlen(own.call()) + 1;
   requests_.Post({peer.rank, kHeaderTag, true, place}, &own, bytes);
   requests_.Post({peer.rank, kHeaderTag, false, place}, &theirs, sizeof(Header));
 }
 
-void RemoteTransfers::PostSend(int index, int place) {
-  const Message& message = round_->messages.sends[index];
+void RemoteTransfers::PostSend(int index, int place, Range bytes) {
   // Headers keep two ranks within a phase of each other, and so does data that goes both ways.
   // Otherwise the rounds of a long phase could pile up at the receiver, beyond its budget.
   const bool is_paced = !round_->begins_phase && round_->peers[place].receives.empty();
-  unsent_parts_[place] += requests_.Post({message.peer, kDataTag, true, place, is_paced},
-                                         sends_[index].data, message.bytes);
+  unsent_parts_[place] +=
+      requests_.Post({round_->peers[place].rank, kDataTag, true, place, is_paced},
+                     sends_[index].data + bytes.begin, bytes.size());
 }
 
 void RemoteTransfers::PostReceives(int place) {
-  const Round::Peer& peer = round_->peers[place];
-  if (SendsWait(*round_, peer)) {
-    for (const int index : peer.sends) PostSend(index, place);
+  for (int number = 0, count = CountSlices(place); number < count; ++number)
+    PostSlice({place, number});
+}
+
+void RemoteTransfers::PostSlice(Slice slice) {
+  const Round::Peer& peer = round_->peers[slice.place];
+  const int64_t most = SliceBytes(slice.place), begin = slice.number * most;
+  const auto part_of = [&](const Message& message) {
+    return Range{begin, begin + std::min(most, message.bytes - begin)};
+  };
+  for (const int index : peer.sends) {
+    const Range part = part_of(round_->messages.sends[index]);
+    if (SendsWait(*round_, peer) && part.end > begin) PostSend(index, slice.place, part);
   }
   const bool is_paced = !round_->begins_phase && peer.sends.empty();
   for (const int index : peer.receives) {
-    const int parts = requests_.Post({peer.rank, kDataTag, false, place, is_paced},
-                                     receives_[index].data, round_->messages.receives[index].bytes);
+    const Range part = part_of(round_->messages.receives[index]);
+    if (part.end <= begin) continue;
+    const int parts = requests_.Post({peer.rank, kDataTag, false, slice.place, is_paced},
+                                     receives_[index].data + begin, part.size());
     if (peer.is_swap) unreceived_parts_ += parts;
   }
-  if (peer.awaits_trailer) requests_.Post({peer.rank, kTrailerTag, false, place}, nullptr, 0);
+  if (peer.awaits_trailer && slice.number == 0)
+    requests_.Post({peer.rank, kTrailerTag, false, slice.place}, nullptr, 0);
+}
+
+int64_t RemoteTransfers::SliceBytes(int place) const {
+  const Round::Peer& peer = round_->peers[place];
+  return peer.is_swap && std::ranges::count(sliced_peers_, peer.rank) > 0 ? kSliceBytes : INT64_MAX;
+}
+
+int RemoteTransfers::CountSlices(int place) const {
+  int64_t longest = 1;
+  for (const int index : round_->peers[place].sends)
+    longest = std::max(longest, round_->messages.sends[index].bytes);
+  for (const int index : round_->peers[place].receives)
+    longest = std::max(longest, round_->messages.receives[index].bytes);
+  return static_cast<int>(1 + (longest - 1) / SliceBytes(place));
 }
 
 void RemoteTransfers::Hold(int place) {
   held_.push_back(place);
   if (held_.size() < round_->peers.size()) return;
-  const auto is_swap = [&](int held) { return round_->peers[held].is_swap; };
-  for (const int held : held_) {
-    if (!is_swap(held)) PostReceives(held);
-  }
-  std::erase_if(held_, std::not_fn(is_swap));
-  const auto agrees = [&](int held) {
-    return headers_[held].theirs.pairwise_hash == round_->pairwise_hash;
-  };
-  if (round_->pairwise.empty() || !std::ranges::all_of(held_, agrees)) return Release();
-  held_.assign(round_->pairwise.rbegin(), round_->pairwise.rend());
-  PostNextHeld();
+  started_together_ = LinkSpeed::Clock::now();
+  goes_pairwise_ = !round_->pairwise.empty() &&
+                   std::ranges::all_of(round_->pairwise,
+                                       [&](int swap) { return SliceBytes(swap) == kSliceBytes; });
+  if (!goes_pairwise_) return Release();
+  std::erase_if(held_, [&](int held) { return round_->peers[held].is_swap; });
+  Release();
+  QueuePairwise();
+  PostQueued();
 }
 
-void RemoteTransfers::PostNextHeld() {
-  if (held_.empty()) return;
-  PostReceives(held_.back());
-  held_.pop_back();
+void RemoteTransfers::QueuePairwise() {
+  for (const int place : std::views::reverse(round_->pairwise)) {
+    const int count = CountSlices(place);
+    unsent_parts_[place] += count;
+    for (int number = count; number-- > 0;) queued_.push_back({place, number});
+  }
+}
+
+void RemoteTransfers::PostQueued() {
+  while (!queued_.empty() && unreceived_parts_ == 0) {
+    const Slice slice = queued_.back();
+    queued_.pop_back();
+    PostSlice(slice);
+    CountAsSent(slice.place);
+  }
 }
 
 void RemoteTransfers::Release() {
   is_holding_ = false;
-  while (!held_.empty()) PostNextHeld();
+  for (const int place : std::views::reverse(held_)) PostReceives(place);
+  held_.clear();
+}
+
+void RemoteTransfers::CountAsSent(int place) {
+  const Round::Peer& peer = round_->peers[place];
+  if (--unsent_parts_[place] == 0 && peer.sends_trailer)
+    requests_.Post({peer.rank, kTrailerTag, true, place}, nullptr, 0);
 }
 
 void RemoteTransfers::Advance(const Requests::Entry& done) {
   const Round::Peer& peer = round_->peers[done.number];
-  if (done.tag == kDataTag && done.is_send && --unsent_parts_[done.number] == 0 &&
-      peer.sends_trailer) {
-    requests_.Post({peer.rank, kTrailerTag, true, done.number}, nullptr, 0);
+  if (done.is_send) {
+    if (done.tag == kDataTag) CountAsSent(done.number);
+    return;
   }
-  if (done.is_send) return;
-  if (done.tag == kDataTag && peer.is_swap && --unreceived_parts_ == 0) PostNextHeld();
+  if (done.tag == kDataTag && peer.is_swap) {
+    --unreceived_parts_;
+    PostQueued();
+  }
   if (done.tag != kHeaderTag) return;
   CheckHeader(done.number);
+  const auto& [own, theirs] = headers_[done.number];
+  if (own.pairwise_hash != 0 && own.pairwise_hash == theirs.pairwise_hash)
+    sliced_peers_.push_back(peer.rank);
   if (is_holding_) return Hold(done.number);
   PostReceives(done.number);
+}
+
+// A peer may be late because it waits inside its host, in a different call. If so, a rank of this
+// host may be waiting for this one in the same way.
+void RemoteTransfers::CheckOwnHost() {
+  OrThrow(inside_.CheckEarlyPosts(round_->inside, *tensors_));
 }
 
 void RemoteTransfers::CheckHeader(int place) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "dtensor/base/internal/deadline.h"
@@ -48,16 +49,15 @@ int Requests::Post(const Entry& entry, const void* data, int64_t bytes) {
 
 void Requests::Finish(absl::FunctionRef<void(const Entry&)> on_done,
                       absl::FunctionRef<void()> on_late_peer) {
-  Clock::time_point last_progress = Clock::now();
-  Clock::time_point last_attendance = last_progress;
-  bool awaits_peer = false;
+  Clock::time_point last_progress, last_attendance;
+  bool is_waiting = false, awaits_peer = false;
   while (unfinished_ > 0) {
     if (TakeCompleted(on_done)) {
-      last_progress = last_attendance = Clock::now();
-      awaits_peer = false;
+      is_waiting = awaits_peer = false;
       continue;
     }
     const Clock::time_point now = Clock::now();
+    if (!std::exchange(is_waiting, true)) last_progress = last_attendance = now;
     const Clock::duration waited = now - last_progress;
     if (now - last_attendance > kAttendanceInterval) {
       last_attendance = now;

@@ -85,6 +85,13 @@ void KeepLastTrailers(std::deque<Round>& rounds) {
   }
 }
 
+bool IsShort(const Round& round) {
+  return round.begins_phase && round.inside.is_short &&
+         std::ranges::all_of(round.peers, [](const Round::Peer& peer) {
+           return peer.sends.empty() && peer.receives.empty();
+         });
+}
+
 }  // namespace
 
 Schedule::Schedule(Exchange exchange, int rank, absl::Span<const int> local_ranks,
@@ -106,15 +113,19 @@ Schedule::Schedule(Exchange exchange, int rank, absl::Span<const int> local_rank
                                      std::ranges::count_if(receive.sources, is_remote));
       }
       round.inside = shm::PhaseSchedule::Of(kept, round.phase, rank, local_ranks, fingerprints);
+      ListPairwiseSwaps(rank, round);
+      round.starts_together = round.begins_phase && !round.pairwise.empty();
       fingerprints.clear();
     }
-    // The rounds of a longer phase overlap, and gain nothing from these.
-    if (Round& last = rounds.back(); last.begins_phase) {
+    // The rounds of a longer phase overlap, which hides a late answer.
+    if (Round& last = rounds.back(); last.begins_phase)
       last.starts_together = std::ranges::any_of(last.peers, &Round::Peer::is_swap);
-      ListPairwiseSwaps(rank, last);
-    }
   }
   KeepLastTrailers(rounds);
+  is_short = std::ranges::all_of(rounds, IsShort) &&
+             std::ranges::all_of(kept.scratch, [](const Exchange::Slot& slot) {
+               return slot.shape[0] * SizeOf(slot.dtype) <= kMostShortScratchBytes;
+             });
   streams = shm::ShouldStream(kept);
   bytes_received = kept.BytesReceived(rank, [](int) { return true; });
   cross_host_bytes = kept.BytesReceived(rank, is_remote);

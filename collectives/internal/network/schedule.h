@@ -53,7 +53,7 @@ struct Round {
   std::vector<Peer> peers = {};
   // Whether no data is sent until all the headers have come; see RemoteTransfers.
   bool starts_together = false;
-  // The places of the swaps, in order, if they may go one at a time; see RemoteTransfers. The hash
+  // The places of the swaps, in order, if they may go pairwise; see RemoteTransfers. The hash
   // is of the distances to those peers, or else 0.
   std::vector<int> pairwise = {};
   uint32_t pairwise_hash = 0;
@@ -63,10 +63,14 @@ struct Round {
 };
 
 struct Schedule final : PreparedExchange {
+  static constexpr int64_t kMostShortScratchBytes = 2 * Header::kMostDataBytes;
+
   // `local_ranks` is from Segment::LocalRanks.
   Schedule(Exchange exchange, int rank, absl::Span<const int> local_ranks, int64_t round_bytes);
 
   std::deque<Round> rounds;
+  // Whether all that crosses hosts is inside headers, and the rest is short too.
+  bool is_short;
   bool streams;
   int64_t bytes_received;
   int64_t cross_host_bytes;

@@ -41,10 +41,12 @@ TEST(PairwiseSwaps, RanksAgreeJustWhenEveryTurnPairsThemAll) {
   }
 }
 
-TEST(PairwiseSwaps, AreNotForUnevenSizesOrSeveralRounds) {
+TEST(PairwiseSwaps, AreForEvenSizesInAnyNumberOfRounds) {
   EXPECT_EQ(FirstRound(0, 4, kBytes + 100).pairwise.size(), 3);
   EXPECT_TRUE(FirstRound(0, 4, 2 * kBytes).pairwise.empty());
-  EXPECT_TRUE(FirstRound(3, 4, kBytes, 2 * kBytes).pairwise.empty());
+  const Round first_of_two = FirstRound(3, 4, kBytes, 2 * kBytes);
+  EXPECT_EQ(first_of_two.pairwise.size(), 3);
+  EXPECT_TRUE(first_of_two.starts_together);
 }
 
 }  // namespace

@@ -87,9 +87,25 @@ absl::Status PhaseRunner::Finish() {
   return segment_.status();
 }
 
+void PhaseRunner::KeptLoops::Reserve(const PhaseSchedule& phase) {
+  int64_t words = 0;
+  for (const PhaseSchedule::Peer& peer : phase.peers) words += peer.their_descriptor_words;
+  local.reserve(phase.local_receives.size());
+  for (Remote& each : remote) {
+    each.descriptors.reserve(words);
+    each.loops.reserve(phase.remote_receives.size());
+  }
+}
+
 [[gnu::flatten]] absl::Status PhaseRunner::RunAgain(const PhaseSchedule& phase,
-                                                    const BoundTensors& tensors, KeptLoops& kept) {
-  Begin(phase, tensors, /*stream=*/false, {});
+                                                    const BoundTensors& tensors, KeptLoops& kept,
+                                                    absl::Span<const std::byte* const> staged) {
+  if (phase.peers.empty() && kept.local.size() == phase.local_receives.size()) {
+    bytes_piped_ = 0;
+    for (const cpu::StridedLoop& loop : kept.local) loop.RunAll();
+    return segment_.status();
+  }
+  Begin(phase, tensors, /*stream=*/false, staged);
   if (kept.local.size() != phase.local_receives.size())
     SetUpLoops(phase.local_receives, kept.local);
   for (const cpu::StridedLoop& loop : kept.local) loop.RunAll();
@@ -354,6 +370,17 @@ absl::Status PhaseRunner::AwaitPosts() {
     if (link.has_ring) {
       link.inbound = RingEnd(segment_.At(post.ring), terms.ring_bytes, To(place).consumed);
     }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PhaseRunner::CheckEarlyPosts(const PhaseSchedule& next, const BoundTensors& tensors) {
+  for (const PhaseSchedule::Peer& peer : next.peers) {
+    const Channel& channel = segment_.channel(peer.rank, rank_);
+    const uint32_t phase = phase_numbers_[peer.rank] + 1;
+    if (channel.posted == phase &&
+        channel.posts[phase % 2].fingerprint != peer.fingerprint + tensors.subject_hash())
+      return Mismatch(peer.rank);
   }
   return absl::OkStatus();
 }

@@ -38,11 +38,19 @@ class PhaseRunner {
       int64_t bytes_piped = 0;
     };
 
+    // So that a run allocates nothing.
+    void Reserve(const PhaseSchedule& phase);
+
     std::vector<cpu::StridedLoop> local;
     Remote remote[2];
   };
-  // As Run, for a phase that is_short and has no source on another host. Its peers may use either.
-  absl::Status RunAgain(const PhaseSchedule& phase, const BoundTensors& tensors, KeptLoops& kept);
+  // As Run, for a phase that is_short. All of `staged` is the same each time, and none is null. Its
+  // peers may use either.
+  absl::Status RunAgain(const PhaseSchedule& phase, const BoundTensors& tensors, KeptLoops& kept,
+                        absl::Span<const std::byte* const> staged);
+
+  // Fails if a peer has begun `next`, which this rank has yet to run, as part of a different call.
+  absl::Status CheckEarlyPosts(const PhaseSchedule& next, const BoundTensors& tensors);
 
   int threads() const { return loops_.threads(); }
   // Of the last phase run.

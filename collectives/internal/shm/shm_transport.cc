@@ -62,32 +62,38 @@ std::shared_ptr<const PreparedExchange> ShmTransport::Prepare(Exchange exchange)
 
 class ShmTransport::Repeated final : public RepeatedCall {
  public:
-  Repeated(ShmTransport& transport, const Schedule& schedule, const BoundTensors& tensors)
-      : transport_(transport), schedule_(schedule), tensors_(tensors) {}
+  Repeated(ShmTransport& transport, const Schedule& schedule)
+      : transport_(transport), schedule_(schedule) {
+    loops_.Reserve(schedule.phases[0]);
+  }
 
-  absl::Status Execute() override {
+  absl::Status Execute(const BoundTensors& tensors) override {
     const PhaseSchedule& phase = schedule_.phases[0];
     DT_RETURN_IF_ERROR(transport_.membership_.segment->status());
-    transport_.BeginCall(schedule_.exchange().description);
-    DT_RETURN_IF_ERROR(transport_.runner_.RunAgain(phase, tensors_, loops_));
-    transport_.bytes_piped_.Add(transport_.runner_.bytes_piped());
+    transport_.BeginCall(tensors.Describe(schedule_.exchange()));
+    DT_RETURN_IF_ERROR(transport_.RunPhaseAgain(phase, tensors, loops_));
     transport_.synchronizations_.Add(phase.peers.empty() ? 0 : 1);
     transport_.bytes_received_.Add(schedule_.bytes_received);
     return absl::OkStatus();
   }
 
+  void ForgetAddresses() override {
+    loops_.local.clear();
+    for (PhaseRunner::KeptLoops::Remote& remote : loops_.remote) remote.descriptors.clear();
+  }
+
  private:
   ShmTransport& transport_;
   const Schedule& schedule_;
-  const BoundTensors tensors_;
   PhaseRunner::KeptLoops loops_;
 };
 
-std::unique_ptr<RepeatedCall> ShmTransport::Repeat(const PreparedExchange& prepared,
-                                                   const BoundTensors& tensors) {
+std::unique_ptr<RepeatedCall> ShmTransport::Repeat(const PreparedExchange& prepared) {
   const auto& schedule = static_cast<const Schedule&>(prepared);
-  if (schedule.phases.size() != 1 || !schedule.phases[0].is_short) return nullptr;
-  return std::make_unique<Repeated>(*this, schedule, tensors);
+  if (schedule.phases.size() != 1 || !schedule.phases[0].is_short ||
+      !schedule.exchange().scratch.empty())
+    return nullptr;
+  return std::make_unique<Repeated>(*this, schedule);
 }
 
 void ShmTransport::BeginCall(std::string_view description) {
@@ -97,6 +103,14 @@ void ShmTransport::BeginCall(std::string_view description) {
 absl::Status ShmTransport::RunPhase(const PhaseSchedule& phase, const BoundTensors& tensors,
                                     bool stream, absl::Span<const std::byte* const> staged) {
   DT_RETURN_IF_ERROR(runner_.Run(phase, tensors, stream, staged));
+  bytes_piped_.Add(runner_.bytes_piped());
+  return absl::OkStatus();
+}
+
+absl::Status ShmTransport::RunPhaseAgain(const PhaseSchedule& phase, const BoundTensors& tensors,
+                                         PhaseRunner::KeptLoops& kept,
+                                         absl::Span<const std::byte* const> staged) {
+  DT_RETURN_IF_ERROR(runner_.RunAgain(phase, tensors, kept, staged));
   bytes_piped_.Add(runner_.bytes_piped());
   return absl::OkStatus();
 }

@@ -26,8 +26,7 @@ class ShmTransport : public Transport {
 
   std::shared_ptr<const PreparedExchange> Prepare(Exchange exchange) override;
   absl::Status Execute(const PreparedExchange& prepared, const BoundTensors& tensors) override;
-  std::unique_ptr<RepeatedCall> Repeat(const PreparedExchange& prepared,
-                                       const BoundTensors& tensors) override;
+  std::unique_ptr<RepeatedCall> Repeat(const PreparedExchange& prepared) override;
 
   absl::Status Poison(const absl::Status& cause) override;
   absl::Status status() const override { return membership_.segment->status(); }
@@ -39,9 +38,14 @@ class ShmTransport : public Transport {
   const Membership& membership() const { return membership_; }
   const std::vector<int>& local_ranks() const { return local_ranks_; }
 
+  PhaseRunner& runner() { return runner_; }
+
   void BeginCall(std::string_view description);
   absl::Status RunPhase(const PhaseSchedule& phase, const BoundTensors& tensors, bool stream,
                         absl::Span<const std::byte* const> staged = {});
+  absl::Status RunPhaseAgain(const PhaseSchedule& phase, const BoundTensors& tensors,
+                             PhaseRunner::KeptLoops& kept,
+                             absl::Span<const std::byte* const> staged = {});
 
  private:
   class Repeated;

@@ -1,4 +1,4 @@
-"""Two hosts made of network namespaces, with one link, whose counters are held to the plan."""
+"""Four ranks on hosts that are made of network namespaces."""
 
 import json
 import unittest
@@ -7,10 +7,10 @@ from testing.hosts import Unavailable, linked_hosts
 from testing.jobs import DTENSOR, finish, mpirun, run, start
 
 
-class OnTwoHosts:
-    def setUp(self):
+class OnHosts:
+    def make_hosts(self, rate=None, count=2):
         try:
-            self.hosts = self.enterContext(linked_hosts())
+            self.hosts = self.enterContext(linked_hosts(rate, count))
         except Unavailable as error:
             self.skipTest(f"it needs root, and iproute2: {error}")
 
@@ -20,6 +20,7 @@ class OnTwoHosts:
         return ran, self.hosts.link_bytes() - before
 
     def test_the_link_carries_the_plans_bytes_and_no_more(self):
+        self.make_hosts()
         for source, target in (
             ("a=4:S(0)", "a=4:R"),
             ("a=4:S(0)", "a=4:S(1)"),
@@ -44,7 +45,23 @@ class OnTwoHosts:
                 self.assertGreaterEqual(carried, 4 * planned)
                 self.assertLessEqual(carried, 4 * planned * 1.02 + 200_000)
 
+    def test_swaps_on_slow_links_bring_the_right_values(self):
+        # From the second call on they go pairwise, in slices that these shapes leave uneven.
+        self.make_hosts("1gbit", 4)
+        for shape, source, target in (
+            ("2101x2050", "a=4:S(0)", "a=4:S(1)"),
+            ("1029x1031", "a=4:S(0)", "a=4:R"),
+            ("1031x1500", "a=4:P", "a=4:R"),
+            ("1027x1025", "a=3:P", "a=4:S(1)"),
+        ):
+            with self.subTest(source=source, target=target):
+                move = ["--shape", shape, "--from", source, "--to", target, "--repeat", "2"]
+                ran = self.run_job([DTENSOR, "run", *move, "--json"])
+                self.assertEqual(ran.returncode, 0, ran.stderr)
+                self.assertTrue(json.loads(ran.stdout)["verified"])
+
     def test_shm_says_that_it_cannot_span_them(self):
+        self.make_hosts()
         ran, _ = self.run_on_both(
             "--shape", "8", "--from", "a=4:P", "--to", "a=4:R", "--backend", "shm"
         )
@@ -52,19 +69,20 @@ class OnTwoHosts:
         self.assertNotEqual(ran.returncode, 0)
 
 
-class MpiTest(OnTwoHosts, unittest.TestCase):
+class MpiTest(OnHosts, unittest.TestCase):
     backend = "mpi"
 
     def run_job(self, command):
         if "Open MPI" not in run([*mpirun(1)[:1], "--version"]).stdout:
             self.skipTest("it uses Open MPI's options")
-        spanning = self.hosts.spanning(mpirun(4), ranks_per_host=2)
+        spanning = self.hosts.spanning(mpirun(4), ranks_per_host=4 // self.hosts.count)
         return run([*spanning, *command], {"OMPI_MCA_btl": "self,sm,tcp"})
 
 
-class UcxTest(OnTwoHosts, unittest.TestCase):
+class UcxTest(OnHosts, unittest.TestCase):
     backend = "ucx"
 
     def run_job(self, command):
-        ranks = [start([*self.hosts.as_torchrun(rank, 2), *command]) for rank in range(4)]
+        each = 4 // self.hosts.count
+        ranks = [start([*self.hosts.as_torchrun(rank, each), *command]) for rank in range(4)]
         return next(iter([finish(rank) for rank in ranks]))
