@@ -19,7 +19,8 @@ LINK_BYTES_PER_SECOND = 250e6
 # What a small message takes over TCP, between ranks that share cores.
 LATENCY = "50us"
 MPIRUN = ["mpirun", "--allow-run-as-root", "-n", "4", "--mca", "pml", "ob1"]
-MPIRUN += ["--mca", "mpi_yield_when_idle", "1"]
+# Ranks share cores here. dtensor yields them by itself, and Open MPI must be told to.
+YIELDING = ["--mca", "mpi_yield_when_idle", "1"]
 COLLECTIVES = [
     ("S(0),S(0)", "R,R"),
     ("P,P", "R,R"),
@@ -135,11 +136,10 @@ def compare(hosts: Hosts) -> None:
         run_together([[*start, *ours("between-hosts", "ucx", *words)] for start in on_hosts])
         run_together([[*mpirun, *ours("between-hosts", "mpi", *words)]])
         case = [f"{place}, {size}", str(COLLECTIVE_SIDES[size])]
-        peer: Command = [*mpirun, *KEEP_PAGES, BUILT / "bench/mpi_hosts_bench", *case]
-        run_together([peer])
-        # Bare TCP is the limit for large tensors.
-        if size == "4 KiB":
-            run_together([[*peer, "bare"]])
+        peer: Command = [*KEEP_PAGES, BUILT / "bench/mpi_hosts_bench", *case]
+        run_together([[*mpirun, *YIELDING, *peer]])
+        if each == 1:
+            run_together([[*mpirun, *peer, "bare"]])
     # PyTorch can't move between meshes, which is the last case.
     run_together(
         [

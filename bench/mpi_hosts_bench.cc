@@ -12,9 +12,19 @@ namespace dtensor::bench {
 namespace {
 
 constexpr int kRanks = 4;
+constexpr int kLargestGridSide = 32;
 
 double Largest(double value) {
   MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  return value;
+}
+
+// For a job in which MPI doesn't yield the core by itself.
+double LargestYielding(double value) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Iallreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD, &request);
+  for (int is_done = 0; is_done == 0; sched_yield())
+    MPI_Test(&request, &is_done, MPI_STATUS_IGNORE);
   return value;
 }
 
@@ -26,6 +36,7 @@ class Collectives {
         rank_(rank),
         source_(whole_),
         packed_(whole_),
+        arrived_(whole_),
         result_(whole_) {}
 
   void MeasureAll() {
@@ -47,36 +58,72 @@ class Collectives {
     });
   }
 
-  void MeasureBareMessages() {
-    MeasureAllToAll("bare messages", [&](int block) { SwapBlocks(block); });
+  // By the routes of dtensor's plans for four hosts: with one peer and then another.
+  void MeasureBareOnGrid() {
+    const int part = whole_ / kRanks, row = rank_ & 2;
+    const auto gather = [&] {
+      std::copy_n(source_.data(), part, &result_[rank_ * part]);
+      Swap(1, &result_[rank_ * part], &result_[(rank_ ^ 1) * part], part);
+      Swap(2, &result_[row * part], &result_[(row ^ 2) * part], 2 * part);
+    };
+    const auto reduce = [&](int first, int second) {
+      Swap(1, source_.data(), arrived_.data(), first);
+      std::transform(&source_[0], &source_[0] + first, arrived_.data(), packed_.data(),
+                     std::plus());
+      Swap(2, packed_.data(), arrived_.data(), second);
+      std::transform(&packed_[0], &packed_[0] + second, arrived_.data(), result_.data(),
+                     std::plus());
+    };
+    Measure("S(0),S(0)->R,R", whole_, part, gather, kBare);
+    Measure("P,P->R,R", whole_, 0, [&] { reduce(whole_, whole_); }, kBare);
+    Measure("P,P->S(0),S(0)", part, 0, [&] { reduce(2 * part, part); }, kBare);
+    MeasureAllToAll(kBare, [&](int block) {
+      // A rank's blocks are all alike here, so any two of them will do.
+      std::copy_n(packed_.data(), block, &result_[rank_ * block]);
+      Swap(1, packed_.data(), arrived_.data(), 2 * block);
+      std::copy_n(arrived_.data(), block, &result_[(rank_ ^ 1) * block]);
+      Swap(2, &result_[row * block], &result_[(row ^ 2) * block], 2 * block);
+    });
+  }
+
+  // An all-to-all with one peer at a time, and with no packing.
+  void MeasureBarePairwise() {
+    const int part = whole_ / kRanks, block = part / kRanks;
+    const auto move = [&] {
+      for (int distance = 1; distance < kRanks; ++distance) {
+        const int at = (rank_ ^ distance) * block;
+        Swap(distance, &source_[at], &result_[at], block);
+      }
+      std::copy_n(&source_[rank_ * block], block, &result_[rank_ * block]);
+    };
+    Measure("S(0),S(0)->S(1),S(1)", part, block, move, kBare);
   }
 
  private:
-  template <typename Swap>
-  void MeasureAllToAll(const char* contender, Swap swap) {
+  static constexpr const char* kBare = "bare messages";
+
+  template <typename SwapBlocks>
+  void MeasureAllToAll(const char* contender, SwapBlocks swap_blocks) {
     const int part = whole_ / kRanks, width = side_ / kRanks, block = part / kRanks;
     const auto move = [&] {
       for (int64_t run = 0; run < side_; ++run)
         std::memcpy(&packed_[run * width], &source_[run % width * side_ + run / width * width],
                     width * sizeof(float));
-      swap(block);
+      swap_blocks(block);
     };
     Measure("S(0),S(0)->S(1),S(1)", part, block, move, contender);
   }
 
-  void SwapBlocks(int block) {
-    std::copy_n(&packed_[rank_ * block], block, &result_[rank_ * block]);
-    MPI_Request requests[2 * kRanks];
-    int count = 0;
-    for (int peer = 0; peer < kRanks; ++peer) {
-      if (peer == rank_) continue;
-      MPI_Irecv(&result_[peer * block], block, MPI_FLOAT, peer, 0, MPI_COMM_WORLD,
-                &requests[count++]);
-      MPI_Isend(&packed_[peer * block], block, MPI_FLOAT, peer, 0, MPI_COMM_WORLD,
-                &requests[count++]);
+  // It polls and yields as the backend does.
+  void Swap(int distance, const float* from, float* to, int count) const {
+    MPI_Request requests[2];
+    MPI_Isend(from, count, MPI_FLOAT, rank_ ^ distance, 0, MPI_COMM_WORLD, &requests[0]);
+    MPI_Irecv(to, count, MPI_FLOAT, rank_ ^ distance, 0, MPI_COMM_WORLD, &requests[1]);
+    for (int left = 2, idle = 0, ended = 0, places[2]; left > 0; left -= ended) {
+      MPI_Testsome(2, requests, &ended, places, MPI_STATUSES_IGNORE);
+      idle = ended > 0 ? 0 : idle + 1;
+      if (idle > 0 && idle % 2 == 0) sched_yield();
     }
-    for (int left = count, ended = 0, places[2 * kRanks]; left > 0; left -= ended)
-      MPI_Testsome(count, requests, &ended, places, MPI_STATUSES_IGNORE);
   }
 
   // The result has `count` elements: `each` from every rank in turn, or with 0 their sums.
@@ -95,7 +142,8 @@ class Collectives {
       }
     };
     std::vector<double> times = TimeRepeats(
-        RepeatsOnLinks(int64_t{4} * whole_), rewrite, [] { MeetQuietly(Largest); }, work, check, 1);
+        RepeatsOnLinks(int64_t{4} * whole_), rewrite,
+        [&] { MeetQuietly(contender == kBare ? LargestYielding : Largest); }, work, check, 1);
     // All count from the first start, as in other_moves.cc.
     starts.erase(starts.begin());
     for (size_t i = 0; i < times.size(); ++i) times[i] += starts[i];
@@ -113,6 +161,7 @@ class Collectives {
   const int rank_;
   std::vector<float> source_;
   std::vector<float> packed_;
+  std::vector<float> arrived_;
   std::vector<float> result_;
 };
 
@@ -129,6 +178,11 @@ int main(int argc, char** argv) {
   dtensor::bench::BindToCore(rank);
   const auto side = static_cast<int>(std::strtol(argv[2], nullptr, 10));
   dtensor::bench::Collectives collectives(argv[1], side, rank);
-  is_bare ? collectives.MeasureBareMessages() : collectives.MeasureAll();
+  if (!is_bare) {
+    collectives.MeasureAll();
+  } else {
+    side <= dtensor::bench::kLargestGridSide ? collectives.MeasureBareOnGrid()
+                                             : collectives.MeasureBarePairwise();
+  }
   MPI_Finalize();
 }

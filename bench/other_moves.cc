@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "dtensor/bench/suites.h"
+#include "dtensor/dtensor/prepared_move.h"
 
 namespace dtensor::bench {
 namespace {
@@ -65,8 +66,9 @@ class MovedTensor {
   std::vector<Tensor> results_;
 };
 
-// All of them in one call.
-void MeasureMoves(World& world, const Measurement& what, const std::vector<Move>& moves) {
+// All of them in one call. Only a single move is ever prepared.
+void MeasureMoves(World& world, const Measurement& what, const std::vector<Move>& moves,
+                  bool is_prepared = false) {
   std::vector<MovedTensor> tensors;
   std::vector<DTensor> sources, results;
   std::vector<Layout> targets;
@@ -81,15 +83,21 @@ void MeasureMoves(World& world, const Measurement& what, const std::vector<Move>
   const auto rewrite = [&](int repeat) {
     for (size_t i = 0; i < moves.size(); ++i) tensors[i].Rewrite(sources[i], repeat);
   };
+  std::optional<PreparedMove> prepared;
+  if (is_prepared) {
+    results.push_back(OrThrow(DTensor::Empty(world, moves[0].shape, moves[0].dtype, targets[0])));
+    prepared = OrThrow(PreparedMove::Create(sources[0], results[0]));
+  }
   std::vector<double> starts;
   const auto work = [&] {
     starts.push_back(NowInMicroseconds());
+    if (prepared) return OrThrow(prepared->Run());
     if (moves.size() == 1) return results.push_back(OrThrow(sources[0].Redistribute(targets[0])));
     results = OrThrow(Redistribute(sources, targets));
   };
   const auto check = [&](int repeat) {
     for (size_t i = 0; i < moves.size(); ++i) tensors[i].Check(results[i], repeat);
-    results.clear();
+    if (!prepared) results.clear();
   };
   const bool is_local = world.backend() == Backend::kShm;
   const int warm_ups = is_local ? kWarmUps : 1;
@@ -197,6 +205,7 @@ void MeasureCrowdedMoves() {
 }
 
 void MeasureMovesBetweenHosts(const std::string& backend, char** words) {
+  constexpr int64_t kLargestPreparedSide = 32;
   const auto world = OrThrow(
       JoinWorld({.backend = OrThrow(ParseBackend(backend)), .world = {.compute_threads = 1}}));
   BindToCore(world->rank());
@@ -204,8 +213,11 @@ void MeasureMovesBetweenHosts(const std::string& backend, char** words) {
     const int64_t count = std::stoll(words[1]), side = std::stoll(words[2]);
     const std::string name =
         absl::StrReplaceAll(absl::StrCat(words[3], "->", words[4]), {{"a=2,b=2:", ""}});
-    MeasureMoves(*world, {words[0], name, "dtensor, " + backend},
-                 std::vector<Move>(count, {{side, side}, words[3], words[4]}));
+    const std::vector<Move> moves(count, {{side, side}, words[3], words[4]});
+    MeasureMoves(*world, {words[0], name, "dtensor, " + backend}, moves);
+    if (side <= kLargestPreparedSide)
+      MeasureMoves(*world, {words[0], name, "dtensor, " + backend + ", prepared"}, moves,
+                   /*is_prepared=*/true);
   }
 }
 

@@ -266,8 +266,13 @@ SUITES = {
             for backend in ("ucx", "mpi")
         ]
         + [
-            Comparison(f"{place}, 4 KiB", "Open MPI", ours="bare messages")
+            Comparison(f"{place}, 4 KiB", "Open MPI", None, 0.95, f"dtensor, {backend}, prepared")
             for place in ("4x1", "2x2")
+            for backend in ("ucx", "mpi")
+        ]
+        + [
+            Comparison("4x1, 4 KiB", "Open MPI", ours="bare messages"),
+            Comparison("4x1, 64 MiB", "the link", ours="bare messages"),
         ],
         needs_root=True,
     ),
