@@ -53,6 +53,9 @@ class OnHosts:
             ("1029x1031", "a=4:S(0)", "a=4:R"),
             ("1031x1500", "a=4:P", "a=4:R"),
             ("1027x1025", "a=3:P", "a=4:S(1)"),
+            # Only the second of four rounds is too uneven to go pairwise.
+            ("71x55000", "a=4:S(0)", "a=4:R"),
+            ("71x55000", "a=4:P", "a=4:S(0)"),
         ):
             with self.subTest(source=source, target=target):
                 move = ["--shape", shape, "--from", source, "--to", target, "--repeat", "2"]

@@ -73,8 +73,10 @@ absl::Span<const std::byte* const> RemoteTransfers::Finish(absl::FunctionRef<voi
   PostQueued();
   const auto advance = [&](const Requests::Entry& done) {
     Advance(done);
+    // Messages pair up by their order, so none of the next round may pass a slice that is queued.
+    const bool keeps_order = queued_.empty() || round_->next_swaps_alike;
     // The kernel now has a slice to send meanwhile.
-    if (goes_pairwise_ && done.is_send && done.tag == kDataTag) begin_next_once();
+    if (goes_pairwise_ && keeps_order && done.is_send && done.tag == kDataTag) begin_next_once();
   };
   requests_.Finish(advance, [this] {
     CheckOwnHost();

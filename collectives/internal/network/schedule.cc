@@ -85,6 +85,12 @@ void KeepLastTrailers(std::deque<Round>& rounds) {
   }
 }
 
+bool SwapAlike(const Round& a, const Round& b) {
+  return std::ranges::equal(
+      a.pairwise, b.pairwise, {}, [&](int place) { return a.peers[place].rank; },
+      [&](int place) { return b.peers[place].rank; });
+}
+
 bool IsShort(const Round& round) {
   return round.begins_phase && round.inside.is_short &&
          std::ranges::all_of(round.peers, [](const Round::Peer& peer) {
@@ -115,6 +121,10 @@ Schedule::Schedule(Exchange exchange, int rank, absl::Span<const int> local_rank
       round.inside = shm::PhaseSchedule::Of(kept, round.phase, rank, local_ranks, fingerprints);
       ListPairwiseSwaps(rank, round);
       round.starts_together = round.begins_phase && !round.pairwise.empty();
+      if (!round.begins_phase) {
+        Round& previous = rounds[rounds.size() - 2];
+        previous.next_swaps_alike = SwapAlike(previous, round);
+      }
       fingerprints.clear();
     }
     // The rounds of a longer phase overlap, which hides a late answer.

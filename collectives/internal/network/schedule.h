@@ -57,6 +57,8 @@ struct Round {
   // is of the distances to those peers, or else 0.
   std::vector<int> pairwise = {};
   uint32_t pairwise_hash = 0;
+  // Whether the next round may go pairwise with the same peers.
+  bool next_swaps_alike = false;
   // For each receive, how many sources on other hosts come before it; and then their total.
   std::vector<int> first_staged = {};
   shm::PhaseSchedule inside = {};
