@@ -1,34 +1,16 @@
 #pragma once
 
-#include <chrono>
 #include <deque>
 #include <optional>
 #include <vector>
 
+#include "dtensor/collectives/internal/network/link_speed.h"
 #include "dtensor/collectives/internal/network/requests.h"
 #include "dtensor/collectives/internal/network/schedule.h"
 #include "dtensor/collectives/internal/shm/phase_runner.h"
 #include "dtensor/tensor/internal/cpu/strided_loop.h"
 
 namespace dtensor::network {
-
-// Whether this rank's last long swaps came slowly.
-class LinkSpeed {
- public:
-  using Clock = std::chrono::steady_clock;
-
-  void Observe(int64_t bytes, Clock::duration taken) {
-    if (bytes >= kLeastTimedBytes) is_slow_ = taken > bytes * kMostTimeOfAByte;
-  }
-  bool is_slow() const { return is_slow_; }
-
- private:
-  static constexpr int64_t kLeastTimedBytes = 384 << 10;
-  // 4 Gbit/s.
-  static constexpr std::chrono::nanoseconds kMostTimeOfAByte{2};
-
-  bool is_slow_ = false;
-};
 
 // The part of one round that crosses hosts. Only bytes travel, so every dtype works. Its buffers
 // are reused. Methods throw Error.
