@@ -38,7 +38,7 @@ struct WorldOptions {
   // The buffer, per peer, through which tensors outside the arena are sent.
   int64_t pipe_bytes = int64_t{256} << 10;
   // Lets the kernel copy long runs of such tensors once, with process_vm_readv, where the system
-  // allows that.
+  // allows that and it is quicker.
   bool reads_private_memory = true;
   // Ranks always compare their calls, but NCCL ranks on different hosts do so after the data, so
   // the error comes later, and for calls of different sizes perhaps only at the deadline. With this

@@ -206,8 +206,7 @@ bool PhaseRunner::AreDescribedAs(const std::vector<int64_t>& descriptors) const 
 
 bool PhaseRunner::DescribeSends(const PhaseSchedule::Peer& peer, int64_t*& descriptor,
                                 Channel::Terms& terms) {
-  // Two streamed copies beat the kernel's one, if both ends run at once.
-  bool any_private = false, may_offer = peer.sends_are_long && !StreamsRings();
+  bool any_private = false, may_offer = peer.sends_are_long && !PrefersRings();
   for (const Exchange::Region* region : peer.sends) {
     const RegionView view(*tensors_, *region);
     const bool in_place = segment_.Contains(view.data);
@@ -243,8 +242,7 @@ const int64_t* PhaseRunner::PackInline(const PhaseSchedule::Peer& peer, uint32_t
     if (!IsContiguous(region->box.sizes, view.strides))
       Prefetch<true>(packed, region->box.volume() * SizeOf((*tensors_)[region->slot].dtype()));
     SetUpPacking(*region, view, /*stream=*/false);
-    side_loop_.MovePacked(0, 0, packed);
-    side_loop_.Run({0, region->box.volume()});
+    side_loop_.PackForPeer({0, region->box.volume()}, packed);
     StoreIfChanged(*descriptor++, segment_.OffsetOf(packed));
     int64_t elements = 1;
     for (int dim = region->box.ndim(); dim-- > 0; elements *= region->box.sizes[dim])
@@ -288,8 +286,8 @@ bool PhaseRunner::AcceptsDirect(const PhaseSchedule::Peer& peer) const {
         std::min(left, outflow.ring.Writable(From(outflow.place).consumed) / SizeOf(dtype));
     if (count == 0) return false;
     SetUpPacking(region, view, StreamsRings());
-    side_loop_.MovePacked(0, outflow.elements_done, outflow.ring.address());
-    side_loop_.Run({outflow.elements_done, outflow.elements_done + count});
+    side_loop_.PackForPeer({outflow.elements_done, outflow.elements_done + count},
+                           outflow.ring.address());
     outflow.ring.Advance(count * SizeOf(dtype), count == left);
     outflow.elements_done = count == left ? 0 : outflow.elements_done + count;
     if (count == left) ++outflow.send;

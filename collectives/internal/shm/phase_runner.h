@@ -10,6 +10,7 @@
 #include "dtensor/collectives/internal/shm/schedule.h"
 #include "dtensor/collectives/internal/shm/waiter.h"
 #include "dtensor/collectives/world.h"
+#include "dtensor/tensor/internal/cpu/string_copy.h"
 
 namespace dtensor::shm {
 
@@ -98,9 +99,11 @@ class PhaseRunner {
   // Returns its descriptors.
   const int64_t* PackInline(const PhaseSchedule::Peer& peer, uint32_t phase);
   void SetUpPacking(const Exchange::Region& region, const RegionView& view, bool stream);
-  // Between cores that share no cache, a line that passes through memory is several times quicker
-  // than one that is taken from the other core's cache and back.
-  bool StreamsRings() const { return stream_ && !is_crowded_; }
+  // Two copies beat the kernel's one, if both ends run at once, and the writer needn't fetch the
+  // ring's lines back from the reader's cache. String copies and streaming stores both spare it
+  // that.
+  bool PrefersRings() const { return !is_crowded_ && (stream_ || cpu::HasFastStringCopy()); }
+  bool StreamsRings() const { return PrefersRings() && !cpu::HasFastStringCopy(); }
   bool AcceptsDirect(const PhaseSchedule::Peer& peer) const;
   // Each of these returns whether it got anything done.
   bool FillRing(Outflow& outflow);

@@ -2,6 +2,7 @@
 
 #include "dtensor/collectives/internal/shm/private_reader.h"
 
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/uio.h>
@@ -50,7 +51,22 @@ int64_t BufferedByGathering(World& world, const Tensor& own, int dim = 0) {
   return world.stats().bytes_piped - before;
 }
 
-TEST(PrivateReader, TakesOnlyLongContiguousCopies) {
+// The kernel's copy is for ranks that share a core.
+class CrowdedRanks : public ::testing::Test {
+ protected:
+  CrowdedRanks() {
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    EXPECT_EQ(sched_setaffinity(0, sizeof(one), &one), 0);
+  }
+  ~CrowdedRanks() override { sched_setaffinity(0, sizeof(allowed_), &allowed_); }
+
+ private:
+  const cpu_set_t allowed_ = CoreShare::Allowed();
+};
+
+TEST_F(CrowdedRanks, TheKernelTakesOnlyLongContiguousCopies) {
   for (const bool is_enabled : {true, false}) {
     RunOptions options = TestOptions();
     options.world.reads_private_memory = is_enabled;
@@ -73,7 +89,7 @@ TEST(PrivateReader, TakesOnlyLongContiguousCopies) {
   }
 }
 
-TEST(PrivateReader, LargeCallsArriveWholeThroughStreamedRings) {
+TEST(PrivateReader, LargeCallsArriveWholeThroughRings) {
   const auto body = [](World& world) {
     // No row is whole cache lines.
     const Tensor own = Tensor::Iota({1049, 1003}, DType::kI32);
@@ -84,13 +100,13 @@ TEST(PrivateReader, LargeCallsArriveWholeThroughStreamedRings) {
     for (int32_t& value : absl::MakeSpan(values)) value *= 2;
     EXPECT_TRUE(sum.ToVector<int32_t>() == values);
   };
-  // A step through a smaller ring is too short to be streamed.
+  // A step through a smaller ring is too short for a string copy or for streaming.
   RunOptions options = TestOptions();
   options.world.pipe_bytes = 32 << 10;
   OnRanks(2, body, options);
 }
 
-TEST(PrivateReader, UsesRingsWhereTheSystemRefuses) {
+TEST_F(CrowdedRanks, UseRingsWhereTheSystemRefuses) {
   const auto body = [](World& world) {
     // Root may read any process.
     constexpr uid_t kNobody = 65534;
@@ -122,7 +138,7 @@ TEST(PrivateReader, OffersNoMemoryThatTheKernelCannotRead) {
   munmap(page, kBytes);
 }
 
-TEST(PrivateReader, AKillAtAnyMomentGivesAnErrorAndNeverAWrongValue) {
+TEST_F(CrowdedRanks, AKillAtAnyMomentGivesAnErrorAndNeverAWrongValue) {
   for (int seed = 0; seed < 20; seed += kSweepStride) {
     const auto delay = std::chrono::microseconds(2000 + std::mt19937(seed)() % 5000);
     const auto body = [&](World& world) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "dtensor/tensor/internal/cpu/row_kernels.h"
+#include "dtensor/tensor/internal/cpu/string_copy.h"
 #include "dtensor/tensor/internal/cpu/transpose.h"
 
 namespace dtensor::cpu {
@@ -109,6 +110,29 @@ void StridedLoop::Run(Range range) const {
     RunPart(range);
   }
   if (options_.stream) FinishStreaming();
+}
+
+void StridedLoop::PackForPeer(Range range, std::byte* to) {
+  const int64_t bytes = range.size() * SizeOf(dtype_);
+  if (bytes < kShortestStringCopy || options_.stream || !HasFastStringCopy()) {
+    MovePacked(0, range.begin, to);
+    return Run(range);
+  }
+  const std::byte* from = AsPointer(RecordOf(1)[0] + range.begin * SizeOf(dtype_));
+  const bool is_one_row = ndim_ == 2 && sizes_[0] == 1;
+  is_one_row&& SuitsStringCopy(to, from) ? CopyString(to, from, bytes) : PackThroughTile(range, to);
+}
+
+// A string copy for each row would be too short to spare the fetches.
+[[gnu::noinline]] void StridedLoop::PackThroughTile(Range range, std::byte* to) {
+  alignas(64) std::byte tile[16 << 10];
+  const int64_t element = SizeOf(dtype_), most = std::ssize(tile) / element;
+  for (int64_t at = range.begin; at < range.end; at += most) {
+    const Range part{at, std::min(at + most, range.end)};
+    MovePacked(0, at, tile);
+    Run(part);
+    CopyString(to + (at - range.begin) * element, tile, part.size() * element);
+  }
 }
 
 void StridedLoop::RunRows(int64_t count, int64_t length, std::byte* const* data,

@@ -53,6 +53,10 @@ class StridedLoop {
   void Run(Range range) const;
   void RunAll() const { Run({0, NumElements({sizes_, static_cast<size_t>(ndim_)})}); }
 
+  // For a copy whose destination is packed, in lines that another core has read: puts the elements
+  // of `range` at `to`.
+  void PackForPeer(Range range, std::byte* to);
+
   // Whether it writes so little of each cache line that others had best write theirs at the same
   // time.
   bool leaves_gaps_in_lines() const;
@@ -69,6 +73,7 @@ class StridedLoop {
   void RunRows(int64_t count, int64_t length, std::byte* const* data,
                const int64_t* row_strides) const;
   void RunPart(Range range) const;
+  void PackThroughTile(Range range, std::byte* to);
 
   DType dtype_ = DType::kF32;
   Options options_;

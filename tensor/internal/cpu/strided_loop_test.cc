@@ -146,6 +146,39 @@ TEST(StridedLoop, MatchesScalarArithmeticOnEveryInstructionSet) {
   hwy::SetSupportedTargetsForTest(0);
 }
 
+TEST(StridedLoop, PacksAnyRangeForAPeerAndWritesNothingElse) {
+  constexpr std::byte kUnwritten{0x5a};
+  for (int seed = 0; seed < 300; seed += kSweepStride) {
+    std::mt19937_64 random(seed);
+    const auto below = [&](int64_t end) { return static_cast<int64_t>(random() % end); };
+    const DType dtype = kAllDTypes[below(std::ssize(kAllDTypes))];
+    const int64_t element = SizeOf(dtype);
+    const Dims sizes =
+        seed % 2 == 0 ? Dims{1 + below(40000)} : Dims{1 + below(3), 1 + below(60), 1 + below(300)};
+    Operand source(dtype, sizes, random);
+    const int64_t count = NumElements(sizes), begin = below(2) * below(count);
+    const Range range{begin, count - below(2) * below(count - begin)};
+
+    // Every third is just ahead of its source within a page, and the others anywhere.
+    std::vector<std::byte> found((count + 4096) * element + 4096, kUnwritten);
+    std::vector<std::byte> expected = found;
+    const uintptr_t level = reinterpret_cast<uintptr_t>(source.At(sizes, begin)) -
+                            reinterpret_cast<uintptr_t>(found.data());
+    const int64_t offset =
+        static_cast<int64_t>(level % 4096) + element * below(seed % 3 == 0 ? 8 : 4096);
+    for (int64_t at = 0; at < range.size(); ++at)
+      std::memcpy(&expected[offset + at * element], source.At(sizes, begin + at), element);
+
+    cpu::StridedLoop loop;
+    loop.Reset(dtype, sizes, {.stream = seed % 5 == 0});
+    loop.AddPackedOperand();
+    loop.AddOperand(source.At(sizes, 0), source.strides.data());
+    loop.Prepare();
+    loop.PackForPeer(range, &found[offset]);
+    ASSERT_TRUE(found == expected) << "seed " << seed;
+  }
+}
+
 TEST(StridedLoop, AccumulatesBF16InF32AndRoundsOnce) {
   // 256 + 1 + 1. Each 1 on its own would be rounded away.
   const uint16_t addends[] = {0x4380, 0x3f80, 0x3f80};
