@@ -131,7 +131,7 @@ ShortRoute ShortRoute::For(const Problem& problem, DType dtype, const PlanOption
   ShortRoute best;
   double least =
       kMostShareOfTime * passes * EstimateMicroseconds(1, hosts - 1, sent * (hosts - 1) / hosts);
-  const auto consider = [&](ShortRoute route, double microseconds) {
+  const auto consider = [&](const ShortRoute& route, double microseconds) {
     // A round is sized for one tensor, and an all-reduce receives one from each peer at once.
     const int at_once = route.kind == kOneStep ? ranks : std::max(route.width, ranks / route.width);
     if (is_all_reduce && bytes * at_once > options.memory_budget / 8) return;
