@@ -18,9 +18,10 @@ namespace {
 
 using math::Kernel;
 
-// A letter for each operand: r is a row, p one of positive values, z one of zeros, and s a stack of
-// rows. Of those with one value for each row, c is positive, i an id, v a count of the row's
-// elements, and n a constant 5. Null for the kernels that have no variant, or a test of their own.
+// A letter for each operand: r is a row, p one of positive values, z one of zeros, e one whose sums
+// are exact in any order, and s a stack of rows. Of those with one value for each row, c is
+// positive, i an id, v a count of the row's elements, and n a constant 5. Null for the kernels that
+// have no variant, or a test of their own.
 const char* OperandsOf(Kernel kernel) {
   switch (kernel) {
     case Kernel::kMap:
@@ -28,15 +29,16 @@ const char* OperandsOf(Kernel kernel) {
     case Kernel::kMapGradient:
       return "rpppr";
     case Kernel::kFoldRow:
-      return "cr";
+      return "ce";
     case Kernel::kFoldStack:
       return "rs";
     case Kernel::kAttentionWeights:
       return "rrzivcc";
     case Kernel::kAttentionGradient:
       return "rrrc";
-    case Kernel::kSoftmax:
     case Kernel::kSoftmaxGradient:
+      return "ree";
+    case Kernel::kSoftmax:
     case Kernel::kQuantize:
     case Kernel::kDequantize:
       return "rrr";
@@ -71,6 +73,14 @@ Tensor RandomReals(std::mt19937& random, DimsView shape, DType dtype, float leas
   return Tensor::FromVector(shape, values).To(dtype);
 }
 
+// A long sum that cancels keeps the roundings of its partial sums, which depend on the vectors'
+// width. These values, and their products, have too few bits to be rounded.
+Tensor RandomSixtyFourths(std::mt19937& random, DimsView shape, DType dtype) {
+  std::vector<float> values(NumElements(shape));
+  for (float& value : values) value = static_cast<float>(random() % 257) / 64 - 2;
+  return Tensor::FromVector(shape, values).To(dtype);
+}
+
 struct Case {
   int64_t rows;
   int64_t length;
@@ -102,6 +112,7 @@ std::vector<Tensor> RunCase(const cuda::MathVariant& variant, const Case& test, 
     if (letter == 'i') values = RandomReals(random, shape, DType::kI32, 0, 5);
     if (letter == 'v')
       values = RandomReals(random, shape, DType::kI32, 1, static_cast<float>(test.length));
+    if (letter == 'e') values = RandomSixtyFourths(random, shape, dtype);
     if (letter == 'z') values.Fill(0);
     if (letter == 'n') values = Tensor::Full(shape, 5, DType::kI64);
     values = values.Clone(allocator);
