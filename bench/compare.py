@@ -20,6 +20,14 @@ def measure(name: str, rounds: int, seconds_per_round: int) -> list[Row]:
         return surveys.SURVEYS[name](rounds)
 
 
+def describe_machine() -> str:
+    about = Path("/proc/cpuinfo").read_text()
+    processor = re.findall(r"model name\s*: (.*)", about)[0]
+    # A virtual machine may give several generations one name.
+    vectors = "with" if "avx512f" in about else "without"
+    return f"{len(os.sched_getaffinity(0))} cores of an {processor} {vectors} AVX-512"
+
+
 def main() -> None:
     names = [*SUITES, *surveys.SURVEYS]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
@@ -59,9 +67,7 @@ def main() -> None:
     if arguments.chart:
         arguments.chart.write_text(chart.draw([row for rows in results.values() for row in rows]))
     if arguments.publish:
-        processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-        machine = f"{len(os.sched_getaffinity(0))} cores of an {processor}"
-        publish.update(ROOT, results, machine, arguments.rounds)
+        publish.update(ROOT, results, describe_machine(), arguments.rounds)
     if failed:
         sys.exit(f"bench: {', '.join(failed)} failed")
 

@@ -2,20 +2,12 @@
 
 #include <cstring>
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
-
 namespace dtensor::cpu {
 
 bool HasFastStringCopy() {
 #if defined(__x86_64__)
-  // ERMS, which Intel has had since Ivy Bridge, and AMD since Zen 3.
-  static const bool has_erms = [] {
-    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 && (ebx & 1u << 9) != 0;
-  }();
-  return has_erms;
+  // The instruction is slow on some processors from before AVX-512, such as Zen 2.
+  return __builtin_cpu_supports("avx512f");
 #else
   return false;
 #endif
