@@ -120,7 +120,8 @@ void StridedLoop::PackForPeer(Range range, std::byte* to) {
   }
   const std::byte* from = AsPointer(RecordOf(1)[0] + range.begin * SizeOf(dtype_));
   const bool is_one_row = ndim_ == 2 && sizes_[0] == 1;
-  is_one_row&& SuitsStringCopy(to, from) ? CopyString(to, from, bytes) : PackThroughTile(range, to);
+  if (is_one_row && SuitsStringCopy(to, from)) return CopyString(to, from, bytes);
+  PackThroughTile(range, to);
 }
 
 // A string copy for each row would be too short to spare the fetches.

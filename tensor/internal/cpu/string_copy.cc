@@ -6,7 +6,7 @@ namespace dtensor::cpu {
 
 bool HasFastStringCopy() {
 #if defined(__x86_64__)
-  // The instruction is slow on some processors from before AVX-512, such as Zen 2.
+  // On some processors from before AVX-512, such as Zen 3, vector stores are faster.
   return __builtin_cpu_supports("avx512f");
 #else
   return false;
