@@ -28,6 +28,20 @@ def describe_machine() -> str:
     return f"{len(os.sched_getaffinity(0))} cores of an {processor} {vectors} AVX-512"
 
 
+def recall(path: Path | None, run: Row) -> dict[str, list[Row]]:
+    """The suites that an interrupted run finished."""
+    if path is None or not path.exists():
+        return {}
+    try:
+        old = json.loads(path.read_text())
+        suites = dict(old.pop("suites"))
+    except (AttributeError, KeyError, OSError, TypeError, ValueError):
+        sys.exit(f"bench: {path} was not written by --resume")
+    if old != run:
+        sys.exit(f"bench: {path} is from {old}, and this run is {run}")
+    return suites
+
+
 def main() -> None:
     names = [*SUITES, *surveys.SURVEYS]
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
@@ -39,12 +53,18 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
     parser.add_argument("--chart", type=Path, help="draw the ratios in this SVG file")
     parser.add_argument("--publish", action="store_true", help="put the figures in the manual")
+    parser.add_argument(
+        "--resume", type=Path, help="keep each finished suite in this file, and skip those in it"
+    )
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not set(arguments.suites) <= set(names):
         parser.error(f"give at least one round, and suites from {', '.join(names)}")
-    if arguments.chart and not arguments.chart.parent.is_dir():
-        parser.error(f"there is no folder {arguments.chart.parent} for the chart")
+    for path in (arguments.chart, arguments.resume):
+        if path and not path.parent.is_dir():
+            parser.error(f"there is no folder {path.parent} for {path.name}")
 
+    run = {"machine": describe_machine(), "rounds": arguments.rounds}
+    finished = recall(arguments.resume, run)
     results = {}
     if os.geteuid() != 0:
         names = [name for name in names if name not in SUITES or not SUITES[name].needs_root]
@@ -53,12 +73,16 @@ def main() -> None:
     for name in arguments.suites or names:
         start = time.monotonic()
         try:
-            results[name] = measure(name, arguments.rounds, arguments.deadline)
+            if name not in finished:
+                finished[name] = measure(name, arguments.rounds, arguments.deadline)
         except SystemExit as error:
             # The other suites' hour is not lost.
             print(error, file=sys.stderr)
             failed.append(name)
             continue
+        results[name] = finished[name]
+        if arguments.resume:
+            arguments.resume.write_text(json.dumps(run | {"suites": finished}))
         if not arguments.json:
             table = tables.of_suite(name, results[name])
             print(f"\n{name} ({time.monotonic() - start:.0f} s)\n\n{table}", end="", flush=True)
