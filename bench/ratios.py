@@ -10,8 +10,11 @@ from bench.programs import Row, run
 from bench.suites import Comparison, Suite
 
 MEAN = "geometric mean"
-# A peer gets the other's time for each case in which that is faster.
-ALTERNATIVES = {"Open MPI, tuned": "Open MPI", "PyTorch": "PyTorch, compiled"}
+# A peer gets another's time for each case in which that is faster.
+ALTERNATIVES = {
+    "Open MPI, tuned": ["Open MPI"],
+    "PyTorch": ["PyTorch, compiled", "PyTorch, oneDNN"],
+}
 # By work and contender, then by case: the time in each round.
 Times = dict[tuple[str, str], dict[str, list[float]]]
 
@@ -31,8 +34,9 @@ def times_of(rows: Sequence[Row]) -> Times:
     for row in (row for row in rows if row.get("like")):
         times[row["work"], "bare loop"][row["case"]] = times["64 MiB", "bare loop"][row["like"]]
     for (work, contender), cases in times.items():
-        for case, own in times.get((work, ALTERNATIVES.get(contender, "")), {}).items():
-            cases[case] = min(cases[case], own, key=statistics.median)
+        for other in ALTERNATIVES.get(contender, []):
+            for case, own in times.get((work, other), {}).items():
+                cases[case] = min(cases[case], own, key=statistics.median)
     return times
 
 

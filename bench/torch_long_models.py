@@ -1,7 +1,7 @@
 """PyTorch's side of long_models.cc: torch_long_models experts | attention | pipeline"""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,15 +11,18 @@ import torch.nn.functional as F
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from bench import peer
-from bench.torch_ranks import on_ranks, report_slowest
+from bench.torch_ranks import multiply_with_onednn, on_ranks, report_slowest
 from bench.torch_work import llama_block, noise
 
 EXPERTS, TOP_K, WIDTH = 8, 2, 512
-# Each is tried, and the faster one counts.
-MODES: dict[str, Callable[[Any], Any]] = {
-    "PyTorch": lambda function: function,
-    "PyTorch, compiled": lambda function: torch.compile(function, dynamic=True),
-}
+
+
+def modes() -> Iterator[tuple[str, Callable[[Any], Any]]]:
+    """Each is tried, and the fastest counts."""
+    yield "PyTorch", lambda function: function
+    yield "PyTorch, compiled", lambda function: torch.compile(function, dynamic=True)
+    _kept = multiply_with_onednn()
+    yield "PyTorch, oneDNN", lambda function: function
 
 
 def summed(x: Any) -> float:
@@ -44,9 +47,9 @@ def combine(rows: Any, weights: Any, order: Any) -> Any:
     return (y * y).sum() / (512 * WIDTH)
 
 
-def measure_expert_step(hidden: int, mode: str) -> None:
+def measure_expert_step(hidden: int, mode: str, prepare: Callable[[Any], Any]) -> None:
     rank, swap = dist.get_rank(), collectives.all_to_all_single_autograd
-    routed, multiplied, combined = map(MODES[mode], (route, expert, combine))
+    routed, multiplied, combined = map(prepare, (route, expert, combine))
 
     def weight(name: str, *shape: int) -> Any:
         return noise(shape, sum(name.encode()), shape[-1] ** -0.5)
@@ -91,9 +94,9 @@ def measure_expert_step(hidden: int, mode: str) -> None:
 
 
 def measure_experts() -> None:
-    for mode in MODES:
+    for mode, prepare in modes():
         for hidden in (192, 1408):
-            measure_expert_step(hidden, mode)
+            measure_expert_step(hidden, mode, prepare)
 
 
 def measure_attention() -> None:
@@ -118,7 +121,7 @@ def measure_attention() -> None:
 
 def measure_pipeline() -> None:
     x = noise((8, 128, WIDTH), 1, 1)
-    for mode, prepare in MODES.items():
+    for mode, prepare in modes():
         blocks = torch.nn.Sequential(*(llama_block(WIDTH, 128, torch.float32) for _ in range(2)))
         for block in blocks:
             block.forward = prepare(block.forward)

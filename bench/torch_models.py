@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 from bench import peer
-from bench.torch_ranks import on_ranks, report_slowest
+from bench.torch_ranks import multiply_with_onednn, on_ranks, report_slowest
 from bench.torch_work import block_step, digest_of, float8_scale, llama_block, noise, to_float8
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
@@ -42,7 +42,7 @@ def measure_operators() -> None:
         measure("32x32 matmul", 64, lambda: torch.mm(x, twos))
 
 
-def measure_step(mesh: Any, width: int, tokens: int, case: str) -> None:
+def measure_step(mesh: Any, width: int, tokens: int, case: str, mode: str = "PyTorch") -> None:
     # Without oneDNN's bf16, PyTorch's matmul in it is a hundred times slower than in f32.
     dtype = DTYPES[case] if torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
     block = llama_block(width, tokens, DTYPES[case]).to(dtype)
@@ -71,9 +71,8 @@ def measure_step(mesh: Any, width: int, tokens: int, case: str) -> None:
 
     repeats = 3 if width > 1024 else 21
     times = peer.time_repeats(repeats, rewrite, dist.barrier, step, keep_digest)
-    report_slowest(
-        f"training, hidden {width}", case, times, digests[peer.WARM_UPS if case == "f32" else 0]
-    )
+    digest = digests[peer.WARM_UPS if case == "f32" else 0]
+    report_slowest(f"training, hidden {width}", case, times, digest, mode)
 
 
 def measure_training() -> None:
@@ -81,6 +80,9 @@ def measure_training() -> None:
     for case in DTYPES:
         measure_step(mesh, 512, 128, case)
         measure_step(mesh, 2048, 1024, case)
+    _kept = multiply_with_onednn()
+    measure_step(mesh, 512, 128, "f32", "PyTorch, oneDNN")
+    measure_step(mesh, 2048, 1024, "f32", "PyTorch, oneDNN")
 
 
 def measure_generation(folder: str) -> None:

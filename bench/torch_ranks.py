@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,6 +31,17 @@ def on_ranks(
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(run, (folder,), count, start_method="fork")
+
+
+def multiply_with_onednn() -> Any:
+    """Lasts as long as the result does. On AMD's processors, MKL is half as fast in f32."""
+
+    def multiply(left: Any, right: Any) -> Any:
+        return torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("mm", multiply, "CPU")
+    return library
 
 
 def report_slowest(
