@@ -145,6 +145,29 @@ TEST(Collectives, AllReduce) {
   });
 }
 
+// Small ones read a copy, which must be made after the earlier calls and be new each time.
+TEST(Collectives, AllReducesInPlaceFollowEachOtherAtEverySize) {
+  for (const int ranks : {2, 3, 4}) {
+    OnRanks(ranks, [&](World& world) {
+      for (const int64_t size : {0, 1, 7, 2047, 2048, 2049, 5000}) {
+        for (const int64_t stride : {1, 2}) {
+          const Tensor whole = Tensor::Iota({size, stride}, DType::kI32, world.allocator());
+          const Tensor own = whole.Slice(1, 0, 1);
+          std::vector<int64_t> expected = whole.ToVector<int64_t>();
+          for (int repeat = 0; repeat < 3; ++repeat) {
+            Handle earlier = AllReduceInPlaceAsync(world, world.ranks(), own);
+            EXPECT_OK(AllReduceInPlace(world, world.ranks(), own));
+            EXPECT_OK(earlier.Wait());
+            for (int64_t row = 0; row < size; ++row)
+              expected[row * stride] *= int64_t{ranks} * ranks;
+            EXPECT_EQ(whole.ToVector<int64_t>(), expected) << size << " at stride " << stride;
+          }
+        }
+      }
+    });
+  }
+}
+
 TEST(Collectives, AllToAllSingle) {
   ForRandomGroups([](Scenario& s) {
     const auto count = [&](int from, int to) { return (s.sizes[from] + 3 * s.sizes[to] + to) % 5; };

@@ -141,8 +141,11 @@ Prepared PrepareAllReduce(World& world, GroupView group, const Tensor& tensor, R
       group, tensor.dtype(), [&](Builder& call) -> absl::Status {
         DT_RETURN_IF_ERROR(CheckReduction(reduction, tensor.dtype()));
         call.Identify(absl::StrCat(" (", ToString(reduction), ")", call.Of(tensor.shape())));
+        const bool reads_copy = world.allocator().device().is_cpu() &&
+                                tensor.num_bytes() <= group_call::kMostCopiedBytes;
         return call.Move(tensor.shape(), call.Over(Partial{reduction}), call.Over(Replicate{}),
-                         {.kind = Collective::kAllReduce, .reduction = reduction}, is_in_place);
+                         {.kind = Collective::kAllReduce, .reduction = reduction},
+                         is_in_place && !reads_copy);
       });
 }
 

@@ -20,7 +20,9 @@ class Turn {
     if (owner_ == std::this_thread::get_id())
       throw Error(
           absl::FailedPreconditionError("a signal handler can't use a group that is in a call"));
-    while (!mutex_.try_lock_for(std::chrono::milliseconds(50))) OrThrow(InterruptScope::Check());
+    // The first try reads no clock.
+    while (!mutex_.try_lock() && !mutex_.try_lock_for(std::chrono::milliseconds(50)))
+      OrThrow(InterruptScope::Check());
     owner_ = std::this_thread::get_id();
   }
   void unlock() {  // NOLINT(readability-identifier-naming)

@@ -118,11 +118,11 @@ class Call {
   std::atomic<bool> is_done_ = false;
 };
 
-Tensor FlatViewOf(nb::handle tensor) {
-  if (tensor.is_none()) return {};
-  const Tensor view = ViewOf(tensor);
+Tensor Flat(const Tensor& view) {
   return view.ndim() == 1 ? view : view.View({view.num_elements()});
 }
+
+Tensor FlatViewOf(nb::handle tensor) { return tensor.is_none() ? Tensor() : Flat(ViewOf(tensor)); }
 
 std::vector<Tensor> FlatViewsOf(const nb::list& tensors) {
   std::vector<Tensor> views;
@@ -157,9 +157,7 @@ void BindCollectives(nb::class_<SharedWorld>& world) {
            [](SharedWorld& self, nb::handle tensor) {
              const Tensor view = ViewOf(tensor);
              if (!view.is_contiguous()) return false;
-             self.Use([&](World& own) {
-               return AllReduceInPlace(own, own.ranks(), view.View({view.num_elements()}));
-             });
+             self.Use([&](World& own) { return AllReduceInPlace(own, own.ranks(), Flat(view)); });
              return true;
            })
       .def("broadcast",

@@ -1,6 +1,7 @@
 #include "dtensor/redistribute/internal/group_call.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "absl/strings/str_join.h"
 #include "dtensor/base/internal/recent_cache.h"
@@ -16,6 +17,11 @@ namespace {
 struct CachedCall {
   CallKey key;
   std::shared_ptr<const PreparedExchange> prepared;
+};
+
+// At one address, which lets the communicator keep a call's loops.
+struct InputCopy {
+  Storage storage = OrThrow(HeapAllocator().Allocate(kMostCopiedBytes));
 };
 
 // Leaves one slot: the output, which is then read too, or the input of a rank that has no result.
@@ -134,8 +140,16 @@ absl::Status Prepared::RunInPlace(const Tensor& tensor) const {
   if (!found.ok()) return found.status();
   if (group.size() == 1) return world.communicator().FollowPendingCalls();
   const PreparedExchange& call = ***found;
-  return world.communicator().Run(call, {&tensor, call.exchange().inputs.size()},
-                                  {&tensor, call.exchange().outputs.size()});
+  const size_t inputs = call.exchange().inputs.size(), outputs = call.exchange().outputs.size();
+  // The communicator copies any other input that overlaps its output.
+  if (inputs + outputs == 2 && tensor.device().is_cpu() && tensor.is_contiguous() &&
+      tensor.num_bytes() > 0 && tensor.num_bytes() <= kMostCopiedBytes) {
+    DT_RETURN_IF_ERROR(world.communicator().FollowPendingCalls());
+    const Tensor copy(world.Cache<InputCopy>().storage, tensor.shape(), tensor.dtype());
+    std::memcpy(copy.bytes(), tensor.bytes(), tensor.num_bytes());
+    return world.communicator().Run(call, {&copy, 1}, {&tensor, 1});
+  }
+  return world.communicator().Run(call, {&tensor, inputs}, {&tensor, outputs});
 }
 
 absl::Status Prepared::RunInto(const Tensor& input, const Tensor& output) const {

@@ -17,6 +17,10 @@ using Collective = Exchange::Collective;
 inline constexpr Exchange::SlotId kInput{Exchange::SlotId::kInput, 0};
 inline constexpr Exchange::SlotId kOutput{Exchange::SlotId::kOutput, 0};
 
+// Up to this size, an all-reduce in place on a CPU reads a copy of its tensor. The copy costs less
+// than the second step, which a result that overwrites its addend would need.
+inline constexpr int64_t kMostCopiedBytes = 8 << 10;
+
 // Every argument that an exchange depends on.
 class CallKey {
  public:
@@ -84,7 +88,7 @@ class Builder {
 struct Prepared {
   // Runs a call that has one input and makes a new output.
   absl::StatusOr<Tensor> RunToNewTensor(const Tensor& input) const;
-  // Runs a call whose one slot, if it has any, is `tensor`.
+  // Runs a call whose slots, if it has any, are `tensor`.
   absl::Status RunInPlace(const Tensor& tensor) const;
   absl::Status RunInto(const Tensor& input, const Tensor& output) const;
   // Starts any kind.
