@@ -50,6 +50,7 @@ void* FindSymbol(const char* name);
 #define MPI_Iprobe DT_MPI_FUNCTION(MPI_Iprobe)
 #define MPI_Irecv DT_MPI_FUNCTION(MPI_Irecv)
 #define MPI_Isend DT_MPI_FUNCTION(MPI_Isend)
+#define MPI_Issend DT_MPI_FUNCTION(MPI_Issend)
 #define MPI_Query_thread DT_MPI_FUNCTION(MPI_Query_thread)
 #define MPI_Recv DT_MPI_FUNCTION(MPI_Recv)
 #define MPI_Request_free DT_MPI_FUNCTION(MPI_Request_free)

@@ -34,11 +34,10 @@ class MpiNetwork final : public Network {
   bool allows_any_thread() const override { return session_->allows_any_thread(); }
   bool is_usable() const override { return !IsFinalised(); }
 
-  // MPI paces every large send.
-  Request Send(int peer, Tag tag, const void* data, int bytes, bool /*is_paced*/) override {
+  Request Send(int peer, Tag tag, const void* data, int bytes, bool is_paced) override {
     MPI_Request request = MPI_REQUEST_NULL;
-    Check(MPI_Isend(data, bytes, MPI_BYTE, peer, tag, session_->communicator(), &request),
-          "a send");
+    const auto send = is_paced ? MPI_Issend : MPI_Isend;
+    Check(send(data, bytes, MPI_BYTE, peer, tag, session_->communicator(), &request), "a send");
     return FromMpi(request);
   }
 

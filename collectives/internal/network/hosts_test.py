@@ -19,6 +19,13 @@ class OnHosts:
         ran = self.run_job([DTENSOR, "run", *words, "--json"])
         return ran, self.hosts.link_bytes() - before
 
+    def check_repeated_move(self, shape, source, target):
+        with self.subTest(source=source, target=target):
+            move = ["--shape", shape, "--from", source, "--to", target, "--repeat", "2"]
+            ran = self.run_job([DTENSOR, "run", *move, "--json"])
+            self.assertEqual(ran.returncode, 0, ran.stderr)
+            self.assertTrue(json.loads(ran.stdout)["verified"])
+
     def test_the_link_carries_the_plans_bytes_and_no_more(self):
         self.make_hosts()
         for source, target in (
@@ -57,11 +64,19 @@ class OnHosts:
             ("71x55000", "a=4:S(0)", "a=4:R"),
             ("71x55000", "a=4:P", "a=4:S(0)"),
         ):
-            with self.subTest(source=source, target=target):
-                move = ["--shape", shape, "--from", source, "--to", target, "--repeat", "2"]
-                ran = self.run_job([DTENSOR, "run", *move, "--json"])
-                self.assertEqual(ran.returncode, 0, ran.stderr)
-                self.assertTrue(json.loads(ran.stdout)["verified"])
+            self.check_repeated_move(shape, source, target)
+
+    def test_one_way_moves_on_slow_links_bring_the_right_values(self):
+        # From the second call on, all rounds but the first go in short parts.
+        self.make_hosts("1gbit", 4)
+        for shape, source, target in (
+            ("2101x2050", "a=2:S(0)", "b=2@2:S(1)"),
+            ("3x1400001", "a=1:R", "b=3@1:S(0)"),
+            ("1031x2500", "a=3:P", "b=1@3:R"),
+            # Some pairs swap, and others send one way.
+            ("2101x2050", "a=3:S(0)", "b=3@1:S(1)"),
+        ):
+            self.check_repeated_move(shape, source, target)
 
     def test_shm_says_that_it_cannot_span_them(self):
         self.make_hosts()

@@ -5,7 +5,7 @@
 
 namespace dtensor::network {
 
-// Whether this rank's last long swaps came slowly.
+// Whether this rank's last long messages came slowly.
 class LinkSpeed {
  public:
   using Clock = std::chrono::steady_clock;

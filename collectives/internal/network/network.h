@@ -45,8 +45,7 @@ class Network {
   // False once the program has shut the library down.
   virtual bool is_usable() const { return true; }
 
-  // Of at most 1 GiB. A send that `is_paced`, or the large one after it, ends only once its receive
-  // is posted.
+  // Of at most 1 GiB. A send that `is_paced` ends only once its receive is posted.
   virtual Request Send(int peer, Tag tag, const void* data, int bytes, bool is_paced) = 0;
   virtual Request Receive(int peer, Tag tag, void* data, int bytes) = 0;
   // Appends those that have ended, which become kNone.

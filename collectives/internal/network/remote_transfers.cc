@@ -11,6 +11,8 @@ namespace {
 
 // A socket's buffer takes this much at once.
 constexpr int64_t kSliceBytes = 256 << 10;
+// Over TCP, Open MPI sends this much without asking the receiver first.
+constexpr int64_t kEagerBytes = 60 << 10;
 
 std::byte* IfContiguous(const BoundTensors& tensors, const Exchange::Region& region) {
   const RegionView view(tensors, region);
@@ -25,6 +27,12 @@ bool SendsWait(const Round& round, const Round::Peer& peer) {
   return peer.is_swap || round.starts_together;
 }
 
+// Headers keep two ranks within a phase of each other, and so does data that goes both ways.
+// Otherwise the rounds of a long phase could pile up at the receiver, beyond its budget.
+bool IsPaced(const Round& round, const Round::Peer& peer) {
+  return !round.begins_phase && (peer.sends.empty() || peer.receives.empty());
+}
+
 }  // namespace
 
 void RemoteTransfers::Begin(const Round& round, std::string_view description,
@@ -36,9 +44,15 @@ void RemoteTransfers::Begin(const Round& round, std::string_view description,
   unsent_parts_.assign(round.peers.size(), 0);
   is_holding_ = round.starts_together;
   held_.clear();
-  started_together_.reset();
+  awaited_headers_ = round.begins_phase ? static_cast<int>(round.peers.size()) : 0;
+  has_data_come_ = false;
+  timed_since_.reset();
+  slow_peers_.clear();
   sliced_peers_.clear();
-  if (previous != nullptr) sliced_peers_ = previous->sliced_peers_;
+  if (previous != nullptr) {
+    slow_peers_ = previous->slow_peers_;
+    sliced_peers_ = previous->sliced_peers_;
+  }
   goes_pairwise_ = previous != nullptr && previous->goes_pairwise_;
   unreceived_parts_ = 0;
   for (int place = 0; place < std::ssize(round.peers); ++place) {
@@ -82,10 +96,10 @@ absl::Span<const std::byte* const> RemoteTransfers::Finish(absl::FunctionRef<voi
     CheckOwnHost();
     Release();
   });
-  if (started_together_) {
+  if (timed_since_) {
     int64_t bytes = 0;
     for (const Message& message : round_->messages.receives) bytes += message.bytes;
-    link_speed_.Observe(bytes, LinkSpeed::Clock::now() - *started_together_);
+    link_speed_.Observe(bytes, LinkSpeed::Clock::now() - *timed_since_);
   }
   begin_next_once();
   return staged_;
@@ -211,8 +225,9 @@ void RemoteTransfers::PostHeaders(int place, std::string_view description) {
   own.fingerprint = (peer.fingerprint + tensors_->subject_hash()) | 1;
   own.data_bytes = peer.send_in_header < 0
                        ? 0
-                       : static_cast<int32_t>(round_->messages.sends[peer.send_in_header].bytes);
-  own.pairwise_hash = link_speed_.is_slow() ? round_->pairwise_hash : 0;
+                       : static_cast<int16_t>(round_->messages.sends[peer.send_in_header].bytes);
+  own.has_slow_link = link_speed_.is_slow();
+  own.pairwise_hash = own.has_slow_link ? round_->pairwise_hash : 0;
   CopyText(description, {own.rest + own.data_bytes, Header::kMostCallBytes});
   const int64_t bytes = offsetof(Header, rest) + own.data_bytes + std::strlen(own.call()) + 1;
   requests_.Post({peer.rank, kHeaderTag, true, place}, &own, bytes);
@@ -220,12 +235,10 @@ void RemoteTransfers::PostHeaders(int place, std::string_view description) {
 }
 
 void RemoteTransfers::PostSend(int index, int place, Range bytes) {
-  // Headers keep two ranks within a phase of each other, and so does data that goes both ways.
-  // Otherwise the rounds of a long phase could pile up at the receiver, beyond its budget.
-  const bool is_paced = !round_->begins_phase && round_->peers[place].receives.empty();
+  const Round::Peer& peer = round_->peers[place];
   unsent_parts_[place] +=
-      requests_.Post({round_->peers[place].rank, kDataTag, true, place, is_paced},
-                     sends_[index].data + bytes.begin, bytes.size());
+      requests_.Post({peer.rank, kDataTag, true, place, IsPaced(*round_, peer)},
+                     sends_[index].data + bytes.begin, bytes.size(), PartBytes(place));
 }
 
 void RemoteTransfers::PostReceives(int place) {
@@ -243,12 +256,12 @@ void RemoteTransfers::PostSlice(Slice slice) {
     const Range part = part_of(round_->messages.sends[index]);
     if (SendsWait(*round_, peer) && part.end > begin) PostSend(index, slice.place, part);
   }
-  const bool is_paced = !round_->begins_phase && peer.sends.empty();
   for (const int index : peer.receives) {
     const Range part = part_of(round_->messages.receives[index]);
     if (part.end <= begin) continue;
-    const int parts = requests_.Post({peer.rank, kDataTag, false, slice.place, is_paced},
-                                     receives_[index].data + begin, part.size());
+    const int parts =
+        requests_.Post({peer.rank, kDataTag, false, slice.place, IsPaced(*round_, peer)},
+                       receives_[index].data + begin, part.size(), PartBytes(slice.place));
     if (peer.is_swap) unreceived_parts_ += parts;
   }
   if (peer.awaits_trailer && slice.number == 0)
@@ -258,6 +271,12 @@ void RemoteTransfers::PostSlice(Slice slice) {
 int64_t RemoteTransfers::SliceBytes(int place) const {
   const Round::Peer& peer = round_->peers[place];
   return peer.is_swap && std::ranges::count(sliced_peers_, peer.rank) > 0 ? kSliceBytes : INT64_MAX;
+}
+
+int64_t RemoteTransfers::PartBytes(int place) const {
+  const Round::Peer& peer = round_->peers[place];
+  const bool is_eager = IsPaced(*round_, peer) && std::ranges::count(slow_peers_, peer.rank) > 0;
+  return is_eager ? kEagerBytes : Requests::kLargestPart;
 }
 
 int RemoteTransfers::CountSlices(int place) const {
@@ -272,7 +291,6 @@ int RemoteTransfers::CountSlices(int place) const {
 void RemoteTransfers::Hold(int place) {
   held_.push_back(place);
   if (held_.size() < round_->peers.size()) return;
-  started_together_ = LinkSpeed::Clock::now();
   goes_pairwise_ = !round_->pairwise.empty() &&
                    std::ranges::all_of(round_->pairwise,
                                        [&](int swap) { return SliceBytes(swap) == kSliceBytes; });
@@ -318,13 +336,16 @@ void RemoteTransfers::Advance(const Requests::Entry& done) {
     if (done.tag == kDataTag) CountAsSent(done.number);
     return;
   }
+  has_data_come_ |= done.tag == kDataTag;
   if (done.tag == kDataTag && peer.is_swap) {
     --unreceived_parts_;
     PostQueued();
   }
   if (done.tag != kHeaderTag) return;
   CheckHeader(done.number);
+  if (--awaited_headers_ == 0 && !has_data_come_) timed_since_ = LinkSpeed::Clock::now();
   const auto& [own, theirs] = headers_[done.number];
+  if (own.has_slow_link || theirs.has_slow_link) slow_peers_.push_back(peer.rank);
   if (own.pairwise_hash != 0 && own.pairwise_hash == theirs.pairwise_hash)
     sliced_peers_.push_back(peer.rank);
   if (is_holding_) return Hold(done.number);

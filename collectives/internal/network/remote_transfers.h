@@ -31,6 +31,10 @@ namespace dtensor::network {
 // whatever each rank has chosen. If a peer is late, nothing is held back, since the links would
 // idle meanwhile. On a fast link the processor is the limit, and more messages would only slow it.
 //
+// Where data goes one way, a round's request for leave waits behind the round before, and a slow
+// link then idles until the answer comes. So if either header tells of a slow link, the later
+// rounds go in parts that are too short to need leave.
+//
 // A rank that gives up can't take back a send, and its caller may then overwrite the tensor that
 // the network is still reading. So only large messages are sent in place, and an empty trailer
 // follows once all of a phase's have left. Without the trailer, the receiver fails too.
@@ -82,6 +86,7 @@ class RemoteTransfers {
   void PostReceives(int place);
   void PostSlice(Slice slice);
   int64_t SliceBytes(int place) const;
+  int64_t PartBytes(int place) const;
   int CountSlices(int place) const;
   void Hold(int place);
   void QueuePairwise();
@@ -122,9 +127,12 @@ class RemoteTransfers {
   bool is_holding_ = false;
   // The places of peers whose headers have come, and that wait for the others'.
   std::vector<int> held_;
-  // When the last header came.
-  std::optional<LinkSpeed::Clock::time_point> started_together_;
-  // These two last for a phase. The first has the ranks whose swaps are sliced.
+  int awaited_headers_ = 0;
+  bool has_data_come_ = false;
+  // When the last header came, if all the data came later.
+  std::optional<LinkSpeed::Clock::time_point> timed_since_;
+  // These three last for a phase.
+  std::vector<int> slow_peers_;
   std::vector<int> sliced_peers_;
   bool goes_pairwise_ = false;
   // Those that wait their turn, the last first.

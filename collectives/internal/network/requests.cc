@@ -16,7 +16,6 @@ namespace {
 using std::chrono::microseconds;
 using std::chrono::milliseconds;
 
-constexpr int64_t kLargestPart = int64_t{1} << 30;
 // UCX copies a paced send once more, so only the start of a long one is paced.
 constexpr int64_t kPacedPart = 4 << 10;
 // Data moves only while the network is polled, so a rank naps sooner for a peer that hasn't come
@@ -32,11 +31,11 @@ constexpr milliseconds kLongestCancel(200);
 
 }  // namespace
 
-int Requests::Post(const Entry& entry, const void* data, int64_t bytes) {
+int Requests::Post(const Entry& entry, const void* data, int64_t bytes, int64_t part_bytes) {
   int parts = 0;
   for (int64_t at = 0, size = 0; at < bytes || parts == 0; at += size, ++parts) {
     const bool is_paced = entry.is_paced && parts == 0;
-    size = std::min(bytes - at, is_paced && bytes > 16 * kPacedPart ? kPacedPart : kLargestPart);
+    size = std::min(bytes - at, is_paced && bytes > 16 * kPacedPart ? kPacedPart : part_bytes);
     void* part = const_cast<char*>(static_cast<const char*>(data)) + at;
     requests_.push_back(
         entry.is_send ? network_.Send(entry.peer, entry.tag, part, static_cast<int>(size), is_paced)

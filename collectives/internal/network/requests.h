@@ -20,11 +20,13 @@ class Requests {
     bool is_paced = false;
   };
 
+  static constexpr int64_t kLargestPart = int64_t{1} << 30;
+
   Requests(Network& network, const Membership& membership, StatusMessages& status_messages)
       : network_(network), membership_(membership), status_messages_(status_messages) {}
 
-  // Of any size: a large one goes in parts. Returns how many.
-  int Post(const Entry& entry, const void* data, int64_t bytes);
+  // Of any size: a large one goes in parts, which both ends must cut alike. Returns how many.
+  int Post(const Entry& entry, const void* data, int64_t bytes, int64_t part_bytes = kLargestPart);
 
   // Waits for them all, and calls `on_done` for each part, which may post more. It gives up if the
   // world is poisoned, a rank dies, or nothing completes before the timeout. `on_late_peer` may

@@ -20,7 +20,8 @@ struct Header {
   const char* call() const { return rest + data_bytes; }
 
   uint64_t fingerprint;
-  int32_t data_bytes;
+  int16_t data_bytes;
+  bool has_slow_link;
   uint32_t pairwise_hash;
   // The message, and then the call's description.
   alignas(16) char rest[kMostDataBytes + kMostCallBytes];
