@@ -28,6 +28,14 @@ COLLECTIVES = [
     ("S(0),S(0)", "S(1),S(1)"),
 ]
 COLLECTIVE_SIDES = {"4 KiB": 32, "64 MiB": 4096}
+ALL_PAIRS_SIDE = 1024
+# By work: the route of its bare messages in mpi_hosts_bench.cc.
+BARE_ROUTES = {
+    "4x1, 4 KiB": "grid",
+    "4x1, all pairs, 4 MiB": "swap",
+    "4x1, 64 MiB": "pairwise",
+    "2x2, 64 MiB": "two-hosts",
+}
 # A small move's time drifts by 2x within a minute, so its contenders take short turns.
 SMALL_TURNS = 5
 
@@ -97,7 +105,7 @@ def moves_for(place: str) -> list[Move]:
 
     pairs = itertools.product(layouts("S(0)", "S(1)", "R", "P"), layouts("S(0)", "S(1)", "R"))
     return [
-        *(Move(f"{place}, all pairs, 4 MiB", 1, 1024, *pair) for pair in pairs),
+        *(Move(f"{place}, all pairs, 4 MiB", 1, ALL_PAIRS_SIDE, *pair) for pair in pairs),
         *(
             Move(f"{place}, {size}", 1, side, MESH + source, MESH + target)
             for size, side in COLLECTIVE_SIDES.items()
@@ -132,14 +140,19 @@ def compare(hosts: Hosts) -> None:
                 (small if move.side == COLLECTIVE_SIDES["4 KiB"] else large).extend(map(str, move))
     on_hosts = [hosts.as_torchrun(rank, each) for rank in range(4)]
     mpirun = hosts.spanning(MPIRUN, each)
+
+    def run_peer(work: str, side: int) -> None:
+        peer: Command = [*KEEP_PAGES, BUILT / "bench/mpi_hosts_bench", work, str(side)]
+        if side != ALL_PAIRS_SIDE:
+            run_together([[*mpirun, *YIELDING, *peer]])
+        if work in BARE_ROUTES:
+            run_together([[*mpirun, *peer, BARE_ROUTES[work]]])
+
     for size, words in [("64 MiB", large), *SMALL_TURNS * [("4 KiB", small)]]:
         run_together([[*start, *ours("between-hosts", "ucx", *words)] for start in on_hosts])
         run_together([[*mpirun, *ours("between-hosts", "mpi", *words)]])
-        case = [f"{place}, {size}", str(COLLECTIVE_SIDES[size])]
-        peer: Command = [*KEEP_PAGES, BUILT / "bench/mpi_hosts_bench", *case]
-        run_together([[*mpirun, *YIELDING, *peer]])
-        if each == 1:
-            run_together([[*mpirun, *peer, "bare"]])
+        run_peer(f"{place}, {size}", COLLECTIVE_SIDES[size])
+    run_peer(f"{place}, all pairs, 4 MiB", ALL_PAIRS_SIDE)
     # PyTorch can't move between meshes, which is the last case.
     run_together(
         [

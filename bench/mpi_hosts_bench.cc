@@ -1,10 +1,11 @@
-// Open MPI's own collectives on four ranks, for between_hosts.py: mpi_hosts_bench WORK SIDE [bare].
-// With "bare" it times the limit for a backend on MPI's point-to-point calls.
+// Open MPI's own collectives on four ranks, for between_hosts.py: mpi_hosts_bench WORK SIDE [BARE].
+// With the name of a bare route, it times the limit for a backend on MPI's point-to-point calls.
 
 #include <mpi.h>
 
 #include <cstring>
 #include <functional>
+#include <string_view>
 
 #include "dtensor/bench/timing.h"
 
@@ -12,7 +13,6 @@ namespace dtensor::bench {
 namespace {
 
 constexpr int kRanks = 4;
-constexpr int kLargestGridSide = 32;
 
 double Largest(double value) {
   MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
@@ -28,6 +28,15 @@ double LargestYielding(double value) {
   return value;
 }
 
+// An element of a result, when each rank's source is all `repeat + rank`.
+using Expected = std::function<int(int repeat, int index)>;
+
+Expected Gathered(int each) {
+  return [each](int repeat, int index) { return repeat + index / each; };
+}
+
+int Summed(int repeat, int /*index*/) { return kRanks * repeat + 6; }
+
 class Collectives {
  public:
   Collectives(std::string work, int side, int rank)
@@ -41,14 +50,14 @@ class Collectives {
 
   void MeasureAll() {
     const int part = whole_ / kRanks;
-    Measure("S(0),S(0)->R,R", whole_, part, [&] {
+    Measure("S(0),S(0)->R,R", whole_, Gathered(part), [&] {
       MPI_Allgather(source_.data(), part, MPI_FLOAT, result_.data(), part, MPI_FLOAT,
                     MPI_COMM_WORLD);
     });
-    Measure("P,P->R,R", whole_, 0, [&] {
+    Measure("P,P->R,R", whole_, Summed, [&] {
       MPI_Allreduce(source_.data(), result_.data(), whole_, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     });
-    Measure("P,P->S(0),S(0)", part, 0, [&] {
+    Measure("P,P->S(0),S(0)", part, Summed, [&] {
       MPI_Reduce_scatter_block(source_.data(), result_.data(), part, MPI_FLOAT, MPI_SUM,
                                MPI_COMM_WORLD);
     });
@@ -74,9 +83,9 @@ class Collectives {
       std::transform(&packed_[0], &packed_[0] + second, arrived_.data(), result_.data(),
                      std::plus());
     };
-    Measure("S(0),S(0)->R,R", whole_, part, gather, kBare);
-    Measure("P,P->R,R", whole_, 0, [&] { reduce(whole_, whole_); }, kBare);
-    Measure("P,P->S(0),S(0)", part, 0, [&] { reduce(2 * part, part); }, kBare);
+    Measure("S(0),S(0)->R,R", whole_, Gathered(part), gather, kBare);
+    Measure("P,P->R,R", whole_, Summed, [&] { reduce(whole_, whole_); }, kBare);
+    Measure("P,P->S(0),S(0)", part, Summed, [&] { reduce(2 * part, part); }, kBare);
     MeasureAllToAll(kBare, [&](int block) {
       // A rank's blocks are all alike here, so any two of them will do.
       std::copy_n(packed_.data(), block, &result_[rank_ * block]);
@@ -96,7 +105,29 @@ class Collectives {
       }
       std::copy_n(&source_[rank_ * block], block, &result_[rank_ * block]);
     };
-    Measure("S(0),S(0)->S(1),S(1)", part, block, move, kBare);
+    Measure("S(0),S(0)->S(1),S(1)", part, Gathered(block), move, kBare);
+  }
+
+  // A swap of shards between neighbours, with no packing.
+  void MeasureBareSwap() {
+    const int part = whole_ / kRanks;
+    const auto move = [&] { Swap(1, source_.data(), result_.data(), part); };
+    Measure(
+        "S(0),S(1)->S(0),R", part, [&](int repeat, int) { return repeat + (rank_ ^ 1); }, move,
+        kBare);
+  }
+
+  // A reduce-scatter on two hosts, up to its last sum. The link idles while a host adds up what it
+  // will send. A rank's second shard stands for its neighbour's, in shared memory.
+  void MeasureBareOnTwoHosts() {
+    const int part = whole_ / kRanks;
+    const auto move = [&] {
+      std::transform(&source_[0], &source_[part], &source_[part], packed_.data(), std::plus());
+      Swap(2, packed_.data(), result_.data(), part);
+    };
+    Measure(
+        "P,P->S(0),S(0)", part, [&](int repeat, int) { return 2 * (repeat + (rank_ ^ 2)); }, move,
+        kBare);
   }
 
  private:
@@ -111,7 +142,7 @@ class Collectives {
                     width * sizeof(float));
       swap_blocks(block);
     };
-    Measure("S(0),S(0)->S(1),S(1)", part, block, move, contender);
+    Measure("S(0),S(0)->S(1),S(1)", part, Gathered(block), move, contender);
   }
 
   // It polls and yields as the backend does.
@@ -126,9 +157,9 @@ class Collectives {
     }
   }
 
-  // The result has `count` elements: `each` from every rank in turn, or with 0 their sums.
-  void Measure(const char* name, int count, int each, const std::function<void()>& move,
-               const char* contender = "Open MPI") {
+  // The result has `count` elements.
+  void Measure(const char* name, int count, const Expected& expected,
+               const std::function<void()>& move, const char* contender = "Open MPI") {
     std::vector<double> starts;
     const auto rewrite = [&](int repeat) { std::ranges::fill(source_, repeat + rank_); };
     const auto work = [&] {
@@ -137,8 +168,7 @@ class Collectives {
     };
     const auto check = [&](int repeat) {
       for (int i = 0; i < count; ++i) {
-        const int expected = each > 0 ? repeat + i / each : kRanks * repeat + 6;
-        if (result_[i] != static_cast<float>(expected)) std::abort();
+        if (result_[i] != static_cast<float>(expected(repeat, i))) std::abort();
       }
     };
     std::vector<double> times = TimeRepeats(
@@ -178,11 +208,11 @@ int main(int argc, char** argv) {
   dtensor::bench::BindToCore(rank);
   const auto side = static_cast<int>(std::strtol(argv[2], nullptr, 10));
   dtensor::bench::Collectives collectives(argv[1], side, rank);
-  if (!is_bare) {
-    collectives.MeasureAll();
-  } else {
-    side <= dtensor::bench::kLargestGridSide ? collectives.MeasureBareOnGrid()
-                                             : collectives.MeasureBarePairwise();
-  }
+  const std::string_view route = is_bare ? argv[3] : "";
+  if (!is_bare) collectives.MeasureAll();
+  if (route == "grid") collectives.MeasureBareOnGrid();
+  if (route == "pairwise") collectives.MeasureBarePairwise();
+  if (route == "swap") collectives.MeasureBareSwap();
+  if (route == "two-hosts") collectives.MeasureBareOnTwoHosts();
   MPI_Finalize();
 }

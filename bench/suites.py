@@ -272,7 +272,9 @@ SUITES = {
         ]
         + [
             Comparison("4x1, 4 KiB", "Open MPI", ours="bare messages"),
+            Comparison("4x1, all pairs, 4 MiB", "the estimate", ours="bare messages"),
             Comparison("4x1, 64 MiB", "the link", ours="bare messages"),
+            Comparison("2x2, 64 MiB", "the link", ours="bare messages"),
         ],
         needs_root=True,
     ),
