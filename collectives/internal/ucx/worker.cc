@@ -15,9 +15,10 @@ constexpr std::chrono::milliseconds kLongestDisconnect(200);
 constexpr std::pair<const char*, const char*> kDefaults[] = {
     // Tensors here are on the CPU, and ranks of one host have our own shared memory.
     {"TLS", "^sm,cuda,rocm"},
-    // Its own 8 KiB take a system call each.
-    {"TCP_TX_SEG_SIZE", "512k"},
-    {"TCP_RX_SEG_SIZE", "512k"},
+    // Its own 8 KiB take a system call each. These hold a pairwise slice with its header, and twice
+    // as much would slow a fast link under BBR.
+    {"TCP_TX_SEG_SIZE", "264k"},
+    {"TCP_RX_SEG_SIZE", "264k"},
 };
 
 std::shared_ptr<ucp_context> MakeContext(bool serves) {
