@@ -140,19 +140,19 @@ def compare(hosts: Hosts) -> None:
                 (small if move.side == COLLECTIVE_SIDES["4 KiB"] else large).extend(map(str, move))
     on_hosts = [hosts.as_torchrun(rank, each) for rank in range(4)]
     mpirun = hosts.spanning(MPIRUN, each)
+    peer: Command = [*KEEP_PAGES, BUILT / "bench/mpi_hosts_bench"]
 
-    def run_peer(work: str, side: int) -> None:
-        peer: Command = [*KEEP_PAGES, BUILT / "bench/mpi_hosts_bench", work, str(side)]
-        if side != ALL_PAIRS_SIDE:
-            run_together([[*mpirun, *YIELDING, *peer]])
+    def run_bare(work: str, side: int) -> None:
         if work in BARE_ROUTES:
-            run_together([[*mpirun, *peer, BARE_ROUTES[work]]])
+            run_together([[*mpirun, *peer, work, str(side), BARE_ROUTES[work]]])
 
     for size, words in [("64 MiB", large), *SMALL_TURNS * [("4 KiB", small)]]:
         run_together([[*start, *ours("between-hosts", "ucx", *words)] for start in on_hosts])
         run_together([[*mpirun, *ours("between-hosts", "mpi", *words)]])
-        run_peer(f"{place}, {size}", COLLECTIVE_SIDES[size])
-    run_peer(f"{place}, all pairs, 4 MiB", ALL_PAIRS_SIDE)
+        work, side = f"{place}, {size}", COLLECTIVE_SIDES[size]
+        run_together([[*mpirun, *YIELDING, *peer, work, str(side)]])
+        run_bare(work, side)
+    run_bare(f"{place}, all pairs, 4 MiB", ALL_PAIRS_SIDE)
     # PyTorch can't move between meshes, which is the last case.
     run_together(
         [
