@@ -60,6 +60,16 @@ def check(result, whole, mesh, placements, case=None):
         assert result.to_local().equal(cut(whole, mesh, placements).to_local()), case
 
 
+def calling_as_on_nccl():
+    """Has gloo carry the calls that NCCL would get, which has no tags."""
+    made = _messages.Wire.__init__
+
+    def as_nccl(wire, group, ranks, backend, device, tag):
+        made(wire, group, ranks, "nccl", device, 0)
+
+    return mock.patch.object(_messages.Wire, "__init__", as_nccl)
+
+
 class OnAnyBackend:
     def on_each_backend(self, ranks, body):
         for backend in self.backends:
@@ -297,21 +307,13 @@ class Redistribute(OnAnyBackend, unittest.TestCase):
 
     def test_the_calls_that_it_would_make_on_nccl_work_on_gloo(self):
         def body(rank):
-            made = _messages.Wire.__init__
-
-            def as_nccl(wire, group, ranks, backend, device, tag):
-                made(wire, group, ranks, "nccl", device, tag)
-
             run, kinds = _messages.Collective.run, set()
 
             def noted(collective, *tensors):
                 kinds.add((collective._kind, collective.needs_buffer))
                 run(collective, *tensors)
 
-            with (
-                mock.patch.object(_messages.Wire, "__init__", as_nccl),
-                mock.patch.object(_messages.Collective, "run", noted),
-            ):
+            with calling_as_on_nccl(), mock.patch.object(_messages.Collective, "run", noted):
                 mesh, whole = init_device_mesh("cpu", (2, 2)), counting(8, 4)
                 for source, target in itertools.product(
                     itertools.product([S0, S1, R, P], repeat=2),
@@ -331,6 +333,12 @@ class Redistribute(OnAnyBackend, unittest.TestCase):
             ("all_reduce", False),
         }
         self.assertEqual(on_ranks(4, body, "gloo"), [expected] * 4)
+
+
+class RedistributeAsOnNccl(OnAnyBackend, unittest.TestCase):
+    def on_each_backend(self, ranks, body):
+        with calling_as_on_nccl():
+            on_ranks(ranks, body, "gloo")
 
 
 @needs_gpu

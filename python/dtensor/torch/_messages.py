@@ -25,6 +25,7 @@ _COMBINE = {
 }
 _OPS = {"sum": "SUM", "avg": "SUM", "prod": "PRODUCT", "max": "MAX", "min": "MIN"}
 _OWN = -1
+_groups_with_communicator: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Region(NamedTuple):
@@ -97,13 +98,12 @@ class Wire:
         self._tag = tag
         # A batch on NCCL needs the group's communicator, which all its ranks must make together.
         self._batches = backend != "gloo" and len(ranks) == dist.get_world_size(group)
-        self._is_ready = not self._batches
 
     def prepare(self) -> None:
         """Collective."""
-        if not self._is_ready:
-            dist.all_reduce(torch.zeros(1, device=self.device), group=self._group())
-            self._is_ready = True
+        if self._batches and (group := self._group()) not in _groups_with_communicator:
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+            _groups_with_communicator.add(group)
 
     def start(
         self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
@@ -248,7 +248,7 @@ class Collective:
 def _native_collective(
     plan: _native.Plan, dtype: torch.dtype, wire: Wire, groups: Sequence[Any], memory: int
 ) -> Collective | None:
-    """Every rank comes to the same answer."""
+    """Ranks that exchange data come to the same answer. With uneven shards, others may not."""
     found = _native.rank_plan([plan], wire.rank, len(wire.ranks))[2]
     if not found:
         return None
@@ -293,9 +293,10 @@ class MessagePlan:
             self._rounds = [Round(*each) for each in rounds]
 
     def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        # Also before a collective, since other rows of the mesh may be sending messages instead.
+        self._wire.prepare()
         if self.collective is not None:
             return self.collective.run(inputs[0], outputs[0])
-        self._wire.prepare()
         scratch = []
         if self._scratch:
             size = max(length * dtype.itemsize for dtype, length in self._scratch)
