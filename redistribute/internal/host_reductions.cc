@@ -32,8 +32,12 @@ HostReductions::HostReductions(const Side& source) {
     const ReplicaGroup group = source.GroupAt(id);
     const CoverStart start = starts_.back();
     roles_.resize(roles_.size() + group.size());
-    DivideIntoParts(group, source.addend_count());
-    for (const HostRun& run : group.runs) AddHostIfWhole(group, run, start);
+    if (std::ssize(group.runs) == group.size() && group.size() == source.addend_count()) {
+      AddHostForEachAddend(group, start);
+    } else {
+      DivideIntoParts(group, source.addend_count());
+      for (const HostRun& run : group.runs) AddHostIfWhole(group, run, start);
+    }
     IndexByPart(start);
     starts_.push_back(
         {reducing_hosts_.size(), reducers_.size(), roles_.size(), part_starts_.size()});
@@ -48,6 +52,23 @@ HostReductions::Cover HostReductions::CoverOf(const ReplicaGroup& group) const {
           .roles = Between(roles_, start.role, end.role),
           .by_part = Between(by_part_, start.reducing_host, end.reducing_host),
           .part_starts = Between(part_starts_, start.part, end.part)};
+}
+
+// As along a mesh's outer axis. The general way comes to the same, in several times as long.
+void HostReductions::AddHostForEachAddend(const ReplicaGroup& group, const CoverStart& start) {
+  part_sizes_.assign(group.size(), 1);
+  for (int at = 0; at < group.size(); ++at) {
+    reducing_hosts_.emplace_back() = {.host = group[at].host,
+                                      .part = at,
+                                      .set_size = 1,
+                                      .set_count = 1,
+                                      .first_set_rank = static_cast<int>(set_ranks_.size()),
+                                      .first_reducer = at,
+                                      .reducer_count = 1};
+    roles_[start.role + at].reducing_host = at;
+    reducers_.push_back(at);
+    set_ranks_.push_back(group[at].rank);
+  }
 }
 
 void HostReductions::DivideIntoParts(const ReplicaGroup& group, int addends) {

@@ -100,6 +100,7 @@ class HostReductions {
     size_t part = 0;
   };
 
+  void AddHostForEachAddend(const ReplicaGroup& group, const CoverStart& start);
   void DivideIntoParts(const ReplicaGroup& group, int addends);
   void AddHostIfWhole(const ReplicaGroup& group, const HostRun& run, const CoverStart& start);
   void IndexByPart(const CoverStart& start);

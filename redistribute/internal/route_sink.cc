@@ -88,12 +88,17 @@ void RouteSink::ReduceParts(const Cell& cell, Range range, int owner, Place plac
   others_.clear();
   const int own_part = cover.HostOf(owner).part;
   const auto own_place = cover.PlaceOf(owner);
+  // Every part is then one addend on one host, which saves looking its set up.
+  const bool is_one_each = std::ssize(cover.reducers) == cover.part_count();
   for (auto part = static_cast<int>(parts.begin); part < parts.end; ++part) {
     if (part == own_part) continue;
-    const int leader = cover.LeaderOf(part, own_place);
+    const int leader =
+        is_one_each ? cover.reducers[cover.by_part[part]] : cover.LeaderOf(part, own_place);
     const Member& at = cell.sources[leader];
-    const absl::Span<const int> addends = addend_set_of(leader);
-    if (addends.size() > 1 && cell.problem.hosts_reduce_first) {
+    if (is_one_each) {
+      others_.emplace_back(at.rank, at.host, Place::kSource);
+    } else if (const absl::Span<const int> addends = addend_set_of(leader);
+               addends.size() > 1 && cell.problem.hosts_reduce_first) {
       Combine(Stage::kHostReduce, range, others_.emplace_back(at.rank, at.host, Place::kScratch),
               addends, {});
     } else {
