@@ -3,6 +3,7 @@
 
 #include <mpi.h>
 
+#include <cstdio>
 #include <cstring>
 #include <functional>
 #include <string_view>
@@ -209,10 +210,19 @@ int main(int argc, char** argv) {
   const auto side = static_cast<int>(std::strtol(argv[2], nullptr, 10));
   dtensor::bench::Collectives collectives(argv[1], side, rank);
   const std::string_view route = is_bare ? argv[3] : "";
-  if (!is_bare) collectives.MeasureAll();
-  if (route == "grid") collectives.MeasureBareOnGrid();
-  if (route == "pairwise") collectives.MeasureBarePairwise();
-  if (route == "swap") collectives.MeasureBareSwap();
-  if (route == "two-hosts") collectives.MeasureBareOnTwoHosts();
+  if (!is_bare) {
+    collectives.MeasureAll();
+  } else if (route == "grid") {
+    collectives.MeasureBareOnGrid();
+  } else if (route == "pairwise") {
+    collectives.MeasureBarePairwise();
+  } else if (route == "swap") {
+    collectives.MeasureBareSwap();
+  } else if (route == "two-hosts") {
+    collectives.MeasureBareOnTwoHosts();
+  } else {
+    static_cast<void>(std::fprintf(stderr, "mpi_hosts_bench: there is no route '%s'\n", argv[3]));
+    MPI_Abort(MPI_COMM_WORLD, 2);
+  }
   MPI_Finalize();
 }
