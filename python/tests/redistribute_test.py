@@ -1,6 +1,7 @@
 """Seeded sweeps of layout pairs, held to dense tensors and to PyTorch's own cuts and gathers."""
 
 import itertools
+import math
 import random
 import unittest
 from unittest import mock
@@ -55,7 +56,13 @@ def check(result, whole, mesh, placements, case=None):
     if mesh.get_coordinate() is None:
         assert result.to_local().numel() == 0, case
     elif any(each.is_partial() for each in placements):
-        assert result.full_tensor().equal(whole), case
+        # NCCL's average rounds each addend's share, where a sum is exact.
+        axes = [axis for axis, each in enumerate(placements) if each == Partial("avg")]
+        summed = [P if axis in axes else each for axis, each in enumerate(placements)]
+        total = DTensor.from_local(
+            result.to_local(), mesh, summed, shape=whole.shape, stride=whole.stride()
+        )
+        assert total.full_tensor().equal(whole * math.prod(map(mesh.size, axes))), case
     else:
         assert result.to_local().equal(cut(whole, mesh, placements).to_local()), case
 
