@@ -1,4 +1,4 @@
-"""The GPU kernels' machine code moves vectors and spills nothing. `./dev test-kernels` runs it."""
+"""The GPU kernels' machine code moves vectors and spills no data. `./dev test-kernels` runs it."""
 
 import re
 import subprocess
@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 OBJECTS = [
-    Path(f"bazel-bin/tensor/internal/cuda/{name}_object.o") for name in ("kernels", "math_kernels")
+    Path(f"bazel-bin/tensor/internal/cuda/{name}_object.o")
+    for name in ("kernels", "math_kernels", "attention_kernels")
 ]
 # The scratch of sinf and cosf for huge arguments, which only kernels for every function have.
 TRIGONOMETRY_STACK = 40
@@ -56,8 +57,15 @@ class SassTest(unittest.TestCase):
         self.assertGreater(len(found), 0)
         return found
 
-    def test_nothing_spills(self):
-        for kernel in self.kernels:
+    def test_attention_uses_the_tensor_cores_and_keeps_its_sums_in_registers(self):
+        for kernel in self.named("::Attend[FB]"):
+            with self.subTest(kernel.name):
+                self.assertIn("HMMA.16816.F32", " ".join(kernel.opcodes))
+                # Room for a few indices. Its smallest matrix would take 128 bytes.
+                self.assertLessEqual(kernel.stack, 64)
+
+    def test_nothing_else_spills(self):
+        for kernel in self.named("^(?!.*::Attend[FB])"):
             has_every_function = re.search(r"::Map(Gradient)?,", kernel.name)
             with self.subTest(kernel.name):
                 self.assertLessEqual(kernel.stack, TRIGONOMETRY_STACK if has_every_function else 0)

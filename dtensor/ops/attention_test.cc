@@ -15,13 +15,15 @@ namespace dtensor::testing {
 namespace {
 
 struct DenseAttention {
-  DenseAttention(int seed, int64_t most_keys) {
+  // Widths that aren't given are random.
+  DenseAttention(int seed, int64_t most_keys, std::optional<std::pair<int, int>> widths = {}) {
     std::mt19937 random(seed);
     const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
     keys = 1 + below(most_keys);
     queries = seed % 4 == 3 ? 1 + below(keys) : keys;
     width = 1 + below(most_keys / 8);
     value_width = 1 + below(most_keys / 8);
+    if (widths) std::tie(width, value_width) = *widths;
     causal = below(4) != 0;
     window = below(2) * below(keys);
     for (int64_t i = 0; i < kBatch * keys; ++i) mask.push_back(seed % 3 != 0 || below(3) != 0);
@@ -96,7 +98,9 @@ struct DenseAttention {
              OrThrow(DTensor::FromWhole(world, Tensor::FromVector({kBatch, 2}, lengths), whole))});
     Backward(y, x[3].Detach());
     // A few roundings of the largest element, as in the sweep.
-    const double tolerance = dtype == DType::kF32 ? 0x1p-18 : 0x1p-6;
+    const double tolerance = dtype == DType::kF32   ? 0x1p-18
+                             : dtype == DType::kF16 ? 0x1p-9
+                                                    : 0x1p-6;
     EXPECT_TRUE(IsClose(y, expected[3], tolerance, 1));
     for (int i = 0; i < 3; ++i) EXPECT_TRUE(IsClose(*x[i].grad(), expected[i], tolerance, 1)) << i;
   }
@@ -144,6 +148,19 @@ TEST(Attention, MatchesDenseArithmeticWithAnyMaskAndCut) {
   }
 }
 
+// A GPU has fused kernels for all but the last of these widths.
+TEST(Attention, In16BitsMatchesDenseArithmeticAtTheWidthsOfRealHeads) {
+  constexpr std::pair<int, int> kWidths[] = {{64, 64}, {128, 128}, {8, 24}, {96, 40}, {136, 64}};
+  OnceOnRanks(2, [&](World& world) {
+    for (int seed = 0; seed < 24; seed += kSweepStride) {
+      SCOPED_TRACE(seed);
+      const DenseAttention dense(seed, 270, kWidths[seed % 5]);
+      for (const Layout& layout : {L("cp=1:R"), ByPositions("cp=2", SplitRule::kZigzag)})
+        dense.Check(world, layout, seed / 5 % 2 == 0 ? DType::kBF16 : DType::kF16);
+    }
+  });
+}
+
 TEST(Attention, PassesKeysAroundInPartsAndRotaryKeepsTheirCut) {
   OnceOnRanks(2, [](World& world) {
     const Layout zigzag = ByPositions("cp=2", SplitRule::kZigzag);
@@ -164,7 +181,8 @@ TEST(Attention, GivesNanForNanAndRefusesMasksThatDontFit) {
       return OrThrow(DTensor::Full(world, shape, value, dtype, L("tp=2:R")));
     };
     const DTensor x = full({2, 1, 20, 2}, 1, DType::kF32);
-    EXPECT_TRUE(std::isnan(Item(Max(Attention(x, x * NAN, x)))));
+    for (const DTensor& ones : {x, full({2, 1, 20, 8}, 1, DType::kBF16)})
+      EXPECT_TRUE(std::isnan(Item(Max(Attention(ones, ones * NAN, ones)))));
     const auto fails = [&](const AttentionOptions& options) {
       return FailureOf([&] { Attention(x, x, x, options); });
     };

@@ -11,8 +11,9 @@
 namespace dtensor {
 
 namespace math {
+struct AttentionLaunch;
 struct Launch;
-}
+}  // namespace math
 
 // What the rest of the library asks of one GPU. tensor/internal/cuda implements it, and installs
 // itself where it is linked, so nothing else depends on CUDA. Thread-safe. Methods throw Error.
@@ -48,6 +49,8 @@ class Gpu {
   // See math::Batch.
   virtual void RunAll(const std::vector<math::Launch>& launches,
                       absl::Span<const Storage> storages) = 0;
+  virtual void Attend(const math::AttentionLaunch& launch,
+                      absl::Span<const Tensor* const> tensors) = 0;
 
   struct Product {
     bool accumulates = false;

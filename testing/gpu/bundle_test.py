@@ -48,6 +48,7 @@ class BundleTest(unittest.TestCase):
         expected |= {f"nccl{name}" for name in NCCL_CALLS.split()}
         expected |= {"lone copy kernel", "copying kernel", "reducing kernel", "transposing kernel"}
         expected |= {"trailers of pairs", "trailers of a group"}
+        expected |= {"attention forward", "attention backward"}
         expected |= {"bf16 matmul", "float8 matmul", "world of 2", "world of 4"}
         self.assertEqual(expected - set(calls), set())
         self.assertNotIn("broken contract", calls)

@@ -1,5 +1,6 @@
 // Runs the real kernel's body over its real grid, on the host.
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <span>
@@ -17,6 +18,7 @@
 namespace dtensor::cuda {
 namespace {
 
+using testing::gpu::LaunchKernel;
 using testing::gpu::Machine;
 using testing::gpu::NoteCall;
 
@@ -99,24 +101,11 @@ void RunMath(Machine& machine, int device, int index, std::vector<math::Launch> 
   if (const char* fault = math::warp::RunWarp(run_tasks, group_threads)) machine.Violate(fault);
 }
 
-cudaError_t Launch(int64_t blocks, cudaStream_t handle, std::function<void(Machine&, int)> kernel) {
-  const Machine::Access machine;
-  CUstream_st* stream = machine->StreamOf(handle, Machine::CurrentDevice());
-  if (stream == nullptr) return cudaErrorInvalidResourceHandle;
-  if (const cudaError_t error = machine->StickyError(stream->device)) return error;
-  if (blocks < 1 || blocks >= int64_t{1} << 31) return cudaErrorInvalidConfiguration;
-  ++machine->counts(stream->device).kernels_launched;
-  machine->Enqueue(stream, [self = &*machine, stream, kernel = std::move(kernel)] {
-    kernel(*self, stream->device);
-  });
-  return cudaSuccess;
-}
-
 }  // namespace
 
 cudaError_t LaunchLoneTask(const LoneTask& lone, int64_t blocks, cudaStream_t stream) {
   NoteCall("lone copy kernel");
-  return Launch(blocks, stream, [=](Machine& machine, int device) {
+  return LaunchKernel(blocks, stream, [=](Machine& machine, int device) {
     Run(machine, device, {&lone.task, 1, lone.operands, lone.bases}, 2, blocks, false);
   });
 }
@@ -126,11 +115,11 @@ cudaError_t LaunchGrid(const Grid& grid, int base_count, int64_t blocks, bool ma
   if (base_count > kMostBases) return cudaErrorInvalidValue;
   NoteCall(may_reduce ? "reducing kernel" : "copying kernel");
   const std::vector<std::byte*> bases(grid.bases, grid.bases + base_count);
-  return Launch(blocks, stream, [=](Machine& machine, int device) {
+  return LaunchKernel(blocks, stream, [=](Machine& machine, int device) {
     const auto* tasks = reinterpret_cast<const Task*>(
         machine.Resolve(device, grid.tasks, 0, grid.task_count * int64_t{sizeof(Task)}));
     if (tasks == nullptr) return;
-    const Task& last = tasks[grid.task_count - 1];
+    const Task last = std::ranges::max(std::span(tasks, grid.task_count), {}, &Task::first_operand);
     const auto* operands = reinterpret_cast<const Operand*>(
         machine.Resolve(device, grid.operands, 0,
                         (last.first_operand + last.sources + 1) * int64_t{sizeof(Operand)}));
@@ -142,42 +131,44 @@ cudaError_t LaunchGrid(const Grid& grid, int base_count, int64_t blocks, bool ma
 
 cudaError_t LaunchTransposition(const Transposition& work, cudaStream_t stream) {
   NoteCall("transposing kernel");
-  return Launch(work.blocks(), stream, [on_host = work](Machine& machine, int device) mutable {
-    ++machine.counts(device).kernels_run;
-    const int64_t side = kWidestAccess / on_host.element_bytes;
-    const auto resolve = [&](const std::byte* address, int64_t matrix_stride, int64_t rows,
-                             int64_t row_stride, int64_t columns) {
-      Range reach = {0, columns * kWidestAccess};
-      for (const int64_t far :
-           {(on_host.matrices - 1) * matrix_stride, (rows * side - 1) * row_stride})
-        (far < 0 ? reach.begin : reach.end) += far;
-      return machine.Resolve(device, address, reach.begin, reach.end);
-    };
-    on_host.to = resolve(on_host.to, on_host.to_matrix_stride, on_host.columns,
-                         on_host.to_row_stride, on_host.rows);
-    on_host.from = resolve(on_host.from, on_host.from_matrix_stride, on_host.rows,
-                           on_host.from_row_stride, on_host.columns);
-    if (on_host.to == nullptr || on_host.from == nullptr) return;
-    const auto body = side == 16  ? TransposeSquare<1>
-                      : side == 8 ? TransposeSquare<2>
-                                  : TransposeSquare<4>;
-    for (int64_t block = on_host.blocks() - 1; block >= 0; --block) {
-      for (int thread = kThreadsPerBlock - 1; thread >= 0; --thread) body(on_host, block, thread);
-    }
-  });
+  return LaunchKernel(
+      work.blocks(), stream, [on_host = work](Machine& machine, int device) mutable {
+        ++machine.counts(device).kernels_run;
+        const int64_t side = kWidestAccess / on_host.element_bytes;
+        const auto resolve = [&](const std::byte* address, int64_t matrix_stride, int64_t rows,
+                                 int64_t row_stride, int64_t columns) {
+          Range reach = {0, columns * kWidestAccess};
+          for (const int64_t far :
+               {(on_host.matrices - 1) * matrix_stride, (rows * side - 1) * row_stride})
+            (far < 0 ? reach.begin : reach.end) += far;
+          return machine.Resolve(device, address, reach.begin, reach.end);
+        };
+        on_host.to = resolve(on_host.to, on_host.to_matrix_stride, on_host.columns,
+                             on_host.to_row_stride, on_host.rows);
+        on_host.from = resolve(on_host.from, on_host.from_matrix_stride, on_host.rows,
+                               on_host.from_row_stride, on_host.columns);
+        if (on_host.to == nullptr || on_host.from == nullptr) return;
+        const auto body = side == 16  ? TransposeSquare<1>
+                          : side == 8 ? TransposeSquare<2>
+                                      : TransposeSquare<4>;
+        for (int64_t block = on_host.blocks() - 1; block >= 0; --block) {
+          for (int thread = kThreadsPerBlock - 1; thread >= 0; --thread)
+            body(on_host, block, thread);
+        }
+      });
 }
 
 cudaError_t LaunchMath(int variant, const math::Launch& launch, int group_threads,
                        cudaStream_t stream) {
   if (kMathVariants.variants[variant].is_list) return cudaErrorInvalidValue;
-  return Launch(launch.tasks, stream, [=](Machine& machine, int device) {
+  return LaunchKernel(launch.tasks, stream, [=](Machine& machine, int device) {
     RunMath(machine, device, variant, {launch}, launch.tasks, group_threads);
   });
 }
 
 cudaError_t LaunchMathList(int variant, const MathList& list, cudaStream_t stream) {
   if (!kMathVariants.variants[variant].is_list) return cudaErrorInvalidValue;
-  return Launch(list.tasks, stream, [=](Machine& machine, int device) {
+  return LaunchKernel(list.tasks, stream, [=](Machine& machine, int device) {
     const auto* launches = reinterpret_cast<const math::Launch*>(
         machine.Resolve(device, list.launches, 0, list.count * int64_t{sizeof(math::Launch)}));
     if (launches != nullptr)

@@ -271,4 +271,18 @@ void RunAllThatCan(int device) {
   machine->Pump();
 }
 
+cudaError_t LaunchKernel(int64_t blocks, cudaStream_t handle,
+                         std::function<void(Machine&, int)> kernel) {
+  const Machine::Access machine;
+  CUstream_st* stream = machine->StreamOf(handle, Machine::CurrentDevice());
+  if (stream == nullptr) return cudaErrorInvalidResourceHandle;
+  if (const cudaError_t error = machine->StickyError(stream->device)) return error;
+  if (blocks < 1 || blocks >= int64_t{1} << 31) return cudaErrorInvalidConfiguration;
+  ++machine->counts(stream->device).kernels_launched;
+  machine->Enqueue(stream, [self = &*machine, stream, kernel = std::move(kernel)] {
+    kernel(*self, stream->device);
+  });
+  return cudaSuccess;
+}
+
 }  // namespace dtensor::testing::gpu

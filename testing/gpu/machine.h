@@ -140,4 +140,8 @@ class Machine {
   std::vector<std::string> violations_;
 };
 
+// Enqueues a kernel of the current device. It is given the machine and that device when it runs.
+cudaError_t LaunchKernel(int64_t blocks, cudaStream_t handle,
+                         std::function<void(Machine&, int)> kernel);
+
 }  // namespace dtensor::testing::gpu

@@ -29,16 +29,10 @@ bool ResolveTrailerJob(Machine& machine, int device, nccl::TrailerJob& job) {
 
 cudaError_t LaunchTrailerJob(const nccl::TrailerJob& job, cudaStream_t handle,
                              void (*body)(const nccl::TrailerJob&)) {
-  const Machine::Access machine;
-  CUstream_st* stream = machine->StreamOf(handle, Machine::CurrentDevice());
-  if (stream == nullptr) return cudaErrorInvalidResourceHandle;
-  if (const cudaError_t error = machine->StickyError(stream->device)) return error;
-  ++machine->counts(stream->device).kernels_launched;
-  machine->Enqueue(stream, [self = &*machine, stream, body, on_host = job]() mutable {
-    ++self->counts(stream->device).kernels_run;
-    if (ResolveTrailerJob(*self, stream->device, on_host)) body(on_host);
+  return LaunchKernel(1, handle, [body, on_host = job](Machine& machine, int device) mutable {
+    ++machine.counts(device).kernels_run;
+    if (ResolveTrailerJob(machine, device, on_host)) body(on_host);
   });
-  return cudaSuccess;
 }
 
 }  // namespace

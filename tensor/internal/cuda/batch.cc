@@ -83,6 +83,19 @@ void ForEachTask(const Task& kind, DType dtype, DimsView sizes, absl::Span<const
   EmitTasks(kind, MergeDims(dtype, sizes, boxes), std::move(operands), emit);
 }
 
+// Orders the tasks, and gives them their blocks. Returns how many there are.
+int64_t FormTeams(std::vector<Task>& tasks) {
+  std::ranges::stable_sort(tasks, {}, BlocksOf);
+  int64_t blocks = 0;
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    const bool joins = i > 0 && BlocksOf(tasks[i - 1]) == BlocksOf(tasks[i]);
+    tasks[i].first_block = joins ? tasks[i - 1].first_block : blocks;
+    tasks[i].place_in_team = joins ? tasks[i - 1].place_in_team + 1 : 0;
+    blocks += BlocksOf(tasks[i]);
+  }
+  return blocks;
+}
+
 template <typename T>
 size_t Append(std::vector<T> values, std::vector<std::byte>& table) {
   const auto* bytes = reinterpret_cast<const std::byte*>(values.data());
@@ -155,10 +168,8 @@ void Batch::Add(Task task, absl::Span<const Operand> operands) {
     kernels_.emplace_back();
   }
   Kernel& kernel = kernels_.back();
-  task.first_block = kernel.blocks;
   task.first_operand = static_cast<int32_t>(kernel.operands.size());
   kernel.tasks.push_back(task);
-  kernel.blocks += BlocksOf(task);
   kernel.may_reduce |= task.reduces;
   for (Operand operand : operands) {
     const auto [place, is_new] =
@@ -175,6 +186,7 @@ void Batch::Add(Task task, absl::Span<const Operand> operands) {
 void Batch::MoveTasksTo(std::vector<std::byte>& table) {
   place_.begin = std::ssize(table);
   for (Kernel& kernel : kernels_) {
+    kernel.blocks = FormTeams(kernel.tasks);
     kernel.task_count = static_cast<int>(kernel.tasks.size());
     kernel.tasks_at = Append(std::move(kernel.tasks), table) - place_.begin;
     kernel.operands_at = Append(std::move(kernel.operands), table) - place_.begin;

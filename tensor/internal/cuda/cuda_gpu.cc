@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "dtensor/tensor/internal/cpu/convert.h"
+#include "dtensor/tensor/internal/cuda/attention_kernels.h"
 #include "dtensor/tensor/internal/cuda/batch.h"
 #include "dtensor/tensor/internal/cuda/blas.h"
 #include "dtensor/tensor/internal/cuda/kernels.h"
@@ -55,6 +56,7 @@ CudaGpu::CudaGpu(int index)
   const DeviceScope scope(index);
   Check(LoadKernels(), "loading the kernels, which need compute capability 8.0");
   Check(LoadMathKernels(), "loading the kernels");
+  Check(LoadAttentionKernels(), "loading the kernels");
 }
 
 void CudaGpu::Copy(const Tensor& to, const Tensor& from) {
@@ -139,6 +141,13 @@ void CudaGpu::RunAll(const std::vector<math::Launch>& launches,
   };
   DispatchMathLists(launches, upload, stream);
   for (const Storage& storage : storages) NoteUse(storage, stream);
+}
+
+void CudaGpu::Attend(const math::AttentionLaunch& launch, absl::Span<const Tensor* const> tensors) {
+  const DeviceScope scope(device_.index);
+  CudaStream stream = CurrentStream(device_);
+  Check(LaunchAttention(launch, stream), "launching a kernel");
+  for (const Tensor* tensor : tensors) NoteUse(tensor->storage(), stream);
 }
 
 bool CudaGpu::Multiply(const Tensor& out, const Tensor& a, const Tensor& b,

@@ -26,6 +26,8 @@ class CudaGpu final : public Gpu {
   void Run(const math::Launch& launch, absl::Span<const Tensor* const> tensors) override;
   void RunAll(const std::vector<math::Launch>& launches,
               absl::Span<const Storage> storages) override;
+  void Attend(const math::AttentionLaunch& launch,
+              absl::Span<const Tensor* const> tensors) override;
   bool Multiply(const Tensor& out, const Tensor& a, const Tensor& b,
                 const Product& options) override;
   Tensor AllocateMapped(int64_t i64_count) override;

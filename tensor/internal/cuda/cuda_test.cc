@@ -253,6 +253,38 @@ TEST(GpuKernel, EveryNarrowFloatIsRoundedAsDenseArithmeticDoes) {
   });
 }
 
+TEST(GpuKernel, ABatchPacksBoxesOfEqualAndUnequalNumbersOfTiles) {
+  OnRanks(1, [](World& world) {
+    for (int seed = 0; seed < 40; seed += kSweepStride) {
+      Generator random(seed);
+      // Rows of any alignment, shorter and longer than a block's step, in up to three outer dims.
+      const int64_t row =
+          (int64_t{1} << seed % 5) * (1 + 2 * random.Below(seed % 3 == 0 ? 200 : 5));
+      Shape shape = {2 + 8000 / row, 12, row};
+      shape.insert(shape.begin(), seed / 5 % 3, 3);
+      const Tensor source = RandomBytes(NumElements(shape), DType::kU8, seed).View(shape);
+      const Tensor on_gpu = source.To(world.device());
+      const Tensor packed = Tensor::Zeros({NumElements(shape)}, DType::kU8, world.allocator());
+      const Tensor expected = Tensor::Zeros(packed.shape(), DType::kU8);
+      cuda::Batch batch;
+      int64_t offset = 0;
+      for (const Range part : {Range{0, 4}, {4, 5}, {5, 9}, {9, 10}, {10, 12}}) {
+        Tensor box = source.Slice(-2, part.begin, part.end);
+        // Else the outer dims would merge.
+        for (int dim = 1; dim < box.ndim() - 2; ++dim) box = box.Slice(dim, 0, box.size(dim) - 1);
+        const Tensor place =
+            expected.Slice(0, offset, offset + box.num_elements()).View(box.shape());
+        place.CopyFrom(box);
+        batch.Copy(DType::kU8, box.shape(), {0, offset, place.strides()},
+                   {1, part.begin * row, box.strides()});
+        offset += box.num_elements();
+      }
+      Launch(std::move(batch), {packed, on_gpu});
+      ASSERT_TRUE(AreEqual(packed, expected)) << "seed " << seed;
+    }
+  });
+}
+
 TEST(GpuKernel, ABatchMayHaveMoreTensorsThanOneLaunchTakes) {
   OnRanks(1, [](World& world) {
     constexpr int kCount = 4500;

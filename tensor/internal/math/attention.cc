@@ -3,6 +3,7 @@
 #include <numeric>
 #include "dtensor/tensor/internal/math/blockwise_attention.h"
 #include "dtensor/tensor/internal/math/cpu_kernels.h"
+#include "dtensor/tensor/internal/math/flash_attention.h"
 #include "dtensor/tensor/internal/math/fused_attention.h"
 #include "dtensor/tensor/internal/math/threads.h"
 
@@ -122,7 +123,7 @@ class SharedSum {
 
 void Attend(const AttentionInputs& inputs, const Tensor& out, const Tensor& log_sums,
             bool continues) {
-  if (log_sums.num_elements() == 0) return;
+  if (log_sums.num_elements() == 0 || AttendOnTensorCores(inputs, out, log_sums, continues)) return;
   if (!SuitsFusedKernel(inputs)) return AttendByBlocks(inputs, out, log_sums, continues);
   FusedTasks(inputs).Run(out, log_sums, /*is_backward=*/false,
                          [&](FusedAttention& task, const FusedTasks::Place&, float* scratch) {
@@ -132,7 +133,8 @@ void Attend(const AttentionInputs& inputs, const Tensor& out, const Tensor& log_
 }
 
 void AttendBackward(const AttentionInputs& inputs, const AttentionGradients& gradients) {
-  if (gradients.log_sums.num_elements() == 0) return;
+  if (gradients.log_sums.num_elements() == 0 || AttendBackwardOnTensorCores(inputs, gradients))
+    return;
   if (!SuitsFusedKernel(inputs)) return AttendBackwardByBlocks(inputs, gradients);
   const FusedTasks tasks(inputs);
   const SharedSum of_keys(gradients.of_keys, tasks.shares());
