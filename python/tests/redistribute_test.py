@@ -143,6 +143,23 @@ class OnAnyBackend:
 
         self.on_each_backend(4, body)
 
+    def test_rows_of_a_mesh_may_differ_in_their_shards_or_their_order(self):
+        def with_uneven_shards(rank):
+            grid = init_device_mesh(device(), (2, 2))
+            for whole in (counting(7, 4), counting(8, 4)):
+                with dtensor.torch.accelerate():
+                    moved = cut(whole, grid, [S0, S0]).redistribute(grid, [S0, R], async_op=True)
+                check(moved, whole, grid, [S0, R])
+
+        def with_one_row_reversed(rank):
+            snake, whole = DeviceMesh(device(), [[0, 1], [3, 2]]), counting(64, 64)
+            with dtensor.torch.accelerate(memory="4KiB"):
+                moved = cut(whole, snake, [R, P]).redistribute(snake, [R, S0], async_op=True)
+            assert moved.to_local().equal(whole.chunk(2)[snake.get_coordinate()[1]])
+
+        self.on_each_backend(4, with_uneven_shards)
+        self.on_each_backend(4, with_one_row_reversed)
+
     def test_strided_shards_and_any_shard_order(self):
         def body(rank):
             grid, line = init_device_mesh(device(), (2, 2)), init_device_mesh(device(), (4,))

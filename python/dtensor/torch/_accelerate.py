@@ -32,7 +32,7 @@ def _batch_if_better(
     if batch.is_local or batch.backend not in _BACKENDS or not batch.has_this_rank:
         return None
     # PyTorch makes the same call, and overlaps it with what follows.
-    if is_async and batch.backend != NAME and batch.messages().collective is not None:
+    if is_async and batch.backend != NAME and batch.is_one_collective:
         return None
     return batch
 

@@ -246,7 +246,12 @@ class Collective:
 
 
 def _native_collective(
-    plan: _native.Plan, dtype: torch.dtype, wire: Wire, groups: Sequence[Any], memory: int
+    plan: _native.Plan,
+    dtype: torch.dtype,
+    wire: Wire,
+    groups: Sequence[Any],
+    memory: int,
+    is_ascending: bool,
 ) -> Collective | None:
     """Ranks that exchange data come to the same answer. With uneven shards, others may not."""
     found = _native.rank_plan([plan], wire.rank, len(wire.ranks))[2]
@@ -268,12 +273,15 @@ def _native_collective(
         ]
         buffer_bytes = sum(math.prod(part.sizes) for part in parts) * dtype.itemsize
         collective = Collective(kind, group, reduction, parts)
-        return None if collective.needs_buffer and buffer_bytes > memory else collective
+        # Only some rows of a mesh may be out of order, and all must choose alike.
+        may_need_buffer = collective.needs_buffer or not is_ascending
+        return None if may_need_buffer and buffer_bytes > memory else collective
     return None
 
 
 class MessagePlan:
-    """`groups` are those that a native collective could run on."""
+    """`groups` are those that a native collective could run on. `is_ascending` says whether the
+    mesh lists its ranks in order, as groups do."""
 
     def __init__(
         self,
@@ -282,10 +290,13 @@ class MessagePlan:
         wire: Wire,
         groups: Sequence[Any],
         memory: int,
+        is_ascending: bool,
     ) -> None:
         self._wire = wire
         self.collective = (
-            _native_collective(plans[0], dtype, wire, groups, memory) if len(plans) == 1 else None
+            _native_collective(plans[0], dtype, wire, groups, memory, is_ascending)
+            if len(plans) == 1
+            else None
         )
         if self.collective is None:
             scratch, self._fills, _, rounds = _native.rank_plan(plans, wire.rank, 0)

@@ -157,8 +157,18 @@ class Batch:
                 self.digest,
             )
             groups = [] if self.is_local else [*(each() for each in self._groups), dist.group.WORLD]
-            self._messages = MessagePlan(plans, self._carried[0].dtype, wire, groups, self._memory)
+            is_ascending = self._moves[0].source.ranks == self.ranks
+            self._messages = MessagePlan(
+                plans, self._carried[0].dtype, wire, groups, self._memory, is_ascending
+            )
         return self._messages
+
+    @functools.cached_property
+    def is_one_collective(self) -> bool:
+        """On every rank. With uneven shards, it could be one on only some rows of the mesh."""
+        ranks = range(len(self.ranks))
+        is_even = all(len(set(map(side.local_shape, ranks))) == 1 for side in self._bound[0])
+        return is_even and self.messages().collective is not None
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         inputs, outputs, results = [], [], []
