@@ -108,7 +108,7 @@ struct QueryBlock : Block<kElement, kWidth> {
     this->Fetch(4, launch.queries, this->head, this->first, this->count, launch.width);
   }
 
-  // The rows past the last query stand in for it.
+  // The last query stands in for the rows past it.
   DT_TILE int QueryOf(int row) const {
     return this->first + min(Scores::RowOf(row), this->count - 1);
   }
